@@ -1,0 +1,39 @@
+// From a Python object to an address, a length and a dtype, through DLPack or the buffer protocol.
+#pragma once
+
+#include <Python.h>
+
+#include <optional>
+
+#include "table.h"
+
+namespace gradgate {
+
+struct Description {
+  Buffer buffer;
+  // Tensors of one size with equal keys hold their elements in the same order.
+  uint64_t layout = 0;
+  Units units{0, 0};
+};
+
+// Values of `axis` besides those of the tensor.
+constexpr int64_t kNoUnits = INT64_MIN;
+constexpr int64_t kOneUnit = INT64_MAX;
+
+class Describer {
+ public:
+  // `types` is a tuple of the exact types whose memory may be used. A subclass may mean something
+  // else by its memory, or have none.
+  explicit Describer(PyObject* types) : types_(types) {}
+
+  // Nothing, unless `object` is None (an empty buffer) or a dense float tensor in host memory.
+  std::optional<Description> operator()(PyObject* object, int64_t axis = kNoUnits);
+
+ private:
+  PyObject* types_;
+  PyTypeObject* last_type_ = nullptr;
+  bool trusted_ = false;
+  const struct ExchangeApi* exchange_ = nullptr;
+};
+
+}  // namespace gradgate

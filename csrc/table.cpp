@@ -1,0 +1,80 @@
+#include "table.h"
+
+#include <algorithm>
+
+namespace gradgate {
+namespace {
+
+bool bounded(double lower, double upper) { return lower > -INFINITY || upper < INFINITY; }
+
+}  // namespace
+
+Norm join(const Norm* parts, int64_t count, double ord) {
+  if (count == 1) return parts[0];
+  double scale = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (std::isnan(parts[i].scale)) return parts[i];
+    scale = std::max(scale, parts[i].scale);
+  }
+  if (scale == 0 || std::isinf(scale)) return {scale, 1};
+  auto size = [&](int64_t i) { return parts[i].scale / scale * parts[i].ratio; };
+  double most = 0;
+  for (int64_t i = 0; i < count; ++i) most = std::max(most, size(i));
+  if (std::isinf(ord) || std::isinf(most)) return {scale, most};
+  long double total = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    double part = size(i) / most;
+    total += ord == 2 ? part * part : std::pow(part, ord);
+  }
+  return {scale, most * std::pow(double(total), 1 / ord)};
+}
+
+void Table::measure(double ord, double* scales, double* ratios) const {
+  std::vector<Chunk> work = chunks([](int64_t) { return true; });
+  std::vector<Norm> parts(work.size());
+  each(work, [&](size_t index, const Chunk& chunk) {
+    const Buffer& buffer = buffers[chunk.tensor];
+    parts[index] = kernels(buffer).measure(buffer.at(chunk.start), chunk.length, ord, buffer.complex);
+  });
+  const Norm* first = parts.data();
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    int64_t count = (buffers[i].length + kChunk - 1) / kChunk;
+    Norm norm = join(first, count, ord);
+    scales[i] = norm.scale;
+    ratios[i] = norm.ratio;
+    first += count;
+  }
+}
+
+void Table::scale(const double* factors) const {
+  std::vector<Chunk> work = chunks([&](int64_t i) { return factors[i] != 1; });
+  // What was measured last is the likeliest to be in the cache still.
+  std::reverse(work.begin(), work.end());
+  each(work, [&](size_t, const Chunk& chunk) {
+    const Buffer& buffer = buffers[chunk.tensor];
+    kernels(buffer).scale(buffer.at(chunk.start), chunk.length, factors[chunk.tensor]);
+  });
+}
+
+void Table::exceeds(const double* lower, const double* upper, bool* result) const {
+  std::vector<Chunk> work = chunks([&](int64_t i) { return bounded(lower[i], upper[i]); });
+  std::vector<char> found(work.size());
+  each(work, [&](size_t index, const Chunk& chunk) {
+    const Buffer& buffer = buffers[chunk.tensor];
+    found[index] = kernels(buffer).exceeds(buffer.at(chunk.start), chunk.length,
+                                           lower[chunk.tensor], upper[chunk.tensor]);
+  });
+  std::fill_n(result, buffers.size(), false);
+  for (size_t i = 0; i < work.size(); ++i) result[work[i].tensor] |= found[i];
+}
+
+void Table::clamp(const double* lower, const double* upper) const {
+  auto wanted = [&](int64_t i) { return bounded(lower[i], upper[i]); };
+  each(chunks(wanted), [&](size_t, const Chunk& chunk) {
+    const Buffer& buffer = buffers[chunk.tensor];
+    kernels(buffer).clamp(buffer.at(chunk.start), chunk.length, lower[chunk.tensor],
+                          upper[chunk.tensor]);
+  });
+}
+
+}  // namespace gradgate

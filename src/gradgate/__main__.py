@@ -1,0 +1,3 @@
+from gradgate._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,43 @@
+"""The library's exceptions, and the wording that its messages share."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class NonFiniteGradientError(RuntimeError):
+    """A gradient holds NaN or inf. The message names the tensors; no gradient was changed."""
+
+
+def listing(names: Sequence[object], most: int = 5) -> str:
+    """The first few of ``names``, for a message."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside this package."""
+    level, frame = 2, sys._getframe(1)
+    inside = ("gradgate.", "torch.utils._contextlib")  # the second holds @torch.no_grad()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inside):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+@contextmanager
+def needs_extra(extra: str, *packages: str) -> Iterator[None]:
+    """Answer the absence of one of ``packages`` (by default ``extra``) with what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        missing = (error.name or "").split(".")[0]
+        if missing not in (packages or (extra,)):
+            raise
+        raise ModuleNotFoundError(
+            f"This part of gradgate needs {missing!r}. Install gradgate with its [{extra}] extra: "
+            f'in a checkout, pip install ".[{extra}]"',
+            name=missing,
+        ) from error

@@ -1,0 +1,1 @@
+"""Implementations of ``_interface.Kernels``, and the choice between them."""

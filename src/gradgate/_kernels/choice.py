@@ -1,0 +1,52 @@
+"""Which kernels run: ``GRADGATE_KERNELS``, ``GRADGATE_ISA``, and what this installation has."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+from gradgate import _checks
+
+
+class Choice(NamedTuple):
+    path: str
+    why: str
+    isa: str = ""
+
+    @property
+    def native(self) -> bool:
+        return self.path == "native"
+
+
+def choice() -> Choice:
+    return _choose(os.environ.get("GRADGATE_KERNELS", ""), os.environ.get("GRADGATE_ISA", ""))
+
+
+@cache
+def _choose(path: str, isa: str) -> Choice:
+    if path:
+        _checks.choice("GRADGATE_KERNELS", path, "native", "portable")
+    forced = f"GRADGATE_KERNELS={path}"
+    if path == "portable":
+        return Choice(path, forced)
+    try:
+        from gradgate._kernels._native import instruction_sets
+    except ImportError as error:
+        why = f"the native kernels did not load: {error}"
+        if not path:
+            return Choice("portable", why)
+        raise ImportError(
+            f"{forced}, but {why}. Install gradgate again with GCC or Clang present, or unset it."
+        ) from error
+    supported = instruction_sets()
+    isa = _checks.choice("On this processor, GRADGATE_ISA", isa or supported[0], *supported)
+    return Choice("native", forced if path else "the default for dense tensors on the CPU", isa)
+
+
+def default_threads() -> int:
+    """For a framework with no setting of its own: ``OMP_NUM_THREADS``, or every usable core."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

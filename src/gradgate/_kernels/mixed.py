@@ -1,0 +1,107 @@
+"""Tensors that need different kernels, presented as one list."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from gradgate._interface import Axes, Kernels
+from gradgate._norms import Norms
+from gradgate._space import Array, Space
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Piece(Kernels, Protocol):
+    """Kernels that can be a part of a ``Mixed``."""
+
+    def count_units(self, axes: Axes) -> int: ...
+
+
+class Part(NamedTuple):
+    indices: tuple[int, ...]
+    kernels: Piece
+
+
+def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[int, ...]]:
+    groups: dict[K, list[int]] = {}
+    for index in indices:
+        groups.setdefault(key(index), []).append(index)
+    return {kind: tuple(members) for kind, members in groups.items()}
+
+
+class Mixed:
+    """``count`` tensors, each in one of ``parts`` or absent. A later part overrules an earlier."""
+
+    def __init__(self, count: int, parts: Sequence[Part], space: Space) -> None:
+        self.parts = parts
+        self.space = space
+        self.xp = space.xp
+        # Where each tensor's entry lies, in the parts' vectors end to end after one for the absent.
+        places, start = [0] * count, 1
+        for part in parts:
+            for offset, index in enumerate(part.indices):
+                places[index] = start + offset
+            start += len(part.indices)
+        self._places = tuple(places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def measure(self, ord: float) -> Norms:
+        norms = [part.kernels.measure(ord) for part in self.parts]
+        scales = self._gather([n.scale for n in norms], 0.0)
+        return Norms(self.xp, scales, self._gather([n.ratio for n in norms], 1.0))
+
+    def scale(self, factors: Array) -> None:
+        for part in self.parts:
+            part.kernels.scale(self.share(factors, part))
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        found = [p.kernels.exceeds(self.share(lower, p), self.share(upper, p)) for p in self.parts]
+        return self._gather(found, 0.0) > 0
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        for part in self.parts:
+            part.kernels.clamp(self.share(lower, part), self.share(upper, part))
+
+    def count_units(self, axes: Axes) -> int:
+        return sum(kernels.count_units(own) for kernels, own in self._runs(axes))
+
+    def measure_units(self, axes: Axes) -> Norms:
+        runs = [kernels.measure_units(own) for kernels, own in self._runs(axes)]
+        moved = [Norms(self.xp, self.space.array(n.scale), self.space.array(n.ratio)) for n in runs]
+        nothing = self.space.full((0,), 0.0)
+        return Norms.concat(self.xp, [Norms(self.xp, nothing, nothing), *moved])
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        start = 0
+        for kernels, own in self._runs(axes):
+            end = start + kernels.count_units(own)
+            kernels.scale_units(own, kernels.space.array(factors[start:end]))
+            start = end
+        return self.xp.any(factors != 1)
+
+    def share(self, values: Any, part: Part) -> Array:
+        """A part's entries of an argument, in its own space."""
+        if isinstance(values, float):
+            return values
+        if values.ndim:
+            values = self.xp.take(values, self.space.constant(part.indices, self.xp.int64))
+        return part.kernels.space.array(values)
+
+    def _gather(self, vectors: Sequence[Array], absent: float) -> Array:
+        joined = self.xp.concat([self.space.full((1,), absent), *map(self.space.array, vectors)])
+        return self.xp.take(joined, self.space.constant(self._places, self.xp.int64))
+
+    def _runs(self, axes: Axes) -> list[tuple[Piece, Axes]]:
+        """The axes cut into runs of neighbours from one part, so that units come out in order."""
+        owners = {i: (part, offset) for part in self.parts for offset, i in enumerate(part.indices)}
+        runs: list[tuple[Piece, list[int | None]]] = []
+        for index, axis in enumerate(axes):
+            if axis is not None and index in owners:
+                part, offset = owners[index]
+                if not runs or runs[-1][0] is not part.kernels:
+                    runs.append((part.kernels, [None] * len(part.indices)))
+                runs[-1][1][offset] = axis
+        return list(runs)

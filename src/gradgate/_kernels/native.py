@@ -1,0 +1,97 @@
+"""The C++ kernels, for dense tensors in host memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gradgate._interface import Axes
+from gradgate._kernels.choice import choice, default_threads
+from gradgate._norms import Norms
+from gradgate._space import HOST, Array
+
+
+@cache
+def _table_type() -> Any:
+    from gradgate._kernels._native import Table
+
+    return Table
+
+
+class Native:
+    """Kernels over None, DLPack capsules, and objects of exactly the given ``types``.
+
+    What it cannot take (another device, a layout with gaps, another dtype) is listed in
+    ``table.rejected`` and counts as empty. ``openmp`` is the address of ``GOMP_parallel`` in the
+    framework's own OpenMP runtime, if its threads are to do the work.
+    """
+
+    space = HOST
+
+    def __init__(
+        self,
+        tensors: Sequence[Any],
+        types: tuple[type, ...] = (),
+        *,
+        threads: int | None = None,
+        openmp: int = 0,
+    ) -> None:
+        self._count = len(tensors)
+        threads = threads or default_threads()
+        self.table = _table_type()(tensors, types, choice().isa, threads, openmp)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def spans(self) -> tuple[Array, Array]:
+        """The address at which each tensor starts, and that at which it ends."""
+        starts, ends = np.empty(self._count, np.uint64), np.empty(self._count, np.uint64)
+        self.table.spans(starts, ends)
+        return starts, ends
+
+    def measure(self, ord: float) -> Norms:
+        norms = Norms(HOST.xp, np.empty(self._count), np.empty(self._count))
+        self.table.measure(ord, norms.scale, norms.ratio)
+        return norms
+
+    def scale(self, factors: Array) -> None:
+        factors = self._vector(factors)
+        if (changing := factors != 1).any():
+            self.table.scale(factors)
+            self._wrote(changing)
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        result = np.empty(self._count, bool)
+        self.table.exceeds(self._vector(lower), self._vector(upper), result)
+        return result
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        lower, upper = self._vector(lower), self._vector(upper)
+        self.table.clamp(lower, upper)
+        self._wrote((lower > -np.inf) | (upper < np.inf))
+
+    def count_units(self, axes: Axes) -> int:
+        return int(self.table.count_units(axes))
+
+    def measure_units(self, axes: Axes) -> Norms:
+        count = self.count_units(axes)
+        norms = Norms(HOST.xp, np.empty(count), np.empty(count))
+        self.table.measure_units(axes, norms.scale, norms.ratio)
+        return norms
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        if changed := (factors != 1).any():
+            self.table.scale_units(axes, np.ascontiguousarray(factors))
+            self._wrote(np.array([axis is not None for axis in axes]))
+        return changed
+
+    def _vector(self, values: Array) -> Array:
+        vector = np.empty(self._count)
+        vector[:] = values
+        return vector
+
+    def _wrote(self, which: Array) -> None:
+        """For a framework that must be told which tensors were written behind its back."""

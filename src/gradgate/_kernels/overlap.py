@@ -1,0 +1,102 @@
+"""Finding tensors that share memory. Addresses are only compared, so any device's will do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradgate._space import Array
+
+
+class View(NamedTuple):
+    """The memory of a tensor that is not empty. Strides are in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    dtype: Any
+    device: Any = None
+
+    def span(self) -> tuple[int, int]:
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.address + sum(reach for reach in reaches if reach < 0)
+        return start, start + sum(map(abs, reaches)) + self.itemsize
+
+    def same_elements(self, other: View) -> bool:
+        """Whether both cover the same numbers, in whatever order and shape."""
+        return (self.span(), self._axes(), self[3:]) == (other.span(), other._axes(), other[3:])
+
+    def overlaps(self, other: View) -> bool:
+        return self.device == other.device and np.shares_memory(self._ghost(), other._ghost())
+
+    def overlaps_itself(self) -> bool:
+        covered = self.itemsize
+        for stride, length in self._axes():
+            if stride < covered:
+                return self._repeats()
+            covered += (length - 1) * stride
+        return False
+
+    def _axes(self) -> list[tuple[int, int]]:
+        """(stride, length) from the fastest axis on, with those that continue each other joined."""
+        axes: list[tuple[int, int]] = []
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if axes and stride == axes[-1][0] * axes[-1][1]:
+                axes[-1] = (axes[-1][0], axes[-1][1] * length)
+            elif length > 1:
+                axes.append((stride, length))
+        return axes
+
+    def _repeats(self) -> bool:
+        """Two elements that collide differ first in some axis: try each as that axis."""
+        ghost = self._ghost()
+        for _ in self.shape:
+            if np.shares_memory(ghost[:1], ghost[1:]):
+                return True
+            ghost = ghost[0, ...]
+        return False
+
+    def _ghost(self) -> Array:
+        """An array at this address, for NumPy's overlap solver. It must never be read."""
+        interface = {
+            "version": 3,
+            "data": (self.address, True),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def disjoint(starts: Array, ends: Array) -> bool:
+    """Whether no two ranges meet: the usual case, and quick to establish."""
+    return bool((np.sort(starts)[1:] >= np.sort(ends)[:-1]).all())
+
+
+def collisions(views: Sequence[View | None]) -> Iterator[tuple[int, int]]:
+    """(i, j) for each view j that shares memory with itself (i = j) or with an earlier view i.
+
+    A view that has been reported is taken to be dealt with, and collides with nothing further.
+    """
+    spans = sorted((view.span(), index) for index, view in enumerate(views) if view)
+    clusters: list[list[tuple[int, View]]] = []
+    reach = -1
+    for (start, end), index in spans:
+        if start >= reach:
+            clusters.append([])
+        clusters[-1].append((index, views[index]))  # type: ignore[arg-type]
+        reach = max(reach, end)
+    for cluster in clusters:
+        kept: list[tuple[int, View]] = []
+        for index, view in sorted(cluster, key=lambda member: member[0]):
+            earlier = next((i for i, other in kept if view.overlaps(other)), None)
+            if earlier is not None:
+                yield earlier, index
+            elif view.overlaps_itself():
+                yield index, index
+            else:
+                kept.append((index, view))

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._rules.base import Rule, State
+
+
+@dataclass(frozen=True, repr=False)
+class TensorNorm(Rule):
+    """Multiply each gradient by ``max_norm / n`` where its own norm n is above ``max_norm``."""
+
+    max_norm: float
+    ord: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            max_norm=_checks.limit("max_norm", self.max_norm), ord=_checks.order("ord", self.ord)
+        )
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        scope.scale(scope.norms(self.ord).factor_to(self.max_norm))
+        return state

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._rules.base import Patterns, Rule, State
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class Value(Rule):
+    """Clamp each element: ``Value(bound)`` to ±bound, ``Value(lower, upper)`` to that range.
+
+    The two parts of a complex number are clamped separately. Of a sparse gradient, only the stored
+    elements are.
+    """
+
+    lower: float
+    upper: float
+
+    _writes = True
+
+    def __init__(
+        self,
+        bound: float | None = None,
+        upper: float | None = None,
+        *,
+        lower: float | None = None,
+        only: Patterns = None,
+        exclude: Patterns = None,
+    ) -> None:
+        if bound is not None and lower is None and upper is None:
+            upper = _checks.limit("bound", bound)
+            lower = -upper
+        elif upper is not None and (bound is None) != (lower is None):
+            lower = bound if lower is None else lower
+        else:
+            raise TypeError("Write Value(bound) or Value(lower, upper).")
+        lower, upper = _checks.bounds(lower, upper)
+        self._set(lower=lower, upper=upper, only=only, exclude=exclude)
+        self.__post_init__()
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        scope.clamp(self.lower, self.upper)
+        return state

@@ -1,0 +1,134 @@
+"""Clipping for gradients held in NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradgate._clipper import BaseClipper
+from gradgate._interface import Gradients, Kernels, Weights
+from gradgate._kernels import overlap
+from gradgate._kernels.choice import choice
+from gradgate._kernels.mixed import Mixed, Part
+from gradgate._kernels.native import Native
+from gradgate._kernels.portable import Portable
+from gradgate._names import Names, as_list, named
+from gradgate._report import Report
+from gradgate._space import HOST
+
+__all__ = ["Clipper"]
+
+_Array: TypeAlias = NDArray[Any]
+_Arrays: TypeAlias = _Array | Iterable[Any] | Mapping[Any, Any]
+
+
+class Clipper(BaseClipper):
+    """Applies ``clip`` to gradient arrays, in place.
+
+    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all arrays as found.
+    """
+
+    def __call__(self, gradients: _Arrays, *, params: _Arrays | None = None) -> Report:
+        """Clip one array, a sequence of them or a dict, in which None is an absent gradient.
+
+        ``params`` holds the weights under the same keys or in the same order. Only ``AGC`` needs it.
+        """
+        keyed = _keyed(gradients)
+        names, arrays = named(keyed, _is_array)
+        for name, array in zip(names.first, arrays, strict=True):
+            _check(name, array)
+        kernels = _kernels(arrays)
+        if not (isinstance(kernels, Native) and overlap.disjoint(*kernels.spans())):
+            arrays = _count_once(names, arrays)
+            kernels = _kernels(arrays)
+
+        def weights() -> Weights:
+            keys = {id(array): key for key, array in reversed(keyed)}
+            own = [None if a is None else _weight(keys[id(a)], a, found) for a in arrays]
+            ndims = [0 if array is None else array.ndim for array in own]
+            return Weights(_kernels(own), ndims, [0] * len(own))
+
+        found = None if params is None else dict(_keyed(params))
+        present = [array is not None for array in arrays]
+        return self._clip(names, Gradients(kernels, present, weights))
+
+
+def _is_array(item: Any) -> bool:
+    return item is None or isinstance(item, np.ndarray)
+
+
+def _keyed(source: _Arrays) -> list[Any]:
+    """(key, array) pairs."""
+    if isinstance(source, Mapping):
+        return list(source.items())
+    items = as_list(source, lambda item: isinstance(item, np.ndarray))
+    return [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
+
+
+def _check(name: str, array: _Array | None) -> None:
+    if array is None:
+        return
+    if array.dtype.kind not in "fc" and array.dtype.name != "bfloat16":
+        raise TypeError(
+            f"Gradient {name!r} has dtype {array.dtype}, which cannot be scaled in place. "
+            "Convert it with .astype(numpy.float32)."
+        )
+    if not array.flags.writeable:
+        raise ValueError(
+            f"Gradient {name!r} is read-only, and clipping is in place. Pass a .copy()."
+        )
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"Gradient {name!r} is a masked array. Pass its .filled(0).")
+
+
+def _weight(key: Any, gradient: _Array, params: Mapping[Any, Any] | None) -> _Array:
+    if params is None:
+        raise ValueError("AGC needs the weights. Call clipper(gradients, params=weights).")
+    weight = params.get(key)
+    if not isinstance(weight, np.ndarray) or weight.shape != gradient.shape:
+        raise ValueError(
+            f"params needs an array of shape {gradient.shape} for gradient {key!r}. Give it the "
+            "keys, or the order, of the gradients."
+        )
+    return weight
+
+
+def _count_once(names: Names, arrays: Sequence[_Array | None]) -> list[_Array | None]:
+    """The arrays, without those that are another view of an earlier one."""
+    views = [
+        overlap.View(a.ctypes.data, a.shape, a.strides, a.itemsize, a.dtype)
+        if a is not None and a.size
+        else None
+        for a in arrays
+    ]
+    result = list(arrays)
+    for i, j in overlap.collisions(views):
+        first, second = views[i], views[j]
+        if i == j or not (first and second and first.same_elements(second)):
+            other = "itself" if i == j else f"a part of {names.first[i]!r}"
+            raise ValueError(
+                f"Gradient {names.first[j]!r} shares memory with {other}, so elements would be "
+                "scaled twice. Pass a .copy(), or the array that they are views of."
+            )
+        result[j] = None
+    return result
+
+
+def _kernels(arrays: Sequence[_Array | None]) -> Kernels:
+    parts = []
+    rest: Iterable[int] = range(len(arrays))
+    if choice().native:
+        native = Native(arrays, (np.ndarray, np.memmap))
+        if not native.table.rejected:
+            return native
+        parts.append(Part(tuple(range(len(arrays))), native))
+        rest = native.table.rejected
+    others = {
+        i: np.atleast_1d(np.asarray(a)) for i in rest if (a := arrays[i]) is not None and a.size
+    }
+    if others:
+        parts.append(Part(tuple(others), Portable(list(others.values()), HOST)))
+    return Mixed(len(arrays), parts, HOST)

@@ -1,0 +1,20 @@
+"""gradgate for PyTorch."""
+
+from gradgate._errors import needs_extra
+
+with needs_extra("torch"):
+    from gradgate.torch._clipper import Clipper
+    from gradgate.torch._dropins import (
+        clip_grad_norm_,
+        clip_grad_value_,
+        clip_grads_with_norm_,
+        get_total_norm,
+    )
+
+__all__ = [
+    "Clipper",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
+]

@@ -1,0 +1,146 @@
+"""``torch.nn.utils``' clipping functions, with their signatures, epsilon and treatment of NaN.
+
+``foreach`` is accepted and has no effect: the kernels are chosen for each tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gradgate import _checks
+from gradgate._interface import Kernels
+from gradgate._names import as_list
+from gradgate._norms import Norms
+from gradgate.torch._gradients import distinct_kernels, grads_of, is_tensor
+from gradgate.torch._kernels import Tensors
+from gradgate.torch._space import as_tensor
+
+_EPS = 1e-6
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Multiply the gradients by ``min(1, max_norm / (norm + 1e-6))``, in place.
+
+    Returns their joint norm before clipping, in at least float32. As in PyTorch, a norm of NaN or
+    inf spreads to the gradients unless ``error_if_nonfinite`` is set; ``Clipper`` guards against it.
+    """
+    max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
+    grads, kernels = _gradients(parameters)
+    with kernels.space.quiet():
+        total = _total(grads, kernels, ord, error_if_nonfinite)
+        _scale(kernels, total, max_norm)
+        return _result(total, grads)
+
+
+@torch.no_grad()
+def get_total_norm(
+    tensors: torch.Tensor | Iterable[torch.Tensor],
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """The norm of all elements of ``tensors`` together, in at least float32."""
+    ord = _order(norm_type)
+    own = as_list(tensors, is_tensor)
+    for index, item in enumerate(own):
+        if not isinstance(item, torch.Tensor | None):
+            raise TypeError(f"Item {index} is a {type(item).__name__}. Pass tensors.")
+    kernels = distinct_kernels(own)
+    with kernels.space.quiet():
+        return _result(_total(own, kernels, ord, error_if_nonfinite), own)
+
+
+@torch.no_grad()
+def clip_grads_with_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    total_norm: torch.Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """Multiply the gradients by ``min(1, max_norm / (total_norm + 1e-6))``, in place."""
+    max_norm = _limit("max_norm", max_norm)
+    total_norm = torch.as_tensor(total_norm, dtype=None if is_tensor(total_norm) else torch.float64)
+    if total_norm.numel() != 1:
+        raise ValueError(
+            f"total_norm has shape {tuple(total_norm.shape)}. Pass the one number that "
+            "get_total_norm returns."
+        )
+    _, kernels = _gradients(parameters)
+    with kernels.space.quiet():
+        _scale(kernels, _given(total_norm, kernels), max_norm)
+
+
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    clip_value: float,
+    foreach: bool | None = None,
+) -> None:
+    """Clamp each element of the gradients to ±``clip_value``, in place."""
+    bound = _limit("clip_value", clip_value)
+    _, kernels = _gradients(parameters)
+    with kernels.space.quiet():
+        kernels.clamp(-bound, bound)
+
+
+def _gradients(parameters: Any) -> tuple[Tensors, Kernels]:
+    own = as_list(parameters, is_tensor)
+    grads = grads_of(own)
+    return grads, distinct_kernels(grads, own)
+
+
+def _limit(name: str, value: Any) -> float:
+    """PyTorch takes whatever ``float`` does, such as the text "1e-1" from a YAML file."""
+    return _checks.limit(name, float(value) if isinstance(value, str | int) else value)
+
+
+def _order(norm_type: Any) -> float:
+    return _checks.number(
+        "norm_type", float(norm_type) if isinstance(norm_type, str) else norm_type
+    )
+
+
+def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: bool) -> Norms:
+    if ord > 0:
+        total = kernels.measure(ord).joint(ord)
+    else:
+        # These orders give no norm, so there is no right value other than PyTorch's.
+        own = [tensor for tensor in tensors if tensor is not None]
+        total = _given(torch.nn.utils.get_total_norm(own, ord), kernels)
+    if error_if_nonfinite and not total.finite:
+        raise RuntimeError(
+            f"The total norm of order {ord} for gradients from `parameters` is non-finite, so it "
+            "cannot be clipped. gradgate.torch.Clipper names the tensors, and can skip the step; "
+            "error_if_nonfinite=False scales by the non-finite norm anyway."
+        )
+    return total
+
+
+def _given(norm: torch.Tensor, kernels: Kernels) -> Norms:
+    space = kernels.space
+    scale = norm.detach().reshape(()).to(torch.promote_types(norm.dtype, torch.float32))
+    return Norms(space.xp, space.array(scale.cpu() if space.device is None else scale), 1.0)
+
+
+def _scale(kernels: Kernels, total: Norms, max_norm: float) -> None:
+    factor = total.factor_to(max_norm, _EPS)
+    if max_norm == math.inf:
+        factor = total.xp.where(total.finite, factor, math.nan)  # inf / inf, as in PyTorch
+    kernels.scale(factor)
+
+
+def _result(total: Norms, tensors: Tensors) -> torch.Tensor:
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    double = torch.float64 in dtypes or torch.complex128 in dtypes
+    return as_tensor(total.value).to(torch.float64 if double else torch.float32)

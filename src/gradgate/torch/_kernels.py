@@ -1,0 +1,103 @@
+"""The right kernels for each of a list of tensors."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import compress
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from gradgate._kernels.choice import choice
+from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
+from gradgate._kernels.native import Native
+from gradgate._space import HOST, Array, Space
+from gradgate.torch._portable import TorchPortable
+from gradgate.torch._space import space_on
+from gradgate.torch._sparse import Sparse
+
+Tensors: TypeAlias = Sequence[torch.Tensor | None]
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+
+@cache
+def _openmp() -> int:
+    """The address of ``GOMP_parallel`` in the OpenMP runtime that PyTorch uses, or 0."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
+
+
+class TorchNative(Native):
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        views = tensors if _HAS_EXCHANGE_API else [_capsule(tensor) for tensor in tensors]
+        super().__init__(views, PLAIN, threads=torch.get_num_threads(), openmp=_openmp())
+
+    def _wrote(self, which: Array) -> None:
+        # Autograd must learn of the write, or it would differentiate through stale values.
+        written = [t for t in compress(self._tensors, which.tolist()) if t is not None]
+        torch.autograd.graph.increment_version(written)
+
+
+def _capsule(tensor: torch.Tensor | None) -> Any:
+    """The slower way to a tensor's memory, for a PyTorch without DLPack's exchange API."""
+    if tensor is None:
+        return None
+    usable = type(tensor) in PLAIN and tensor.is_cpu and tensor.layout == torch.strided
+    return to_dlpack(tensor.detach()) if usable else NotImplemented
+
+
+def kernels_for(tensors: Tensors) -> Piece:
+    """Native kernels for dense tensors on the CPU, and the portable ones for the rest."""
+    first = next((tensor for tensor in tensors if tensor is not None), None)
+    parts: list[Part] = []
+    rest: Iterable[int] = range(len(tensors))
+    if not torch.compiler.is_compiling() and choice().native and (first is None or first.is_cpu):
+        native = TorchNative(tensors)
+        if not (rest := native.table.rejected):
+            return native
+        taken = tuple(sorted(set(range(len(tensors))).difference(rest)))
+        parts.append(Part(taken, TorchNative([tensors[i] for i in taken])))
+
+    left = {i: tensor for i in rest if (tensor := tensors[i]) is not None and tensor.numel()}
+    for (_, _, dense, sparse), indices in grouped(left, lambda i: _kind(left[i], i)).items():
+        own = [left[i] for i in indices]
+        kernels = Sparse(own[0], kernels_for) if sparse else TorchPortable(own, dense)
+        parts.append(Part(indices, kernels))
+    if len(parts) == 1 and len(parts[0].indices) == len(tensors):
+        return parts[0].kernels
+    return Mixed(len(tensors), parts, _home(parts, first))
+
+
+def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
+    """Tensors of one kind share their kernels. Each sparse one has its own."""
+    dtype = tensor.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"Tensor {index} has dtype {dtype}. Convert it to a float dtype.")
+    if tensor.layout != torch.strided:
+        return tensor.device, dtype, False, 1 + index
+    return tensor.device, dtype, tensor.is_contiguous() or is_dense(tensor), 0
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory has no gaps and no repeats, in some order of its axes."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def _home(parts: Sequence[Part], first: torch.Tensor | None) -> Space:
+    """Where the parts' norms meet: on an accelerator if there is one."""
+    spaces = [part.kernels.space for part in parts]
+    for space in spaces:
+        if space is not HOST and space.device.type != "cpu":
+            return space
+    if spaces:
+        return spaces[0]
+    return space_on(torch.device("cpu") if first is None else first.device)

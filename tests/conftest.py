@@ -1,0 +1,74 @@
+import importlib
+import pkgutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import hosts, paths
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# MegEngine and MXNet need Python 3.10 and NumPy 1.23, and so an environment of their own.
+LEGACY_ONLY = ("megengine", "mxnet")
+EVERYWHERE = ("numpy", "conformance", "rules", "native")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--legacy", action="store_true", help="test MegEngine, MXNet and NumPy")
+
+
+def runs_here(config, topic):
+    return topic in EVERYWHERE or (topic in LEGACY_ONLY) == config.getoption("legacy")
+
+
+def pytest_ignore_collect(collection_path, config):
+    words = collection_path.stem.split("_")
+    return True if words[0] == "test" and not runs_here(config, words[1]) else None
+
+
+def pytest_generate_tests(metafunc):
+    """Run each test that asks for a `host` on every framework, by every kernel path that it has.
+
+    A framework that fails to load fails the run.
+    """
+    if "host" not in metafunc.fixturenames:
+        return
+    cases = []
+    for module in pkgutil.iter_modules(hosts.__path__):
+        name = module.name.removeprefix("on_")
+        if runs_here(metafunc.config, name):
+            host = importlib.import_module(f"support.hosts.{module.name}").HOST
+            cases += [(host, path) for path in paths.available(host.paths)]
+    if "dtype" in metafunc.fixturenames:
+        typed = [(case, dtype) for case in cases for dtype in case[0].dtypes_on(case[1])]
+        ids = [f"{host.name}-{path}-{dtype}" for (host, path), dtype in typed]
+        metafunc.parametrize(("host", "dtype"), typed, indirect=["host"], ids=ids)
+    else:
+        metafunc.parametrize("host", cases, indirect=True, ids=[f"{h.name}-{p}" for h, p in cases])
+
+
+@pytest.fixture
+def host(request, monkeypatch):
+    host, path = request.param
+    paths.force(path, monkeypatch)
+    host.path = path
+    return host
+
+
+@pytest.fixture(params=paths.available(paths.COMMON))
+def path(request, monkeypatch):
+    paths.force(request.param, monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=paths.available(paths.TORCH))
+def torch_path(request, monkeypatch):
+    paths.force(request.param, monkeypatch)
+    return request.param
