@@ -1,0 +1,30 @@
+"""How a gate gives its factors to an optimizer that can apply them inside its step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradgate._report import Report
+from gradgate._runner import Runner
+from gradgate._space import Array
+
+
+class Handover(NamedTuple):
+    """A decision to step. The gradients are finite, and the true ones once multiplied."""
+
+    parameters: Sequence[torch.Tensor]
+    """The gate's parameters, which include the optimizer's."""
+    factors: Array | None
+    """One for all parameters (0-d), one for each, or None for 1. On the host or on a device."""
+    report: Report
+
+
+class TakesFactors(torch.optim.Optimizer):
+    """While ``_handover`` is set, ``step`` uses it and measures nothing itself."""
+
+    _runner: Runner
+    """The rules of ``clip=``. A gate runs them in the optimizer's place."""
+    _handover: Handover | None = None
