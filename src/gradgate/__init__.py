@@ -4,18 +4,31 @@ This module holds what all frameworks share. Each framework has a module of its 
 ``gradgate.torch`` or ``gradgate.numpy``, and nothing else imports it.
 """
 
-from gradgate._errors import NonFiniteGradientError
+from gradgate._errors import NonFiniteGradientError, TooManySkipsError
 from gradgate._report import Report
+from gradgate._rules.adagc import AdaGC
+from gradgate._rules.agc import AGC
+from gradgate._rules.auto_clip import AutoClip
 from gradgate._rules.global_norm import GlobalNorm
+from gradgate._rules.skip_spikes import SkipSpikes
 from gradgate._rules.tensor_norm import TensorNorm
 from gradgate._rules.value import Value
+from gradgate._rules.zclip import ZClip
+from gradgate._schedule import Schedule
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AGC",
+    "AdaGC",
+    "AutoClip",
     "GlobalNorm",
     "NonFiniteGradientError",
     "Report",
+    "Schedule",
+    "SkipSpikes",
     "TensorNorm",
+    "TooManySkipsError",
     "Value",
+    "ZClip",
 ]

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._rules.base import Rule, State
+from gradgate._rules.history import at_most, counted, telling
+from gradgate._space import Space
+
+
+@dataclass(frozen=True, repr=False)
+class AdaGC(Rule):
+    """Limit each tensor's norm to ``ratio × γ``, where γ is a running mean of its clipped norm.
+
+    For ``warmup`` updates the joint norm is clipped to ``max_norm``, and γ is the least clipped
+    norm so far. After that ``γ ← beta γ + (1 − beta) × clipped norm``. A zero or absent gradient
+    leaves γ alone, and a tensor that has no γ yet is limited to ``max_norm``.
+    Wang and others, "AdaGC: improving training stability for large language model pretraining",
+    arXiv:2502.11034.
+    """
+
+    ratio: float = 1.04
+    beta: float = 0.99
+    warmup: int = 100
+    max_norm: float = 1.0
+
+    _per_tensor = ("usual",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            ratio=_checks.limit("ratio", self.ratio),
+            beta=_checks.between("beta", self.beta, 0, 1),
+            warmup=_checks.integer("warmup", self.warmup, 0),
+            max_norm=_checks.limit("max_norm", self.max_norm),
+        )
+
+    def _start(self, space: Space, tensors: int) -> State:
+        return {"count": space.full((), 0.0), "usual": space.full((tensors,), 0.0)}
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        xp, norms, usual = scope.space.xp, scope.norms(), state["usual"]
+        warming, known = state["count"] < self.warmup, usual > 0
+        own = norms.factor_to(xp.where(known, self.ratio * usual, self.max_norm))
+        factors = xp.where(warming, norms.joint(2).factor_to(self.max_norm), own)
+        scope.scale(factors)
+
+        clipped = norms.times(factors).value
+        running = usual + (1 - self.beta) * (clipped - usual)
+        learnt = xp.where(known, xp.where(warming, at_most(xp, usual, clipped), running), clipped)
+        return {
+            "count": counted(xp, state["count"], self.warmup),
+            "usual": xp.where(telling(clipped), learnt, usual),
+        }

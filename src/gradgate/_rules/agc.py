@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._interface import WHOLE, Weights
+from gradgate._rules.base import Rule, State
+
+
+@dataclass(frozen=True, repr=False)
+class AGC(Rule):
+    """Limit the gradient of each output unit to ``ratio × max(‖the unit's weights‖, eps)``.
+
+    A unit is one index along ``unit_axis``, by default the axis along which the framework lays out
+    a layer's outputs. A vector or a scalar is one unit.
+    Brock, De, Smith and Simonyan, "High-performance large-scale image recognition without
+    normalization", arXiv:2102.06171.
+    """
+
+    ratio: float = 0.01
+    eps: float = 1e-3
+    unit_axis: int | None = None
+
+    _needs_weights = True
+    _writes = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(ratio=_checks.limit("ratio", self.ratio), eps=_checks.number("eps", self.eps))
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"eps must be finite and 0 or more, not {self.eps}.")
+        if self.unit_axis is not None:
+            self._set(unit_axis=_checks.integer("unit_axis", self.unit_axis))
+
+    def _check(self, scope: Scope, names: Sequence[str], weights: Weights) -> None:
+        if self.unit_axis is None:
+            return
+        for index, ndim in enumerate(weights.ndims):
+            if ndim > 1 and scope.includes(index) and not -ndim <= self.unit_axis < ndim:
+                raise ValueError(
+                    f"unit_axis={self.unit_axis} is out of range for {names[index]!r}, which has "
+                    f"{ndim} axes. Choose another axis, or leave the tensor out with exclude=."
+                )
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        if self.ratio == math.inf:
+            return state
+        weights = scope.weights
+        axes = [
+            self._axis(weights, index) if scope.includes(index) else None
+            for index in range(len(weights.ndims))
+        ]
+        sizes = weights.kernels.measure_units(axes)
+        # Weights that are not finite get the least limit, so that they spoil no gradient.
+        above = sizes.finite & (sizes.value > self.eps)
+        limits = sizes.xp.where(above, sizes.times(self.ratio).value, self.ratio * self.eps)
+        scope.limit_units(axes, scope.space.array(limits))
+        return state
+
+    def _axis(self, weights: Weights, index: int) -> int:
+        ndim = weights.ndims[index]
+        axis = weights.output_axes[index] if self.unit_axis is None else self.unit_axis
+        return axis % ndim if ndim > 1 else WHOLE

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._norms import Norms
+from gradgate._rules.base import Rule, State
+from gradgate._rules.history import counted, learnt, pushed
+from gradgate._space import Array, Space
+
+# The least deviation, as a share of the mean. After equal norms, any rise would be a spike.
+_FLOOR = 0.01
+
+
+@dataclass(frozen=True, repr=False)
+class SkipSpikes(Rule):
+    """Skip an update whose joint norm is over ``sigma`` deviations above the recent mean.
+
+    Both are of the last ``history`` norms, and the deviation is at least 1% of the mean. The first
+    ``warmup`` updates all pass. A skipped norm is remembered as the threshold that it crossed, so
+    one spike hides no later one, and a lasting change of level is accepted after some skips.
+    Wherever it stands in a list, this rule sees the gradients before any other has changed them.
+    """
+
+    sigma: float = 6.0
+    history: int = 128
+    warmup: int = 64
+
+    _skips = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            sigma=_checks.limit("sigma", self.sigma),
+            history=_checks.integer("history", self.history, 2),
+            warmup=_checks.integer("warmup", self.warmup, 1),
+        )
+
+    def _start(self, space: Space, tensors: int) -> State:
+        # Unused places hold 0.
+        return {"count": space.full((), 0.0), "recent": space.full((self.history,), 0.0)}
+
+    def _veto(self, state: State, scope: Scope) -> tuple[State, Array]:
+        xp, norm = scope.space.xp, scope.joint().value
+        threshold = self._threshold(scope.space, state)
+        spike = (state["count"] >= self.warmup) & (norm > threshold)
+        remembered = xp.where(spike, threshold, norm)
+        new = {
+            "count": counted(xp, state["count"], max(self.warmup, self.history)),
+            "recent": pushed(xp, state["recent"], remembered),
+        }
+        return learnt(xp, remembered, new, state), spike
+
+    def _threshold(self, space: Space, state: State) -> Array:
+        xp, recent = space.xp, state["recent"]
+        used = xp.where(state["count"] < self.history, state["count"], float(self.history))
+        mean = xp.sum(recent / used)
+        gaps = xp.where(recent > 0, xp.abs(recent - mean), 0.0)
+        deviation = Norms.of(xp, gaps / xp.sqrt(used), 2).value
+        return mean + self.sigma * xp.where(deviation > _FLOOR * mean, deviation, _FLOOR * mean)

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from gradgate import _checks
+from gradgate._flow import Scope
+from gradgate._norms import Norms
+from gradgate._rules.base import Rule, State
+from gradgate._rules.history import at_most, counted, learnt
+from gradgate._space import Array, Space
+
+_EPS = 1e-6
+
+
+@dataclass(frozen=True, repr=False)
+class ZClip(Rule):
+    """Pull back a joint norm N that lies more than ``z`` deviations σ above its running mean μ.
+
+    With ``s = (N − μ) / (σ + 1e-6)``, the target T is ``μ + σ z² / s`` if s is above ``z``, else
+    N, and the limit is ``min(T, max_norm)``. Then ``μ ← alpha μ + (1 − alpha) T``, and likewise σ²
+    with ``(T − μ)²``. The first ``warmup`` norms only seed μ and σ, under ``max_norm`` alone.
+    Kumar, Owen, Chowdhury and Güra, "ZClip: adaptive spike mitigation for LLM pre-training",
+    arXiv:2504.02507.
+    """
+
+    alpha: float = 0.97
+    z: float = 2.5
+    warmup: int = 25
+    max_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            alpha=_checks.between("alpha", self.alpha, 0, 1),
+            z=_checks.limit("z", self.z),
+            warmup=_checks.integer("warmup", self.warmup, 1),
+            max_norm=_checks.limit("max_norm", self.max_norm),
+        )
+
+    def _start(self, space: Space, tensors: int) -> State:
+        # The deviation is kept, not the variance, which would overflow and underflow far sooner.
+        return {key: space.full((), 0.0) for key in ("count", "mean", "deviation")}
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        xp, joint = scope.space.xp, scope.joint()
+        norm, mean, deviation = joint.value, state["mean"], state["deviation"]
+        score = (norm - mean) / (deviation + _EPS)
+        spike = (state["count"] >= self.warmup) & (score > self.z)
+        pulled = mean + deviation * (self.z * self.z / score)
+        limit = at_most(xp, xp.where(spike, pulled, math.inf), self.max_norm)
+        scope.scale(joint.factor_to(limit))
+        return self._learn(scope.space, state, xp.where(spike, pulled, norm))
+
+    def _learn(self, space: Space, state: State, target: Array) -> State:
+        """One step of the running averages, or in the warm-up of Welford's exact ones."""
+        xp, count = space.xp, state["count"]
+        warming = count < self.warmup
+        rate = xp.where(warming, 1 / (count + 1), 1 - self.alpha)
+        gap = target - state["mean"]
+        # σ² ← (1 − rate) (σ² + share × gap²), where the gap is to the old mean.
+        share = xp.where(warming, rate, rate * self.alpha)
+        sides = xp.stack([state["deviation"], xp.sqrt(share) * xp.abs(gap)])
+        new = {
+            "count": counted(xp, count, self.warmup),
+            "mean": state["mean"] + rate * gap,
+            "deviation": Norms.of(xp, sides, 2).times(xp.sqrt(1 - rate)).value,
+        }
+        return learnt(xp, target, new, state)
