@@ -1,0 +1,118 @@
+"""Appending reports to a log."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import os
+import weakref
+from typing import BinaryIO
+
+from gradgate import _checks
+from gradgate._errors import warn
+from gradgate._log.format import HEADER, LONGEST_LINE, check_header, encode
+from gradgate._log.spikes import SpikeWatch
+from gradgate._report import Report
+
+TENSORS_EVERY = 20
+"""The default number of updates from one record of each tensor's norm to the next."""
+
+
+class LogWriter:
+    """Appends one line for each report, unbuffered, so that a killed run loses none.
+
+    A bad path raises here. Once training runs, a failure to write is only a warning.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, tensors_every: int = TENSORS_EVERY) -> None:
+        self._every = _checks.integer("log_tensors_every", tensors_every, 1)
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"log must be the path of a file, such as 'run.jsonl', not {path!r}.")
+        self._path = os.fspath(path)
+        try:
+            self._continues = os.path.isfile(path) and _prepare(self._path)
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write the log {self._path!r}: {error.strerror}. Give log= a file in a "
+                "directory that exists and can be written to."
+            ) from None
+        self._close = weakref.finalize(self, self._file.close)
+        self._watch = SpikeWatch()
+        self._failing = False
+        # What must be written before the next record, for the file to be a log of whole lines.
+        self._owed = b"" if self._continues else HEADER
+        self._append(b"")
+
+    def write(self, report: Report) -> None:
+        record = report.as_dict()
+        # The report looks for spikes across a resume, with earlier norms that this watch lacks.
+        unsure = self._continues and not self._watch.full
+        spike = self._watch.see(record["norm"]) is not None
+        if not (spike or unsure or record["skipped"] or record["step"] % self._every == 0):
+            del record["tensor_norms"]
+        self._append(encode(record))
+
+    def close(self) -> None:
+        # A network file system may report a full disk only now.
+        try:
+            self._close()
+        except OSError as error:
+            self._warn(error)
+
+    def _append(self, line: bytes) -> None:
+        data, written = self._owed + line, 0
+        try:
+            while written < len(data):
+                written += self._file.write(data[written:])
+        except OSError as error:
+            if written:
+                with contextlib.suppress(OSError):
+                    self._file.truncate(self._file.tell() - written)
+                    written = 0
+            # What could not be taken back is completed, as soon as there is room.
+            self._owed = data[written:] if written else self._owed
+            self._warn(error)
+        else:
+            self._owed, self._failing = b"", False
+
+    def _warn(self, error: OSError) -> None:
+        if not self._failing:
+            self._failing = True
+            warn(
+                f"Cannot write the log {self._path!r}: {error.strerror}. Training goes on, and "
+                "updates are left out of the log until it can be written again."
+            )
+
+
+def _prepare(path: str) -> bool:
+    """Make an existing file end in a whole line, and say whether it holds a log or nothing."""
+    with open(path, "r+b") as file:
+        start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+        if len(start) < len(HEADER) and HEADER.startswith(start) and not file.read(1):
+            file.truncate(0)
+            return False
+        try:
+            check_header(start.partition(b"\n")[0])
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot append to {path!r}: {error} To start a new log, give log= another path."
+            ) from None
+        _mend_last_line(file)
+    return True
+
+
+def _mend_last_line(file: BinaryIO) -> None:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(size - 1)
+    if file.read(1) == b"\n":
+        return
+    file.seek(max(0, size - LONGEST_LINE))
+    last = file.read().rpartition(b"\n")[2]
+    try:
+        json.loads(last)
+    except (ValueError, RecursionError):
+        file.truncate(size - len(last))
+    else:
+        file.write(b"\n")
