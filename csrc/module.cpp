@@ -1,38 +1,12 @@
-// The Python binding. Vectors come and go as NumPy arrays that the caller allocates.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
-#include <cstring>
-
+// The Python binding.
+#include "binding.h"
 #include "describe.h"
 #include "table.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace gradgate {
 namespace {
 
-template <class T>
-using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using In = Vector<const double>;
-using Out = Vector<double>;
 using Axes = std::vector<std::optional<int64_t>>;
-
-template <class T>
-T* sized(const Vector<T>& vector, size_t length) {
-  if (vector.shape(0) != length) throw nb::value_error("a vector has the wrong length");
-  return vector.data();
-}
-
-const InstructionSet* instruction_set(const char* name) {
-  for (auto* isa = supported_instruction_sets(); *isa; ++isa) {
-    if (std::strcmp((*isa)->name, name) == 0) return *isa;
-  }
-  throw nb::value_error("this processor lacks the instruction set");
-}
 
 struct PyTable : Table {
   nb::tuple objects;  // keeps the memory alive
@@ -73,18 +47,13 @@ struct PyTable : Table {
   }
 };
 
-// Run `work` with the GIL released.
-template <class Work>
-void unlocked(Work work) {
-  nb::gil_scoped_release release;
-  work();
-}
-
 }  // namespace
 }  // namespace gradgate
 
 NB_MODULE(_native, module) {
   using namespace gradgate;
+
+  bind_steps(module);
 
   module.def("instruction_sets", [] {
     nb::list names;
@@ -102,6 +71,19 @@ NB_MODULE(_native, module) {
           *end++ = *start++ + buffer.bytes();
         }
       }, "starts"_a.noconvert(), "ends"_a.noconvert())
+      .def("disjoint", &PyTable::disjoint)
+      .def("has_float64", [](const PyTable& table) {
+        return std::any_of(table.buffers.begin(), table.buffers.end(),
+                           [](const Buffer& buffer) { return buffer.dtype == kFloat64; });
+      })
+      .def("joint", [](const PyTable& table, double ord) {
+        Norm norm;
+        unlocked([&] { norm = table.joint(ord); });
+        return nb::make_tuple(norm.scale, norm.ratio);
+      })
+      .def("scale_all", [](const PyTable& table, double factor) {
+        unlocked([&] { table.scale(std::vector<double>(table.buffers.size(), factor).data()); });
+      })
       .def("measure", [](const PyTable& table, double ord, Out scales, Out ratios) {
         unlocked([&] { table.measure(ord, table.each_tensor(scales), table.each_tensor(ratios)); });
       }, "ord"_a, "scales"_a.noconvert(), "ratios"_a.noconvert())

@@ -1,11 +1,23 @@
 #include "table.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace gradgate {
 namespace {
 
 bool bounded(double lower, double upper) { return lower > -INFINITY || upper < INFINITY; }
+
+std::vector<Norm> measure_chunks(const Table& table, double ord) {
+  std::vector<Chunk> work = table.chunks([](int64_t) { return true; });
+  std::vector<Norm> parts(work.size());
+  table.each(work, [&](size_t index, const Chunk& chunk) {
+    const Buffer& buffer = table.buffers[chunk.tensor];
+    parts[index] =
+        table.kernels(buffer).measure(buffer.at(chunk.start), chunk.length, ord, buffer.complex);
+  });
+  return parts;
+}
 
 }  // namespace
 
@@ -30,13 +42,11 @@ Norm join(const Norm* parts, int64_t count, double ord) {
 }
 
 void Table::measure(double ord, double* scales, double* ratios) const {
-  std::vector<Chunk> work = chunks([](int64_t) { return true; });
-  std::vector<Norm> parts(work.size());
-  each(work, [&](size_t index, const Chunk& chunk) {
-    const Buffer& buffer = buffers[chunk.tensor];
-    parts[index] = kernels(buffer).measure(buffer.at(chunk.start), chunk.length, ord, buffer.complex);
-  });
-  const Norm* first = parts.data();
+  std::vector<Norm> parts = measure_chunks(*this, ord);
+  join_chunks(parts.data(), ord, scales, ratios);
+}
+
+void Table::join_chunks(const Norm* first, double ord, double* scales, double* ratios) const {
   for (size_t i = 0; i < buffers.size(); ++i) {
     int64_t count = (buffers[i].length + kChunk - 1) / kChunk;
     Norm norm = join(first, count, ord);
@@ -44,6 +54,36 @@ void Table::measure(double ord, double* scales, double* ratios) const {
     ratios[i] = norm.ratio;
     first += count;
   }
+}
+
+Norm Table::joint(double ord) const {
+  std::vector<Norm> parts = measure_chunks(*this, ord);
+  return join(parts.data(), parts.size(), ord);
+}
+
+bool Table::disjoint() const {
+  // A radix sort by address: a comparison sort's mispredicted branches would cost as much as
+  // measuring small tensors does.
+  using Range = std::pair<uintptr_t, uintptr_t>;
+  std::vector<Range> ranges, dealt;
+  ranges.reserve(buffers.size());
+  uintptr_t differing = 0;
+  for (const Buffer& buffer : buffers) {
+    uintptr_t start = reinterpret_cast<uintptr_t>(buffer.data);
+    if (buffer.length > 0) ranges.push_back({start, start + buffer.bytes()});
+    if (buffer.length > 0) differing |= start ^ ranges[0].first;
+  }
+  dealt.resize(ranges.size());
+  for (int shift = 0; shift < int(8 * sizeof differing) && differing >> shift; shift += 8) {
+    while (!(differing >> shift & 1)) ++shift;
+    size_t places[257] = {};
+    for (Range range : ranges) ++places[(range.first >> shift & 255) + 1];
+    std::partial_sum(places, places + 256, places);
+    for (Range range : ranges) dealt[places[range.first >> shift & 255]++] = range;
+    ranges.swap(dealt);
+  }
+  auto meet = [](Range first, Range next) { return first.second > next.first; };
+  return std::adjacent_find(ranges.begin(), ranges.end(), meet) == ranges.end();
 }
 
 void Table::scale(const double* factors) const {

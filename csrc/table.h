@@ -45,12 +45,20 @@ struct Table {
   const InstructionSet* isa = nullptr;
   Team team;
 
+  // Whether no two buffers share memory.
+  bool disjoint() const;
+  // The norm of all buffers together.
+  Norm joint(double ord) const;
+
   void measure(double ord, double* scales, double* ratios) const;
   void scale(const double* factors) const;
   void exceeds(const double* lower, const double* upper, bool* result) const;
   void clamp(const double* lower, const double* upper) const;
   void measure_units(const Units* units, double* scales, double* ratios) const;
   void scale_units(const Units* units, const double* factors) const;
+
+  // Each buffer's norm, from those of all its chunks.
+  void join_chunks(const Norm* first, double ord, double* scales, double* ratios) const;
 
   const Kernels& kernels(const Buffer& buffer) const { return isa->of[buffer.dtype]; }
 

@@ -41,7 +41,7 @@ class Clipper(BaseClipper):
         for name, array in zip(names.first, arrays, strict=True):
             _check(name, array)
         kernels = _kernels(arrays)
-        if not (isinstance(kernels, Native) and overlap.disjoint(*kernels.spans())):
+        if not (isinstance(kernels, Native) and kernels.table.disjoint()):
             arrays = _count_once(names, arrays)
             kernels = _kernels(arrays)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from gradgate import _checks
@@ -16,7 +17,8 @@ class Choice(NamedTuple):
 
     @property
     def native(self) -> bool:
-        return self.path == "native"
+        """Whether dense tensors on the CPU get the native kernels."""
+        return bool(self.isa)
 
 
 def choice() -> Choice:
@@ -26,10 +28,18 @@ def choice() -> Choice:
 @cache
 def _choose(path: str, isa: str) -> Choice:
     if path:
-        _checks.choice("GRADGATE_KERNELS", path, "native", "portable")
+        _checks.choice("GRADGATE_KERNELS", path, "native", "portable", "triton")
     forced = f"GRADGATE_KERNELS={path}"
     if path == "portable":
         return Choice(path, forced)
+    if path == "triton":
+        if find_spec("triton") is None:
+            raise ImportError(
+                f"{forced}, but Triton is not installed. Install gradgate with its [triton] extra, "
+                "or unset it."
+            )
+        cpu = _choose("", isa)
+        return Choice(path, f"{forced}, for PyTorch on a GPU; {cpu.path} on the CPU", cpu.isa)
     try:
         from gradgate._kernels._native import instruction_sets
     except ImportError as error:

@@ -57,7 +57,16 @@ class Native:
         self.table.measure(ord, norms.scale, norms.ratio)
         return norms
 
+    def joint(self, ord: float) -> Norms:
+        """``measure(ord).joint(ord)`` in one call, which for small tensors is much the quicker."""
+        return Norms(HOST.xp, *map(np.float64, self.table.joint(ord)))
+
     def scale(self, factors: Array) -> None:
+        if not getattr(factors, "ndim", 0):
+            if (factor := float(factors)) != 1:
+                self.table.scale_all(factor)
+                self._wrote(None)
+            return
         factors = self._vector(factors)
         if (changing := factors != 1).any():
             self.table.scale(factors)
@@ -93,5 +102,5 @@ class Native:
         vector[:] = values
         return vector
 
-    def _wrote(self, which: Array) -> None:
-        """For a framework that must be told which tensors were written behind its back."""
+    def _wrote(self, which: Array | None) -> None:
+        """For a framework that must be told which tensors (None: all) were written to."""

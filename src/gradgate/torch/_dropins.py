@@ -9,10 +9,12 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradgate import _checks
 from gradgate._interface import Kernels
+from gradgate._kernels.native import Native
 from gradgate._names import as_list
 from gradgate._norms import Norms
 from gradgate.torch._gradients import distinct_kernels, grads_of, is_tensor
@@ -40,7 +42,7 @@ def clip_grad_norm_(
     with kernels.space.quiet():
         total = _total(grads, kernels, ord, error_if_nonfinite)
         _scale(kernels, total, max_norm)
-        return _result(total, grads)
+        return _result(total, grads, kernels)
 
 
 @torch.no_grad()
@@ -58,7 +60,7 @@ def get_total_norm(
             raise TypeError(f"Item {index} is a {type(item).__name__}. Pass tensors.")
     kernels = distinct_kernels(own)
     with kernels.space.quiet():
-        return _result(_total(own, kernels, ord, error_if_nonfinite), own)
+        return _result(_total(own, kernels, ord, error_if_nonfinite), own, kernels)
 
 
 @torch.no_grad()
@@ -113,7 +115,7 @@ def _order(norm_type: Any) -> float:
 
 def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: bool) -> Norms:
     if ord > 0:
-        total = kernels.measure(ord).joint(ord)
+        total = kernels.joint(ord) if isinstance(kernels, Native) else kernels.measure(ord).joint(ord)
     else:
         # These orders give no norm, so there is no right value other than PyTorch's.
         own = [tensor for tensor in tensors if tensor is not None]
@@ -140,7 +142,10 @@ def _scale(kernels: Kernels, total: Norms, max_norm: float) -> None:
     kernels.scale(factor)
 
 
-def _result(total: Norms, tensors: Tensors) -> torch.Tensor:
+def _result(total: Norms, tensors: Tensors, kernels: Kernels) -> torch.Tensor:
+    if isinstance(kernels, Native):
+        dtype = np.float64 if kernels.table.has_float64() else np.float32
+        return torch.from_numpy(np.array(total.value, dtype))
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     double = torch.float64 in dtypes or torch.complex128 in dtypes
     return as_tensor(total.value).to(torch.float64 if double else torch.float32)

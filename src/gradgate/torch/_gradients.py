@@ -87,7 +87,9 @@ def distinct_kernels(
     of the same memory. Those are separate gradients, and the later one becomes a copy.
     """
     kernels = kernels_for(grads)
-    if isinstance(kernels, TorchNative) and overlap.disjoint(*kernels.spans()):
+    if isinstance(kernels, TorchNative) and kernels.table.disjoint():
+        return kernels
+    if hasattr(kernels, "disjoint") and kernels.disjoint():  # Triton's
         return kernels
     changed = _drop_repeats(grads)
     if not torch.compiler.is_compiling() and not _plainly_disjoint(grads):
@@ -96,11 +98,12 @@ def distinct_kernels(
 
 
 def _drop_repeats(grads: list[torch.Tensor | None]) -> bool:
-    seen, changed = set(), False
+    # Not by id(), for which the compiler would build a new graph for each step's new gradients.
+    seen, changed, key = set(), False, (lambda t: t) if torch.compiler.is_compiling() else id
     for index, grad in enumerate(grads):
-        if grad is not None and id(grad) in seen:
+        if grad is not None and key(grad) in seen:
             grads[index], changed = None, True
-        seen.add(id(grad))
+        seen.add(key(grad))
     return changed
 
 

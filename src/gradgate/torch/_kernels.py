@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import compress
 from typing import Any, TypeAlias
@@ -40,10 +40,10 @@ class TorchNative(Native):
         views = tensors if _HAS_EXCHANGE_API else [_capsule(tensor) for tensor in tensors]
         super().__init__(views, PLAIN, threads=torch.get_num_threads(), openmp=_openmp())
 
-    def _wrote(self, which: Array) -> None:
+    def _wrote(self, which: Array | None) -> None:
         # Autograd must learn of the write, or it would differentiate through stale values.
-        written = [t for t in compress(self._tensors, which.tolist()) if t is not None]
-        torch.autograd.graph.increment_version(written)
+        written = self._tensors if which is None else compress(self._tensors, which.tolist())
+        torch.autograd.graph.increment_version([t for t in written if t is not None])
 
 
 def _capsule(tensor: torch.Tensor | None) -> Any:
@@ -55,25 +55,68 @@ def _capsule(tensor: torch.Tensor | None) -> Any:
 
 
 def kernels_for(tensors: Tensors) -> Piece:
-    """Native kernels for dense tensors on the CPU, and the portable ones for the rest."""
-    first = next((tensor for tensor in tensors if tensor is not None), None)
-    parts: list[Part] = []
-    rest: Iterable[int] = range(len(tensors))
-    if not torch.compiler.is_compiling() and choice().native and (first is None or first.is_cpu):
+    """Native or Triton kernels for the tensors that those take, and portable ones for the rest."""
+    if torch.compiler.is_compiling():
+        return _traced_kernels(tensors)
+    chosen, fast = choice(), None
+    if chosen.path == "triton":
+        from gradgate.torch._triton.kernels import TritonKernels
+
+        fast = TritonKernels.of
+        if (kernels := fast(tensors)) is not None:
+            return kernels
+    first = _first(tensors)
+    if chosen.native and (first is None or first.is_cpu):
         native = TorchNative(tensors)
         if not (rest := native.table.rejected):
             return native
-        taken = tuple(sorted(set(range(len(tensors))).difference(rest)))
-        parts.append(Part(taken, TorchNative([tensors[i] for i in taken])))
+        # The native kernels cannot take their factors from an accelerator.
+        if all(tensor.is_cpu for tensor in _sizeable(tensors, rest).values()):
+            taken = tuple(sorted(set(range(len(tensors))).difference(rest)))
+            part = Part(taken, TorchNative([tensors[i] for i in taken]))
+            return _joined(tensors, [part, *_parts(tensors, rest, fast)])
+    return _joined(tensors, _parts(tensors, range(len(tensors)), fast))
 
-    left = {i: tensor for i in rest if (tensor := tensors[i]) is not None and tensor.numel()}
-    for (_, _, dense, sparse), indices in grouped(left, lambda i: _kind(left[i], i)).items():
-        own = [left[i] for i in indices]
-        kernels = Sparse(own[0], kernels_for) if sparse else TorchPortable(own, dense)
-        parts.append(Part(indices, kernels))
+
+def portable_kernels(tensors: Tensors) -> Piece:
+    return _joined(tensors, _parts(tensors, range(len(tensors)), None))
+
+
+def _traced_kernels(tensors: Tensors) -> Piece:
+    from gradgate.torch._traced import Traced
+
+    left = _sizeable(tensors, range(len(tensors)))
+    groups = grouped(left, lambda i: left[i].device).values()
+    return _joined(tensors, [Part(own, Traced([left[i] for i in own])) for own in groups])
+
+
+def _parts(
+    tensors: Tensors, indices: Iterable[int], fast: Callable[[Tensors], Piece | None] | None
+) -> list[Part]:
+    left, parts = _sizeable(tensors, indices), []
+    for (_, _, dense, sparse), members in grouped(left, lambda i: _kind(left[i], i)).items():
+        own = [left[i] for i in members]
+        kernels = Sparse(own[0], kernels_for) if sparse else fast(own) if fast else None
+        parts.append(Part(members, TorchPortable(own, dense) if kernels is None else kernels))
+    return parts
+
+
+def _joined(tensors: Tensors, parts: Sequence[Part]) -> Piece:
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
-    return Mixed(len(tensors), parts, _home(parts, first))
+    return Mixed(len(tensors), parts, _home(parts, _first(tensors)))
+
+
+def _first(tensors: Tensors) -> torch.Tensor | None:
+    for tensor in tensors:
+        if tensor is not None:
+            return tensor
+    return None
+
+
+def _sizeable(tensors: Tensors, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+    chosen = [(index, tensors[index]) for index in indices]
+    return {index: tensor for index, tensor in chosen if tensor is not None and tensor.numel()}
 
 
 def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
@@ -83,11 +126,13 @@ def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
         raise TypeError(f"Tensor {index} has dtype {dtype}. Convert it to a float dtype.")
     if tensor.layout != torch.strided:
         return tensor.device, dtype, False, 1 + index
-    return tensor.device, dtype, tensor.is_contiguous() or is_dense(tensor), 0
+    return tensor.device, dtype, is_dense(tensor), 0
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory has no gaps and no repeats, in some order of its axes."""
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 
