@@ -12,6 +12,10 @@ class NonFiniteGradientError(RuntimeError):
     """A gradient holds NaN or inf. The message names the tensors; no gradient was changed."""
 
 
+class TooManySkipsError(RuntimeError):
+    """More updates in a row were skipped than ``max_consecutive_skips`` allows."""
+
+
 def listing(names: Sequence[object], most: int = 5) -> str:
     """The first few of ``names``, for a message."""
     shown = ", ".join(map(repr, names[:most]))
