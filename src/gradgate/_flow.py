@@ -20,6 +20,8 @@ class Unscale(NamedTuple):
     """For each tensor, the greatest number of its dtype."""
     final_most: Array
     """The same for the dtype in which the optimizer will get it."""
+    overflowed: Array | None = None
+    """Whether a loss scaler saw NaN or inf: on another rank, say, or before a clamp hid it."""
 
 
 class Flow:
@@ -41,6 +43,8 @@ class Flow:
         self.raw = self.norms(2)
         self.nonfinite = ~self.raw.finite
         self.skip = self.xp.any(self.nonfinite)
+        if unscale is not None and unscale.overflowed is not None:
+            self.skip = self.skip | unscale.overflowed
         self.clipped = self.space.full((), False, self.xp.bool)
 
     def norms(self, ord: float) -> Norms:
