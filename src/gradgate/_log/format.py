@@ -37,6 +37,10 @@ HEADER = encode({"format": FORMAT, "version": VERSION})
 
 def check_header(line: bytes) -> None:
     """Raise a ``ValueError`` that gives the cause, unless ``line`` starts a log that we know."""
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+        raise ValueError("the file is in UTF-16, and a log is in UTF-8. Convert it back.")
+    if line.startswith(b"\x1f\x8b"):
+        raise ValueError("the file is compressed with gzip. Unpack it.")
     try:
         header = json.loads(line.removeprefix(codecs.BOM_UTF8)[:1000].decode())
     except (ValueError, RecursionError):
