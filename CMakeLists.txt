@@ -11,13 +11,14 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  csrc/module.cpp csrc/describe.cpp csrc/dispatch.cpp csrc/table.cpp csrc/team.cpp csrc/units.cpp)
+  csrc/module.cpp csrc/module_steps.cpp csrc/describe.cpp csrc/dispatch.cpp csrc/steps.cpp
+  csrc/table.cpp csrc/team.cpp csrc/units.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# One kernel source, compiled once for each instruction set.
+# The same kernel sources, compiled once for each instruction set.
 function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT csrc/kernels.cpp)
+  add_library(kernels_${isa} OBJECT csrc/kernels.cpp csrc/step_kernels.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE GRADGATE_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE -O3 -fno-math-errno -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${isa})

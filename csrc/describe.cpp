@@ -49,6 +49,7 @@ std::optional<Description> from_dlpack(const DlTensor& tensor, int64_t axis) {
     strides[i] = tensor.strides ? tensor.strides[i] : size;
     row_major &= tensor.shape[i] == 1 || strides[i] == size;
     size *= tensor.shape[i];
+    result.layout = (result.layout + tensor.shape[i]) * 0x9e3779b97f4a7c15;
   }
   if (!row_major && size > 0) {
     // Dense in another order, if some axis starts where all the faster ones end, and so on.

@@ -11,9 +11,14 @@ namespace gradgate {
 
 struct Description {
   Buffer buffer;
-  // Tensors of one size with equal keys hold their elements in the same order.
+  // Tensors of one size with equal keys have one shape, and hold their elements in the same order.
   uint64_t layout = 0;
   Units units{0, 0};
+
+  bool like(const Description& other) const {
+    return buffer.dtype == other.buffer.dtype && buffer.length == other.buffer.length &&
+           layout == other.layout;
+  }
 };
 
 // Values of `axis` besides those of the tensor.

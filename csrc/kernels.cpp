@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include "lanes.h"
+#include "step_kernels.h"
 
 namespace gradgate {
 namespace {
@@ -182,6 +183,7 @@ constexpr Kernels kernels() {
 
 const InstructionSet GRADGATE_ISA::kInstructionSet = {
     GRADGATE_NAME(GRADGATE_ISA),
-    {kernels<Float16>(), kernels<BFloat16>(), kernels<Float32>(), kernels<Float64>()}};
+    {kernels<Float16>(), kernels<BFloat16>(), kernels<Float32>(), kernels<Float64>()},
+    &GRADGATE_ISA::kStepSet};
 
 }  // namespace gradgate

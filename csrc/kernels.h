@@ -32,6 +32,7 @@ struct Kernels {
 struct InstructionSet {
   const char* name;
   Kernels of[kDTypes];
+  const struct StepSet* steps;
 };
 
 namespace baseline {

@@ -1,6 +1,6 @@
 // Vectors, and how each dtype is loaded into them. The only file that knows the instruction set.
 //
-// Everything here and in kernels.cpp has internal linkage and uses no library template: the linker
+// Everything here and in the kernels has internal linkage and uses no library template: the linker
 // would keep one copy of a shared inline function, and it might be the one built for AVX2.
 #pragma once
 
@@ -58,6 +58,16 @@ template <class Vec>
 inline Vec magnitude(Vec x) {
   using Bits = decltype(x < x);
   return (Vec)((Bits)x & ~(Bits)(-Vec{}));
+}
+
+// Square roots. Lane by lane, the compiler makes one instruction of it where there is one.
+inline Floats root(Floats x) {
+  for (int lane = 0; lane < kVectorBytes / 4; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+inline Doubles root(Doubles x) {
+  for (int lane = 0; lane < kVectorBytes / 8; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+  return x;
 }
 
 // A format says how `kLanes` numbers lie in memory (Packed) and are computed with (Vec).

@@ -1,0 +1,130 @@
+#include "step_kernels.h"
+
+#include "lanes.h"
+
+namespace gradgate {
+namespace {
+
+// A formula with its constants worked out for one run. Called with the weights and the true
+// gradient, it returns the direction, and reads and advances moment k by get(k) and put(k, value).
+template <class F, class Formula>
+struct Direction;
+
+template <class F>
+struct Direction<F, Momentum> {
+  using Vec = typename F::Vec;
+  using Real = typename F::Real;
+  Real momentum, intake, decay;
+  bool buffered, nesterov;
+
+  Direction(const Momentum& formula, const Run& run)
+      : momentum(formula.momentum),
+        intake(run.count == 0 ? 1 : 1 - formula.dampening),
+        decay(formula.weight_decay),
+        buffered(formula.momentum != 0),
+        nesterov(formula.nesterov) {}
+
+  template <class Get, class Put>
+  GRADGATE_INLINE Vec operator()(Vec w, Vec g, Get get, Put put) const {
+    if (decay != 0) g += decay * w;
+    if (!buffered) return g;
+    Vec buffer = momentum * get(0) + intake * g;
+    put(0, buffer);
+    return nesterov ? g + momentum * buffer : buffer;
+  }
+};
+
+template <class F>
+struct Direction<F, Adaptive> {
+  using Vec = typename F::Vec;
+  using Real = typename F::Real;
+  Real intake1, beta2, intake2, unbias1, unbias2, eps, decay;
+  bool coupled, decoupled, amsgrad;
+
+  Direction(const Adaptive& formula, const Run& run)
+      : intake1(1 - formula.beta1),
+        beta2(formula.beta2),
+        intake2(1 - formula.beta2),
+        unbias1(1 / (1 - __builtin_pow(formula.beta1, run.count + 1))),
+        unbias2(1 / __builtin_sqrt(1 - __builtin_pow(formula.beta2, run.count + 1))),
+        eps(formula.eps),
+        decay(formula.weight_decay),
+        coupled(decay != 0 && !formula.decoupled),
+        decoupled(decay != 0 && formula.decoupled),
+        amsgrad(formula.amsgrad) {}
+
+  template <class Get, class Put>
+  GRADGATE_INLINE Vec operator()(Vec w, Vec g, Get get, Put put) const {
+    if (coupled) g += decay * w;
+    Vec mean = get(0), square = beta2 * get(1) + intake2 * g * g;
+    mean += intake1 * (g - mean);
+    put(0, mean);
+    put(1, square);
+    if (amsgrad) {
+      Vec most = get(2);
+      square = most > square ? most : square;
+      put(2, square);
+    }
+    Vec direction = unbias1 * mean / (unbias2 * root(square) + eps);
+    return decoupled ? direction + decay * w : direction;
+  }
+};
+
+// Call use(i, count, weights, direction) for each vector. With `kAdvance`, the moments are stored.
+template <class F, bool kAdvance, class Formula, class Use>
+inline GRADGATE_INLINE void each_direction(const Formula& formula, const Run run, Use use) {
+  using Vec = typename F::Vec;
+  using Real = typename F::Real;
+  const Direction<F, Formula> direction(formula, run);
+  // In two parts, since the factor that tames the greatest floats is itself too small for a float.
+  const double shift = __builtin_fabs(run.factor) < 0x1p-100 ? 0x1p-64 : 1;
+  const Real coarse = shift, fine = run.factor / shift;
+
+  auto body = [=](int64_t i, int count) GRADGATE_INLINE {
+    auto get = [&](int k) GRADGATE_INLINE { return load<F>(run.moments[k], i, count); };
+    auto put = [&](int k, Vec value) GRADGATE_INLINE {
+      if (kAdvance) store<F>(run.moments[k], i, count, value);
+    };
+    Vec w = load<F>(run.weights, i, count), g = load<F>(run.grad, i, count) * coarse * fine;
+    use(i, count, w, direction(w, g, get, put));
+  };
+  auto ahead = [&](const char* array) { return array ? array : run.weights; };
+  sweep<F>(run.length, body, run.weights, run.grad, ahead(run.moments[0]), ahead(run.moments[1]));
+}
+
+template <class F, class Formula>
+void step(const Formula& formula, const Run& run, double rate) {
+  using Vec = typename F::Vec;
+  const typename F::Real by = rate;
+  char *weights = run.weights, *compensation = run.compensation;
+  each_direction<F, true>(formula, run, [=](int64_t i, int count, Vec w, Vec u) GRADGATE_INLINE {
+    if (F::kSize > 2 || !compensation) return store<F>(weights, i, count, w - by * u);
+    Vec change = load<F>(compensation, i, count) - by * u;
+    Vec rounded = F::unpack(F::pack(w + change)), lost = (w - rounded) + change;
+    store<F>(weights, i, count, rounded);
+    store<F>(compensation, i, count, lost == lost ? lost : Vec{});  // inf − inf, at a mask
+  });
+}
+
+template <class F, class Formula>
+void direction(const Formula& formula, const Run& run, char* out) {
+  using Vec = typename F::Vec;
+  each_direction<F, false>(formula, run, [=](int64_t i, int count, Vec, Vec u) GRADGATE_INLINE {
+    store<Format<Vec, Vec, typename F::Real>>(out, i, count, u);
+  });
+}
+
+template <class F, class Formula>
+constexpr StepKernels<Formula> kernels() {
+  return {step<F, Formula>, direction<F, Formula>};
+}
+
+}  // namespace
+
+const StepSet GRADGATE_ISA::kStepSet = {
+    {kernels<Float16, Momentum>(), kernels<BFloat16, Momentum>(), kernels<Float32, Momentum>(),
+     kernels<Float64, Momentum>()},
+    {kernels<Float16, Adaptive>(), kernels<BFloat16, Adaptive>(), kernels<Float32, Adaptive>(),
+     kernels<Float64, Adaptive>()}};
+
+}  // namespace gradgate

@@ -1,0 +1,168 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gradgate import _checks
+from gradgate._chain import Clip
+from gradgate._space import Array
+from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
+from gradgate.torch.optim._formulas import Adaptive
+from gradgate.torch.optim._plan import Part
+from gradgate.torch.optim._trust import trust_ratios
+
+
+class _Adaptive(Optimizer):
+    _needs = "betas"
+
+    def _formula(self, group: Group) -> Adaptive:
+        numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+        decoupled, amsgrad = group.get("decoupled_weight_decay"), group.get("amsgrad")
+        return Adaptive._make([*numbers, bool(decoupled), bool(amsgrad)])
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        at_least_zero("eps", group["eps"])
+        if not hasattr(betas := group["betas"], "__len__") or len(betas) != 2:
+            raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
+        for index, beta in enumerate(map(plain, betas)):
+            if not 0 <= _checks.number(f"betas[{index}]", beta) < 1:
+                raise ValueError(f"betas[{index}] must be 0 or more and below 1, not {beta}.")
+
+
+class Adam(_Adaptive):
+    """``torch.optim.Adam``, with the rules of ``clip`` applied inside the step.
+
+    A step with NaN or inf in a gradient is skipped, and ``report`` says so. ``kahan=True`` carries
+    over what rounding takes from the updates of 16-bit weights. ``foreach``, ``fused`` and
+    ``capturable`` have no effect.
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        clip: Clip = None,
+        kahan: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "kahan": kahan,
+        }
+        super().__init__(params, defaults, clip)
+
+
+class AdamW(Adam):
+    """``torch.optim.AdamW``: as ``Adam``, with the decay kept out of the moments.
+
+    Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        clip: Clip = None,
+        kahan: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            clip=clip,
+            kahan=kahan,
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # even after loading the state of an Adam
+
+
+class Lamb(_Adaptive):
+    """AdamW's direction u, with each tensor's step scaled by the trust ratio ‖w‖ / ‖u‖.
+
+    The ratio is 1 where either norm is 0, and in a group without weight decay unless
+    ``always_adapt`` is set. ``clip``, ``kahan`` and ``report`` are as in ``Adam``.
+    You et al., "Large batch optimization for deep learning: training BERT in 76 minutes", 2020.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-2,
+        *,
+        always_adapt: bool = False,
+        clip: Clip = None,
+        kahan: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "always_adapt": always_adapt,
+            "kahan": kahan,
+        }
+        super().__init__(params, defaults, clip)
+
+    def _formula(self, group: Group) -> Adaptive:
+        return super()._formula(group)._replace(decoupled=True, amsgrad=False)
+
+    def _trust(
+        self, parameters: Sequence[Tensor], parts: Sequence[tuple[Group, Part, Array]]
+    ) -> list[Array | None]:
+        def adapts(group: Group) -> bool:
+            return bool(group["always_adapt"] or group["weight_decay"])
+
+        if not any(map(adapts, self.param_groups)):
+            return super()._trust(parameters, parts)
+        ratios = trust_ratios(parameters, [own[1:] for own in parts if adapts(own[0])])
+        return [part.share(ratios) if adapts(group) else None for group, part, _ in parts]

@@ -1,0 +1,119 @@
+"""From the rules' decision, an optimizer's own or a gate's, to a factor for each gradient."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradgate._flow import Unscale
+from gradgate._interface import Gradients
+from gradgate._names import Names
+from gradgate._report import Report
+from gradgate._runner import Outcome, Runner
+from gradgate._space import HOST, Array, Space
+from gradgate.torch._aliases import _has_memory
+from gradgate.torch._gradients import collect, grads_of
+from gradgate.torch._handover import Handover
+from gradgate.torch._space import space_on
+from gradgate.torch.optim._plan import entries, moved
+
+# Device types on which reading a value waits for nothing.
+READS_FREELY = {"cpu"}
+
+
+class Verdict(NamedTuple):
+    grads: Sequence[torch.Tensor | None]
+    factors: Array
+    """One for each parameter, or 0-d for all, in any space."""
+    skip: Array | bool
+    """An array, where the host could not learn it without waiting."""
+    report: Report
+
+
+class Scaling(NamedTuple):
+    """What a ``GradScaler`` leaves on an optimizer for the length of its step."""
+
+    scale: torch.Tensor | None
+    found_inf: torch.Tensor | None
+
+
+def decided(
+    runner: Runner,
+    names: Names,
+    parameters: Sequence[torch.Tensor],
+    grads: list[torch.Tensor | None],
+    scaling: Scaling,
+) -> Verdict:
+    distinct = list(grads)
+    gradients = collect(parameters, distinct)
+    if replaced := any(map(operator.is_not, grads, distinct)):
+        grads = grads_of(parameters)
+    unscale = _unscale(scaling, grads, gradients)
+    outcome, flow = runner.decide(names, gradients, unscale)
+    space = flow.space
+    with space.quiet():
+        if any(rule._writes for rule in runner.rules):
+            flow.write()  # so that .grad is not left with the work of only some of the rules
+        factors = flow.settle()
+    if factors is None:
+        factors = HOST.full((), 1.0)
+    elif factors.ndim and replaced:
+        factors = entries(factors, _firsts(grads), space)
+    free = space.device is None or space.device.type in READS_FREELY
+    report = outcome.report() if unscale is None else _report(outcome, unscale)
+    return Verdict(grads, factors, bool(flow.skip) if free else flow.skip, report)
+
+
+def handed(
+    handover: Handover, parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]
+) -> Verdict:
+    factors = HOST.full((), 1.0) if handover.factors is None else handover.factors
+    if factors.ndim:
+        firsts = _firsts([parameter.grad for parameter in handover.parameters])
+        places = dict(zip(map(id, handover.parameters), firsts, strict=True))
+        # A parameter without a gradient needs no factor, and the gate need not know of it.
+        own = [0 if g is None else places[id(p)] for p, g in zip(parameters, grads, strict=True)]
+        space = space_on(factors.device) if isinstance(factors, torch.Tensor) else HOST
+        factors = entries(factors, own, space)
+    return Verdict(grads, factors, False, handover.report)
+
+
+def _firsts(grads: Sequence[torch.Tensor | None]) -> list[int]:
+    """For each gradient, the place at which the rules saw it: its own, or an earlier twin's.
+
+    Once they are collected, gradients that start at one address are the same.
+    """
+    places: dict[Hashable, int] = {}
+    return [places.setdefault(_identity(grad), index) for index, grad in enumerate(grads)]
+
+
+def _identity(grad: torch.Tensor | None) -> Hashable:
+    return (grad.device, grad.data_ptr()) if grad is not None and _has_memory(grad) else id(grad)
+
+
+def _unscale(
+    scaling: Scaling, grads: Sequence[torch.Tensor | None], gradients: Gradients
+) -> Unscale | None:
+    if scaling.scale is None and scaling.found_inf is None:
+        return None
+    space = gradients.kernels.space
+    most = space.constant(tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in grads))
+    factor = 1 / _number(scaling.scale, 1.0, space)
+    return Unscale(factor, most, most, overflowed=_number(scaling.found_inf, 0.0, space) != 0)
+
+
+def _number(value: torch.Tensor | None, absent: float, space: Space) -> Array:
+    if not isinstance(value, torch.Tensor):  # with no gradients, a scaler's sum of flags is 0
+        return space.full((), absent)
+    return moved(value.reshape(()), space)
+
+
+def _report(outcome: Outcome, unscale: Unscale) -> Report:
+    def fetch() -> dict[str, object]:
+        fields, (overflowed,) = outcome.fetch(unscale.overflowed)
+        return {**fields, "reason": "nonfinite"} if overflowed else fields
+
+    return Report(fetch)

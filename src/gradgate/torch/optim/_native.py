@@ -1,0 +1,60 @@
+"""The C++ back end, for dense tensors in host memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradgate._kernels.choice import choice
+from gradgate._norms import Norms
+from gradgate._space import HOST, Array
+from gradgate.torch import _kernels
+from gradgate.torch.optim._backend import Rows
+from gradgate.torch.optim._formulas import Formula
+
+
+class NativeSteps:
+    """Takes the rows whose tensors are real, of one dtype, and dense in the same order.
+
+    The others are listed in ``rejected``, and count as empty.
+    """
+
+    space = HOST
+
+    def __init__(self, formula: Formula, rows: Rows) -> None:
+        from gradgate._kernels import _native
+
+        self._count = len(rows.weights)
+        self._formula = getattr(_native, type(formula).__name__)(*formula)
+        self._steps = _native.Steps(
+            _views(rows.weights),
+            _views(rows.grads),
+            [_views(column) for column in rows.moments],
+            _views(rows.compensations),
+            _views(rows.counts),
+            _kernels.PLAIN,
+            choice().isa,
+            torch.get_num_threads(),
+            _kernels._openmp(),
+        )
+        self.rejected = self._steps.rejected
+
+    def measure(self, factors: Array) -> tuple[Norms, Norms]:
+        scales, ratios = np.empty((2, 2, self._count))
+        self._steps.measure(self._formula, self._vector(factors), scales.ravel(), ratios.ravel())
+        return Norms(HOST.xp, scales[0], ratios[0]), Norms(HOST.xp, scales[1], ratios[1])
+
+    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+        if not skip:
+            self._steps.step(self._formula, self._vector(factors), self._vector(rates))
+
+    def _vector(self, values: Array) -> Array:
+        return np.full(self._count, values)
+
+
+def _views(column: Any) -> Any:
+    if column is None or _kernels._HAS_EXCHANGE_API:
+        return column
+    return [_kernels._capsule(tensor) for tensor in column]

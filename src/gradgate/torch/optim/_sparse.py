@@ -1,0 +1,50 @@
+"""The back end for a sparse gradient."""
+
+from __future__ import annotations
+
+import torch
+
+from gradgate._norms import Norms
+from gradgate._space import Array, Space
+from gradgate.torch._space import space_on
+from gradgate.torch.optim._backend import Rows
+from gradgate.torch.optim._formulas import Formula
+from gradgate.torch.optim._portable import PortableSteps
+
+
+class SparseSteps:
+    """One row. Without moments or decay only the weights that have a gradient are touched.
+
+    With them every weight moves, and the gradient is made dense for the length of the call.
+    """
+
+    def __init__(self, formula: Formula, rows: Rows) -> None:
+        self.space: Space = space_on(rows.weights[0].device)
+        self._formula = formula
+        self._rows = rows
+
+    def measure(self, factors: Array) -> tuple[Norms, Norms]:
+        return self._dense().measure(factors)
+
+    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+        if self._formula.moments or self._formula.weight_decay:
+            self._dense().step(factors, rates, skip)
+            return
+        grad = self._summed()
+        where = tuple(grad.indices())
+        weights, _, *compensations = (column[0] for column in self._rows.shaped())
+        some = [[whole[where]] for whole in (weights, *compensations)]
+        rows = Rows(some[0], [grad.values()], [], some[1] if compensations else None, None)
+        self._steps(rows).step(factors, rates, skip)
+        for whole, (own,) in zip((weights, *compensations), some, strict=True):
+            whole[where] = own
+
+    def _summed(self) -> torch.Tensor:
+        grad = self._rows.grads[0].to_sparse()
+        return grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
+
+    def _dense(self) -> PortableSteps:
+        return self._steps(self._rows._replace(grads=[self._summed().to_dense()]))
+
+    def _steps(self, rows: Rows) -> PortableSteps:
+        return PortableSteps(self._formula, rows.real())

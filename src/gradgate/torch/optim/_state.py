@@ -1,0 +1,72 @@
+"""Each parameter's state, under PyTorch's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgate.torch.optim._backend import Rows
+from gradgate.torch.optim._formulas import Formula
+
+COUNT, COMPENSATION = "step", "compensation"
+
+
+def rows_of(
+    parameters: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    state: Mapping[Tensor, dict[str, Any]],
+    formula: Formula,
+    kahan: bool,
+) -> Rows:
+    """The parameters with their gradients and state. Whatever state they lack is made."""
+    keys = (*formula.moments, *([COUNT] if formula.counts else []))
+    # `state` makes an entry for each parameter that it is asked for, and plain SGD has none.
+    states = list(map(state.__getitem__, parameters)) if keys else []
+    try:
+        columns = [list(map(itemgetter(key), states)) for key in keys]
+        complete = parameters[0].is_cpu
+    except KeyError:
+        complete = False
+    if keys and not complete:
+        for parameter, own in zip(parameters, states, strict=True):
+            _complete(parameter, own, formula)
+        columns = [list(map(itemgetter(key), states)) for key in keys]
+    counts = columns.pop() if formula.counts else None
+    compensations = [_compensation(p, state) for p in parameters] if kahan else None
+    return Rows(parameters, grads, columns, compensations, counts)
+
+
+def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> None:
+    if formula.counts:
+        if COUNT not in state:
+            # SGD's buffer may come without a count, and all that matters then is that it is not 0.
+            state[COUNT] = torch.full((), formula.moments[0] in state, dtype=torch.float32)
+        # Beside the weights, so that a skip can hold it back without the host's knowing.
+        if state[COUNT].device != parameter.device:
+            state[COUNT] = state[COUNT].to(parameter.device, non_blocking=not parameter.is_cpu)
+    for key in formula.moments:
+        if key not in state:
+            state[key] = torch.zeros_like(parameter)
+
+
+def _compensation(parameter: Tensor, state: Mapping[Tensor, dict[str, Any]]) -> Any:
+    if parameter.dtype.itemsize != 2:
+        return None
+    if COMPENSATION not in (own := state[parameter]):
+        own[COMPENSATION] = torch.zeros_like(parameter)
+    return own[COMPENSATION]
+
+
+def adopted(state: Mapping[str, Any]) -> dict[str, Any]:
+    """One parameter's loaded state, from any version of PyTorch, in the form that is kept here."""
+    own = {key: value for key, value in state.items() if value is not None}
+    for key, value in own.items():
+        if key == COUNT:
+            own[key] = torch.as_tensor(value).to(torch.float32, copy=True).reshape(())
+        elif isinstance(value, Tensor) and value.layout != torch.strided:
+            own[key] = value.to_dense()  # SGD's buffer for a sparse gradient
+    return own

@@ -1,0 +1,33 @@
+"""LAMB's trust ratios."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradgate._norms import Norms
+from gradgate._space import HOST, Array
+from gradgate.torch._sharding import whole_norms
+from gradgate.torch._space import space_on
+from gradgate.torch.optim._plan import Part, moved
+
+
+def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
+    """‖weights‖ / ‖direction‖ for each parameter, or 1 if either is 0. Parts come with factors.
+
+    The directions are worked out here and again in the step, so that they need no memory.
+    """
+    device = next((p.device for p in parameters if not p.is_cpu), None)
+    space = HOST if device is None else space_on(device)
+    xp, shape = space.xp, (len(parameters),)
+    local = [Norms(xp, space.full(shape, 0.0), space.full(shape, 1.0)) for _ in range(2)]
+    for part, factors in parts:
+        places = space.constant(tuple(part.indices), xp.int64)
+        for all_norms, own in zip(local, part.steps.measure(factors), strict=True):
+            all_norms.scale[places] = moved(own.scale, space)
+            all_norms.ratio[places] = moved(own.ratio, space)
+    with space.quiet():
+        weights, directions = (whole_norms(parameters, norms) for norms in local)
+        ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)
+        return xp.where((weights.scale > 0) & (directions.scale > 0), ratios, 1.0)
