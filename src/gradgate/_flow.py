@@ -60,7 +60,7 @@ class Flow:
 
     def clamp(self, lower: float, upper: float, mask: Array | None) -> None:
         self.write()
-        active = ~self.skip if mask is None else mask & ~self.skip
+        active = ~self.skip if mask is None else self.xp.logical_and(mask, ~self.skip)
         exceeding = self.kernels.exceeds(*self._bounds(active, lower, upper))
         self.kernels.clamp(*self._bounds(exceeding, lower, upper))
         self._changed(self.xp.any(exceeding))
