@@ -100,10 +100,11 @@ def clip_plainly(own, limit):
 
 
 def snapshot(optimizer):
-    """Copies of the weights and of all tensors of the state."""
+    """Copies of the weights and of all tensors of the state dict."""
     own = [p for group in optimizer.param_groups for p in group["params"]]
-    states = [dict(sorted(optimizer.state.get(p, {}).items())) for p in own]
-    return [t.detach().clone() for t in (*own, *(t for state in states for t in state.values()))]
+    states = sorted(optimizer.state_dict()["state"].items())
+    own += [state[key] for _, state in states for key in sorted(state)]
+    return [tensor.detach().clone() for tensor in own]
 
 
 def assert_equal(actual, expected):
