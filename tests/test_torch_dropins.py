@@ -149,8 +149,8 @@ def test_calls_that_can_only_be_mistakes_warn(clip):
 def test_what_is_no_parameter_is_named():
     with pytest.raises(TypeError, match=r"is a tuple\. Pass model\.parameters"):
         gg.clip_grad_norm_(torch.nn.Linear(1, 1).named_parameters(), 1.0)
-    with pytest.raises(TypeError, match="not a Linear"):
-        gg.clip_grad_norm_(torch.nn.Linear(1, 1), 1.0)
+    with pytest.raises(TypeError, match="not a float"):
+        gg.clip_grad_norm_(1.0, 1.0)
     with pytest.raises(TypeError, match=r"Tensor 1 has dtype torch\.int64"):
         gg.get_total_norm([torch.ones(1), torch.tensor([1])])
 

@@ -52,16 +52,16 @@ class Decision(NamedTuple):
 
     def fields(self, names: Sequence[str], present: Sequence[bool]) -> dict[str, Any]:
         """The fields of a ``Report``, from a decision that has been fetched to the host."""
-        nonfinite = tuple(names[index] for index in self.nonfinite.nonzero()[0])
+        bad = self.nonfinite.nonzero()[0]
         rows = zip(names, self.tensor_norms.tolist(), present, strict=True)
         return {
             "norm": float(self.norm),
             "norm_after": float(self.norm_after),
             "clipped": bool(self.clipped),
             "skipped": bool(self.skipped),
-            "reason": ("nonfinite" if nonfinite else "spike") if self.skipped else None,
+            "reason": ("nonfinite" if len(bad) else "spike") if self.skipped else None,
             "tensor_norms": {name: norm for name, norm, there in rows if there},
-            "nonfinite": nonfinite,
+            "nonfinite": tuple(names[index] for index in bad if present[index]),
         }
 
 

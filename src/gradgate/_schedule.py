@@ -42,7 +42,9 @@ class Schedule:
                     f"The schedule has the {unit} {count}, but {unit}s are counted from {start}. "
                     "Change the key, or start=."
                 )
-            changes.append((count - start, _checks.integer(f"The window at {unit} {key}", length, 1)))
+            changes.append(
+                (count - start, _checks.integer(f"The window at {unit} {key}", length, 1))
+            )
         object.__setattr__(self, "_changes", tuple(sorted(changes)))
         object.__setattr__(self, "unit", unit)
         object.__setattr__(self, "start", start)

@@ -10,9 +10,11 @@ with needs_extra("torch"):
         clip_grads_with_norm_,
         get_total_norm,
     )
+    from gradgate.torch._gate.gate import Gate
 
 __all__ = [
     "Clipper",
+    "Gate",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",

@@ -1,13 +1,16 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias
 
 import torch
 
+from gradgate._chain import Clip
 from gradgate._clipper import BaseClipper
 from gradgate._report import Report
 from gradgate.torch._gradients import collect, grads_of, named_parameters
+from gradgate.torch._ranks.pipeline import Pipeline
+from gradgate.torch._replay import ReplayableRunner
 
 Parameters: TypeAlias = (
     torch.nn.Module
@@ -23,10 +26,32 @@ class Clipper(BaseClipper):
 
     ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
     found. With ``"skip"`` a call never waits for the device, until its report is read.
+
+    With ``pipeline_group``, each of its ranks passes its own stage, and the rules see all stages.
+    ``tied`` lists the weights that several stages hold, with their gradients already summed: for
+    each, its name, or its names on the different stages.
     """
 
-    @torch.no_grad()
+    _runner_type = ReplayableRunner
+
+    def __init__(
+        self,
+        clip: Clip,
+        *,
+        on_nonfinite: Literal["raise", "skip"] = "raise",
+        pipeline_group: torch.distributed.ProcessGroup | None = None,
+        tied: Iterable[str | Sequence[str]] = (),
+    ) -> None:
+        super().__init__(clip, on_nonfinite=on_nonfinite)
+        if tied and pipeline_group is None:
+            raise ValueError("tied= is for pipeline stages, and needs pipeline_group=.")
+        self._pipeline = None if pipeline_group is None else Pipeline(pipeline_group, tied)
+
     def __call__(self, parameters: Parameters) -> Report:
         """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
-        names, own = named_parameters(parameters)
-        return self._clip(names, collect(own, grads_of(own)))
+        with torch.no_grad():  # as a decorator, it stops the compiler at a Clipper made in a trace
+            names, own = named_parameters(parameters)
+            gradients = collect(own, grads_of(own), parameters)
+            if self._pipeline is not None:
+                names, gradients = self._pipeline.join(names, own, gradients)
+            return self._clip(names, gradients)

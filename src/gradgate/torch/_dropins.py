@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,16 +17,24 @@ from gradgate._interface import Kernels
 from gradgate._kernels.native import Native
 from gradgate._names import as_list
 from gradgate._norms import Norms
-from gradgate.torch._gradients import distinct_kernels, grads_of, is_tensor
+from gradgate.torch._aliases import distinct_kernels
+from gradgate.torch._gradients import grads_of, is_tensor
 from gradgate.torch._kernels import Tensors
-from gradgate.torch._space import as_tensor
+from gradgate.torch._ranks import layout
+from gradgate.torch._ranks.reduced import Reduced
+from gradgate.torch._ranks.shards import collect_shards
+from gradgate.torch._sharding import replicated_like, whole
+from gradgate.torch._space import as_tensor, into
 
 _EPS = 1e-6
+
+# A module is for FSDP1, whose parameters alone do not say how they are cut.
+_Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor] | torch.nn.Module
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: torch.Tensor | Iterable[torch.Tensor],
+    parameters: _Parameters,
     max_norm: float,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
@@ -38,11 +46,11 @@ def clip_grad_norm_(
     inf spreads to the gradients unless ``error_if_nonfinite`` is set; ``Clipper`` guards against it.
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
-    grads, kernels = _gradients(parameters)
+    own, grads, kernels = _gradients(parameters, for_norms=True)
     with kernels.space.quiet():
         total = _total(grads, kernels, ord, error_if_nonfinite)
         _scale(kernels, total, max_norm)
-        return _result(total, grads, kernels)
+        return _result(total, own if isinstance(kernels, Reduced) else grads, kernels)
 
 
 @torch.no_grad()
@@ -58,14 +66,16 @@ def get_total_norm(
     for index, item in enumerate(own):
         if not isinstance(item, torch.Tensor | None):
             raise TypeError(f"Item {index} is a {type(item).__name__}. Pass tensors.")
-    kernels = distinct_kernels(own)
+    own = [tensor for tensor in own if tensor is not None]
+    rounds, counted = layout.rounds(own), list(own)
+    kernels = collect_shards(own, counted, rounds).kernels if rounds else distinct_kernels(counted)
     with kernels.space.quiet():
-        return _result(_total(own, kernels, ord, error_if_nonfinite), own, kernels)
+        return _result(_total(counted, kernels, ord, error_if_nonfinite), own, kernels)
 
 
 @torch.no_grad()
 def clip_grads_with_norm_(
-    parameters: torch.Tensor | Iterable[torch.Tensor],
+    parameters: _Parameters,
     max_norm: float,
     total_norm: torch.Tensor,
     foreach: bool | None = None,
@@ -78,28 +88,31 @@ def clip_grads_with_norm_(
             f"total_norm has shape {tuple(total_norm.shape)}. Pass the one number that "
             "get_total_norm returns."
         )
-    _, kernels = _gradients(parameters)
+    _, _, kernels = _gradients(parameters, for_norms=False)
     with kernels.space.quiet():
         _scale(kernels, _given(total_norm, kernels), max_norm)
 
 
 @torch.no_grad()
 def clip_grad_value_(
-    parameters: torch.Tensor | Iterable[torch.Tensor],
+    parameters: _Parameters,
     clip_value: float,
     foreach: bool | None = None,
 ) -> None:
     """Clamp each element of the gradients to ±``clip_value``, in place."""
     bound = _limit("clip_value", clip_value)
-    _, kernels = _gradients(parameters)
+    _, _, kernels = _gradients(parameters, for_norms=False)
     with kernels.space.quiet():
         kernels.clamp(-bound, bound)
 
 
-def _gradients(parameters: Any) -> tuple[Tensors, Kernels]:
-    own = as_list(parameters, is_tensor)
+def _gradients(source: Any, for_norms: bool) -> tuple[Tensors, Tensors, Kernels]:
+    is_module = isinstance(source, torch.nn.Module)
+    own = list(source.parameters()) if is_module else as_list(source, is_tensor)
     grads = grads_of(own)
-    return grads, distinct_kernels(grads, own)
+    if rounds := layout.rounds(own, source, for_norms):
+        return own, grads, collect_shards(own, grads, rounds).kernels
+    return own, grads, distinct_kernels(grads, own)
 
 
 def _limit(name: str, value: Any) -> float:
@@ -115,7 +128,11 @@ def _order(norm_type: Any) -> float:
 
 def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: bool) -> Norms:
     if ord > 0:
-        total = kernels.joint(ord) if isinstance(kernels, Native) else kernels.measure(ord).joint(ord)
+        total = (
+            kernels.joint(ord) if isinstance(kernels, Native) else kernels.measure(ord).joint(ord)
+        )
+    elif isinstance(kernels, Reduced):
+        raise ValueError(f"norm_type must be above 0 for sharded gradients, not {ord}.")
     else:
         # These orders give no norm, so there is no right value other than PyTorch's.
         own = [tensor for tensor in tensors if tensor is not None]
@@ -131,8 +148,8 @@ def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: b
 
 def _given(norm: torch.Tensor, kernels: Kernels) -> Norms:
     space = kernels.space
-    scale = norm.detach().reshape(()).to(torch.promote_types(norm.dtype, torch.float32))
-    return Norms(space.xp, space.array(scale.cpu() if space.device is None else scale), 1.0)
+    scale = whole(norm).detach().reshape(()).to(torch.promote_types(norm.dtype, torch.float32))
+    return Norms(space.xp, into(space, scale), 1.0)
 
 
 def _scale(kernels: Kernels, total: Norms, max_norm: float) -> None:
@@ -148,4 +165,5 @@ def _result(total: Norms, tensors: Tensors, kernels: Kernels) -> torch.Tensor:
         return torch.from_numpy(np.array(total.value, dtype))
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     double = torch.float64 in dtypes or torch.complex128 in dtypes
-    return as_tensor(total.value).to(torch.float64 if double else torch.float32)
+    norm = as_tensor(total.value).to(torch.float64 if double else torch.float32)
+    return replicated_like(norm, tensors) if isinstance(kernels, Reduced) else norm

@@ -1,0 +1,1 @@
+"""``Gate``, and the parts that it is made of."""

@@ -1,0 +1,1 @@
+"""One norm and one decision for gradients that lie on several ranks."""
