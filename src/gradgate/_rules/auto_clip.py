@@ -7,7 +7,7 @@ from typing import Any
 from gradgate import _checks
 from gradgate._flow import Scope
 from gradgate._rules.base import Rule, State
-from gradgate._rules.history import counted, learnt, pushed
+from gradgate._rules.history import at_most, counted, pushed, telling
 from gradgate._space import Array, Space
 
 
@@ -40,25 +40,24 @@ class AutoClip(Rule):
 
     def _apply(self, state: State, scope: Scope) -> State:
         xp, joint = scope.space.xp, scope.joint()
-        norm = joint.value
+        norm, oldest = joint.value, state["recent"][0]
+        tells = telling(norm)
         new = {
-            "count": counted(xp, state["count"], self.history),
-            "recent": pushed(xp, state["recent"], norm),
-            "sorted": _replaced(xp, state["sorted"], state["recent"][0], norm),
+            "count": xp.where(tells, counted(xp, state["count"], self.history), state["count"]),
+            "recent": xp.where(tells, pushed(xp, state["recent"], norm), state["recent"]),
+            "sorted": _replaced(xp, state["sorted"], oldest, xp.where(tells, norm, oldest)),
         }
-        new = learnt(xp, norm, new, state)
         limit = self._percentile(scope.space, new["sorted"], new["count"])
         scope.scale(joint.factor_to(xp.where(new["count"] > 0, limit, math.inf)))
         return new
 
     def _percentile(self, space: Space, ordered: Array, count: Array) -> Array:
         xp = space.xp
-        ranks = xp.arange(self.history, dtype=space.dtype, device=space.device)
-        ranks = ranks - (self.history - count)
         wanted = (count - 1) * self.percentile / 100
         rank = xp.floor(wanted)
-        low = xp.max(xp.where(ranks <= rank, ordered, 0.0))
-        high = xp.max(xp.where(ranks <= rank + 1, ordered, 0.0))
+        places = (self.history - count) + xp.stack([rank, rank + 1])
+        around = xp.take(ordered, xp.astype(at_most(xp, places, self.history - 1.0), xp.int64))
+        low, high = around[0], around[1]
         return low + (high - low) * (wanted - rank)
 
 
@@ -66,5 +65,6 @@ def _replaced(xp: Any, ordered: Array, old: Array, new: Array) -> Array:
     """The ascending vector ``ordered``, with one of its entries ``old`` replaced by ``new``."""
     rest = xp.where(ordered[:-1] < old, ordered[:-1], ordered[1:])
     one = xp.reshape(new, (1,))
-    below, above = xp.concat([one, rest]), xp.concat([rest, one])
+    padded = xp.concat([one, rest, one])
+    below, above = padded[:-1], padded[1:]
     return xp.where(below > new, below, xp.where(above < new, above, new))
