@@ -41,6 +41,8 @@ def check_header(line: bytes) -> None:
         raise ValueError("the file is in UTF-16, and a log is in UTF-8. Convert it back.")
     if line.startswith(b"\x1f\x8b"):
         raise ValueError("the file is compressed with gzip. Unpack it.")
+    if b"}\r{" in line:
+        raise ValueError("the lines end in a bare CR. Convert them to LF or CRLF.")
     try:
         header = json.loads(line.removeprefix(codecs.BOM_UTF8)[:1000].decode())
     except (ValueError, RecursionError):

@@ -33,9 +33,8 @@ def read(file: BinaryIO, progress: Callable[[int], object] = lambda size: None) 
         try:
             record = _parse(line) if started else None
         except json.JSONDecodeError as error:
-            # A killed run leaves a part of a record, or the zeros of a block never written.
             broken = ValueError(f"line {number}: not JSON ({error.msg}, at column {error.colno}).")
-            if torn or not line.startswith((b"{", b"\0")):
+            if torn or not _is_torn(line):
                 raise torn or broken from None
             torn = broken
             continue
@@ -87,10 +86,19 @@ def _parse(line: bytes) -> dict[str, Any]:
     return record
 
 
+def _is_torn(line: bytes) -> bool:
+    """A killed run leaves the start of a record, or the zeros of a block that was never written."""
+    brackets = _brackets(line)
+    return line[0] == 0 or (line.startswith(b"{") and brackets.count(b"{") > brackets.count(b"}"))
+
+
+def _brackets(line: bytes) -> bytes:
+    return re.sub(rb"[^][{}]+", b"", _STRING.sub(b"", line))
+
+
 def _depth(line: bytes) -> int:
-    brackets = re.sub(rb"[^][{}]+", b"", _STRING.sub(b"", line))
     depth = deepest = 0
-    for bracket in brackets:
+    for bracket in _brackets(line):
         depth += 1 if bracket in b"[{" else -1
         deepest = max(depth, deepest)
         if not 0 <= depth <= DEEPEST_LINE:

@@ -60,4 +60,4 @@ class Run:
     def columns(self, count: int) -> Ints:
         """For each update, the one of ``count`` equal stretches of the steps in which it lies."""
         share = (self.steps - self.steps[0] + 0.5) / self.span
-        return np.minimum(share * count, count - 1).astype(np.int64)
+        return np.asarray(np.minimum(share * count, count - 1), np.int64)
