@@ -18,9 +18,11 @@ _FORMAT, _VERSION = "gradgate.Clipper", 1
 class BaseClipper:
     """A framework adds ``__call__``, which collects the gradients and passes them to ``_clip``."""
 
+    _runner_type = Runner
+
     def __init__(self, clip: Clip, *, on_nonfinite: Literal["raise", "skip"] = "raise") -> None:
         self._raises = _checks.choice("on_nonfinite", on_nonfinite, "raise", "skip") == "raise"
-        self._runner = Runner(clip)
+        self._runner = self._runner_type(clip)
 
     def _clip(self, names: Names, gradients: Gradients) -> Report:
         outcome, flow = self._runner.decide(names, gradients)

@@ -20,7 +20,7 @@ from gradgate._space import HOST, Array, Space
 class Outcome(NamedTuple):
     """One decision, with all that is needed to report it. It holds no gradient."""
 
-    step: int
+    step: int | Array
     space: Space
     names: tuple[str, ...]
     present: Sequence[bool] | Array
@@ -28,13 +28,15 @@ class Outcome(NamedTuple):
 
     def fetch(self, *others: Array) -> tuple[dict[str, Any], list[Any]]:
         """The fields of the report and the values of ``others``, in one wait for the device."""
-        arrays, present = [*self.decision, *others], self.present
+        counted = [] if isinstance(self.step, int) else [self.step]
+        arrays, present = [*self.decision, *others, *counted], self.present
         if isinstance(present, Sequence):
             values = self.space.fetch(arrays)
         else:
             *values, present = self.space.fetch([*arrays, present])
+        step = int(values.pop()) if counted else self.step
         decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
-        return {"step": self.step, **decision.fields(self.names, present)}, rest
+        return {"step": step, **decision.fields(self.names, present)}, rest
 
     def report(self) -> Report:
         return Report(lambda: self.fetch()[0])
@@ -70,12 +72,22 @@ class Runner:
     ) -> tuple[Outcome, Flow]:
         """Measure and run the rules. The caller writes the flow, or hands its factors on."""
         chain, space = self.bind(names), gradients.kernels.space
-        self._move(names.first, space)
+        states = self._enter(names.first, space)
         with space.quiet():
             flow = Flow(gradients, unscale)
-            self._states, decision = chain.run(self._states, flow)
-        self.step += 1
-        return Outcome(self.step - 1, space, names.first, gradients.present, decision), flow
+            states, decision = chain.run(states, flow)
+            step = self._leave(states)
+        return Outcome(step, space, names.first, gradients.present, decision), flow
+
+    def _enter(self, names: tuple[str, ...], space: Space) -> list[State]:
+        """The state before a decision, as arrays of ``space``."""
+        self._move(names, space)
+        return self._states
+
+    def _leave(self, states: list[State]) -> int | Array:
+        """Keep the state after a decision, and return that decision's step."""
+        self._states, self.step = states, self.step + 1
+        return self.step - 1
 
     def _move(self, names: tuple[str, ...], space: Space) -> None:
         if names == self._names and space == self._space:

@@ -40,6 +40,9 @@ class TorchNative(Native):
         views = tensors if _HAS_EXCHANGE_API else [_capsule(tensor) for tensor in tensors]
         super().__init__(views, PLAIN, threads=torch.get_num_threads(), openmp=_openmp())
 
+    def disjoint(self) -> bool:
+        return bool(self.table.disjoint())
+
     def _wrote(self, which: Array | None) -> None:
         # Autograd must learn of the write, or it would differentiate through stale values.
         written = self._tensors if which is None else compress(self._tensors, which.tolist())

@@ -1,0 +1,136 @@
+"""A runner whose decisions can be replayed with no Python: by compiled code, or a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gradgate._chain import Clip
+from gradgate._flow import Flow, Unscale
+from gradgate._interface import Gradients
+from gradgate._names import Names
+from gradgate._report import Report
+from gradgate._rules.base import State
+from gradgate._runner import Outcome, Runner
+from gradgate._space import HOST, Array, Space
+from gradgate.torch._space import as_tensor, hold_for_graph, is_capturing, space_on
+
+
+class ReplayableRunner(Runner):
+    """Keeps the step and the rules' state in tensors, which it updates in place.
+
+    While only the native kernels have run, there are no tensors and it is a plain ``Runner``.
+    """
+
+    def __init__(self, clip: Clip) -> None:
+        super().__init__(clip)
+        self._made_in_trace = torch.compiler.is_compiling()
+        self._count: torch.Tensor | None = None
+        """The step. While this is a tensor, ``step`` is out of date."""
+        self._kept: list[State] = []
+        """The memory of ``_states``, with one more axis: compiled code loses a write to a 0-d
+        float64 tensor on the CPU."""
+
+    def decide(
+        self, names: Names, gradients: Gradients, unscale: Unscale | None = None
+    ) -> tuple[Outcome, Flow]:
+        if torch.compiler.is_compiling() and not self._made_in_trace:
+            self.prepare(names.first, names.further, names.outside, gradients.kernels.space.device)
+        outcome, flow = super().decide(names, gradients, unscale)
+        return (_CapturedOutcome(*outcome) if _capturing(flow.space) else outcome), flow
+
+    def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
+        """Do what only a first call does. The compiler runs this once, and does not trace it.
+
+        So the first call has the same graph as the later ones, and is the only one to compile.
+        """
+        self.bind(Names(first, further, outside))
+        self._lodge(first, space_on(device))
+
+    def state(self) -> dict[str, Any]:
+        if self._count is not None:
+            self.step = int(self._count)
+        return super().state()
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Load into the tensors that are there, whose addresses a graph may hold."""
+        names, space = self._names, self._space
+        super().load(state)
+        if self._count is None:
+            return
+        if self._names and set(self._names) != set(names):
+            self._count = None  # the state of other tensors has no place in these
+            return
+        self._move(names, space)
+        self._overwrite(self._states)
+        self._states = self._views()
+        self._count.fill_(self.step)
+
+    def _enter(self, names: tuple[str, ...], space: Space) -> list[State]:
+        if self._count is None and (space is HOST or torch.compiler.is_compiling()):
+            return super()._enter(names, space)
+        if torch.compiler.is_compiling():
+            return self._views()
+        if space is HOST:
+            self._lodge(names, space_on(torch.device("cpu")))
+            return [{key: value.numpy() for key, value in own.items()} for own in self._states]
+        self._lodge(names, space)
+        if _capturing(space):
+            hold_for_graph(self._count, self._kept)
+        return self._states
+
+    def _leave(self, states: list[State]) -> int | Array:
+        if self._count is None:
+            return super()._leave(states)
+        self._overwrite(states)
+        step = self._count.clone()
+        self._count.add_(1)
+        return step
+
+    def _lodge(self, names: tuple[str, ...], space: Space) -> None:
+        """Have the state in tensors of ``space``, laid out for ``names``."""
+        if self._count is not None and space == self._space:
+            if not any(rule._per_tensor for rule in self.rules):
+                self._names = names
+            if names == self._names:
+                return
+        if _capturing(space):
+            raise RuntimeError(
+                "This Clipper has yet to set up its state for these parameters, and a CUDA graph "
+                "would do that again on every replay. Call it once before the capture."
+            )
+        with torch.inference_mode(False):
+            self._move(names, space)
+            self._kept = [{key: own[key][None].clone() for key in own} for own in self._states]
+            self._states = self._views()
+            count = self.step if self._count is None else self._count
+            self._count = space.array(count, torch.int64)
+
+    def _views(self) -> list[State]:
+        return [{key: tensor[0] for key, tensor in own.items()} for own in self._kept]
+
+    def _overwrite(self, states: list[State]) -> None:
+        for own, new in zip(self._kept, states, strict=True):
+            for key, tensor in own.items():
+                tensor.copy_(as_tensor(new[key]))
+
+
+def _capturing(space: Space) -> bool:
+    return space is not HOST and not torch.compiler.is_compiling() and is_capturing(space.device)
+
+
+class _CapturedOutcome(Outcome):
+    def report(self) -> Report:
+        return _ReplayedReport(lambda: self.fetch()[0])
+
+
+class _ReplayedReport(Report):
+    """The report of a call in a CUDA graph. Like the graph's tensors, it follows each replay."""
+
+    __slots__ = ()
+
+    def _fields(self) -> dict[str, Any]:
+        assert self._fetch is not None
+        return Report(self._fetch)._fields()

@@ -1,0 +1,144 @@
+"""The Triton back end, for dense tensors of 16 or 32 bits on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgate._norms import Norms
+from gradgate._space import Array, Space
+from gradgate.torch._triton import steps
+from gradgate.torch._triton.kernels import addresses_of, apart, join_chunks
+from gradgate.torch._triton.table import DTYPES, THREADS, Table, launch
+from gradgate.torch.optim._backend import Rows
+from gradgate.torch.optim._formulas import Adaptive, Formula
+
+# Each thread takes 16 bytes of a 16-bit column. In larger programs, six columns spill registers.
+_STEP_THREADS = 128
+BLOCK = 8 * _STEP_THREADS
+
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+
+
+class TritonSteps:
+    """Rows on one device that share no weights. A step is one launch for each dtype."""
+
+    def __init__(self, formula: Formula, rows: Rows, table: Table, counts: Sequence[int]) -> None:
+        self.space: Space = table.space
+        self._formula = formula
+        self._kahan = rows.compensations is not None
+        self._table = table
+        self._counts = tuple(counts)
+
+    @classmethod
+    def of(cls, formula: Formula, rows: Rows) -> TritonSteps | None:
+        """The back end, if it can take all rows: those whose tensors are laid out alike."""
+        weights, grads, *state = columns = rows.shaped()
+        counts = rows.counts or []
+        if (addresses := addresses_of([*chain(*columns), *counts])) is None:
+            return None
+        dtypes, grad_dtypes = list(map(_DTYPE, weights)), list(map(_DTYPE, grads))
+        if not (
+            {*dtypes, *grad_dtypes}.issubset(DTYPES)
+            and all(list(map(_DTYPE, column)) == dtypes for column in state)
+            and set(map(_DTYPE, counts)) <= {torch.float32}
+            and _alike(columns)
+            and apart(weights, addresses[: len(weights)])
+        ):
+            return None
+        end = len(columns) * len(weights)
+        sizes, kinds = list(map(Tensor.numel, weights)), list(zip(dtypes, grad_dtypes, strict=True))
+        table = Table(weights[0].device, sizes, kinds, addresses[:end])
+        return cls(formula, rows, table, addresses[end:])
+
+    def measure(self, factors: Array) -> tuple[Norms, Norms]:
+        partials = self._table.partials(2)
+        self._run(factors, None, self._flag(False), self._coefficients(self._flag(True)), partials)
+        weights, directions = (join_chunks(self._table, own, "squares") for own in partials.T)
+        ones = torch.ones_like(weights)
+        return Norms(self.space.xp, weights, ones), Norms(self.space.xp, directions, ones)
+
+    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+        skip = self._flag(False) if skip is None else skip
+        self._run(factors, self._vector(rates), skip, self._coefficients(skip), None)
+
+    def _coefficients(self, hold: Tensor) -> list[Tensor]:
+        """The formula's coefficients for each row. The counts then rise, unless ``hold``."""
+        if not self._counts:
+            return []
+        count, device = len(self._counts), self.space.device
+        taken = torch.empty(count, dtype=torch.float64, device=device)
+        arguments = self.space.constant(self._counts, torch.int64), count, taken, hold
+        launch(steps.count_steps, device, -(-count // THREADS), *arguments, BLOCK=THREADS)
+        return self._formula.coefficients(taken)
+
+    def _run(
+        self,
+        factors: Tensor,
+        rates: Tensor | None,
+        skip: Tensor,
+        coefficients: Sequence[Tensor],
+        partials: Tensor | None,
+    ) -> None:
+        first, second, *_ = *coefficients, None, None
+        arguments = self._vector(factors), rates, first, second, skip, partials
+        for kind in self._table.plan.launches:
+            self._table.run(
+                steps.step,
+                kind,
+                *arguments,
+                **_options(self._formula),
+                KAHAN=self._kahan,
+                DTYPE=DTYPES[kind[0]],
+                GRAD_DTYPE=DTYPES[kind[1]],
+                BLOCK=BLOCK,
+                threads=_STEP_THREADS,
+                # The compiler could fuse otherwise for aligned tensors than for the others.
+                enable_fp_fusion=False,
+            )
+
+    def _vector(self, values: Tensor) -> Tensor:
+        return values.expand(self._table.count).contiguous()
+
+    def _flag(self, value: bool) -> Array:
+        return self.space.constant((value,), torch.bool)
+
+
+def _alike(columns: Sequence[Sequence[Tensor]]) -> bool:
+    """Whether in each row of dense tensors, the same place in memory means the same element."""
+    weights, *others = columns
+    shapes, strides = list(map(_SHAPE, weights)), list(map(Tensor.stride, weights))
+    return all(
+        list(map(_SHAPE, column)) == shapes
+        and (
+            list(map(Tensor.stride, column)) == strides
+            or all(map(_same_order, weights, column))  # the stride of an axis of length 1 is free
+        )
+        for column in others
+    )
+
+
+def _same_order(first: Tensor, second: Tensor) -> bool:
+    axes = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(length < 2 or one == other for length, one, other in axes)
+
+
+def _options(formula: Formula) -> dict[str, Any]:
+    """The formula as the arguments of ``steps.step``."""
+    if isinstance(formula, Adaptive):
+        numbers = formula.beta2, 1 - formula.beta2, formula.eps, 1 - formula.beta1
+        nesterov, decay = False, "decoupled" if formula.decoupled else "coupled"
+    else:
+        numbers, nesterov, decay = (formula.momentum, 0.0, 0.0, 0.0), formula.nesterov, "coupled"
+    return {
+        **dict(zip(("keep", "intake", "eps", "intake1"), numbers, strict=True)),
+        "decay": formula.weight_decay,
+        "MOMENTS": len(formula.moments),
+        "NESTEROV": nesterov,
+        "DECAY": decay if formula.weight_decay else "none",
+    }
