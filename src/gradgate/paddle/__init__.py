@@ -1,0 +1,9 @@
+"""gradgate for PaddlePaddle: clips for an optimizer's ``grad_clip=``, dynamic or static."""
+
+from gradgate._errors import needs_extra
+
+with needs_extra("paddle"):
+    from gradgate.paddle._clipper import Clipper
+    from gradgate.paddle._dropins import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+
+__all__ = ["ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue", "Clipper"]

@@ -1,0 +1,52 @@
+"""The optimizer that is calling a clip. Every private name of Paddle's optimizers is used here.
+
+Paddle hands a clip the gradients of one parameter group, and nothing else. To skip all groups or
+none, to tell a misspelt pattern from one that is meant for another group, and to know a scaler's
+routine overflow from a fault, a clip must look at its caller.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import paddle
+
+_CALLERS = ("_apply_optimize", "apply_gradients")
+_MOST_FRAMES = 8  # room for a subclass and its decorators
+
+
+class Caller(NamedTuple):
+    parameters: list[Any]
+    """All of the optimizer's. In a graph it may have been given none."""
+    groups: list[list[Any]]
+    """The parameter groups that have this clip, if the optimizer is going through groups."""
+    overflowed: bool
+    """Whether a ``GradScaler`` has found inf, so that the optimizer will skip this step itself."""
+    can_skip: bool
+    """Whether the optimizer takes an empty list of gradients."""
+
+
+def find_caller(clip: object) -> Caller | None:
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            break
+        if frame.f_code.co_name in _CALLERS:
+            variables = frame.f_locals
+            if isinstance(variables.get("self"), paddle.optimizer.Optimizer):
+                return _describe(clip, variables["self"], variables["params_grads"])
+        frame = frame.f_back
+    return None
+
+
+def _describe(clip: object, optimizer: Any, given: Any) -> Caller:
+    parameters = list(optimizer._param_groups or ())
+    groups = []
+    if parameters and isinstance(parameters[0], dict):
+        if isinstance(given, dict):
+            groups = [group["params"] for group in parameters if group["grad_clip"] is clip]
+        parameters = [parameter for group in parameters for parameter in group["params"]]
+    overflowed = paddle.in_dynamic_mode() and bool(optimizer._get_auxiliary_var("found_inf"))
+    return Caller(parameters, groups, overflowed, can_skip=not optimizer._use_multi_tensor)

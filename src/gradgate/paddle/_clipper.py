@@ -1,0 +1,205 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import paddle
+from paddle.nn.clip import ClipGradBase
+
+from gradgate._chain import Clip
+from gradgate._clipper import BaseClipper
+from gradgate._errors import warn
+from gradgate._names import Names, as_list, named, without_wrappers
+from gradgate._report import Report
+from gradgate._runner import nonfinite_error
+from gradgate.paddle._caller import Caller, find_caller
+from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
+from gradgate.paddle._runners import Graph, GroupRunner
+
+_NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
+
+
+class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
+    """Applies ``clip`` to gradients, as an optimizer's ``grad_clip=`` or when called on a model.
+
+    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
+    found. As ``grad_clip=`` it skips the optimizer's update itself, and knows parameters by Paddle's
+    names (``linear_0.w_0``), or by their names in ``model`` (``fc.weight``) if that is given.
+    """
+
+    _runner: GroupRunner
+
+    def __init__(
+        self,
+        clip: Clip,
+        *,
+        on_nonfinite: Literal["raise", "skip"] = "raise",
+        model: paddle.nn.Layer | None = None,
+    ) -> None:
+        super().__init__(clip, on_nonfinite=on_nonfinite)
+        if not isinstance(model, paddle.nn.Layer | None):
+            raise TypeError(f"model must be a paddle.nn.Layer, not a {type(model).__name__}.")
+        self._runner, self._model = GroupRunner(clip), model
+        self._report: Report | None = None
+        self._graph: Graph | None = None
+
+    def __str__(self) -> str:
+        return f"Clipper({list(self._runner.own_rules)})"
+
+    @property
+    def report(self) -> Report | None:
+        """That of the last decision, and None before the first."""
+        return self._report if self._graph is None else self._graph.report()
+
+    def __call__(self, parameters: Any) -> Any:
+        """Clip a layer, parameters, (name, parameter) pairs or a dict of them, and return a Report.
+
+        Given (parameter, gradient) pairs, as by an optimizer, it returns the pairs to be applied.
+        """
+        if isinstance(parameters, paddle.nn.Layer):
+            parameters = _named_in(parameters)
+        elif not isinstance(parameters, Mapping):
+            parameters = as_list(parameters, is_tensor)
+            if all(map(_is_pair, parameters)) and (parameters or find_caller(self)):
+                return ClipGradBase.__call__(self, parameters)
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError(
+                "Parameters in a static graph hold no gradients. Give the Clipper to the optimizer "
+                "as grad_clip=."
+            )
+        names, own = named(parameters, is_tensor)
+        pairs = [(parameter, _gradient(parameter)) for parameter in own]
+        if own and all(g is None and p.stop_gradient and not p.persistable for p, g in pairs):
+            warn(
+                "None of these tensors has or needs a gradient, so nothing is clipped. If they are "
+                "the gradients themselves, pass their parameters instead."
+            )
+        return self._decide(names, pairs, _NO_OPTIMIZER)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._graph is not None:
+            self._graph.save_to(self._runner)
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        before, self._runner = self._runner, GroupRunner(self._runner.own_rules)
+        try:
+            super().load_state_dict(state_dict)
+            if self._graph is not None:
+                self._graph.load_from(self._runner)
+        except Exception:
+            self._runner = before
+            raise
+
+    def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
+        caller = find_caller(self) or _NO_OPTIMIZER
+        if not caller.can_skip:
+            self._refuse_skips("an optimizer with use_multi_tensor=True cannot skip an update")
+        if caller.groups:
+            if not params_grads:
+                return []
+            # The first group with a gradient decides for all, or it might be updated before a later
+            # one shows a NaN.
+            pairs = [(p, None if p.stop_gradient else p.grad) for g in caller.groups for p in g]
+            decides = params_grads[0][0] is next(p for p, grad in pairs if grad is not None)
+        else:
+            pairs, decides = [(parameter, None) for parameter in caller.parameters], True
+        if decides:
+            pairs = list({id(p): (p, grad) for p, grad in (*pairs, *params_grads)}.values())
+            self._decide(self._names(pairs, caller), pairs, caller)
+        assert self._report is not None
+        if self._report.skipped and not caller.overflowed:
+            return []
+        return [(parameter, grad) for parameter, grad in params_grads if grad is not None]
+
+    def _pir_clip(self, params_grads: Pairs) -> Pairs:
+        self._refuse_skips("a clip inside a static graph cannot skip the optimizer's update")
+        if self._graph is not None and self.state_dict()["rules"]:
+            raise ValueError(
+                "This Clipper's rules keep their state in a graph already. Give each call of "
+                "minimize() a Clipper of its own."
+            )
+        if not params_grads:
+            return []
+        names = self._names(params_grads, find_caller(self) or _NO_OPTIMIZER)
+        self._runner.arrange(())
+        self._graph = Graph(self._runner, names, self._collect(names, params_grads))
+        return self._graph.results
+
+    def _static_clip(self, params_grads: Pairs) -> Pairs:
+        raise RuntimeError(
+            "A Clipper does not run in Paddle's legacy graphs. Unset FLAGS_enable_pir_api, or use "
+            "gradgate.paddle.ClipGradByGlobalNorm."
+        )
+
+    def _decide(self, names: Names, pairs: Pairs, caller: Caller) -> Report:
+        if self._graph is not None:
+            self._graph.save_to(self._runner)
+            self._graph = None
+        members = [set(map(id, group)) for group in caller.groups]
+        self._runner.arrange(tuple(tuple(id(p) in own for p, _ in pairs) for own in members))
+        with paddle.no_grad():
+            collected = self._collect(names, pairs)
+            outcome, flow = self._runner.decide(names, collected.gradients)
+            with flow.space.quiet():
+                flow.write()
+            self._report = report = outcome.report()
+            if collected.has_sparse and report.clipped:
+                collected.store_sparse()
+        if self._raises and not caller.overflowed and report.nonfinite:
+            raise nonfinite_error(report)
+        return report
+
+    def _collect(self, names: Names, pairs: Pairs) -> Collected:
+        sharding = getattr(self, "should_comm_on_shard_dim", False)
+        for name, (parameter, _) in zip(names.first, pairs, strict=True):
+            if sharding or is_distributed(parameter) or getattr(parameter, "is_distributed", False):
+                raise ValueError(
+                    f"{name!r} is spread over several ranks, and a Clipper would measure only this "
+                    "rank's part. Use gradgate.paddle.ClipGradByGlobalNorm."
+                )
+        return Collected(names.first, pairs)
+
+    def _names(self, pairs: Pairs, caller: Caller) -> Names:
+        """Names in ``model`` where there is one. Paddle's own serve to find those."""
+        aliases: dict[str, list[str]] = {}
+        for name, parameter in [] if self._model is None else _named_in(self._model):
+            aliases.setdefault(parameter.name, []).append(without_wrappers(name))
+        labels = [label(parameter, position) for position, (parameter, _) in enumerate(pairs)]
+        tokens = [object() for _ in pairs]
+        keyed = [
+            (name, token)
+            for own, token in zip(labels, tokens, strict=True)
+            for name in aliases.get(own, [own])
+        ]
+        names, _ = named(keyed, lambda item: type(item) is object)
+        others = [p.name for p in caller.parameters if p.name not in aliases]
+        return replace(names, outside=(*others, *(n for own in aliases.values() for n in own)))
+
+    def _refuse_skips(self, reason: str) -> None:
+        skipping = [repr(rule) for rule in self._runner.own_rules if rule._skips]
+        if culprits := skipping + ([] if self._raises else ['on_nonfinite="skip"']):
+            raise ValueError(
+                f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode call "
+                "the Clipper on the model and step only if its report is not skipped."
+            )
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and is_tensor(item[0])
+
+
+def _gradient(parameter: Any) -> Any:
+    """The gradient that an optimizer would use. Mixed precision may keep it as ``main_grad``."""
+    if parameter.stop_gradient:
+        return None
+    main = getattr(parameter, "main_grad", None)
+    return parameter.grad if main is None else main
+
+
+def _named_in(layer: paddle.nn.Layer) -> Sequence[tuple[str, Any]]:
+    """Each name of each parameter, without the wrapper that ``DataParallel`` adds."""
+    pairs = layer.named_parameters(remove_duplicate=False)
+    wrapped = isinstance(layer, paddle.DataParallel)
+    return [(name.removeprefix("_layers.") if wrapped else name, p) for name, p in pairs]

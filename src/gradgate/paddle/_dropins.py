@@ -1,0 +1,85 @@
+"""Paddle's three clips, with exact norms and the native kernels.
+
+Each is a subclass of its namesake. Paddle's distributed optimizers know a global-norm clip by its
+class and put their own in its place, and the legacy graph format runs the inherited code.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from gradgate import _checks
+from gradgate._interface import Kernels
+from gradgate.paddle._gradients import Collected, Pairs, is_distributed, label
+
+
+class _DropIn:
+    def _apply(self, kernels: Kernels) -> None:
+        raise NotImplementedError
+
+    def _dygraph_clip(self, params_grads: Pairs) -> Any:
+        if self._spans_ranks(params_grads):
+            return super()._dygraph_clip(params_grads)  # type: ignore[misc]
+        return self._clip(params_grads)
+
+    def _pir_clip(self, params_grads: Pairs) -> Any:
+        if self._spans_ranks(params_grads):
+            return super()._pir_clip(params_grads)  # type: ignore[misc]
+        return self._clip(params_grads)
+
+    def _spans_ranks(self, pairs: Pairs) -> bool:
+        sharded = getattr(self, "should_comm_on_shard_dim", False)
+        return sharded or any(grad is not None and is_distributed(grad) for _, grad in pairs)
+
+    def _clip(self, pairs: Pairs) -> Pairs:
+        collected = Collected([label(pair[0], i) for i, pair in enumerate(pairs)], pairs)
+        kernels = collected.gradients.kernels
+        with paddle.no_grad(), kernels.space.quiet():
+            self._apply(kernels)
+            collected.store_sparse()
+        return collected.results()
+
+
+class ClipGradByGlobalNorm(_DropIn, paddle.nn.ClipGradByGlobalNorm):  # type: ignore[misc]
+    """Multiply all gradients by ``clip_norm / max(N, clip_norm)``, where N is their joint norm.
+
+    As with Paddle's, each parameter group has its own N, and NaN or inf is not checked for.
+    """
+
+    def __init__(
+        self, clip_norm: float, group_name: str = "default_group", auto_skip_clip: bool = False
+    ) -> None:
+        super().__init__(_checks.limit("clip_norm", clip_norm), group_name, auto_skip_clip)
+
+    def _apply(self, kernels: Kernels) -> None:
+        norm = kernels.measure(2).joint(2)
+        factor = norm.factor_to(_checks.limit("clip_norm", self.clip_norm))
+        if self.auto_skip_clip:  # Paddle then asks whether N is above the limit, and NaN is not
+            factor = norm.xp.where(factor < 1, factor, 1.0)
+        kernels.scale(factor)
+
+
+class ClipGradByNorm(_DropIn, paddle.nn.ClipGradByNorm):  # type: ignore[misc]
+    """Multiply each gradient by ``clip_norm / max(n, clip_norm)``, where n is its own norm."""
+
+    def __init__(self, clip_norm: float) -> None:
+        super().__init__(_checks.limit("clip_norm", clip_norm))
+
+    def _apply(self, kernels: Kernels) -> None:
+        kernels.scale(kernels.measure(2).factor_to(_checks.limit("clip_norm", self.clip_norm)))
+
+
+class ClipGradByValue(_DropIn, paddle.nn.ClipGradByValue):  # type: ignore[misc]
+    """Clamp each element to [``min``, ``max``]. ``max`` comes first, and ``min`` is ``-max``."""
+
+    def __init__(self, max: float, min: float | None = None) -> None:
+        high = _checks.limit("max", max) if min is None else _checks.number("max", max)
+        low = -high if min is None else _checks.number("min", min)
+        if low > high:
+            raise ValueError(f"min ({low}) is above max ({high}). The order is (max, min).")
+        super().__init__(*reversed(_checks.bounds(low, high)))
+
+    def _apply(self, kernels: Kernels) -> None:
+        kernels.clamp(*_checks.bounds(self.min, self.max))

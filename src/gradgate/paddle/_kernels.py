@@ -1,0 +1,144 @@
+"""The right kernels for a list of Paddle's tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+
+from gradgate._interface import WHOLE, Axes
+from gradgate._kernels.choice import choice
+from gradgate._kernels.mixed import Mixed, Part, Piece
+from gradgate._kernels.native import Native
+from gradgate._kernels.portable import Portable, entry
+from gradgate._norms import Axis, Norms
+from gradgate._space import Array
+from gradgate.paddle._space import Operand, current_space
+
+# A factor is applied in two halves, of which the first is at least this. Each then fits a float32.
+_LEAST_HALF = 2.0**-100
+
+
+class Operators(Portable):
+    """The portable kernels, for any device and for graphs.
+
+    A slice of a tensor is not a view on every device, so a write computes the whole new tensor. In
+    dynamic mode it is copied into the old one; in a graph it takes the old one's place.
+    """
+
+    def __init__(self, tensors: Sequence[Operand]) -> None:
+        super().__init__(tensors, current_space())
+        self.block = 1 << 23 if paddle.in_dynamic_mode() else sys.maxsize
+
+    def scale(self, factors: Array) -> None:
+        xp = self.xp
+        first = xp.where(factors < _LEAST_HALF, _LEAST_HALF, factors)
+        halves = first, factors / first
+        narrow = [xp.astype(half, "float32") for half in halves]
+        for index, tensor in enumerate(self.tensors):
+            if tensor.dtype != "float32":
+                self._rewrite(tensor, partial(Operand.__mul__, other=entry(factors, index)))
+            elif paddle.in_dynamic_mode():
+                for half in narrow:
+                    tensor.tensor.multiply_(entry(half, index).tensor)
+            else:
+                tensor.tensor = (tensor * entry(narrow[0], index) * entry(narrow[1], index)).tensor
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        found = []
+        for index, tensor in enumerate(self.tensors):
+            low, high = entry(lower, index), entry(upper, index)
+            blocks = map(self._widen, self._real_blocks(tensor))
+            outside = [self.xp.any((block < low) | (block > high)) for block in blocks]
+            found.append(self.xp.any(self.xp.stack(outside)))
+        return self.xp.stack(found)
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        def clamped(wide: Array, low: Array, high: Array) -> Array:
+            return self.xp.where(wide < low, low, self.xp.where(wide > high, high, wide))
+
+        for i, tensor in enumerate(self.tensors):
+            self._rewrite(tensor, partial(clamped, low=entry(lower, i), high=entry(upper, i)))
+
+    def count_units(self, axes: Axes) -> int:
+        return sum(count for _, _, count in self._units(axes))
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        start = 0
+        for tensor, axis, count in self._units(axes):
+            shape = tuple(count if other == axis else 1 for other in range(tensor.ndim))
+            own = self.xp.reshape(factors[start : start + count], shape)
+            self._rewrite(tensor, partial(Operand.__mul__, other=own))
+            start += count
+        return self.xp.any(factors != 1)
+
+    def _units(self, axes: Axes) -> Iterator[tuple[Operand, int, int]]:
+        for tensor, axis in zip(self.tensors, axes, strict=True):
+            if axis is not None:
+                yield tensor, axis, 1 if axis == WHOLE else tensor.shape[axis]
+
+    def _measure_block(self, block: Any, ord: float, axis: Axis = None) -> Norms:
+        wide_enough = self.space.dtype == "float64" and block.dtype.endswith(("float16", "float32"))
+        if ord != 2 or not wide_enough:
+            return super()._measure_block(block, ord, axis)
+        # No sum or square of float32 numbers overflows or underflows in float64.
+        wide = self._widen(block)
+        scale = self.xp.sqrt(self.xp.sum(wide * wide, axis))
+        return Norms(self.xp, scale, self.space.full(scale.shape, 1.0))
+
+    def _rewrite(self, tensor: Operand, change: Callable[[Array], Array]) -> None:
+        parts = [self.xp.astype(change(self._widen(p)), p.dtype) for p in self._reals(tensor)]
+        new = parts[0].tensor if len(parts) == 1 else paddle.complex(*(p.tensor for p in parts))
+        if paddle.in_dynamic_mode():
+            paddle.assign(new, tensor.tensor)
+        else:
+            tensor.tensor = new
+
+
+class Rows(Mixed):
+    """A sparse gradient: the ``values`` of some distinct ``rows``, out of ``height``."""
+
+    def __init__(self, values: Piece, rows: Sequence[int], height: int) -> None:
+        super().__init__(1, [Part((0,), values)], values.space)
+        self._rows, self._height = tuple(rows), height
+
+    def count_units(self, axes: Axes) -> int:
+        return self._height if axes[0] == 0 else super().count_units(axes)
+
+    def measure_units(self, axes: Axes) -> Norms:
+        stored = super().measure_units(axes)
+        if axes[0] != 0:
+            return stored
+        places = {row: 1 + place for place, row in enumerate(self._rows)}
+        order = self.space.array([places.get(row, 0) for row in range(self._height)], self.xp.int64)
+        absent = Norms(self.xp, self.space.full((1,), 0.0), self.space.full((1,), 1.0))
+        _, scale, ratio = Norms.concat(self.xp, [absent, stored])
+        return Norms(self.xp, self.xp.take(scale, order), self.xp.take(ratio, order))
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        if axes[0] == 0:
+            factors = self.xp.take(factors, self.space.array(self._rows, self.xp.int64))
+        return super().scale_units(axes, factors)
+
+
+def kernels_for(operands: Sequence[Operand | None]) -> Piece:
+    """Native kernels if all are on the CPU and without gaps, else Paddle's operators."""
+    own = {index: operand for index, operand in enumerate(operands) if operand is not None}
+    tensors = [operand.tensor for operand in own.values()]
+    if (
+        paddle.in_dynamic_mode()
+        and choice().native
+        and all(t.place.is_cpu_place() for t in tensors)
+    ):
+        listed = [None if operand is None else operand.tensor for operand in operands]
+        native = Native(listed, tuple({type(tensor) for tensor in tensors}))
+        if not native.table.rejected:
+            return native
+    filled = {index: operand for index, operand in own.items() if 0 not in operand.shape}
+    kernels = Operators(list(filled.values()))
+    if filled and len(filled) == len(operands):
+        return kernels
+    return Mixed(len(operands), [Part(tuple(filled), kernels)] if filled else [], kernels.space)
