@@ -63,7 +63,7 @@ class Norms(NamedTuple):
         if self.ratio is not None:
             sizes = sizes * self.ratio
         if ord == 2:
-            ratio = xp.sqrt(xp.sum(sizes * sizes, axis=axis))
+            ratio = xp.sqrt(xp.sum(sizes**2, axis=axis))  # MegEngine's tracer unscales x * x
         elif ord == 1:
             ratio = xp.sum(sizes, axis=axis)
         else:
