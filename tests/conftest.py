@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 # MegEngine and MXNet need Python 3.10 and NumPy 1.23, and so an environment of their own.
 LEGACY_ONLY = ("megengine", "mxnet")
-EVERYWHERE = ("numpy", "conformance", "rules", "native")
+EVERYWHERE = ("docs", "numpy", "conformance", "rules", "native")
 
 
 def pytest_addoption(parser):
@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
     cases = []
     for module in pkgutil.iter_modules(hosts.__path__):
         name = module.name.removeprefix("on_")
-        if runs_here(metafunc.config, name):
+        if name == "torch" if paths.BARE else runs_here(metafunc.config, name):
             host = importlib.import_module(f"support.hosts.{module.name}").HOST
             cases += [(host, path) for path in paths.available(host.paths)]
     if "dtype" in metafunc.fixturenames:

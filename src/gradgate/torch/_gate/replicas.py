@@ -114,7 +114,11 @@ class Replicas:
         """``sums``, with those that no wrapper has averaged averaged in place, or made if absent."""
         synced, self.synced = self.synced and not self._never_sync, False
         done = self._in_fsdp | self._in_ddp if synced else self._in_fsdp
-        left = [i for i, p in enumerate(parameters) if id(p) not in done] if self.groups else []
+        left = [
+            index
+            for index, parameter in enumerate(parameters if self.groups else ())
+            if id(parameter) not in done and not wrappers.is_flat_shard(parameter)
+        ]
         if not left:
             return sums
         kinds = [_kind(sums[i]) for i in left]
@@ -125,8 +129,9 @@ class Replicas:
                 if sums[i] is None and kind != _ABSENT:
                     zeros = torch.zeros_like(parameters[i], dtype=dtype_of(parameters[i]))
                     sums[i] = zeros.to_sparse(1) if kind == _SPARSE else zeros
-        tensors = [local(total) for i in left if (total := sums[i]) is not None]
         for group in self.groups:
+            copies = layout.copied_across(group, [sums[i] for i in left if sums[i] is not None])
+            tensors = [local(total) for total in copies]
             collectives.add_up(tensors, group, divisor=dist.get_world_size(group))
         return sums
 

@@ -149,12 +149,14 @@ class Totals:
         self.usual_weight: float | None = None
 
         # The ranks' gradients are averaged. Those with any weight all used the same divisor.
-        _, weight, divisors, having = self._sums[:4]
+        _, weight, divisors, having, everywhere, weighted = self._sums
         factor = divisors / having * replicas.size / weight
         if self._scale is not None:
             factor = factor / self._scale
         # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
-        self.factor = torch.where(factor <= torch.finfo(torch.float32).max, factor, math.inf)
+        usable = factor <= torch.finfo(torch.float32).max
+        usable &= (weighted == 0) | (weighted == everywhere)
+        self.factor = torch.where(usable, factor, math.inf)
 
     def report(self, outcome: Outcome) -> Report:
         extras = [self._sums, self._losses] + ([] if self._scale is None else [self._scale])
@@ -162,7 +164,8 @@ class Totals:
         loss, weight, _, _, batches, weighted = sums.tolist()
         if 0 < weighted < batches:
             raise ValueError(
-                "Some ranks gave weight= in this window and others did not. Give it on all of them."
+                "Some ranks gave weight= in this window and others did not, so it has no mean and "
+                "was dropped. Give weight= on all ranks, or on none."
             )
         self.usual_weight = weight / batches if weighted else None
         fields["weight"] = weight

@@ -71,6 +71,14 @@ def distinct_groups(its_rounds: Sequence[Round]) -> list[Any]:
     return list(dict.fromkeys(one.group for one in its_rounds))
 
 
+def copied_across(group: Any, tensors: Sequence[Any]) -> list[Any]:
+    """Those of which each rank of ``group`` has its own: all but DTensors that span those ranks."""
+    others = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
+    meshes = {t.device_mesh for t in tensors if isinstance(t, dtensor_type())}
+    spanning = {mesh for mesh in meshes if others.intersection(mesh.mesh.flatten().tolist())}
+    return [t for t in tensors if getattr(t, "device_mesh", None) not in spanning]
+
+
 def _mesh_rounds(mesh: Any, indices: Sequence[int], tensors: Sequence[Any]) -> list[Round]:
     if mesh.get_coordinate() is None:
         return []

@@ -1,0 +1,62 @@
+# Each target makes the environment that it needs, and keeps it between runs.
+PYTHON ?= python3
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test quick lint test-main test-legacy stress bench gpu
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py $(ARGS)
+
+test: lint test-main test-legacy
+
+quick: lint
+	$(PYTEST) -m "not slow" -k "not baseline and not triton" \
+	    tests/test_rules.py tests/test_numpy.py tests/test_schedule.py tests/test_torch_gate*.py \
+	    tests/test_torch_dropins.py tests/test_torch_layouts.py tests/test_surface.py
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-main: .venv/ready
+	$(PYTEST) $(ARGS)
+
+# MegEngine and MXNet have wheels for x86-64 Linux, and need Python 3.10.
+PYTHON310 ?= $(shell scripts/find-python 3.10)
+HAS_WHEELS := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+ifneq ($(and $(HAS_WHEELS),$(PYTHON310)),)
+LEGACY := .venv-legacy/ready
+test-legacy: $(LEGACY)
+	.venv-legacy/bin/pytest -q --legacy
+else
+test-legacy:
+	@echo "*** NOT TESTED: MegEngine, MXNet and NumPy 1.23. They need x86-64 Linux and Python 3.10. ***"
+	@test -z "$(and $(CI),$(HAS_WHEELS))"
+endif
+
+stress: .venv/ready
+	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
+
+bench: .venv/ready $(LEGACY)
+	set -e; for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py; done
+	set -e; for name in $(if $(LEGACY),$(LEGACY_BENCHMARKS)); do .venv-legacy/bin/python benchmarks/$$name.py; done
+
+.venv/ready: requirements/test.txt requirements/demo.txt $(NATIVE)
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -r requirements/test.txt -e .
+	@# Only two of timm's files are used, as references, so its own requirements are not needed.
+	.venv/bin/pip install -q --no-deps timm==1.0.32
+	touch $@
+
+.venv-demo/ready: requirements/demo.txt $(NATIVE)
+	test -x .venv-demo/bin/pip || $(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -r requirements/demo.txt -e .
+	touch $@
+
+.venv-legacy/ready: requirements/legacy.txt $(NATIVE)
+	test -x .venv-legacy/bin/pip || $(PYTHON310) -m venv .venv-legacy
+	.venv-legacy/bin/pip install -q -r requirements/legacy.txt -e .
+	touch $@

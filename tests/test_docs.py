@@ -1,0 +1,32 @@
+"""Every Python example in the docs runs. The blocks of a page make one program."""
+
+import re
+
+import pytest
+from support.programs import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pytest_generate_tests(metafunc):
+    if "example_page" in metafunc.fixturenames:
+        legacy = metafunc.config.getoption("legacy")
+        pages = [p for p in PAGES if blocks(p) and (p.stem in ("mxnet", "megengine")) == legacy]
+        metafunc.parametrize("example_page", pages, ids=lambda page: page.name)
+
+
+@pytest.mark.slow
+def test_examples_run(example_page, tmp_path):
+    assert run_python("\n".join(blocks(example_page)) + "print('ran')", cwd=tmp_path).endswith(
+        "ran\n"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
