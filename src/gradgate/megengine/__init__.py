@@ -1,0 +1,8 @@
+"""gradgate for MegEngine."""
+
+from gradgate._errors import needs_extra
+
+with needs_extra("megengine"):
+    from gradgate.megengine._clip import Clipper, clip_grad_norm, clip_grad_value
+
+__all__ = ["Clipper", "clip_grad_norm", "clip_grad_value"]

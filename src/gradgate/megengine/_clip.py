@@ -1,0 +1,136 @@
+"""``Clipper``, and the drop-ins for ``megengine.optimizer``'s two functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import megengine.functional as F
+import numpy as np
+from megengine import Parameter, Tensor
+from megengine.module import Module
+
+from gradgate import _checks
+from gradgate._clipper import BaseClipper
+from gradgate._errors import warn
+from gradgate._interface import Gradients, Weights
+from gradgate._names import Names, named
+from gradgate._norms import Norms
+from gradgate._report import Report
+from gradgate.megengine import _engine
+from gradgate.megengine._kernels import kernels_for, space_of
+
+Parameters: TypeAlias = (
+    Module | Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
+)
+
+_EPS = 1e-6
+_FLOATS = ("float16", "pybfloat16", "float32")
+
+
+class Clipper(BaseClipper):
+    """Applies ``clip`` to the gradients of parameters, in place.
+
+    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
+    found.
+    """
+
+    def __call__(self, parameters: Parameters) -> Report:
+        """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
+        if _engine.is_tracing():
+            raise RuntimeError(
+                "A Clipper cannot run under megengine.jit.trace, which replays the same operators "
+                "on every call and so cannot skip a step. Use clip_grad_norm there, or call the "
+                "Clipper and the optimizer outside the traced function."
+            )
+        names, own, grads = _collect(parameters)
+
+        def weights() -> Weights:
+            beside = [None if g is None else p for p, g in zip(own, grads, strict=True)]
+            return Weights(kernels_for(beside), [p.ndim for p in own], [0] * len(own))
+
+        with _engine.plain_shapes():
+            present = [grad is not None for grad in grads]
+            return self._clip(names, Gradients(kernels_for(grads), present, weights))
+
+
+def clip_grad_norm(
+    tensors: Tensor | Iterable[Tensor], max_norm: float, ord: float | str = 2.0
+) -> Tensor:
+    """Multiply the gradients by ``min(1, max_norm / (norm + 1e-6))``, in place.
+
+    Returns their joint norm before clipping, in float32. As in MegEngine, a norm of inf makes the
+    factor 0 and one of NaN makes it 1; ``Clipper`` guards against both.
+    """
+    max_norm = _checks.limit("max_norm", max_norm)
+    ord = math.inf if isinstance(ord, str) and ord == "inf" else _checks.number("ord", ord)
+    grads = [grad for grad in _collect(tensors)[2] if grad is not None]
+    if not grads:
+        return Tensor(0.0)
+    with _engine.plain_shapes():
+        kernels, home = kernels_for(grads), space_of(grads[0])
+        space = kernels.space
+        with space.quiet():
+            if ord > 0:
+                total = kernels.measure(ord).joint(ord)
+            else:
+                # These orders give no norm, so there is no right value other than MegEngine's.
+                each = [home.array(F.norm(grad.flatten(), ord)) for grad in grads]
+                value = each[0] if len(each) == 1 else F.norm(home.xp.stack(each), ord)
+                total = Norms(space.xp, space.array(value), 1.0)
+            factor = total.factor_to(max_norm, _EPS)
+            kernels.scale(space.xp.where(factor < 1, factor, 1.0))
+            return home.array(total.value)
+
+
+def clip_grad_value(
+    tensors: Tensor | Iterable[Tensor], lower: float | None, upper: float | None
+) -> None:
+    """Clamp each element of the gradients, in place. A bound of None leaves that side open.
+
+    NaN gets MegEngine's treatment, which may turn it into a bound; ``Clipper`` guards against it.
+    """
+    if lower is None and upper is None:
+        raise TypeError("lower and upper are both None. Give at least one bound.")
+    low, high = _checks.bounds(
+        -math.inf if lower is None else lower, math.inf if upper is None else upper
+    )
+    bounds = (None if lower is None else low, None if upper is None else high)
+    for grad in _collect(tensors)[2]:
+        if grad is not None:
+            _engine.replace(grad, F.clip(grad, *bounds))
+
+
+def _collect(source: Any) -> tuple[Names, list[Tensor], list[Tensor | None]]:
+    """The distinct parameters with their names, and a gradient object of its own for each."""
+    if isinstance(source, Module):
+        source = list(source.named_parameters())
+    names, parameters = named(source, lambda item: isinstance(item, Tensor))
+    _check(names, parameters)
+    seen = set()
+    for parameter in parameters:
+        if parameter.grad is not None:
+            if id(parameter.grad) in seen:
+                # One object that is the gradient of two parameters would be scaled twice.
+                parameter.grad = Tensor(parameter.grad)
+            seen.add(id(parameter.grad))
+    return names, parameters, [parameter.grad for parameter in parameters]
+
+
+def _check(names: Names, parameters: Sequence[Tensor]) -> None:
+    for name, parameter in zip(names.first, parameters, strict=True):
+        grad = parameter.grad
+        if grad is None:
+            continue
+        kind = np.dtype(grad.dtype).name if isinstance(grad, Tensor) else None
+        if kind not in _FLOATS:
+            raise TypeError(
+                f"The gradient of {name!r} is {f'of dtype {kind}' if kind else 'no Tensor'}. "
+                "Make it a Tensor of float32, float16 or bfloat16."
+            )
+    if parameters and not any(p.grad is not None or isinstance(p, Parameter) for p in parameters):
+        warn(
+            "None of these tensors has a gradient or is a Parameter, so nothing is clipped. If "
+            "they are the gradients themselves, pass their parameters instead."
+        )

@@ -1,0 +1,205 @@
+"""Kernels for MegEngine, whose tensors' memory must never be written.
+
+Two tensors can share a buffer, equal constants do, and ``numpy()`` is cached. So every write makes
+a new buffer with the engine's operators, and only the reading is left to the native kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import megengine.functional as F
+import numpy as np
+from megengine import Tensor
+from megengine.utils.dlpack import to_dlpack
+
+from gradgate._interface import WHOLE, Axes
+from gradgate._kernels.choice import choice
+from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
+from gradgate._kernels.native import Native
+from gradgate._kernels.portable import Portable, entry
+from gradgate._norms import Norms
+from gradgate._space import HOST, Array, Space
+from gradgate.megengine import _engine, _xp
+
+CPU_TYPES = {"cpu", "multithread"}
+_LEAST_FACTOR = 2.0**-126  # the least normal float32
+
+
+class DeviceSpace(Space):
+    """Small vectors as tensors on a device, in float32: MegEngine has no float64."""
+
+    def array(self, values: Any, dtype: Any = None) -> Array:
+        return _xp.asarray(values, dtype=self.dtype if dtype is None else dtype, device=self.device)
+
+    def fetch(self, arrays: Sequence[Array]) -> list[Any]:
+        return [np.asarray(array.numpy()) for array in arrays]
+
+
+def space_of(tensor: Tensor) -> DeviceSpace:
+    return DeviceSpace(_xp, np.float32, tensor.device.logical_name)
+
+
+class Operators(Portable):
+    """Tensors on one device, in MegEngine's operators alone. Nothing here waits for it."""
+
+    block = 1 << 23
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors, space_of(tensors[0]))
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        for index, tensor in enumerate(self.tensors):
+            wide = self._widen(tensor)
+            # F.clip turns NaN into a bound and F.where -0 into 0, so NaN is put back as 0 / 0.
+            number = (wide == wide).astype(np.float32).reshape(wide.shape)
+            clamped = F.clip(wide, entry(lower, index), entry(upper, index))
+            self._store(tensor, clamped * (number / number))
+
+    def count_units(self, axes: Axes) -> int:
+        return sum(math.prod(shape) for _, shape, _ in _units(self.tensors, axes))
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        for tensor, shape, own in _units(self.tensors, axes):
+            _multiply(tensor, factors[own].reshape(shape))
+        return _xp.any(factors != 1)
+
+    def _unit_rows(self, axes: Axes) -> Iterator[Any]:
+        for tensor, axis in zip(self.tensors, axes, strict=True):
+            if axis == WHOLE:
+                yield tensor.reshape(1, -1)
+            elif axis is not None:
+                order = (axis, *(other for other in range(tensor.ndim) if other != axis))
+                yield _plain(tensor).transpose(order).reshape(tensor.shape[axis], -1)
+
+    def _real_blocks(self, tensor: Any) -> Iterator[Any]:
+        yield tensor  # a slice is no view: nothing less than a whole tensor can be replaced
+
+    def _widen(self, block: Any) -> Array:
+        return block.detach().astype(np.float32)
+
+    def _store(self, block: Any, values: Array) -> None:
+        _engine.replace(block, values)
+
+
+class OnHost:
+    """Tensors on the CPU. Decisions are taken in float64, and only what changes is replaced."""
+
+    space = HOST
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self._reading: Piece | None = None
+
+    @property
+    def _reader(self) -> Piece:
+        """Kernels over the tensors' present buffers, which it keeps alive."""
+        if self._reading is None:
+            self._reading = _native(self._tensors) or _operators(self._tensors, HOST)
+        return self._reading
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def measure(self, ord: float) -> Norms:
+        return self._reader.measure(ord)
+
+    def scale(self, factors: Array) -> None:
+        for index, tensor in enumerate(self._tensors):
+            self._scale(tensor, np.asarray(entry(factors, index)))
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        return self._reader.exceeds(lower, upper)
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        for index, tensor in enumerate(self._tensors):
+            low, high = float(entry(lower, index)), float(entry(upper, index))
+            if (low, high) != (-math.inf, math.inf):
+                self._reading = None
+                # The rules clamp only finite tensors, so it is no matter that this drops a NaN.
+                _engine.replace(tensor, F.clip(tensor.astype(np.float32), low, high))
+
+    def count_units(self, axes: Axes) -> int:
+        return self._reader.count_units(axes)
+
+    def measure_units(self, axes: Axes) -> Norms:
+        return self._reader.measure_units(axes)
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        for tensor, shape, own in _units(self._tensors, axes):
+            self._scale(tensor, factors[own].reshape(shape))
+        return (factors != 1).any()
+
+    def _scale(self, tensor: Tensor, factors: Array) -> None:
+        if (factors == 1).all():
+            return
+        self._reading = None  # first, so that each old buffer is freed as soon as it is replaced
+        steps = [factors]
+        if ((factors > 0) & (factors < _LEAST_FACTOR)).any():
+            steps = [np.sqrt(factors)] * 2
+        for step in steps:
+            _multiply(tensor, space_of(tensor).array(step))
+
+
+def _multiply(tensor: Tensor, factors: Tensor) -> None:
+    # Given a broadcast tensor and factors along another axis, the CPU's product reads astray.
+    values = _plain(tensor) if factors.ndim else tensor
+    _engine.replace(tensor, values.astype(np.float32) * factors)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The tensor with its memory in the order of its shape, unlike a broadcast or NHWC one's."""
+    return tensor.reshape(-1).reshape(tensor.shape) if tensor.ndim > 1 else tensor
+
+
+def _units(
+    tensors: Sequence[Tensor], axes: Axes
+) -> Iterator[tuple[Tensor, tuple[int, ...], slice]]:
+    """Each tensor that has units, a shape that lines factors up with them, and which factors."""
+    start = 0
+    for tensor, axis in zip(tensors, axes, strict=True):
+        if axis is not None:
+            shape = tuple(n if index == axis else 1 for index, n in enumerate(tensor.shape))
+            yield tensor, shape, slice(start, start + math.prod(shape))
+            start += math.prod(shape)
+
+
+def kernels_for(tensors: Sequence[Tensor | None]) -> Piece:
+    """Kernels that decide on the host for tensors on the CPU, and else where the tensors are."""
+    there = {i: t for i, t in enumerate(tensors) if t is not None and 0 not in t.shape}
+    # A trace records operators alone: it would take numbers from the host for constants.
+    traced = _engine.is_tracing()
+    parts, home = [], HOST
+    for on_host, indices in grouped(there, lambda i: not traced and _on_cpu(there[i])).items():
+        own = [there[i] for i in indices]
+        if on_host:
+            parts.append(Part(indices, OnHost(own)))
+        else:
+            home = space_of(own[0])
+            parts.append(Part(indices, _operators(own, home)))
+    return _joined(len(tensors), parts, home)
+
+
+def _native(tensors: Sequence[Tensor]) -> Native | None:
+    if not choice().native:
+        return None
+    native = Native([to_dlpack(_plain(tensor)) for tensor in tensors])
+    _engine.wait()
+    return None if native.table.rejected else native
+
+
+def _operators(tensors: Sequence[Tensor], home: Space) -> Piece:
+    by_device = grouped(range(len(tensors)), lambda i: tensors[i].device.logical_name)
+    parts = [Part(own, Operators([tensors[i] for i in own])) for own in by_device.values()]
+    return _joined(len(tensors), parts, home)
+
+
+def _joined(count: int, parts: Sequence[Part], home: Space) -> Piece:
+    whole = len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.space == home
+    return parts[0].kernels if whole else Mixed(count, parts, home)
+
+
+def _on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.physical_locator[0] in CPU_TYPES
