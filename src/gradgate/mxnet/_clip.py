@@ -1,0 +1,124 @@
+"""``Clipper``, and the drop-ins for GluonNLP's two functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from mxnet.gluon import Block, Parameter
+from mxnet.ndarray import NDArray
+from mxnet.numpy import ndarray
+
+from gradgate import _checks
+from gradgate._clipper import BaseClipper
+from gradgate._errors import warn
+from gradgate._interface import Gradients, Kernels, Weights
+from gradgate._names import Names, as_list, named
+from gradgate._norms import Norms
+from gradgate._report import Report
+from gradgate._space import HOST
+from gradgate.mxnet._kernels import Copies, kernels_for
+from gradgate.mxnet._space import neutral
+
+Parameters: TypeAlias = (
+    Block
+    | Parameter
+    | Iterable[Parameter]
+    | Iterable[tuple[str, Parameter]]
+    | Mapping[str, Parameter]
+)
+
+
+class Clipper(BaseClipper):
+    """Applies ``clip`` to the gradients of Gluon parameters, in place, on all of their contexts.
+
+    With several contexts, call ``trainer.allreduce_grads()`` first. ``on_nonfinite`` is ``"raise"``
+    or ``"skip"``; either way NaN or inf leaves all gradients as found.
+    """
+
+    def __call__(self, parameters: Parameters) -> Report:
+        """Clip a block, parameters, (name, parameter) pairs or a dict of them."""
+        names, own, grads = _collect(parameters)
+
+        def weights() -> Weights:
+            beside = [
+                _classic(p.list_data()[:1]) if g else [] for p, g in zip(own, grads, strict=True)
+            ]
+            ndims = [len(parameter.shape or ()) for parameter in own]
+            return Weights(kernels_for(beside), ndims, [0] * len(own))
+
+        with neutral():
+            present = [bool(copies) for copies in grads]
+            return self._clip(names, Gradients(kernels_for(grads), present, weights))
+
+
+def grad_global_norm(parameters: Parameters) -> float:
+    """The joint 2-norm of the gradients, in which each parameter counts once.
+
+    With several contexts, call ``trainer.allreduce_grads()`` first: one copy stands for all.
+    """
+    grads = _collect(parameters)[2]
+    with neutral(), HOST.quiet():
+        return float(_total(kernels_for([copies[:1] for copies in grads])).value)
+
+
+def clip_grad_global_norm(
+    parameters: Parameters, max_norm: float, check_isfinite: bool = True
+) -> tuple[float, float, bool]:
+    """Divide the gradients, on all contexts, by ``ratio = max(1, norm / max_norm)``.
+
+    Returns ``(norm, ratio, is_finite)``. If a gradient holds NaN or inf, ``check_isfinite`` warns
+    and leaves them all as found; without it they are divided anyway, as in GluonNLP.
+    """
+    max_norm = _checks.limit("max_norm", max_norm)
+    grads = _collect(parameters)[2]
+    with neutral(), HOST.quiet():
+        kernels = kernels_for(grads)
+        total = _total(kernels)
+        finite, factor = bool(total.finite), total.factor_to(max_norm)
+        if not finite and max_norm == math.inf:
+            factor = np.float64(math.nan)  # inf / inf
+        if check_isfinite and not finite:
+            warn(
+                "nan or inf is detected in the gradients, so they are left unclipped. Skip this "
+                "update; gradgate.mxnet.Clipper names the parameters."
+            )
+        elif factor != 1:
+            kernels.scale(kernels.space.array(factor))
+        ratio = 1 if factor == 1 else total.scale / max_norm * total.ratio
+        return float(total.value), float(ratio), finite
+
+
+def _total(kernels: Kernels) -> Norms:
+    """The joint 2-norm, on the host."""
+    total = kernels.measure(2).joint(2)
+    return Norms(HOST.xp, *kernels.space.fetch([total.scale, total.ratio]))
+
+
+def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:
+    """The distinct parameters with their names, and each one's gradient on all of its contexts."""
+    if isinstance(source, Block):
+        source = source.collect_params()
+    if hasattr(source, "items"):  # MXNet 1's ParameterDict is no Mapping
+        source = list(source.items())
+    items = as_list(source, lambda item: isinstance(item, Parameter | NDArray))
+    if any(isinstance(item, NDArray) for item in items):
+        raise TypeError(
+            "Expected Gluon parameters, not arrays. Pass the block, or its collect_params()."
+        )
+    names, parameters = named(items, lambda item: isinstance(item, Parameter))
+    grads = [[] if p.grad_req == "null" else _classic(p.list_grad()) for p in parameters]
+    for name, copies in zip(names.first, grads, strict=True):
+        if copies and (dtype := np.dtype(copies[0].dtype)).kind != "f":
+            raise TypeError(
+                f"The gradient of {name!r} has dtype {dtype}. Cast the parameter to float16, "
+                'float32 or float64, or set its grad_req to "null".'
+            )
+    return names, parameters, grads
+
+
+def _classic(arrays: Sequence[NDArray]) -> Copies:
+    """``mx.nd`` views, whichever of the two interfaces the arrays have."""
+    return [array.as_nd_ndarray() if isinstance(array, ndarray) else array for array in arrays]

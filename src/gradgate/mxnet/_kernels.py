@@ -1,0 +1,187 @@
+"""Kernels for Gluon's gradients: dense or row-sparse, with a copy on each context."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from gradgate._interface import WHOLE, Axes
+from gradgate._kernels.choice import choice
+from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
+from gradgate._kernels.native import Native
+from gradgate._kernels.portable import Portable
+from gradgate._norms import Norms
+from gradgate._space import HOST, Array
+from gradgate.mxnet._space import space_on
+
+Copies: TypeAlias = Sequence[NDArray]
+"""One tensor, as an ``mx.nd`` array on each of its contexts. An absent one has none."""
+
+
+def kernels_for(tensors: Sequence[Copies]) -> Piece:
+    """Kernels that measure each tensor once, and write all of its copies."""
+
+    def kind(index: int) -> tuple[Any, ...]:
+        copies = tensors[index]
+        return tuple(copy.context for copy in copies), copies[0].stype != "default" and 1 + index
+
+    parts = []
+    there = [index for index, copies in enumerate(tensors) if copies and 0 not in copies[0].shape]
+    for (_, sparse), indices in grouped(there, kind).items():
+        by_context = zip(*(tensors[index] for index in indices), strict=True)
+        each = [RowSparse(arrays[0]) if sparse else _dense(arrays) for arrays in by_context]
+        parts.append(Part(indices, each[0] if len(each) == 1 else Replicas(each)))
+    if len(parts) == 1 and len(parts[0].indices) == len(tensors):
+        return parts[0].kernels
+    spaces = (part.kernels.space for part in parts)
+    return Mixed(len(tensors), parts, next((s for s in spaces if s is not HOST), HOST))
+
+
+def _dense(arrays: Sequence[NDArray]) -> Piece:
+    """Kernels for dense arrays on one context."""
+    if choice().native and arrays[0].context.device_type.startswith("cpu"):
+        native = Native([_capsule(array) for array in arrays])
+        if not native.table.rejected:
+            return native
+    return Operators(arrays)
+
+
+def _capsule(array: NDArray) -> Any:
+    """The array's memory, once all that reads or writes it in the engine's queue is done."""
+    try:
+        return array.to_dlpack_for_write()
+    except mx.MXNetError as error:
+        if "DNN" not in str(error):
+            raise
+        return NotImplemented  # an inference leaves weights in oneDNN's layout, which has no export
+
+
+class Operators(Portable):
+    """Dense arrays on one context, in MXNet's operators alone. Nothing here waits for it."""
+
+    block = 1 << 23
+
+    def __init__(self, arrays: Sequence[NDArray]) -> None:
+        # Flat, because only the slices of an array's first axis are views.
+        self._shapes = [array.shape for array in arrays]
+        flat = [array.reshape((-1,)).as_np_ndarray() for array in arrays]
+        super().__init__(flat, space_on(arrays[0].context))
+
+    def count_units(self, axes: Axes) -> int:
+        return sum(cube.shape[1] for cube in self._cubes(axes))
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        start = 0
+        for cube in self._cubes(axes):
+            own = factors[start : start + cube.shape[1]]
+            self._store(cube, self._widen(cube) * own.reshape(1, -1, 1))
+            start += cube.shape[1]
+        return self.xp.any(factors != 1)
+
+    def _unit_rows(self, axes: Axes) -> Iterator[Any]:
+        return (cube.swapaxes(0, 1) for cube in self._cubes(axes))
+
+    def _cubes(self, axes: Axes) -> Iterator[Array]:
+        """Views of three axes, with the units along the middle one."""
+        for flat, shape, axis in zip(self.tensors, self._shapes, axes, strict=True):
+            if axis is not None:
+                lead = (1, 1) if axis == WHOLE else (math.prod(shape[:axis]), shape[axis])
+                yield flat.as_nd_ndarray().reshape((*lead, -1)).as_np_ndarray()
+
+    def _store(self, block: Any, values: Array) -> None:
+        values.astype(block.dtype, copy=False).copyto(block)
+
+
+class RowSparse:
+    """One row-sparse array, by way of a dense copy of its stored rows."""
+
+    def __init__(self, array: NDArray) -> None:
+        self._array = array
+        self._load()
+
+    def _load(self) -> None:
+        self._rows = self._array.data
+        # With no rows stored, a zero that is never saved stands in for them.
+        stand_in = mx.nd.zeros((1,), ctx=self._array.context)
+        self._kernels = _dense([self._rows if self._rows.size else stand_in])
+        self.space = self._kernels.space
+
+    def __len__(self) -> int:
+        return 1
+
+    def measure(self, ord: float) -> Norms:
+        return self._kernels.measure(ord)
+
+    def scale(self, factors: Array) -> None:
+        self._kernels.scale(factors)
+        self._save(self._rows)
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        found = self._kernels.exceeds(lower, upper)
+        return found if self._rows.size else self.space.full((1,), False, self.space.xp.bool)
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        self._kernels.clamp(lower, upper)
+        self._save(self._rows)
+
+    def count_units(self, axes: Axes) -> int:
+        (axis,) = axes
+        return 0 if axis is None else 1 if axis == WHOLE else int(self._array.shape[axis])
+
+    def measure_units(self, axes: Axes) -> Norms:
+        # Whoever measures units reads the dense weights too, so this costs no more than that.
+        return _dense([self._array.tostype("default")]).measure_units(axes)
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        whole = self._array.tostype("default")
+        changed = _dense([whole]).scale_units(axes, factors)
+        if self._rows.size:
+            self._save(whole.take(self._array.indices))
+            self._load()
+        return changed
+
+    def _save(self, rows: NDArray) -> None:
+        if rows.size:
+            array = self._array
+            layout = {"shape": array.shape, "ctx": array.context, "dtype": array.dtype}
+            mx.nd.sparse.row_sparse_array((rows, array.indices), **layout).copyto(array)
+
+
+class Replicas:
+    """The same tensors on several contexts. The first context's are read, and all are written."""
+
+    def __init__(self, each: Sequence[Piece]) -> None:
+        self._each = each
+        self.space = each[0].space
+
+    def __len__(self) -> int:
+        return len(self._each[0])
+
+    def measure(self, ord: float) -> Norms:
+        return self._each[0].measure(ord)
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        return self._each[0].exceeds(lower, upper)
+
+    def count_units(self, axes: Axes) -> int:
+        return self._each[0].count_units(axes)
+
+    def measure_units(self, axes: Axes) -> Norms:
+        return self._each[0].measure_units(axes)
+
+    def scale(self, factors: Array) -> None:
+        for kernels in self._each:
+            kernels.scale(kernels.space.array(factors))
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        for kernels in self._each:
+            kernels.clamp(kernels.space.array(lower), kernels.space.array(upper))
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        for kernels in self._each:
+            kernels.scale_units(axes, kernels.space.array(factors))
+        return self.space.xp.any(factors != 1)
