@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from gradgate import _checks
+from gradgate.torch._gate import accelerate
 
 T = TypeVar("T")
 
@@ -35,6 +36,11 @@ class Epochs:
         if self._in_hand is not None:
             self._used = self._in_hand + 1
 
+    def follow(self, finished: int, index: int, left: int | None) -> None:
+        """Take the position from a host that runs the loader itself."""
+        self.finished, self.left = finished, left
+        self._used = self._in_hand = index
+
     def begin(self, loader: Iterable[T], resume: str | None) -> Generator[T]:
         _checks.choice("resume", resume, "skip", "positioned", None)
         if self._loaded_midway and resume is None:
@@ -42,6 +48,7 @@ class Epochs:
                 f"The state was saved {self._used} batches into an epoch. Pass resume='skip' to "
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
+        accelerate.check_loader(loader)
         start = self._used if resume else 0
         # A positioned loader's len() may be the epoch's or the remainder's. The saved one is known.
         length = self._length if resume == "positioned" and start else _length_of(loader)
@@ -55,18 +62,22 @@ class Epochs:
                 "whole loader of the saved run, or resume='positioned' with what is left of it."
             )
         self._used, self._length, self._loaded_midway = start, length, False
+        prepared = accelerate.is_loader(loader)
+        look_ahead = length is None and not prepared  # nothing else can tell the last batch
         try:
             batch = next(batches, _END)
             while batch is not _END:
                 index = self._in_hand = self._used
-                if length is None:  # only a look ahead can tell the last batch
+                if look_ahead:
                     following = next(batches, _END)
                     self.left = 1 if following is _END else None
                 else:
-                    self.left = length - index if index < length else None
+                    self.left = length - index if length and index < length else None
+                if prepared:
+                    self.left = accelerate.batches_left(loader, self.left)
                 yield batch
                 self._used = index + 1
-                batch = following if length is None else next(batches, _END)
+                batch = following if look_ahead else next(batches, _END)
         finally:
             self.left = self._in_hand = None
 

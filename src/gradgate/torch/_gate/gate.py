@@ -61,7 +61,7 @@ class Gate:
         self._schedule = as_schedule(accumulate)
         self._skips = Skips(on_nonfinite, max_consecutive_skips, on_skip)
         self._optimizers = Optimizers(model, optimizer, scheduler, clip)
-        self._scale = LossScale(scaler)
+        self._scale = LossScale(self._optimizers.prepared.scaler(scaler))
         self._scale.check(self._optimizers.names, self._optimizers.parameters)
         self._sums = Sums(model, self._optimizers, accumulate_dtype)
         self._replicas = Replicas(model, self._optimizers.parameters, data_group, self._sums.widens)
@@ -188,13 +188,15 @@ class Gate:
     def _update(self, window: Window) -> Report:
         names, parameters = self._optimizers.refresh()
         self._scale.check(names, parameters)
+        self._optimizers.prepared.check()
         with torch.no_grad():
             gradients = self._sums.collect(self._replicas)
             totals = Totals(window, self._replicas)
             unscale = self._sums.unscale(totals.factor, gradients.kernels.space)
             outcome, flow = self._optimizers.runner.decide(names, gradients, unscale)
-            report = totals.report(outcome)  # the one wait for the device
             self._window = None
+            self._expect()
+            report = totals.report(outcome)  # the one wait for the device
             self._usual_weight = totals.usual_weight or self._usual_weight
             hand_over = self._optimizers.take_factors and self._sums.in_place
             with flow.space.quiet():
@@ -205,6 +207,7 @@ class Gate:
         try:
             if report.reason != "empty":
                 self._scale.update(overflow=report.reason == "nonfinite")
+            self._optimizers.prepared.note(report.skipped)
             if not report.skipped:
                 self._optimizers.step(factors, report)
                 self._updates += 1

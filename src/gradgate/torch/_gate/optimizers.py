@@ -15,6 +15,7 @@ from gradgate._names import Names
 from gradgate._report import Report
 from gradgate._runner import Runner
 from gradgate._space import Array
+from gradgate.torch._gate import accelerate
 from gradgate.torch._gradients import named_parameters
 from gradgate.torch._handover import Handover, TakesFactors
 from gradgate.torch._ranks.wrappers import is_flat_shard
@@ -33,8 +34,10 @@ class Optimizers:
                 "models into a torch.nn.ModuleDict."
             )
         self._model = model
-        self._optimizers = [_checked_optimizer(item) for item in _listed(optimizers)]
-        self._schedulers = [_checked_scheduler(item) for item in _listed(schedulers)]
+        self._given, schedulers = _listed(optimizers), _listed(schedulers)
+        self._optimizers = [_checked_optimizer(accelerate.unwrapped(item)) for item in self._given]
+        self._schedulers = [_checked_scheduler(accelerate.unwrapped(item)) for item in schedulers]
+        self.prepared = accelerate.Prepared(self._given, schedulers)
         self._takers = [item for item in self._optimizers if isinstance(item, TakesFactors)]
         self.take_factors = len(self._takers) == len(self._optimizers)
         self._runner = Runner(clip)
@@ -80,8 +83,8 @@ class Optimizers:
         try:
             for taker in self._takers:
                 taker._handover = Handover(self.parameters, factors, report)
-            for optimizer in self._optimizers:
-                optimizer.step()
+            for optimizer in self._given:
+                accelerate.step(optimizer)
         finally:
             for taker in self._takers:
                 taker._handover = None
