@@ -78,6 +78,7 @@ def test_forms_that_change_nothing(data):
         (HEAD + GOOD + b"Killed\n", "line 3: not JSON"),
         (HEAD + GOOD + b'{"step":1,"norm":1,}\n', "line 3: not JSON"),
         (SAMPLE.replace(b"\n", b"\r"), "line 1: the lines end in a bare CR"),
+        (HEAD + GOOD.strip() + GOOD, r"line 2: not JSON \(Extra data"),
         (HEAD + b"[1]\n", r"line 2: a record is a JSON object, not \[1\]"),
         (HEAD + b'{"step":1.5,"norm":1}', "line 2: step must be a whole number"),
         (HEAD + b'{"step":1}', "line 2: norm must be a number, not null"),

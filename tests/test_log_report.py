@@ -122,6 +122,18 @@ def test_thinning_keeps_every_spike(tmp_path):
     assert [int(row[0]) for row in table(text, "events")] == list(spikes)
 
 
+def test_a_cell_of_a_long_run_is_the_mean_unless_one_record_stands_out(tmp_path):
+    norms = [1.0, 1.0, 1.0, 2.0] * 480
+    norms[41] = 9.0
+    records = [
+        {"step": i, "norm": 1, "clipped": i < 480, "tensor_norms": {"a": norm}}
+        for i, norm in enumerate(norms)
+    ]
+    analysis = analysed(tmp_path, records)
+    assert heat(analysis).times.tolist() == [[1.25] * 10 + [9] + [1.25] * 469]
+    assert 'id="share-clipped"' in page.page(analysis, "run")
+
+
 def test_a_table_too_long_for_the_page_keeps_the_greatest_spikes_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_MOST_EVENTS", 4)
     records = [{"step": i, "norm": i if i % 10 == 9 else 1} for i in range(50)]

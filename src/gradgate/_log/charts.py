@@ -59,6 +59,8 @@ def timeline(analysis: Analysis) -> str:
     panels = [(_norm, 2.0), (_decisions, 0.5)]
     if np.isfinite(run.loss).any():
         panels.insert(0, (_loss, 1.5))
+    if run.span > _COLUMNS / 2 and run.clipped.any():  # from here on, the marks run together
+        panels.append((_share_clipped, 0.8))
     if np.isfinite(run.loss_scale).any():
         panels.append((_loss_scale, 0.8))
     heights = [height for _, height in panels]
@@ -147,6 +149,17 @@ def _decisions(axes: Axes, analysis: Analysis) -> None:
     axes.set_ylim(-0.7, 1.7)
     axes.grid(False, axis="y")
     _title(axes, "Decisions")
+
+
+def _share_clipped(axes: Axes, analysis: Analysis) -> None:
+    run, stretches = analysis.run, 75
+    columns = run.columns(stretches)
+    counts = np.bincount(columns, minlength=stretches)
+    shares = np.bincount(columns, run.clipped, stretches) / np.maximum(counts, 1)
+    edges = run.steps[0] - 0.5 + np.linspace(0, run.span, stretches + 1)
+    axes.stairs(shares, edges, fill=True, color=_CLIP, zorder=2, gid="share-clipped")
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    _title(axes, "Share clipped")
 
 
 def _loss_scale(axes: Axes, analysis: Analysis) -> None:

@@ -13,14 +13,15 @@ from gradgate._log.run import Floats
 # Fewer columns than the page has pixels, so that no browser scales one away.
 _COLUMNS = 480
 _MOST_LAYERS, _LEAST_LAYERS = 160, 16
-_GREATEST = 1e300
+_GREATEST = 1e100
+# A cell is the mean of its calm records, unless one of them is this many times the usual norm.
+_STANDS_OUT = 4
 
 
 class Heat(NamedTuple):
     layers: list[str]
     times: Floats
-    """Layers by columns, the greatest of each cell: inf for NaN or inf, 0 for no gradient, and NaN
-    before the first record."""
+    """Layers by columns, with inf for NaN or inf, 0 for no gradient and NaN for no record."""
 
 
 def heat(analysis: Analysis) -> Heat:
@@ -29,16 +30,21 @@ def heat(analysis: Analysis) -> Heat:
     layer_of = np.searchsorted(starts, np.arange(len(run.names)), side="right") - 1
     width = min(_COLUMNS, run.span)
     columns, is_event = run.columns(width), analysis.spiked | analysis.skipped
-    calm, events = np.full((2, width, len(layers)), np.nan)
+    sums, counts = np.zeros((width, len(layers))), np.zeros((width, 1))
+    peaks = np.full((width, len(layers)), np.nan)
     for update, row in run.rows.items():
         finite = np.fmin(row.norms / analysis.usual[row.tensors], _GREATEST) * (row.norms > 0)
-        times = np.zeros(len(layers))
+        times, column = np.zeros(len(layers)), columns[update]
         np.maximum.at(times, layer_of[row.tensors], np.where(row.norms < np.inf, finite, np.inf))
-        cell = (events if is_event[update] else calm)[columns[update]]
-        np.fmax(cell, times, out=cell)
+        if not is_event[update]:
+            sums[column] += times
+            counts[column] += 1
+        shows = is_event[update] or times > _STANDS_OUT
+        np.fmax(peaks[column], times, out=peaks[column], where=shows)
     # A calm record stands for the updates until the next one; a spike or a skip only for itself.
-    held = np.maximum.accumulate(np.where(np.isnan(calm[:, 0]), 0, np.arange(width)))
-    return Heat(layers, np.fmax(calm[held], events).T)
+    held = np.maximum.accumulate(np.where(counts[:, 0], np.arange(width), 0))
+    means = sums / np.where(counts, counts, np.nan)
+    return Heat(layers, np.fmax(means[held], peaks).T)
 
 
 def _layers(names: list[str]) -> tuple[list[str], list[int]]:

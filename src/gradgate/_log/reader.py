@@ -20,6 +20,8 @@ _SPELT_OUT = ("NaN", "Infinity", "-Infinity")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _LAST_STEP = 2**48
 _PROGRESS_BYTES = 2**20
+# Without the wrappers of json.loads, whose time adds up over a million short lines.
+_decode = json.JSONDecoder().raw_decode
 
 
 def read(file: BinaryIO, progress: Callable[[int], object] = lambda size: None) -> Run:
@@ -80,7 +82,10 @@ def _lines(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[tuple[
 def _parse(line: bytes) -> dict[str, Any]:
     if line.count(b"[") + line.count(b"{") > DEEPEST_LINE and _depth(line) > DEEPEST_LINE:
         raise ValueError(f"nested deeper than the limit of {DEEPEST_LINE} levels.")
-    record = json.loads(line.decode(errors="replace"))
+    text = line.decode(errors="replace")
+    record, end = _decode(text)
+    if end < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
     if type(record) is not dict:
         raise ValueError(f"a record is a JSON object, not {_brief(record)}.")
     return record
