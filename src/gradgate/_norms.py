@@ -50,7 +50,9 @@ class Norms(NamedTuple):
     def factor_to(self, limit: Array, eps: float = 0.0) -> Array:
         """``limit / (norm + eps)`` where that is below 1, else exactly 1. A NaN norm gives NaN."""
         scale = self.scale + eps / self.ratio if eps else self.scale
-        return self.xp.where(scale * self.ratio <= limit, 1.0, limit / scale / self.ratio)
+        # Without the abs, XLA would turn a / b / c into a / (b × c), where the product overflows.
+        factor = self.xp.abs(limit / scale) / self.ratio
+        return self.xp.where(scale * self.ratio <= limit, 1.0, factor)
 
     def joint(self, ord: float, axis: Axis = None) -> Norms:
         """The norm of these norms along ``axis``, which is that of all their elements together."""
