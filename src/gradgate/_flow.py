@@ -60,8 +60,10 @@ class Flow:
 
     def clamp(self, lower: float, upper: float, mask: Array | None) -> None:
         self.write()
-        active = ~self.skip if mask is None else self.xp.logical_and(mask, ~self.skip)
-        exceeding = self.kernels.exceeds(*self._bounds(active, lower, upper))
+        low, high = self._bounds(~self.skip, lower, upper)
+        if mask is not None:
+            low, high = self.xp.where(mask, low, -math.inf), self.xp.where(mask, high, math.inf)
+        exceeding = self.kernels.exceeds(low, high)
         self.kernels.clamp(*self._bounds(exceeding, lower, upper))
         self._changed(self.xp.any(exceeding))
 
@@ -71,7 +73,7 @@ class Flow:
         self._changed(self.kernels.scale_units(axes, self.xp.where(self.skip, 1.0, factors)))
 
     def settle(self) -> Array | None:
-        """Make ``skip`` final, and return the factors still to be applied: None if there are none."""
+        """Make ``skip`` final, and return the factors still to be applied, if any."""
         if self._pending is None:
             return None
         if self._unscale is not None:

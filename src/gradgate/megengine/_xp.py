@@ -14,7 +14,7 @@ from megengine import Tensor
 bool = np.bool_
 int64 = np.int32  # MegEngine has nothing wider
 
-abs, floor, sqrt, logical_and = F.abs, F.floor, F.sqrt, F.logical_and
+abs, floor, sqrt = F.abs, F.floor, F.sqrt
 expand_dims, reshape = F.expand_dims, F.reshape
 max, min, sum = F.max, F.min, F.sum
 

@@ -33,10 +33,6 @@ class _Namespace:
     def astype(self, x: Array, dtype: Any, *, copy: Any = True) -> Array:
         return x.astype(dtype, copy=copy)
 
-    def logical_and(self, x: Array, y: Array) -> Array:
-        """MXNet's ``&`` takes booleans only where they have one shape."""
-        return mx.np.where(x, y, x)
-
     def arange(self, stop: int, *, dtype: Any, device: Any) -> Array:
         return mx.np.arange(stop, dtype=dtype, ctx=device)
 
