@@ -150,7 +150,7 @@ def test_a_multi_tensor_optimizer_clips_but_refuses_to_skip():
 
 
 def scaler_on_the_cpu():
-    """Paddle switches a scaler off where there is no accelerator, though the CPU has its kernels."""
+    """Paddle switches a scaler off where there is no accelerator, though the CPU can run it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paddle.base.core.Place, "is_custom_place", lambda self: True)
         return paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=2)

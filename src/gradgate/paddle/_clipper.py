@@ -12,7 +12,6 @@ from gradgate._clipper import BaseClipper
 from gradgate._errors import warn
 from gradgate._names import Names, as_list, named, without_wrappers
 from gradgate._report import Report
-from gradgate._runner import nonfinite_error
 from gradgate.paddle._caller import Caller, find_caller
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
 from gradgate.paddle._runners import Graph, GroupRunner
@@ -24,11 +23,12 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
     """Applies ``clip`` to gradients, as an optimizer's ``grad_clip=`` or when called on a model.
 
     ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
-    found. As ``grad_clip=`` it skips the optimizer's update itself, and knows parameters by Paddle's
-    names (``linear_0.w_0``), or by their names in ``model`` (``fc.weight``) if that is given.
+    found. As ``grad_clip=`` it skips the optimizer's update itself, and knows parameters by their
+    names in ``model`` (``fc.weight``), or without one by Paddle's own (``linear_0.w_0``).
     """
 
     _runner: GroupRunner
+    _runner_type = GroupRunner
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         super().__init__(clip, on_nonfinite=on_nonfinite)
         if not isinstance(model, paddle.nn.Layer | None):
             raise TypeError(f"model must be a paddle.nn.Layer, not a {type(model).__name__}.")
-        self._runner, self._model = GroupRunner(clip), model
+        self._model = model
         self._report: Report | None = None
         self._graph: Graph | None = None
 
@@ -141,15 +141,10 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         self._runner.arrange(tuple(tuple(id(p) in own for p, _ in pairs) for own in members))
         with paddle.no_grad():
             collected = self._collect(names, pairs)
-            outcome, flow = self._runner.decide(names, collected.gradients)
-            with flow.space.quiet():
-                flow.write()
-            self._report = report = outcome.report()
+            self._report = report = self._apply(names, collected.gradients)
             if collected.has_sparse and report.clipped:
                 collected.store_sparse()
-        if self._raises and not caller.overflowed and report.nonfinite:
-            raise nonfinite_error(report)
-        return report
+        return report if caller.overflowed else self._checked(report)
 
     def _collect(self, names: Names, pairs: Pairs) -> Collected:
         sharding = getattr(self, "should_comm_on_shard_dim", False)
@@ -181,8 +176,8 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         skipping = [repr(rule) for rule in self._runner.own_rules if rule._skips]
         if culprits := skipping + ([] if self._raises else ['on_nonfinite="skip"']):
             raise ValueError(
-                f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode call "
-                "the Clipper on the model and step only if its report is not skipped."
+                f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode "
+                "call the Clipper on the model and step only if its report is not skipped."
             )
 
 

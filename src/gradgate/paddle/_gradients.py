@@ -55,7 +55,7 @@ class Collected:
             self._pairs[index][1].copy_(merged, False)
 
     def results(self) -> Pairs:
-        """The pairs that have a gradient. In a graph, it is the value that the kernels made last."""
+        """The pairs that have a gradient. In a graph, it is the last that the kernels made."""
         pairs = []
         for (parameter, grad), owner in zip(self._pairs, self._owners, strict=True):
             if not paddle.in_dynamic_mode() and (operand := self._operands[owner]) is not None:
