@@ -18,6 +18,7 @@ struct PyTable : Table {
     Describer describe(types.ptr());
     buffers.reserve(objects.size());
     for (nb::handle object : objects) {
+      Describer::expect_after(objects.ptr(), buffers.size());
       auto description = describe(object.ptr());
       if (!description) rejected.push_back(buffers.size());
       buffers.push_back(description ? description->buffer : Buffer{});

@@ -30,6 +30,7 @@ struct PySteps : Steps {
       const nb::tuple& objects = kept.emplace_back(column);
       if (objects.size() != rows.size()) throw nb::value_error("a column has the wrong length");
       for (size_t i = 0; i < rows.size(); ++i) {
+        Describer::expect_after(objects.ptr(), i);
         PyObject* object = PyTuple_GET_ITEM(objects.ptr(), i);
         if (!usable[i] || (optional && object == Py_None)) continue;
         auto found = describe(object);

@@ -14,6 +14,7 @@ template <class F>
 struct Direction<F, Momentum> {
   using Vec = typename F::Vec;
   using Real = typename F::Real;
+  static constexpr int kUsualMoments = 1;
   Real momentum, intake, decay;
   bool buffered, nesterov;
 
@@ -38,6 +39,7 @@ template <class F>
 struct Direction<F, Adaptive> {
   using Vec = typename F::Vec;
   using Real = typename F::Real;
+  static constexpr int kUsualMoments = 2;
   Real intake1, beta2, intake2, unbias1, unbias2, eps, decay;
   bool coupled, decoupled, amsgrad;
 
@@ -88,8 +90,11 @@ inline GRADGATE_INLINE void each_direction(const Formula& formula, const Run run
     Vec w = load<F>(run.weights, i, count), g = load<F>(run.grad, i, count) * coarse * fine;
     use(i, count, w, direction(w, g, get, put));
   };
-  auto ahead = [&](const char* array) { return array ? array : run.weights; };
-  sweep<F>(run.length, body, run.weights, run.grad, ahead(run.moments[0]), ahead(run.moments[1]));
+  if constexpr (Direction<F, Formula>::kUsualMoments == 1) {
+    sweep<F>(run.length, body, run.weights, run.grad, run.moments[0] ? run.moments[0] : run.grad);
+  } else {
+    sweep<F>(run.length, body, run.weights, run.grad, run.moments[0], run.moments[1]);
+  }
 }
 
 template <class F, class Formula>

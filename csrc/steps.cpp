@@ -5,8 +5,8 @@
 namespace gradgate {
 namespace {
 
-// Directions are measured in pieces that stay in the first cache, and are never kept.
-constexpr int64_t kPiece = 2048;
+// Directions are measured in pieces that stay in the cache, and are never kept.
+constexpr int64_t kPiece = 8192;
 
 const auto* kernels_of(const Table& table, const Momentum&) { return table.isa->steps->momentum; }
 const auto* kernels_of(const Table& table, const Adaptive&) { return table.isa->steps->adaptive; }

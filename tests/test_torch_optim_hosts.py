@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from support.optimizers import (
     CASES,
     assert_equal,
@@ -268,6 +269,20 @@ def test_a_lazily_conjugated_parameter_is_refused_by_name(path):
     own.grad = torch.ones(2, dtype=torch.complex64)
     with pytest.raises(TypeError, match="Parameter 'phase' is"):
         optim.SGD([("phase", own)]).step()
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching", "ignore:.*NO_SHARD")
+def test_lamb_refuses_fsdp1s_shards(monkeypatch):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"))
+        with pytest.raises(ValueError, match="Use fully_shard"):
+            optim.Lamb(model.parameters())
+    finally:
+        dist.destroy_process_group()
 
 
 def lamb_steps(decay, always_adapt):

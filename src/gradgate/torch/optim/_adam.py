@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from gradgate import _checks
 from gradgate._chain import Clip
 from gradgate._space import Array
+from gradgate.torch._ranks.wrappers import is_flat_shard
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Adaptive
 from gradgate.torch.optim._plan import Part
@@ -152,6 +153,15 @@ class Lamb(_Adaptive):
             "kahan": kahan,
         }
         super().__init__(params, defaults, clip)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if any(map(is_flat_shard, param_group["params"])):
+            self.param_groups.pop()
+            raise ValueError(
+                "Lamb needs the norm of each whole parameter, and these are FSDP1's shards, which "
+                "do not say what ranks hold the rest. Use fully_shard, or another optimizer."
+            )
 
     def _formula(self, group: Group) -> Adaptive:
         return super()._formula(group)._replace(decoupled=True, amsgrad=False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -90,13 +92,15 @@ class Optimizer(TakesFactors):
         super().add_param_group(param_group)
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Measure the gradients, run the rules, and update the weights unless the rules skip.
 
         Returns what ``closure`` does, which is called first.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         with torch.no_grad():
             layout = self._current_layout()
             formulas = [self._formula(group) for group in self.param_groups]
@@ -107,44 +111,45 @@ class Optimizer(TakesFactors):
         return loss
 
     def _decide(self, layout: _Layout) -> _factors.Verdict:
-        grads = grads_of(layout.parameters)
-        if not self._takes_sparse:
-            self._refuse_sparse(layout.names, grads)
+        names, parameters = layout.names, layout.parameters
+        grads = grads_of(parameters)
+        check = partial(self._check_layouts, names)
         if self._handover is not None:
-            return _factors.handed(self._handover, layout.parameters, grads)
-        scaling = _factors.Scaling(
-            *(getattr(self, key, None) for key in ("grad_scale", "found_inf"))
-        )
-        return _factors.decided(self._runner, layout.names, layout.parameters, grads, scaling)
+            check(grads)
+            return _factors.handed(self._handover, parameters, grads)
+        scaling = _factors.Scaling(vars(self).get("grad_scale"), vars(self).get("found_inf"))
+        return _factors.decided(self._runner, names, parameters, grads, scaling, check)
 
     def _update(
         self, layout: _Layout, formulas: Sequence[Formula], verdict: _factors.Verdict
     ) -> None:
-        parts, written = [], []
+        parts = []
+        written: list[Tensor] = []
         for group, formula, members in zip(
             self.param_groups, formulas, layout.members, strict=True
         ):
-            if not (indices := [i for i in members if verdict.grads[i] is not None]):
+            indices, parameters, grads = _present(members, layout.parameters, verdict.grads)
+            if not indices:
                 continue
-            parameters = [layout.parameters[i] for i in indices]
-            grads: list[Any] = [verdict.grads[i] for i in indices]
             rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"])
             factors = -verdict.factors if group.get("maximize") else verdict.factors
             for part in plan(formula, rows, indices, layout.names.first):
                 parts.append((group, part, part.share(factors)))
             written += parameters
 
-        # Only from here on is anything written, so an error has left the weights as they were.
+        # Any error has come by now, before the first write. Autograd must learn of the writes, or
+        # it would differentiate through stale values.
+        torch.autograd.graph.increment_version(written)
         trusts = self._trust(layout.parameters, parts)
         for (group, part, factors), trust in zip(parts, trusts, strict=True):
             space = part.steps.space
             rate = _rate(group["lr"], space)
             skip = None if verdict.skip is False else moved(verdict.skip, space) != 0
             part.steps.step(factors, rate if trust is None else rate * trust, skip)
-        # Autograd must learn of the write, or it would differentiate through stale values.
-        torch.autograd.graph.increment_version(written)
 
-    def _refuse_sparse(self, names: Names, grads: Sequence[Tensor | None]) -> None:
+    def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
+        if self._takes_sparse:
+            return
         strided = torch.strided
         if sparse := [i for i, g in enumerate(grads) if g is not None and g.layout is not strided]:
             raise RuntimeError(
@@ -225,6 +230,17 @@ def at_least_zero(name: str, value: Any) -> None:
 def plain(value: Any) -> Any:
     """An option as a Python value. Any of them may be a tensor."""
     return value.item() if isinstance(value, Tensor) else value
+
+
+def _present(
+    members: range, parameters: Sequence[Tensor], grads: Sequence[Any]
+) -> tuple[Sequence[int], Sequence[Tensor], Sequence[Tensor]]:
+    """The places, parameters and gradients of those members that have a gradient."""
+    run = slice(members.start, members.stop)
+    if all(map(operator.is_not, grads[run], repeat(None))):
+        return members, parameters[run], grads[run]
+    indices = [i for i in members if grads[i] is not None]
+    return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
 
 
 def _rate(lr: float | Tensor, space: Space) -> Array:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gradgate._flow import Unscale
 from gradgate._interface import Gradients
+from gradgate._kernels.native import Native
 from gradgate._names import Names
 from gradgate._report import Report
 from gradgate._runner import Outcome, Runner
@@ -46,9 +47,13 @@ def decided(
     parameters: Sequence[torch.Tensor],
     grads: list[torch.Tensor | None],
     scaling: Scaling,
+    check: Callable[[Sequence[torch.Tensor | None]], None],
 ) -> Verdict:
+    """``check`` gets gradients that may not all be dense, and may refuse them."""
     distinct = list(grads)
     gradients = collect(parameters, distinct)
+    if not isinstance(gradients.kernels, Native):
+        check(grads)
     if replaced := any(map(operator.is_not, grads, distinct)):
         grads = grads_of(parameters)
     unscale = _unscale(scaling, grads, gradients)

@@ -66,7 +66,8 @@ class PortableSteps:
         self._buckets = list(self._cut())
 
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
-        weights, directions = [], []
+        weights: list[Norms] = []
+        directions: list[Norms] = []
         for bucket, old, direction, _ in self._directions(factors):
             for norms, values in ((weights, old[0]), (directions, direction)):
                 norms.append(TorchPortable(values.split_with_sizes(bucket.sizes), True).measure(2))
