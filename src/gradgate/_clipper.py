@@ -25,10 +25,15 @@ class BaseClipper:
         self._runner = self._runner_type(clip)
 
     def _clip(self, names: Names, gradients: Gradients) -> Report:
+        return self._checked(self._apply(names, gradients))
+
+    def _apply(self, names: Names, gradients: Gradients) -> Report:
         outcome, flow = self._runner.decide(names, gradients)
         with flow.space.quiet():
             flow.write()
-        report = outcome.report()
+        return outcome.report()
+
+    def _checked(self, report: Report) -> Report:
         if self._raises and report.nonfinite:
             raise nonfinite_error(report)
         return report

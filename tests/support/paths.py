@@ -1,19 +1,33 @@
 """The kernel paths, and how a test forces each."""
 
-from gradgate._kernels._native import instruction_sets
+import os
+
+# Where PyTorch's host puts its tensors. benchmarks/gpu.py sets it to "cuda".
+DEVICE = os.environ.get("GRADGATE_TEST_DEVICE", "cpu")
+# That script runs in a bare checkout: nothing is built, and PyTorch is the only framework.
+BARE = "GRADGATE_TEST_DEVICE" in os.environ
+
+# Triton reads this as it is imported, which PyTorch's compiler may do at any time.
+os.environ["TRITON_INTERPRET"] = "1" if DEVICE == "cpu" else "0"
 
 COMMON = ("avx2", "baseline", "portable")
 # The branches of the portable path that accelerators take, run on CPU tensors.
 TORCH = (*COMMON, "like-cuda", "no-float64")
+ON_A_GPU = ("portable", "triton")
 
 
 def available(paths):
+    if BARE:
+        return [path for path in paths if path in ON_A_GPU]
+    from gradgate._kernels._native import instruction_sets
+
     return [path for path in paths if path != "avx2" or path in instruction_sets()]
 
 
 def force(path, monkeypatch):
     native = path in ("avx2", "baseline")
-    monkeypatch.setenv("GRADGATE_KERNELS", "native" if native else "portable")
+    kernels = "native" if native else "triton" if path == "triton" else "portable"
+    monkeypatch.setenv("GRADGATE_KERNELS", kernels)
     monkeypatch.setenv("GRADGATE_ISA", path if native else "")
     if path == "like-cuda":
         monkeypatch.setattr("gradgate.torch._portable.CONVERTS_ON_LOAD", {"cpu"})

@@ -54,4 +54,5 @@ class Clipper(BaseClipper):
             gradients = collect(own, grads_of(own), parameters)
             if self._pipeline is not None:
                 names, gradients = self._pipeline.join(names, own, gradients)
-            return self._clip(names, gradients)
+            report = self._apply(names, gradients)
+        return self._checked(report)  # last, so that a compiled graph has all that comes before

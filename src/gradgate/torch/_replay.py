@@ -36,10 +36,15 @@ class ReplayableRunner(Runner):
     def decide(
         self, names: Names, gradients: Gradients, unscale: Unscale | None = None
     ) -> tuple[Outcome, Flow]:
-        if torch.compiler.is_compiling() and not self._made_in_trace:
+        if not torch.compiler.is_compiling():
+            outcome, flow = super().decide(names, gradients, unscale)
+            return (_CapturedOutcome(*outcome) if _capturing(flow.space) else outcome), flow
+        from gradgate.torch._traced import TracedOutcome
+
+        if not self._made_in_trace:
             self.prepare(names.first, names.further, names.outside, gradients.kernels.space.device)
         outcome, flow = super().decide(names, gradients, unscale)
-        return (_CapturedOutcome(*outcome) if _capturing(flow.space) else outcome), flow
+        return TracedOutcome(*outcome), flow
 
     def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
         """Do what only a first call does. The compiler runs this once, and does not trace it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,9 @@ class TorchSpace(Space):
         if not arrays:
             return []
         flat = torch.cat([self.array(array).reshape(-1) for array in arrays]).tolist()
-        pieces = np.split(
-            np.array(flat), np.cumsum([array.numel() for array in arrays[:-1]], dtype=int)
-        )
-        return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+        values, ends = np.array(flat), accumulate(array.numel() for array in arrays)
+        pairs = zip(arrays, ends, strict=True)
+        return [values[end - array.numel() : end].reshape(array.shape) for array, end in pairs]
 
     def quiet(self) -> AbstractContextManager[Any]:
         return torch.no_grad()

@@ -15,6 +15,8 @@ import torch
 from gradgate._interface import WHOLE, Axes
 from gradgate._kernels.mixed import Piece
 from gradgate._norms import Norms
+from gradgate._report import Report
+from gradgate._runner import Outcome
 from gradgate._space import Array
 from gradgate.torch._aliases import sharing_memory
 from gradgate.torch._kernels import kernels_for
@@ -23,6 +25,19 @@ from gradgate.torch._space import space_on
 
 # Marked here, since marking imports the compiler, which takes seconds.
 torch.compiler.assume_constant_result(ReplayableRunner.prepare)
+
+
+class TracedOutcome(Outcome):
+    def report(self) -> Report:
+        return _UntracedReport(lambda: self.fetch()[0])
+
+
+class _UntracedReport(Report):
+    """Reading it breaks the graph once. Traced, the fetch would be compiled for each new value."""
+
+    __slots__ = ()
+
+    _fields = torch.compiler.disable(Report._fields)
 
 
 class Traced:
@@ -98,7 +113,7 @@ def _results(tensors: list[torch.Tensor], norms: Norms) -> tuple[torch.Tensor, t
 
 @contextmanager
 def _writing(tensors: list[torch.Tensor]) -> Iterator[Piece]:
-    """Kernels that change no element twice. A trace has no addresses, so it could not see to that."""
+    """Kernels that change no element twice, which a trace cannot see to: it has no addresses."""
     kernels = kernels_for(tensors)
     copies = {index: tensors[index].clone() for index in sharing_memory(tensors, kernels)}
     if copies:

@@ -24,15 +24,17 @@ class TorchHost(Host):
     name = "torch"
     Clipper = Clipper
     dtypes = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-    paths = paths.TORCH
+    paths = (*paths.TORCH, "triton")
 
     def dtypes_on(self, path):
+        if path == "triton":
+            return ["float16", "bfloat16", "float32"]  # the others would take another path
         doubles = ("float64", "complex128") if path == "no-float64" else ()
         return [dtype for dtype in self.dtypes if dtype not in doubles]
 
     def parameter(self, gradient, dtype, weight):
-        made = torch.nn.Parameter(torch.tensor(weight).to(getattr(torch, dtype)))
-        made.grad = None if gradient is None else torch.tensor(gradient).to(made.dtype)
+        made = torch.nn.Parameter(torch.tensor(weight).to(paths.DEVICE, getattr(torch, dtype)))
+        made.grad = None if gradient is None else torch.tensor(gradient).to(made)
         return made
 
     def gradient(self, parameter):

@@ -50,7 +50,8 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _plan(sizes: tuple[int, ...], kinds: tuple[Hashable, ...]) -> Plan:
-    firsts, owners, launches = [0] * len(sizes), [], {}
+    firsts, launches = [0] * len(sizes), {}
+    owners: list[int] = []
     for kind, indices in grouped(np.flatnonzero(sizes).tolist(), kinds.__getitem__).items():
         start = len(owners)
         for index in indices:
