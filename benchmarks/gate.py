@@ -47,7 +47,8 @@ def update_times(rounds: int = 9) -> None:
                 start = time.perf_counter()
                 report = gate.step()
             seconds = time.perf_counter() - start
-            assert report is not None and report.clipped
+            assert report is not None
+            assert report.clipped
             return seconds
 
         return run

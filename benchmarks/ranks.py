@@ -1,4 +1,4 @@
-"""The clip of sharded DTensors beside PyTorch's, on two ranks of one thread, over gloo on loopback."""
+"""The clip of sharded DTensors beside PyTorch's, on two one-thread ranks over loopback."""
 
 from __future__ import annotations
 

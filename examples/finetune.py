@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on batches of uneven length, after checking a window against one large batch.
+"""Fine-tune distilgpt2 on uneven batches, after checking a window against one large batch.
 
 Needs `transformers`, and downloads the model (350 MB) on its first run.
 """
@@ -50,7 +50,7 @@ def compare_with_the_large_batch(
     for texts in window:
         (loss_and_tokens(model, tokenizer, texts)[0] / len(window)).backward()
     print(
-        f"Dividing by the window is off the large batch by {distance(gradient_of(model), large):.1e}"
+        f"The usual recipe is off the large batch by {distance(gradient_of(model), large):.1e}"
     )
 
     optimizer, used = torch.optim.SGD(model.parameters()), []

@@ -54,7 +54,7 @@ def mean_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
 
 
 def read_text(path: Path | None = None) -> tuple[list[bytes], list[bytes]]:
-    """Lines to train on and lines held out, of a file or of the reference that ships with Python."""
+    """Lines to train on and lines held out, of a file or of Python's own reference."""
     text = path.read_bytes() if path else "\n\n".join(topics.values()).encode()
     paragraphs = dict.fromkeys(b" ".join(part.split()) for part in re.split(rb"\n\s*\n", text))
     pieces = (p[i : i + CONTEXT + 1] for p in paragraphs for i in range(0, len(p), CONTEXT))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import reference
 from support.reference import PRECISION, assert_elements, assert_same_bits, close
 
-from gradgate import GlobalNorm, NonFiniteGradientError, TensorNorm, Value
+from gradgate import AutoClip, GlobalNorm, NonFiniteGradientError, TensorNorm, Value
 
 ORDERS = [0.5, 1, 2, 3, 7.5, math.inf]
 # Around the vector widths, the unrolled loops and the chunks.
@@ -248,3 +248,10 @@ def test_the_step_survives_a_state_dict(host):
     host.run(clipper, host.make([[1.0]]))
     resumed.load_state_dict(json.loads(json.dumps(clipper.state_dict())))
     assert host.run(resumed, host.make([[1.0]])).step == 1
+
+
+def test_a_clipper_can_be_pickled(host):
+    clipper = host.Clipper(AutoClip(0))
+    host.run(clipper, host.make([[1.0]]))
+    report = host.run(pickle.loads(pickle.dumps(clipper)), host.make([[5.0]]))
+    assert (report.step, report.norm_after) == close((1, 1))

@@ -22,7 +22,8 @@ class Kernels(Protocol):
     for all tensors it may be 0-d, and a bound may be a float. No method waits for a device.
     """
 
-    space: Space
+    @property
+    def space(self) -> Space: ...
 
     def __len__(self) -> int: ...
 

@@ -23,7 +23,7 @@ class Names:
     further: tuple[tuple[int, str], ...] = ()
     """(index, name) for the other names of tied tensors."""
     outside: tuple[str, ...] = ()
-    """Parameters that exist but are not in the list. A pattern that matches only these is no typo."""
+    """Parameters that are not in the list. A pattern that matches only these is no typo."""
 
     def select(self, only: Sequence[str] | None, exclude: Sequence[str]) -> tuple[bool, ...] | None:
         """For each tensor, whether a name of it is in ``only`` and none in ``exclude``."""
@@ -40,7 +40,7 @@ class Names:
             found = {i for i, name in names if name == pattern or fnmatchcase(name, pattern)}
             if not found:
                 raise ValueError(
-                    f"{option}={pattern!r} matches no parameter. A pattern must match a whole name, "
+                    f"{option}={pattern!r} matches no parameter. Patterns match whole names, "
                     f"as '*.bias' or 'encoder.*' do, and the names are {listing(self.first)}."
                 )
             result |= found
@@ -63,8 +63,8 @@ def as_list(source: Any, is_tensor: Callable[[Any], bool]) -> list[Any]:
     items = list(source)
     if not items and isinstance(source, Iterator):
         warn(
-            "The iterator of parameters is empty, so nothing is measured or clipped. If it was used "
-            "up, by the optimizer or an earlier step, make a new one for each call or keep a list."
+            "The iterator of parameters is empty, so nothing is measured or clipped. If it was "
+            "used up, by the optimizer or an earlier step, make one for each call or keep a list."
         )
     return items
 

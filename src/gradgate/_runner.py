@@ -61,6 +61,13 @@ class Runner:
         self._space = HOST
         self._states = [rule._start(HOST, 0) for rule in self.rules]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle by way of ``state``, as a space holds a module."""
+        return type(self), (self.rules,), self.state()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.load(state)
+
     def bind(self, names: Names) -> Chain:
         """Match the rules' patterns against ``names``; raises if one matches nothing."""
         if self._chain is None or self._chain.names != names:

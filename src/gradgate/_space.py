@@ -42,7 +42,7 @@ class Space:
         return [np.asarray(array) for array in arrays]
 
     def quiet(self) -> AbstractContextManager[Any]:
-        """Silence floating-point warnings: without branches, both sides of a choice are computed."""
+        """Silence floating-point warnings: with no branches, both sides of a choice are run."""
         return np.errstate(all="ignore")
 
 

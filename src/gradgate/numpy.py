@@ -34,7 +34,7 @@ class Clipper(BaseClipper):
     def __call__(self, gradients: _Arrays, *, params: _Arrays | None = None) -> Report:
         """Clip one array, a sequence of them or a dict, in which None is an absent gradient.
 
-        ``params`` holds the weights under the same keys or in the same order. Only ``AGC`` needs it.
+        ``params`` holds the weights under the same keys or in the same order, for ``AGC``.
         """
         keyed = _keyed(gradients)
         names, arrays = named(keyed, _is_array)

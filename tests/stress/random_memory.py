@@ -1,4 +1,4 @@
-"""Random lengths, alignments and strides, each ending where its allocation does, for a sanitizer."""
+"""Random lengths, alignments and strides, flush with their allocations, for a sanitizer."""
 
 import numpy as np
 import pytest

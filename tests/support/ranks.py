@@ -1,4 +1,4 @@
-"""Real processes over gloo on loopback, kept from one test to the next as they are slow to start."""
+"""Real processes over gloo on loopback, kept between tests as they are slow to start."""
 
 import multiprocessing
 import multiprocessing.connection

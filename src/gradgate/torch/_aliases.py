@@ -32,7 +32,7 @@ def replace(
 def distinct_kernels(
     grads: list[torch.Tensor | None], parameters: Sequence[torch.Tensor] | None = None
 ) -> Piece:
-    """Kernels under which each element counts once and is scaled once. ``grads`` is brought in line.
+    """Kernels under which each element counts once and is scaled once. Changes ``grads`` to fit.
 
     A gradient that is there twice (its parameter listed twice, its weights tied, or one tensor
     assigned to two parameters) gives way to None. Autograd can also hand separate parameters views

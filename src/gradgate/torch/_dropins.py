@@ -43,7 +43,7 @@ def clip_grad_norm_(
     """Multiply the gradients by ``min(1, max_norm / (norm + 1e-6))``, in place.
 
     Returns their joint norm before clipping, in at least float32. As in PyTorch, a norm of NaN or
-    inf spreads to the gradients unless ``error_if_nonfinite`` is set; ``Clipper`` guards against it.
+    inf spreads to the gradients unless ``error_if_nonfinite`` is set. ``Clipper`` prevents that.
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
     own, grads, kernels = _gradients(parameters, for_norms=True)

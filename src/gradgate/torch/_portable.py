@@ -24,8 +24,9 @@ class TorchPortable(Portable):
         device, self._dtype = tensors[0].device, tensors[0].dtype
         super().__init__([t if t.ndim else t[None] for t in tensors], space_on(device))
         self._direct = dense and device.type in CONVERTS_ON_LOAD and not self._dtype.is_complex
-        # The CPU's blocks fit its cache. An accelerator's are large enough to hide the launches.
-        self.block = 1 << 17 if device.type == "cpu" else 1 << 23
+        # PyTorch gives one CPU thread a block of this size, so the thread count cannot change a
+        # sum's order. An accelerator's blocks are large enough to hide the launches.
+        self.block = 1 << 15 if device.type == "cpu" else 1 << 23
 
     def measure(self, ord: float) -> Norms:
         # No sum or square of float32 numbers overflows or underflows in float64.

@@ -58,8 +58,8 @@ class Epochs:
         batches = iter(loader)
         if (found := sum(1 for _ in islice(batches, skip))) < skip:
             raise ValueError(
-                f"resume='skip' must pass over {skip} batches, but the loader has {found}. Pass the "
-                "whole loader of the saved run, or resume='positioned' with what is left of it."
+                f"resume='skip' must pass over {skip} batches, but the loader has {found}. Pass "
+                "the whole loader of the saved run, or resume='positioned' with what is left."
             )
         self._used, self._length, self._loaded_midway = start, length, False
         prepared = accelerate.is_loader(loader)

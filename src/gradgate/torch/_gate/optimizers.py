@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from gradgate._space import Array
 from gradgate.torch._gate import accelerate
 from gradgate.torch._gradients import named_parameters
 from gradgate.torch._handover import Handover, TakesFactors
-from gradgate.torch._ranks.wrappers import is_flat_shard
+from gradgate.torch._ranks.wrappers import is_flat_shard, refuse_deepspeed
 
 
 class Optimizers:
@@ -33,6 +33,7 @@ class Optimizers:
                 f"model must be a torch.nn.Module, not a {type(model).__name__}. Put several "
                 "models into a torch.nn.ModuleDict."
             )
+        refuse_deepspeed(model.parameters())  # its optimizer holds flat copies, with no mark
         self._model = model
         self._given, schedulers = _listed(optimizers), _listed(schedulers)
         self._optimizers = [_checked_optimizer(accelerate.unwrapped(item)) for item in self._given]
@@ -40,6 +41,7 @@ class Optimizers:
         self.prepared = accelerate.Prepared(self._given, schedulers)
         self._takers = [item for item in self._optimizers if isinstance(item, TakesFactors)]
         self.take_factors = len(self._takers) == len(self._optimizers)
+        self.step_one: Callable[[Optimizer], object] = accelerate.step
         self._runner = Runner(clip)
         self._ruling = next((item for item in self._takers if item._runner.rules), None)
         if self._ruling is not None and (self._runner.rules or len(self._optimizers) > 1):
@@ -71,7 +73,7 @@ class Optimizers:
         held = {id(parameter) for parameter in listed}
         pairs = list(self._model.named_parameters(remove_duplicate=False))
         known = {id(parameter) for _, parameter in pairs}
-        own = [(name, p) for name, p in pairs if id(p) in held]
+        own: list[tuple[str, torch.Tensor]] = [(name, p) for name, p in pairs if id(p) in held]
         own += [(str(i), p) for i, p in enumerate(listed) if id(p) not in known]
         names, parameters = named_parameters(own)
         outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])
@@ -84,7 +86,7 @@ class Optimizers:
             for taker in self._takers:
                 taker._handover = Handover(self.parameters, factors, report)
             for optimizer in self._given:
-                accelerate.step(optimizer)
+                self.step_one(optimizer)
         finally:
             for taker in self._takers:
                 taker._handover = None

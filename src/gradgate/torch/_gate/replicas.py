@@ -82,7 +82,7 @@ class Replicas:
                 return anywhere, agreed
         return has_window, None
 
-    def _exchange(self, weight: float, asking: bool, has_window: bool) -> tuple[bool, bool, Any]:
+    def _exchange(self, weight: float, asking: bool, has_window: bool) -> tuple[bool, bool, float | None]:
         """One collective for both questions, so a rank with no batch at all can answer either."""
         own = space_on(self.device).array([weight, weight > 0, asking, has_window])
         total, having, asked, windows = self.sum(own).tolist()
@@ -111,7 +111,7 @@ class Replicas:
         sums: list[torch.Tensor | None],
         dtype_of: Callable[[torch.Tensor], torch.dtype],
     ) -> list[torch.Tensor | None]:
-        """``sums``, with those that no wrapper has averaged averaged in place, or made if absent."""
+        """``sums``, averaged in place where no wrapper has done so, and made where absent."""
         synced, self.synced = self.synced and not self._never_sync, False
         done = self._in_fsdp | self._in_ddp if synced else self._in_fsdp
         left = [

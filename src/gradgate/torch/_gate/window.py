@@ -74,7 +74,7 @@ class Window:
     def admit(self, weighted: bool) -> None:
         if len(self.weights) >= self.length:
             raise RuntimeError(
-                f"The window of {self.length} is full. Call gate.step() after each gate.backward(), "
+                f"The window of {self.length} is full. Call step() after each backward(), "
                 "and add up the losses of one batch before passing them."
             )
         if weighted != self.weighted:

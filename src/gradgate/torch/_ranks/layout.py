@@ -21,7 +21,7 @@ class Round(NamedTuple):
 
     group: Any
     cut: dict[int, int]
-    """The tensors that the group's ranks hold parts of, each with the axis along which it is cut."""
+    """The tensors that the group's ranks hold parts of, each with the axis that is cut."""
     waiting: frozenset[int] = frozenset()
     """Those to leave alone, until their own mesh's turn. Of all others the ranks hold copies."""
 
@@ -41,11 +41,7 @@ def rounds(tensors: Sequence[Any], source: Any = None, for_norms: bool = True) -
     if not running():
         return []
     marked = {i: t for i, t in enumerate(tensors) if t is not None and vars(t)}
-    if any(map(wrappers.is_deepspeeds, marked.values())):
-        raise ValueError(
-            "These parameters belong to DeepSpeed's ZeRO, which keeps their gradients out of "
-            '.grad. Set "gradient_clipping" in the DeepSpeed configuration instead.'
-        )
+    wrappers.refuse_deepspeed(marked.values())
     flat = _flat_rounds(marked, source) if for_norms else []
     dtensor = dtensor_type()
     by_identity: dict[int, list[int]] = {}

@@ -51,7 +51,7 @@ def _settled(placements: Sequence[Any]) -> tuple[Any, ...]:
 def _to_be_summed(
     parameter: Any, grad: Any, own: int, buckets: dict[tuple[Any, int], list[torch.Tensor]]
 ) -> Any:
-    """A copy of the gradient (or zeros) as it will be placed once ``buckets`` have been added up."""
+    """A copy of the gradient (or zeros), placed as it will be once ``buckets`` are added up."""
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
     mesh = parameter.device_mesh

@@ -24,7 +24,7 @@ def shared_space(device: torch.device) -> Space:
 
 
 def reduce_norms(norms: Norms, ord: float, rounds: Sequence[Round], device: torch.device) -> Norms:
-    """Two all-reduces a round, or one where the ranks hold only copies. The result is on ``device``."""
+    """Two all-reduces a round, or one if the ranks hold only copies. Returns tensors."""
     space = space_on(device)
     scale, ratio = space.array(norms.scale), space.array(norms.ratio)
     # Back ends disagree on the greatest of NaN and a number, so NaN and inf travel as a code.

@@ -6,7 +6,7 @@ FSDP has no public way to ask, so the private names that say it are all in this 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,18 +19,22 @@ from gradgate._errors import listing
 class Wrapper(NamedTuple):
     module: Any
     groups: list[Any]
-    """Those whose product is the wrapper's ranks: two for hybrid sharding, the sharding one last."""
+    """Their product is the wrapper's ranks. Of hybrid sharding's two, the last one shards."""
     parameters: list[torch.Tensor]
 
 
 def is_flat_shard(parameter: torch.Tensor) -> bool:
-    """Whether this is FSDP1's: it looks like a plain tensor, and is a piece of one or of several."""
+    """Whether this is FSDP1's: it looks like a plain tensor, but is a piece of one or more."""
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
-def is_deepspeeds(parameter: torch.Tensor) -> bool:
+def refuse_deepspeed(parameters: Iterable[torch.Tensor]) -> None:
     """ZeRO marks its parameters with the first name in stage 3, and the second in 1 and 2."""
-    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+    if any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in parameters):
+        raise ValueError(
+            "These parameters belong to DeepSpeed's ZeRO, which keeps their gradients out of "
+            '.grad. Set "gradient_clipping" in the DeepSpeed configuration instead.'
+        )
 
 
 def fsdp1(model: torch.nn.Module) -> Iterator[Wrapper]:
@@ -85,7 +89,7 @@ def data_groups(wrappers: Sequence[Wrapper], given: Any) -> list[Any]:
     spans = {tuple(tuple(dist.get_process_group_ranks(g)) for g in w.groups) for w in wrappers}
     if len(spans) > 1:
         raise ValueError(
-            f"The model's wrappers span different ranks ({listing(sorted(spans), 3)}), so it is not "
-            "clear which ranks see different batches. Say so with data_group=."
+            f"The model's wrappers span different ranks ({listing(sorted(spans), 3)}), so it is "
+            "unclear which ranks see different batches. Say so with data_group=."
         )
     return wrappers[0].groups if wrappers else []

@@ -1,0 +1,19 @@
+"""Inputs that users have hit, given to other tools and to gradgate: the tables of docs/cases.md.
+
+python benchmarks/cases
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+
+import clipping
+import sharding
+import updating
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    for part in (clipping, updating, sharding):
+        part.main()
