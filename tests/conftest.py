@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 # MegEngine and MXNet need Python 3.10 and NumPy 1.23, and so an environment of their own.
 LEGACY_ONLY = ("megengine", "mxnet")
-EVERYWHERE = ("docs", "numpy", "conformance", "rules", "native")
+EVERYWHERE = ("docs", "surface", "numpy", "conformance", "rules", "native")
 
 
 def pytest_addoption(parser):
