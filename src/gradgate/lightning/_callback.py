@@ -1,0 +1,184 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, Literal
+
+import torch
+
+from gradgate._chain import Clip, as_rules
+from gradgate._log.writer import TENSORS_EVERY
+from gradgate._report import Report
+from gradgate._schedule import Accumulate, as_schedule
+from gradgate.lightning import _checkpoint, _refusals
+from gradgate.lightning._loop import Loop, estimating
+from gradgate.lightning._packages import Callback, overrides
+from gradgate.torch._gate.hosted import HostedGate
+
+_LOGGED = ("norm", "norm_after", "clipped", "skipped", "loss", "weight", "loss_scale")
+
+
+class GateCallback(Callback):
+    """A ``gradgate.torch.Gate`` in the place of the Trainer's accumulation, clipping and step.
+
+    ::
+
+        trainer = Trainer(callbacks=[GateCallback(clip=1.0, accumulate=8)])
+
+    The options are the gate's. ``training_step`` may return ``{"loss": mean, "weight": count}``.
+    ``trainer.global_step`` counts the updates that were applied, and step schedulers follow it.
+    """
+
+    def __init__(
+        self,
+        *,
+        clip: Clip = None,
+        accumulate: Accumulate = 1,
+        accumulate_dtype: torch.dtype | None = None,
+        on_nonfinite: Literal["skip", "raise"] = "skip",
+        max_consecutive_skips: int | None = 100,
+        on_skip: Callable[[Report], object] | None = None,
+        log: str | os.PathLike[str] | None = None,
+        log_tensors_every: int = TENSORS_EVERY,
+    ) -> None:
+        # Not an attribute ``log``: Lightning sets that one on every callback.
+        self._options: dict[str, Any] = {
+            "clip": list(as_rules(clip)) or None,
+            "accumulate": as_schedule(accumulate),
+            "accumulate_dtype": accumulate_dtype,
+            "on_nonfinite": on_nonfinite,
+            "max_consecutive_skips": max_consecutive_skips,
+            "on_skip": on_skip,
+            "log": log,
+            "log_tensors_every": log_tensors_every,
+        }
+        self._report: Report | None = None
+        self._unlogged: dict[str, float] = {}
+        self._loop: Loop | None = None
+        self._patches = ExitStack()
+        # While there is no gate: the state that was loaded, or else the one that the last had.
+        self._state: dict[str, Any] = {}
+        self._loaded = False
+
+    @property
+    def report(self) -> Report | None:
+        """What became of the last window, or None before the first has closed."""
+        return self._report
+
+    def backward(
+        self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
+    ) -> None:
+        """Under manual optimization: ``Gate.backward``, in the place of ``manual_backward``."""
+        self._manual_loop("backward").backward(loss, weight=weight, **options)
+
+    def step(self) -> Report | None:
+        """Under manual optimization: ``Gate.step``, for all of the module's optimizers."""
+        return self._manual_loop("step").step()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            _refusals.check(trainer)
+            self._report, self._unlogged = None, {}
+            self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
+        self._open(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        assert self._loop is not None
+        if self._loop.optimizers != trainer.optimizers:  # configure_optimizers was run again
+            self._close()
+            self._open(trainer)
+        self._loop.begin_batch()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._loop is not None and not self._loop.stepping:
+            raise RuntimeError(
+                "An optimizer was stepped past GateCallback, with nothing clipped. Under manual "
+                "optimization, call the callback's backward(loss) and step() in the place of "
+                "manual_backward(), optimizer.step() and zero_grad()."
+            )
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._loop is not None and trainer.is_last_batch:
+            self._loop.flush()  # where training_step draws its own batches, this is known only now
+        metrics, self._unlogged = self._unlogged, {}
+        if not trainer.barebones:
+            pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # A run that is told to stop keeps its open window, for the checkpoint.
+        if self._loop is not None and not trainer.should_stop:
+            self._loop.flush()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._loaded = False
+        with self._patches:
+            self._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The gate's state. In mid-window every rank must call this, as the Trainer does."""
+        if self._loop is not None:
+            return _checkpoint.of_all_ranks(self._loop)
+        return self._state and _checkpoint.gathered(self._state)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._state, self._loaded = {}, False  # the checkpoint may be of a run with no gate
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _checkpoint.check(state_dict)
+        if self._loop is not None:
+            _checkpoint.restore(self._loop, state_dict)
+        else:
+            self._state, self._loaded = state_dict, True
+
+    def _open(self, trainer: Any) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        gate = HostedGate(trainer.model, trainer.optimizers, scaler=scaler, **self._options)
+        gate.start_at(trainer.global_step // len(trainer.optimizers))
+        others = [trainer.lightning_module, *(c for c in trainer.callbacks if c is not self)]
+        watched = any(overrides(other, "on_before_optimizer_step") for other in others)
+        watched |= overrides(trainer.lightning_module, "optimizer_step")
+        self._loop = Loop(trainer, gate, watched, self._note)
+        if self._loaded:
+            _checkpoint.restore(self._loop, self._state)
+        elif self._state and trainer.fit_loop.total_batch_idx >= 0:
+            # The Trainer goes on with new optimizers. If they hold other parameters, start afresh.
+            with suppress(ValueError):
+                _checkpoint.restore(self._loop, self._state)
+        self._state, self._loaded = {}, False
+
+    def _close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            try:
+                self._state = _checkpoint.of_this_rank(loop)
+            finally:
+                loop.close()
+
+    def _manual_loop(self, method: str) -> Loop:
+        if self._loop is None or self._loop.trainer.lightning_module.automatic_optimization:
+            raise RuntimeError(
+                f"GateCallback.{method}() is for the training_step of a module that has "
+                "automatic_optimization = False, in a Trainer that has this callback. Under "
+                "automatic optimization, return the loss."
+            )
+        return self._loop
+
+    def _note(self, report: Report) -> None:
+        assert self._loop is not None
+        trainer, self._report = self._loop.trainer, report
+        values = {name: getattr(report, name) for name in _LOGGED}
+        values["skips"] = self._loop.gate.skips
+        self._unlogged = {f"gate/{k}": float(v) for k, v in values.items() if v is not None}
+        if report.skipped:  # the Trainer logs only with an update
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(self._unlogged), step=trainer.global_step)
