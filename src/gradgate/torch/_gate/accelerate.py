@@ -134,7 +134,7 @@ def _warn_of_pace(processes: int) -> None:
 
 
 def batches_left(loader: Any, by_length: int | None) -> int | None:
-    """With a batch in hand. The loader's word counts for more than ``len``, which may be a guess."""
+    """With a batch in hand. The loader's word goes before ``len``, which may be a guess."""
     return 1 if loader.end_of_dataloader else None if by_length == 1 else by_length
 
 
