@@ -169,6 +169,10 @@ def test_a_large_model_has_a_row_for_each_module(tmp_path, names, labels):
             "Clipped on 98% of updates, typically to",
         ),
         (lambda i: {"norm": 9 if i == 50 else 1}, "1 spike reached the optimizer unclipped."),
+        (
+            lambda i: {"norm": (n := 1 + 8 * (i == 50)), "tensor_norms": dict.fromkeys("ab", n)},
+            "across the model (the median tensor rose 9-fold)",
+        ),
         (lambda i: {"norm": 1.03**i}, "The median norm rose"),
         (lambda i: {"loss_scale": 2.0 ** (16 - i)}, "fell below 1 at update 17"),
         (lambda i: {"skipped": i >= 80, "reason": "other"}, "Every update since 80 was skipped"),

@@ -60,14 +60,18 @@ class Analysis:
         ranked = sorted([*enumerate(spikes), *enumerate(others)])
         return [Event(i, self.spikes.get(i, math.nan), skips.get(i)) for _, i in ranked]
 
-    def movers(self, update: int) -> list[Mover]:
-        """The tensors that rose most against their own norms of the calm updates just before."""
+    def moves(self, update: int) -> Floats:
+        """Each tensor's norm over its own of the calm updates just before, or 0 if it has none."""
         if update not in self.run.rows or not len(self.calm):
-            return []
+            return np.zeros(len(self.run.names))
         end = int(np.searchsorted(self.calm, update)) or _RECENT_ROWS
         usual = _median(self.run.norms_at(self.calm[max(0, end - _RECENT_ROWS) : end]))
         (norms,) = self.run.norms_at([update])
-        times = np.where(np.isfinite(norms) & (norms > 0), norms / usual, 0)
+        return np.where(np.isfinite(norms) & (norms > 0), norms / usual, 0)
+
+    def movers(self, update: int) -> list[Mover]:
+        """The few tensors that rose most."""
+        times = self.moves(update)
         most = np.argsort(-times, kind="stable")[:_MOVERS]
         return [Mover(self.run.names[i], float(times[i])) for i in most if times[i] > _LEAST_MOVE]
 

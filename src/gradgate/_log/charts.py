@@ -112,8 +112,8 @@ def _logarithmic(axes: Axes, *series: Floats) -> list[Floats]:
     low, high = np.nanmin(drawn) / 1.3, np.nanmax(drawn) * 1.5
     axes.set_yscale("log")
     axes.set_ylim(low, high)
-    digits = (1, 2, 5) if high / low < 300 else (1,)
-    axes.yaxis.set_major_locator(ticker.LogLocator(subs=digits, numticks=8))
+    digits = (1, 2, 5) if high / low < 100 else (1, 3) if high / low < 3000 else (1,)
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=digits, numticks=10))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     return drawn

@@ -90,7 +90,13 @@ def _spikes(analysis: Analysis) -> Iterator[str]:
         f"{run.steps[worst]}: {figure(spikes[worst])} times the usual norm"
     )
     if movers := analysis.movers(worst):
-        sentence += f", led by {_names([movers[0].name])}"
+        # Where all rose alike, as after a bad batch, the one that rose most is there by chance.
+        moves = np.sort(analysis.moves(worst))
+        others = moves[moves > 0][:-1]
+        if len(others) and (middle := np.median(others)) > max(2, movers[0].times / 4):
+            sentence += f", across the model (the median tensor rose {figure(middle)}-fold)"
+        else:
+            sentence += f", led by {_names([movers[0].name])}"
     yield sentence + "."
     if passed := int((analysis.spiked & ~run.clipped & ~analysis.skipped).sum()):
         yield f"{count(passed, 'spike')} reached the optimizer unclipped."
