@@ -1,0 +1,10 @@
+"""gradgate for JAX: optax transformations over any pytree."""
+
+from gradgate._errors import needs_extra
+
+with needs_extra("jax", "jax", "jaxlib", "optax"):
+    from gradgate.jax._clip import clip
+    from gradgate.jax._gate import gate
+    from gradgate.jax._state import report
+
+__all__ = ["clip", "gate", "report"]

@@ -1,0 +1,88 @@
+"""Leaves of which each device holds a part: under ``shard_map``, or any map with a named axis."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradgate._interface import WHOLE
+from gradgate._norms import Norms
+from gradgate._space import Array
+
+AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
+
+
+def as_names(names: AxisName) -> tuple[Any, ...]:
+    return () if names is None else tuple(names) if isinstance(names, list | tuple) else (names,)
+
+
+def varying_axes(array: Array) -> frozenset[Any]:
+    """The axes of ``shard_map`` along which JAX knows the array to differ between devices."""
+    kind: Any = jax.typeof(array)
+    manual = getattr(kind, "manual_axis_type", None)
+    return frozenset(kind.vma if manual is None else manual.varying)
+
+
+def replicated(array: Array) -> Array:
+    """A small vector on every device, so that joining it to others passes no sharding on."""
+    sharding: Any = jax.typeof(array).sharding
+    whole = sharding.update(spec=jax.sharding.PartitionSpec())
+    if any(sharding.spec):
+        return jax.sharding.reshard(array, whole)
+    automatic = sharding.mesh.axis_names and sharding.mesh.are_all_axes_auto
+    return lax.with_sharding_constraint(array, whole) if automatic else array
+
+
+class Shards:
+    """How a list of leaves is cut along the named axes. With no axes, each is whole."""
+
+    def __init__(
+        self, axes: tuple[Any, ...], names: Sequence[str], leaves: Sequence[Array], specs: Any
+    ) -> None:
+        self._axes, self._names = axes, names
+        # For each leaf: the axes that cut each of its dimensions, where that is known.
+        self._dimensions = None if specs is None else [list(map(as_names, s)) for s in specs]
+        if self._dimensions is not None:
+            self._cuts = [{axis for own in leaf for axis in own} for leaf in self._dimensions]
+            return
+        try:
+            # Where JAX does not track what varies, every leaf is taken for a shard.
+            untracked = {axis for axis in axes if axis not in varying_axes(lax.axis_index(axis))}
+        except NameError as error:
+            raise ValueError(
+                f"axis_name has {axes}, but update() was not called under a shard_map with these "
+                "axes. Sharded arrays under jit need no axis_name."
+            ) from error
+        self._cuts = [untracked | (varying_axes(leaf) if axes else set()) for leaf in leaves]
+
+    def joint(self, local: Norms, ord: float, index: int | None = None) -> Norms:
+        """Norms of all devices' parts together: of each leaf, or of the units of leaf ``index``."""
+        for axis in self._axes:
+            cuts = self._cuts if index is None else [self._cuts[index]]
+            rank = lax.axis_index(axis)
+            counts = jnp.array([axis in cut for cut in cuts]) | (rank == 0)  # a copy counts once
+            mine = (jnp.arange(lax.axis_size(axis)) == rank)[:, None] & counts
+            # A sum with zeros is exact in any order, so every device gets the very same bits.
+            scale, ratio = lax.psum([jnp.where(mine, part, 0) for part in local[1:]], axis)
+            local = Norms(jnp, scale, ratio).joint(ord, 0)
+        return local
+
+    def any(self, flags: Array) -> Array:
+        return self.joint(Norms(jnp, flags * 1.0, jnp.ones(flags.shape)), 1).scale > 0
+
+    def place(self, index: int, dimension: int) -> tuple[Any, int]:
+        """This device's position among the parts of a leaf's units, and the number of parts."""
+        if dimension == WHOLE or not self._cuts[index].intersection(self._axes):
+            return 0, 1
+        if self._dimensions is None:
+            raise ValueError(
+                f"AGC must know which dimension of {self._names[index]!r} is cut between devices. "
+                "Pass specs=, as you pass in_specs= to shard_map."
+            )
+        cutting = self._dimensions[index][dimension : dimension + 1]
+        axes = tuple(axis for own in cutting for axis in own if axis in self._axes)
+        return (lax.axis_index(axes), lax.axis_size(axes)) if axes else (0, 1)

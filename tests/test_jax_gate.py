@@ -1,0 +1,222 @@
+"""`gate`: accumulation, skips, schedules, and a state that can be scanned, donated and saved."""
+
+import math
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import adaptive
+from support.reference import assert_same_bits, close
+
+from gradgate import AdaGC, AutoClip, Schedule, SkipSpikes, ZClip
+from gradgate.jax import gate, report
+
+
+class Run:
+    """One parameter under SGD at rate 1, so that an update is minus the gradient that was used."""
+
+    def __init__(self, inner=None, dtype="float32", **options):
+        self.optimizer, self.dtype = gate(inner or optax.sgd(1.0), **options), dtype
+        self.update = jax.jit(self.optimizer.update)
+        self.restart()
+
+    def restart(self):
+        self.state = self.optimizer.init({"w": jnp.zeros(1, self.dtype)})
+
+    def __call__(self, gradient, **options):
+        grads = {"w": jnp.array([gradient], self.dtype)}
+        updates, self.state = self.update(grads, self.state, **options)
+        assert updates["w"].dtype == self.dtype
+        return -float(updates["w"][0])
+
+
+def leaves(tree):
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def forms(tree):
+    return jax.tree.map(jax.typeof, tree)
+
+
+@pytest.fixture(scope="module")
+def fours():
+    return Run(accumulate=4)
+
+
+@given(st.lists(st.tuples(st.integers(1, 99), st.integers(1, 5000)), min_size=1, max_size=4))
+def test_a_window_full_or_short_gives_the_weighted_mean(fours, batches):
+    fours.restart()
+    *early, last = [
+        fours(gradient, weight=weight, flush=count == len(batches) < 4)
+        for count, (gradient, weight) in enumerate(batches, 1)
+    ]
+    total = sum(weight for _, weight in batches)
+    assert not any(early)
+    assert last == close(sum(gradient * weight for gradient, weight in batches) / total)
+    assert (report(fours.state).weight, report(fours.state).norm) == close((total, last))
+
+
+def test_uneven_batches_equal_the_large_one():
+    random = np.random.default_rng(0)
+    x, y = np.float32(random.standard_normal((11, 3))), np.float32(random.standard_normal(11))
+    gradient = jax.grad(lambda w, rows: jnp.mean((x[rows] @ w - y[rows]) ** 2))
+    inner = optax.sgd(optax.linear_schedule(0.5, 0.1, 3), momentum=0.9)
+    ours, large = (
+        gate(inner, clip=0.2, accumulate=3),
+        optax.chain(optax.clip_by_global_norm(0.2), inner),
+    )
+    w = v = jnp.ones(3)
+    state, large_state = ours.init(w), large.init(v)
+    for _ in range(3):
+        for rows in np.split(np.arange(11), [1, 8]):
+            updates, state = ours.update(gradient(w, rows), state, w, weight=len(rows))
+            w = optax.apply_updates(w, updates)
+        updates, large_state = large.update(gradient(v, np.arange(11)), large_state, v)
+        v = optax.apply_updates(v, updates)
+        assert report(state).clipped
+        np.testing.assert_allclose(w, v, rtol=1e-6)
+
+
+def test_bfloat16_gradients_are_summed_in_float32():
+    optimizer, ones = gate(optax.sgd(1.0), accumulate=512), jnp.ones(512, jnp.bfloat16)
+    _, updates = jax.lax.scan(
+        lambda state, grad: optimizer.update(grad, state)[::-1], optimizer.init(ones[0]), ones
+    )
+    assert updates.dtype == jnp.bfloat16
+    assert updates.tolist() == [0] * 511 + [-1]
+
+
+def test_a_weight_may_be_too_great_for_float16():
+    run = Run(dtype="float16", accumulate=2)
+    assert [run(60_000, weight=1e5), run(60_000, weight=1e5)] == [0, 60_000]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_weight_zero_contributes_nothing_and_a_bad_one_spoils_its_window(accumulate):
+    run = Run(accumulate=accumulate)
+    assert report(run.state) is None
+    for weight, reason in [(0.0, "empty"), (-1.0, "nonfinite"), (math.nan, "nonfinite")]:
+        assert not any(run(1 if weight else math.nan, weight=weight) for _ in range(accumulate))
+        assert (report(run.state).skipped, report(run.state).reason) == (True, reason)
+    assert [run(math.nan, weight=0.0), run(3, weight=2.0)] == [0, 3]
+    assert run.state.updates == 1
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_nonfinite_window_leaves_no_trace(accumulate):
+    inner = optax.adam(optax.linear_schedule(1.0, 0.1, 5))
+    run = Run(inner, clip=[ZClip(warmup=2, max_norm=9), SkipSpikes()], accumulate=accumulate)
+    windows = [[g] * accumulate for g in (1, 3, 2, 20, 2)]
+    expected = [run(g) for window in windows for g in window]
+    run.restart()
+    updates = []
+    for window, bad in zip(windows, [math.nan, math.inf] * 3, strict=False):
+        before = leaves((run.state.inner, run.state.clip.rules, run.state.updates))
+        assert not any(run(g) for g in [bad, *window[1:]])
+        assert (report(run.state).reason, report(run.state).nonfinite) == ("nonfinite", ("w",))
+        assert_same_bits(leaves((run.state.inner, run.state.clip.rules, run.state.updates)), before)
+        updates += [run(g) for g in window]
+    assert updates == expected
+
+
+def test_spikes_are_skipped():
+    norms = np.float32(np.random.default_rng(0).lognormal(0, 0.2, 30))
+    norms[8::7] *= 9
+    expected, run = adaptive.skip_spikes(norms.tolist(), 3, 12, 4), Run(clip=SkipSpikes(3, 12, 4))
+    assert any(expected)
+    for norm, skip in zip(norms, expected, strict=True):
+        assert run(norm) == (0 if skip else norm)
+        assert report(run.state).reason == ("spike" if skip else None)
+
+
+def test_the_optimizer_runs_only_when_a_window_closes_and_gets_its_keywords():
+    calls = []
+
+    def update(updates, state, params=None, *, value):
+        jax.debug.callback(lambda seen: calls.append(int(seen)), value)
+        return updates, state
+
+    inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    run = Run(inner, accumulate=2)
+    for value, gradient in enumerate([1, 1, math.nan, 1, 1, 1]):
+        run(gradient, value=value)
+    jax.effects_barrier()
+    assert calls == [1, 5]
+
+
+def test_a_schedule_counts_applied_updates():
+    run = Run(accumulate=Schedule({2: 4}, unit="update"))
+    assert [run(g) for g in [math.nan, *[1] * 10]] == [0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 1]
+
+
+def test_the_state_can_be_donated_and_resumed_in_mid_window():
+    inner = optax.adamw(0.1, mu_dtype=jnp.float32)
+    optimizer = optax.chain(
+        gate(inner, clip=[AutoClip(50, 4), AdaGC(warmup=1)], accumulate=3), optax.scale(0.5)
+    )
+    params = {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(())}
+    update = jax.jit(optimizer.update, donate_argnums=1)
+
+    def run(state, steps):
+        results, before = [], forms(state)
+        for step in steps:
+            grads = {"a": jnp.array([step, 1.0]), "b": jnp.float32(step % 4)}
+            updates, state = update(grads, state, params, weight=step + 1)
+            assert forms(state) == before
+            results += leaves(updates)
+        return results, state
+
+    expected, whole = run(optimizer.init(params), range(9))
+    early, state = run(optimizer.init(params), range(5))
+    seen, saved = report(state), pickle.dumps(jax.tree.map(np.array, state))
+    run(state, [5])
+    late, resumed = run(jax.device_put(pickle.loads(saved)), range(5, 9))
+    assert_same_bits(early + late + leaves(resumed), expected + leaves(whole))
+    assert (seen.step, seen.weight) == (0, 6)
+
+
+def test_optax_finds_the_parts_of_the_state_that_are_like_parameters():
+    optimizer, params = (
+        gate(optax.adam(1.0), clip=AdaGC(only="a"), accumulate=2),
+        {"a": jnp.ones(2)},
+    )
+    marked = optax.tree_map_params(optimizer, lambda _: "param", optimizer.init(params))
+    assert (marked.sums, marked.inner[0].mu) == ({"a": "param"}, {"a": "param"})
+    assert marked.clip.rules[0]["usual"].shape == (1,)
+
+
+def test_the_gradient_of_an_integer_is_passed_over():
+    params = {"n": jnp.int32(2), "w": jnp.array([3.0, 4.0])}
+    grads = jax.grad(lambda p: jnp.sum(p["w"] ** 2) / p["n"], allow_int=True)(params)
+    inner = optax.masked(optax.sgd(1.0), {"n": False, "w": True})
+    optimizer = gate(inner, clip=2.5, accumulate=2)
+    updates, _ = optimizer.update(grads, optimizer.init(params), params, flush=True)
+    assert updates["w"].tolist() == close([-1.5, -2])
+
+
+def update_with(state_of=1, **options):
+    state = gate(optax.sgd(1.0), accumulate=state_of).init(jnp.ones(1))
+    return gate(optax.sgd(1.0)).update(jnp.ones(1), state, **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: gate(optax.sgd(1), accumulate={1: 2}), ValueError, 'unit="update"'),
+        (lambda: gate(optax.sgd(1), accumulate=Schedule({0: 2})), ValueError, "by epoch"),
+        (lambda: gate(optax.sgd(1), accumulate=0), ValueError, "accumulate must be 1 or more"),
+        (lambda: gate(optax.sgd), TypeError, "must be an optax transformation"),
+        (lambda: update_with(weight=-1), ValueError, "weight must be finite and 0 or more"),
+        (lambda: update_with(weight=jnp.float32(-1)), ValueError, "weight must be finite"),
+        (lambda: update_with(weight=jnp.ones(2)), ValueError, "weight must be one number"),
+        (lambda: update_with(state_of=2), ValueError, "made for another accumulate="),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
