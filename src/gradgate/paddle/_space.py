@@ -179,7 +179,7 @@ class PaddleSpace(Space):
         return split(np, flat, [array.shape for array in arrays])
 
     def quiet(self) -> AbstractContextManager[Any]:
-        return paddle.no_grad() if paddle.in_dynamic_mode() else nullcontext()  # type: ignore[no-any-return]
+        return paddle.no_grad() if paddle.in_dynamic_mode() else nullcontext()
 
 
 def _size(array: Array) -> int:
