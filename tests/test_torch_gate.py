@@ -10,6 +10,7 @@ import torch
 from support.reference import close
 from support.toy import Rig, Toy, batches, large_batch_step, loss_of, network
 
+import gradgate
 from gradgate import GlobalNorm, NonFiniteGradientError, SkipSpikes, TooManySkipsError, Value
 from gradgate._kernels.native import Native
 from gradgate.torch import Gate
@@ -188,6 +189,12 @@ def test_a_nan_batch_changes_nothing(path):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     rig.epoch([1.0, 1.0])
     assert (rig.used, rig.scheduler.last_epoch, rig.gate.skips) == ([[1], [1]], 2, 1)
+
+
+def test_our_optimizers_report_shows_a_gates_skip():
+    rig = Rig(optimizer=gradgate.torch.optim.SGD)
+    rig.epoch([1.0, NAN])
+    assert rig.optimizer.report.reason == "nonfinite"
 
 
 def test_a_spike_holds_the_scheduler():

@@ -1,5 +1,8 @@
 """gradgate for PyTorch."""
 
+from importlib import import_module
+from types import ModuleType
+
 from gradgate._errors import needs_extra
 
 with needs_extra("torch"):
@@ -20,3 +23,10 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """``gradgate.torch.optim`` is loaded on first use, as it brings in PyTorch's compiler."""
+    if name == "optim":
+        return import_module(f"{__name__}.optim")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -83,14 +83,14 @@ def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tenso
 
 def _plainly_disjoint(grads: Tensors) -> bool:
     """A quick test for the usual case: dense tensors whose address ranges do not meet."""
-    own = [grad for grad in local_parts(grads) if _has_memory(grad) and grad is not None]
+    own = [grad for grad in local_parts(grads) if has_memory(grad) and grad is not None]
     if not all(grad.is_contiguous() or is_dense(grad) for grad in own):
         return False
     starts = np.array([grad.data_ptr() for grad in own], np.uint64)
     return overlap.disjoint(starts, starts + np.array([grad.nbytes for grad in own], np.uint64))
 
 
-def _has_memory(tensor: torch.Tensor | None) -> bool:
+def has_memory(tensor: torch.Tensor | None) -> bool:
     """Whether the tensor has elements at an address. A lazy device's have none."""
     if tensor is None or type(tensor) not in PLAIN or tensor.layout != torch.strided:
         return False
@@ -98,7 +98,7 @@ def _has_memory(tensor: torch.Tensor | None) -> bool:
 
 
 def _view(tensor: torch.Tensor | None) -> overlap.View | None:
-    if tensor is None or not _has_memory(tensor := local(tensor)):
+    if tensor is None or not has_memory(tensor := local(tensor)):
         return None
     size = tensor.element_size()
     strides = tuple(stride * size for stride in tensor.stride())

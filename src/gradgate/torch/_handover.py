@@ -28,3 +28,5 @@ class TakesFactors(torch.optim.Optimizer):
     _runner: Runner
     """The rules of ``clip=``. A gate runs them in the optimizer's place."""
     _handover: Handover | None = None
+    report: Report | None = None
+    """What became of the gradients in the last step; None before the first."""

@@ -207,7 +207,7 @@ class Gate:
         try:
             if report.reason != "empty":
                 self._scale.update(overflow=report.reason == "nonfinite")
-            self._optimizers.prepared.note(report.skipped)
+            self._optimizers.note(report)
             if not report.skipped:
                 self._optimizers.step(factors, report)
                 self._updates += 1

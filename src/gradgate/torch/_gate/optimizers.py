@@ -81,6 +81,12 @@ class Optimizers:
         self.runner.bind(names)
         self.names, self.parameters, self.others = names, parameters, others
 
+    def note(self, report: Report) -> None:
+        """Tell the optimizers of a decision: on a skip they are not stepped."""
+        self.prepared.note(report.skipped)
+        for taker in self._takers:
+            taker.report = report
+
     def step(self, factors: Array | None, report: Report) -> None:
         try:
             for taker in self._takers:

@@ -16,7 +16,6 @@ from gradgate import _checks
 from gradgate._chain import Clip
 from gradgate._errors import listing
 from gradgate._names import Names
-from gradgate._report import Report
 from gradgate._runner import Runner
 from gradgate._space import Array, Space
 from gradgate.torch._gradients import grads_of, named_parameters
@@ -43,9 +42,6 @@ class _Layout(NamedTuple):
 
 class Optimizer(TakesFactors):
     """A subclass gives ``_formula`` and ``_check``, and may give ``_trust``."""
-
-    report: Report | None = None
-    """What became of the gradients in the last step; None before the first."""
 
     _takes_sparse: ClassVar[bool] = False
     _needs: ClassVar[str]

@@ -15,7 +15,7 @@ from gradgate._names import Names
 from gradgate._report import Report
 from gradgate._runner import Outcome, Runner
 from gradgate._space import HOST, Array, Space
-from gradgate.torch._aliases import _has_memory
+from gradgate.torch._aliases import has_memory
 from gradgate.torch._gradients import collect, grads_of
 from gradgate.torch._handover import Handover
 from gradgate.torch._space import space_on
@@ -96,7 +96,7 @@ def _firsts(grads: Sequence[torch.Tensor | None]) -> list[int]:
 
 
 def _identity(grad: torch.Tensor | None) -> Hashable:
-    return (grad.device, grad.data_ptr()) if grad is not None and _has_memory(grad) else id(grad)
+    return (grad.device, grad.data_ptr()) if grad is not None and has_memory(grad) else id(grad)
 
 
 def _unscale(

@@ -11,7 +11,7 @@ import torch
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import grouped
 from gradgate._space import Array, Space
-from gradgate.torch._aliases import _has_memory
+from gradgate.torch._aliases import has_memory
 from gradgate.torch._sharding import local
 from gradgate.torch._space import into
 from gradgate.torch.optim._backend import Rows, Steps
@@ -102,7 +102,7 @@ def _kind(rows: Rows, index: int, seen: Counter[Hashable]) -> Hashable:
     weights = rows.weights[index]
     if rows.grads[index].layout != torch.strided:
         return index
-    memory = (weights.device, weights.data_ptr() if _has_memory(weights) else id(weights))
+    memory = (weights.device, weights.data_ptr() if has_memory(weights) else id(weights))
     seen[memory] += 1
     dtypes = tuple(None if c[index] is None else c[index].dtype for c in rows.shaped())
     return weights.device, dtypes, seen[memory]
