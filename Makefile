@@ -40,9 +40,15 @@ endif
 stress: .venv/ready
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
+BENCHMARKS ?= torch_clip gate torch_optim rules ranks scaling log jax_clip paddle_clip
+LEGACY_BENCHMARKS ?= megengine_clip mxnet_clip
 bench: .venv/ready $(LEGACY)
 	set -e; for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py; done
 	set -e; for name in $(if $(LEGACY),$(LEGACY_BENCHMARKS)); do .venv-legacy/bin/python benchmarks/$$name.py; done
+
+# With the Python that already has PyTorch and Triton for this GPU. It installs nothing.
+gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 .venv/ready: requirements/test.txt requirements/demo.txt $(NATIVE)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
