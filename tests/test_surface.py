@@ -1,0 +1,21 @@
+"""The public surface is a promise. A line of frozen/surface.txt may gain options, and never goes."""
+
+import pkgutil
+from pathlib import Path
+
+from support.surface import surface
+
+import gradgate
+
+FROZEN = (Path(__file__).parent / "frozen" / "surface.txt").read_text().splitlines()
+LEGACY = ["gradgate.megengine", "gradgate.mxnet"]
+
+
+def test_the_public_names_and_signatures(request):
+    public = [
+        m.name for m in pkgutil.iter_modules(gradgate.__path__, "gradgate.") if "._" not in m.name
+    ]
+    modules = ["gradgate", "gradgate.torch.optim", *(name for name in public if name not in LEGACY)]
+    legacy = request.config.getoption("legacy")
+    lines = [line for module in (LEGACY if legacy else modules) for line in surface(module)]
+    assert sorted(lines) == [line for line in FROZEN if line.startswith(tuple(LEGACY)) == legacy]
