@@ -19,7 +19,7 @@ def main() -> None:
     pairs = [(parameter, parameter.clone()) for parameter in parameters]
     count = sum(map(math.prod, GPT2))
     norm = math.sqrt(count)
-    # The floor is one read and one write of as many numbers, in one array, on all threads.
+    # The floor is the native kernels' read and write of as many numbers, in one array.
     flat, one_array = np.ones(count, np.float32), gradgate.numpy.Clipper(norm / 2)
 
     def restore() -> None:
