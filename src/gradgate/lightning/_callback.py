@@ -141,6 +141,7 @@ class GateCallback(Callback):
             self._state, self._loaded = state_dict, True
 
     def _open(self, trainer: Any) -> None:
+        _refusals.check_wrapped(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         gate = HostedGate(trainer.model, trainer.optimizers, scaler=scaler, **self._options)
         gate.start_at(trainer.global_step // len(trainer.optimizers))

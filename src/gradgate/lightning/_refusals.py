@@ -46,6 +46,18 @@ def check(trainer: Any) -> None:
     check_accumulation(trainer)
 
 
+def check_wrapped(trainer: Any) -> None:
+    """What can be told only once the strategy has wrapped the model."""
+    module = trainer.lightning_module
+    is_fsdp = isinstance(trainer.strategy, package_of(trainer).strategies.FSDPStrategy)
+    if is_fsdp and trainer.model is not module and not module.automatic_optimization:
+        raise ValueError(
+            "Under manual optimization the update would come inside FSDP's forward pass, where the "
+            "gradients are not yet shards. Use automatic optimization, or ModelParallelStrategy "
+            "with fully_shard on the module's children."
+        )
+
+
 def check_accumulation(trainer: Any) -> None:
     if (length := trainer.accumulate_grad_batches) != 1:
         raise ValueError(
