@@ -28,5 +28,13 @@ def test_examples_run(example_page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https?:|#)([^)# ]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_guarantee_that_is_claimed_has_its_test():
+    page = ROOT / "docs/hosts.md"
+    claims = re.findall(r'\[yes\]\((\S+) "(\w+)"\)', page.read_text())
+    assert len(claims) == page.read_text().count("[yes]")
+    for file, name in claims:
+        assert f"def {name}(" in (page.parent / file).read_text(), name
