@@ -49,9 +49,7 @@ def compare_with_the_large_batch(
     model.zero_grad()
     for texts in window:
         (loss_and_tokens(model, tokenizer, texts)[0] / len(window)).backward()
-    print(
-        f"The usual recipe is off the large batch by {distance(gradient_of(model), large):.1e}"
-    )
+    print(f"The usual recipe is off the large batch by {distance(gradient_of(model), large):.1e}")
 
     optimizer, used = torch.optim.SGD(model.parameters()), []
     optimizer.register_step_pre_hook(lambda *_: used.extend(gradient_of(model)))

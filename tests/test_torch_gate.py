@@ -153,11 +153,13 @@ def test_a_mean_that_overflows_float16_never_reaches_the_weights(path):
     assert (report.reason, report.nonfinite, rig.used) == ("nonfinite", ("w",), [])
 
 
-def test_parameters_that_autograd_gives_one_buffer_accumulate_separately():
+@pytest.mark.parametrize("first", [None, 0])
+def test_parameters_that_autograd_gives_one_buffer_accumulate_separately(first):
     model = torch.nn.ParameterList([torch.zeros(2, 1), torch.zeros(2, 1)])
-    gate = Gate(model, sgd(model), accumulate=2)
-    for gradient in gate.epoch([1.0, 3.0] * 2):
-        gate.backward(((model[0].view(-1) + model[1].view(-1)) * gradient).sum())
+    gate = Gate(model, sgd(model), accumulate=3)
+    for gradient, weight in gate.epoch([(2.0, first), (1.0, 1), (3.0, 1)] * 2):
+        loss = ((model[0].view(-1) + model[1].view(-1)) * gradient).sum()
+        gate.backward(loss, weight=None if first is None else weight)
         gate.step()
     assert [p.flatten().tolist() for p in model] == [[-4, -4]] * 2
 
@@ -414,3 +416,29 @@ def test_close():
     assert rig.toy.w.grad is None
     with pytest.raises(RuntimeError, match="closed"):
         rig.feed(1.0)
+
+
+def test_a_backward_pass_that_fails_halfway_drops_its_window(caplog):
+    def run_out_of_memory(grad):
+        raise torch.OutOfMemoryError
+
+    rig = Rig(accumulate=2)
+    rig.feed(1.0)
+    failing = torch.ones(1, requires_grad=True).clone()
+    failing.register_hook(run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        rig.gate.backward(failing.sum() + rig.toy(100.0))
+    rig.epoch([2.0, 4.0])
+    assert rig.used == [[3]]
+    assert "1 earlier micro-batches were dropped" in caplog.text
+
+
+def test_zero_grad_is_noticed_past_an_unused_parameter_and_after_a_load():
+    model = torch.nn.ModuleList([Toy(), Toy()])
+    gate = Gate(model, sgd(model), accumulate=4)
+    gate.backward(model[1](1.0))
+    gate.step()
+    gate.load_state_dict(gate.state_dict())
+    model.zero_grad()
+    with pytest.warns(UserWarning, match="changed between two micro-batches"):
+        gate.backward(model[1](1.0))

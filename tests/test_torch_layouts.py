@@ -193,3 +193,12 @@ def test_tied_weights_answer_to_every_name():
 def test_equal_names_are_kept_apart():
     pairs = [("w", parameter([3.0])), ("w", parameter([4.0])), ("module.w", parameter([0.0]))]
     assert gg.Clipper(None)(pairs).tensor_norms == {"w": 3, "w#1": 4, "module.w": 0}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sparse_values_that_are_a_dense_gradients_memory(clip, order):
+    table, position = torch.nn.Embedding(2, 1, sparse=True), torch.nn.Parameter(torch.ones(2))
+    (table(torch.tensor([0, 1])) + position.view(2, 1)).backward(torch.full((2, 1), 100.0))
+    assert table.weight.grad._values().data_ptr() == position.grad.data_ptr()
+    assert clip([table.weight, position][::order], 100) == close(200)
+    assert_grads([table.weight, position], [[50], [50]], [50, 50])

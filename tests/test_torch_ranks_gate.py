@@ -360,3 +360,73 @@ def _log(rank, folder):
 def test_one_rank_writes_the_log(two, tmp_path):
     two.run(_log, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["0.jsonl"]
+
+
+def _unused_across_windows(rank, resume):
+    def start():
+        ddp = DistributedDataParallel(Branches(), find_unused_parameters=True)
+        return ddp, Gate(ddp, torch.optim.SGD(ddp.parameters(), lr=1), accumulate=2)
+
+    ddp, gate = start()
+    gate.backward(ddp(1) * (1 + 2 * rank))
+    gate.step()
+    if resume:
+        state, (ddp, gate) = gate.state_dict(), start()
+        gate.load_state_dict(state)
+    else:
+        gate.flush()
+    for _ in range(1 if resume else 2):
+        gate.backward(ddp(0))
+        gate.step()
+    return [p.item() for p in ddp.module.w]
+
+
+@pytest.mark.parametrize(("resume", "weights"), [(True, [-2, -4, 0]), (False, [-4, -8, 0])])
+def test_a_parameter_that_was_used_only_before_a_load_or_a_flush(two, resume, weights):
+    assert two.run(_unused_across_windows, resume) == [weights] * 2
+
+
+def _unequal_loaders(rank):
+    rig = Rig(wrap=DistributedDataParallel, accumulate=4)
+    rig.epoch([[1.0], [2.0, 6.0]][rank])
+    with pytest.raises(ValueError, match="must come from the model"):
+        rig.gate.backward(torch.tensor(0.0), weight=0)
+    return rig.used
+
+
+def test_a_last_window_of_unequal_lengths(two):
+    assert two.run(_unequal_loaders) == [[close([3])]] * 2
+
+
+def _replicated(rank):
+    from torch.distributed._composable import replicate
+
+    with pytest.raises(ValueError, match="data_group="):
+        Rig(wrap=replicate)
+    rig = Rig(wrap=replicate, data_group=dist.group.WORLD, accumulate=2)
+    rig.feed(4.0 * rank, weight=1 + 2 * rank)
+    rig.feed(math.nan, weight=0)
+    return rig.used
+
+
+def test_replicate_needs_its_group_named(two):
+    assert two.run(_replicated) == [[[3]]] * 2
+
+
+def _evaluated_first(rank):
+    from torch.utils.checkpoint import checkpoint
+
+    model = fsdp2(network())
+    optimizer, (inputs, targets) = sgd(model.parameters()), batches([2])[0]
+    with torch.no_grad():
+        model(inputs)  # which leaves the root's parameters gathered
+    gate, last = Gate(model, optimizer), model[2].forward
+    model[2].forward = lambda hidden: checkpoint(last, hidden, use_reentrant=True)
+    gate.backward(loss_of(model, (inputs[: 2 * rank], targets[: 2 * rank])), weight=rank)
+    first = gate.step()
+    gate.backward(loss_of(model, (inputs * (1 if rank else math.nan), targets)), weight=rank)
+    return list(first.tensor_norms), gate.step().skipped
+
+
+def test_fsdp2s_gathered_parameters_are_named_and_muted(two):
+    assert two.run(_evaluated_first) == [(["0.weight", "0.bias", "2.weight", "2.bias"], False)] * 2

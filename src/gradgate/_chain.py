@@ -19,7 +19,7 @@ Clip: TypeAlias = Rule | float | Sequence[Rule | float] | None
 def as_rules(clip: Any) -> tuple[Rule, ...]:
     if clip is None:
         return ()
-    return tuple(map(_as_rule, clip if isinstance(clip, list | tuple) else [clip]))
+    return tuple(map(_as_rule, clip if isinstance(clip, (list, tuple)) else [clip]))
 
 
 def _as_rule(item: Any) -> Rule:

@@ -17,7 +17,7 @@ def is_boolean(value: Any) -> bool:
 def number(name: str, value: Any) -> float:
     """Any real number but NaN. A framework's scalar counts as one; text and booleans do not."""
     try:
-        if isinstance(value, str | bytes) or is_boolean(value):
+        if isinstance(value, (str, bytes)) or is_boolean(value):
             raise TypeError
         result = float(value)
     except (TypeError, ValueError, RuntimeError):

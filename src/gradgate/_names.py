@@ -58,7 +58,7 @@ def as_list(source: Any, is_tensor: Callable[[Any], bool]) -> list[Any]:
     """One tensor, or an iterable of them, as a list."""
     if is_tensor(source):
         return [source]
-    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
+    if not isinstance(source, Iterable) or isinstance(source, (str, bytes)):
         raise TypeError(f"Expected a tensor or an iterable of them, not a {type(source).__name__}.")
     items = list(source)
     if not items and isinstance(source, Iterator):

@@ -68,9 +68,9 @@ class Rule:
 def _patterns(option: str, value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
-    patterns = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    patterns = tuple(value) if isinstance(value, (list, tuple, set, frozenset)) else (value,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(
-            f"{option}= takes a pattern of names such as '*.bias', or a list of them, not {value!r}."
+            f"{option}= takes a pattern of names such as '*.bias', or a list, not {value!r}."
         )
     return patterns

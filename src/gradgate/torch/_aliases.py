@@ -73,7 +73,8 @@ def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tenso
     views, changed = [_view(grad) for grad in grads], False
     for i, j in overlap.collisions(views):
         tied = parameters is None or _same(_view(parameters[i]), _view(parameters[j]))
-        if i != j and tied and _same(views[i], views[j]):
+        sparse = any(grad is not None and grad.is_sparse for grad in (grads[i], grads[j]))
+        if i != j and tied and not sparse and _same(views[i], views[j]):
             grads[j], changed = None, True
         elif parameters is not None and (grad := grads[j]) is not None:
             replace(parameters, grads, j, grad.clone())
@@ -83,7 +84,7 @@ def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tenso
 
 def _plainly_disjoint(grads: Tensors) -> bool:
     """A quick test for the usual case: dense tensors whose address ranges do not meet."""
-    own = [grad for grad in local_parts(grads) if has_memory(grad) and grad is not None]
+    own = [grad for grad in map(_stored, grads) if has_memory(grad) and grad is not None]
     if not all(grad.is_contiguous() or is_dense(grad) for grad in own):
         return False
     starts = np.array([grad.data_ptr() for grad in own], np.uint64)
@@ -97,8 +98,13 @@ def has_memory(tensor: torch.Tensor | None) -> bool:
     return tensor.device.type not in ("meta", "xla", "lazy") and tensor.numel() > 0
 
 
+def _stored(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The dense tensor that holds this one's numbers on this rank."""
+    return None if tensor is None else tensor._values() if tensor.is_sparse else local(tensor)
+
+
 def _view(tensor: torch.Tensor | None) -> overlap.View | None:
-    if tensor is None or not has_memory(tensor := local(tensor)):
+    if (tensor := _stored(tensor)) is None or not has_memory(tensor):
         return None
     size = tensor.element_size()
     strides = tuple(stride * size for stride in tensor.stride())

@@ -64,7 +64,7 @@ def get_total_norm(
     ord = _order(norm_type)
     own = as_list(tensors, is_tensor)
     for index, item in enumerate(own):
-        if not isinstance(item, torch.Tensor | None):
+        if item is not None and not is_tensor(item):
             raise TypeError(f"Item {index} is a {type(item).__name__}. Pass tensors.")
     own = [tensor for tensor in own if tensor is not None]
     rounds, counted = layout.rounds(own), list(own)
@@ -117,7 +117,7 @@ def _gradients(source: Any, for_norms: bool) -> tuple[Tensors, Tensors, Kernels]
 
 def _limit(name: str, value: Any) -> float:
     """PyTorch takes whatever ``float`` does, such as the text "1e-1" from a YAML file."""
-    return _checks.limit(name, float(value) if isinstance(value, str | int) else value)
+    return _checks.limit(name, float(value) if isinstance(value, (str, int)) else value)
 
 
 def _order(norm_type: Any) -> float:

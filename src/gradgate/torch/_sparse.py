@@ -15,7 +15,9 @@ from gradgate._space import Array
 class Sparse:
     """One sparse tensor. ``dense`` makes the kernels for a list of dense ones."""
 
-    def __init__(self, tensor: torch.Tensor, dense: Callable[[Sequence[torch.Tensor]], Piece]) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, dense: Callable[[Sequence[torch.Tensor]], Piece]
+    ) -> None:
         self._tensor = tensor
         self._dense = dense
         self.space = dense([tensor._values() if tensor.is_sparse else tensor.values()]).space

@@ -126,7 +126,7 @@ class Gate:
         """
         self._require_open()
         size = checked_weight(weight)
-        checked_loss(loss, size)
+        checked_loss(loss, needs_graph=size > 0 or self._replicas.wrapped)
         window = self._window or self._open(weighted=weight is not None)
         window.admit(weighted=weight is not None)
         self._sums.check_untouched()
@@ -136,10 +136,10 @@ class Gate:
         if size > 0:
             shrink = window.weigh(size, self._usual_weight, fixed=bool(self._replicas.groups))
             self._sums.scale(shrink)
-            loss.backward(window.seed(loss, size), **options)
+            self._backpropagate(loss, window.seed(loss, size), options)
         else:
             self._replicas.backward_for_nothing(loss, self._optimizers.parameters, options)
-        self._sums.absorb(first=not window.weights)
+        self._sums.absorb()
         self._replicas.note_backward()
 
         window.add(loss, size, last=self._epochs.left == 1)
@@ -160,8 +160,7 @@ class Gate:
         if window.due:
             return self._update(window)
         window.awaits_step = False
-        if not self._replicas.wrapped:  # a wrapper moves gradients about by itself
-            self._sums.watch()
+        self._watch()
         return None
 
     def flush(self) -> Report | None:
@@ -184,6 +183,20 @@ class Gate:
             warn(
                 f"close() dropped {len(dropped.weights)} micro-batches. To use them, flush() first."
             )
+
+    def _backpropagate(self, loss: torch.Tensor, seed: torch.Tensor, options: Any) -> None:
+        try:
+            loss.backward(seed, **options)
+        except TypeError:  # a wrong option, so nothing has run
+            raise
+        except BaseException:
+            # Some gradients have this batch in them and some do not, and nothing says which.
+            dropped, self._window = self._window, None
+            self._sums.clear()
+            self._expect()
+            if dropped is not None:
+                self._skips.note_dropped(len(dropped.weights))
+            raise
 
     def _update(self, window: Window) -> Report:
         names, parameters = self._optimizers.refresh()
@@ -223,7 +236,13 @@ class Gate:
         _, parameters = self._optimizers.refresh(only_if_grown=True)
         self._sums.clear()
         scale = self._scale.current(parameters[0].device)
-        return Window(self.window, self._epochs.fit(self.window), weighted, scale)
+        # Ranks must all expect the same, and their loaders need not be of one length.
+        expected = self.window if self._replicas.groups else self._epochs.fit(self.window)
+        return Window(self.window, expected, weighted, scale)
+
+    def _watch(self) -> None:
+        if not self._replicas.groups:  # a wrapper moves gradients about by itself
+            self._sums.watch()
 
     def _expect(self) -> None:
         """Tell the wrapper whether the next micro-batch closes a window: DDP asks in forward."""
@@ -286,4 +305,6 @@ class Gate:
         self._skips.load(state_dict["skips"])
         self._epochs.load(state_dict["epochs"])
         self._replicas.synced = False
+        if window is not None and not window.awaits_step:
+            self._watch()
         self._expect()

@@ -18,7 +18,7 @@ from gradgate._space import Array
 from gradgate.torch._gate import accelerate
 from gradgate.torch._gradients import named_parameters
 from gradgate.torch._handover import Handover, TakesFactors
-from gradgate.torch._ranks.wrappers import is_flat_shard, refuse_deepspeed
+from gradgate.torch._ranks.wrappers import gathered, is_flat_shard, refuse_deepspeed
 
 
 class Optimizers:
@@ -71,9 +71,11 @@ class Optimizers:
     def _name(self, listed: list[torch.Tensor]) -> None:
         """The model's parameters come first, in its order. Any other is named by its position."""
         held = {id(parameter) for parameter in listed}
-        pairs = list(self._model.named_parameters(remove_duplicate=False))
+        shards = gathered(self._model)
+        found = self._model.named_parameters(remove_duplicate=False)
+        pairs = [(name, shards.get(parameter, parameter)) for name, parameter in found]
         known = {id(parameter) for _, parameter in pairs}
-        own: list[tuple[str, torch.Tensor]] = [(name, p) for name, p in pairs if id(p) in held]
+        own = [(name, p) for name, p in pairs if id(p) in held]
         own += [(str(i), p) for i, p in enumerate(listed) if id(p) not in known]
         names, parameters = named_parameters(own)
         outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])

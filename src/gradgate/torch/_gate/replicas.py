@@ -39,13 +39,17 @@ class Replicas:
         }
         self._in_ddp = {id(p) for module in self._ddp for p in module.parameters()}
         self._in_fsdp = {id(p) for w in found if w.module not in self._ddp for p in w.parameters}
-        # DDP would average only the last micro-batch, as the others are in the gate's buffers.
-        self._never_sync = widens
+        # With buffers, DDP would average only the last micro-batch. And its record of the parameters
+        # in use is wrong after a flush or a load, so that it fails or leaves some out.
+        self._never_sync = widens or any(module.find_unused_parameters for module in self._ddp)
+        self._model = model
         self._started = self.synced = False
 
         spanned = [*self.groups, *layout.distinct_groups(layout.rounds(parameters, model))]
         self.leads = all(dist.get_rank(group) == 0 for group in spanned)
         self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
+        if not spanned and layout.running() and dist.get_world_size() > 1:
+            wrappers.note_that_none_was_found(model)
 
     def expect(self, closing: bool) -> None:
         for module in self._ddp:
@@ -82,7 +86,9 @@ class Replicas:
                 return anywhere, agreed
         return has_window, None
 
-    def _exchange(self, weight: float, asking: bool, has_window: bool) -> tuple[bool, bool, float | None]:
+    def _exchange(
+        self, weight: float, asking: bool, has_window: bool
+    ) -> tuple[bool, bool, float | None]:
         """One collective for both questions, so a rank with no batch at all can answer either."""
         own = space_on(self.device).array([weight, weight > 0, asking, has_window])
         total, having, asked, windows = self.sum(own).tolist()
@@ -95,9 +101,11 @@ class Replicas:
 
         Multiplying by 0 would not do: the gradients of a mean over nothing are NaN.
         """
-        if not (self.wrapped and loss.requires_grad):
+        if not (self.groups and loss.requires_grad):
             return
-        leaves = {*_leaves(loss), *(p for p in parameters if p.requires_grad)}
+        # Reentrant checkpointing hides parameters from the graph.
+        known = [*parameters, *wrappers.gathered(self._model)]
+        leaves = {*_leaves(loss), *(p for p in known if p.requires_grad)}
         hooks = [leaf.register_hook(_zeros) for leaf in leaves]
         try:
             loss.backward(torch.zeros_like(loss), **options)

@@ -53,6 +53,12 @@ class Skips:
             )
         self._warn(kind, f"Step {report.step} was skipped because {why}.")
 
+    def note_dropped(self, batches: int) -> None:
+        self._warn(
+            "dropped",
+            f"A backward pass failed, so its window's {batches} earlier micro-batches were dropped.",
+        )
+
     def _warn(self, kind: str, message: str) -> None:
         """Each kind has a clock of its own, so that routine overflows cannot hide a NaN batch."""
         now = time.monotonic()

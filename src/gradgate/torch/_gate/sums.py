@@ -30,7 +30,8 @@ class Sums:
         self._buffers: dict[torch.Tensor, torch.Tensor] = {}
         self._stale: set[torch.Tensor] = set()
         self._watched: tuple[torch.Tensor, torch.Tensor | None, int] | None = None
-        self._may_alias = True
+        self._aliased: bool | None = None
+        """Whether gradients have been seen to share memory; None until a window has had any."""
         self.widens = any(map(self._widened, optimizers.parameters))
         self.in_place = True
         """Whether each parameter's ``.grad`` was itself among the gradients last collected."""
@@ -43,21 +44,22 @@ class Sums:
         if self._stale:
             self._stale.difference_update(self._optimizers.parameters)
 
-    def absorb(self, first: bool) -> None:
+    def absorb(self) -> None:
         """Take in what a backward pass has left."""
         if self._dtype is not None:
             with torch.no_grad():
                 for parameter in self._optimizers.parameters:
                     if parameter.grad is not None and self._widened(parameter):
                         self._add(parameter)
-        if first and self._may_alias:
+        if self._aliased is not False:
             # Autograd can give two parameters one buffer, and would add the next batch to it twice.
-            # That comes of the graph's shape, so look again only where it has been seen.
+            # That comes of the graph's shape, so after one window look only if it has been seen.
             parameters = self._optimizers.parameters
             before = [parameter.grad for parameter in parameters]
             with torch.no_grad():
                 distinct_kernels(list(before), parameters)
-            self._may_alias = any(p.grad is not g for p, g in zip(parameters, before, strict=True))
+            if any(p.grad is not g for p, g in zip(parameters, before, strict=True)):
+                self._aliased = True
 
     def scale(self, factor: float) -> None:
         if factor != 1:
@@ -67,10 +69,10 @@ class Sums:
 
     def watch(self) -> None:
         """Remember one gradient. Whatever spoils a window between its batches touches them all."""
-        parameter = next((p for p in self._optimizers.parameters if p.requires_grad), None)
-        if parameter is not None:
-            grad = parameter.grad
-            self._watched = parameter, grad, 0 if grad is None else grad._version
+        parameters = self._optimizers.parameters
+        parameter = next((p for p in parameters if p.grad is not None), parameters[0])
+        grad = parameter.grad
+        self._watched = parameter, grad, 0 if grad is None else grad._version
 
     def check_untouched(self) -> None:
         if self._watched is None:
@@ -90,16 +92,18 @@ class Sums:
         for parameter in self._stale.intersection(parameters) if self._stale else ():
             parameter.grad = None
             self._buffers.pop(parameter, None)
-        self.absorb(first=False)
+        self.absorb()
         sums = replicas.average(parameters, self._current(), self._summing_dtype)
         for parameter, total in zip(parameters, sums, strict=True):
             self._keep(parameter, total)
         grads = list(sums)
         gradients = collect(parameters, grads, self._model)
         if any(new is not old for new, old in zip(grads, sums, strict=True)):
-            self._may_alias = True
+            self._aliased = True
             for parameter, new in zip(parameters, grads, strict=True):
                 self._keep(parameter, new)
+        elif self._aliased is None and any(total is not None for total in sums):
+            self._aliased = False
         self.in_place = all(p.grad is g for p, g in zip(parameters, grads, strict=True))
         return gradients
 

@@ -5,6 +5,7 @@ FSDP has no public way to ask, so the private names that say it are all in this 
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -46,15 +47,36 @@ def fsdp1(model: torch.nn.Module) -> Iterator[Wrapper]:
         yield Wrapper(module, groups, list(filter(is_flat_shard, module.parameters())))
 
 
-def _fsdp2(model: torch.nn.Module) -> Iterator[Wrapper]:
+def _fsdp2_units(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in model.modules() if fsdp else ():
         if fsdp and isinstance(module, fsdp.FSDPModule):
             state = module._get_fsdp_state()
-            for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-                if unit is not None:
-                    own = [parameter.sharded_param for parameter in unit.fsdp_params]
-                    yield Wrapper(module, unit.mesh_info.mesh.get_all_groups(), own)
+            units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from ((module, unit) for unit in units if unit is not None)
+
+
+def _fsdp2(model: torch.nn.Module) -> Iterator[Wrapper]:
+    for module, unit in _fsdp2_units(model):
+        own = [parameter.sharded_param for parameter in unit.fsdp_params]
+        yield Wrapper(module, unit.mesh_info.mesh.get_all_groups(), own)
+
+
+def gathered(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tensor]:
+    """The whole parameters that FSDP2 puts into a module in forward, each with its shard."""
+    every = (parameter for _, unit in _fsdp2_units(model) for parameter in unit.fsdp_params)
+    return {p._unsharded_param: p.sharded_param for p in every if hasattr(p, "_unsharded_param")}
+
+
+def note_that_none_was_found(model: torch.nn.Module) -> None:
+    """Several ranks run, and nothing says that they train this model together."""
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if composable and any(isinstance(module, composable.DDP) for module in model.modules()):
+        raise ValueError("The model is under replicate(). Give the gate its group as data_group=.")
+    logging.getLogger("gradgate").warning(
+        "The gate's model has no DDP or FSDP wrapper, so this rank trains by itself. If the ranks "
+        "share the model, pass the wrapper rather than its .module, or data_group=."
+    )
 
 
 def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
