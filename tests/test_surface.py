@@ -1,4 +1,4 @@
-"""The public surface is a promise. A line of frozen/surface.txt may gain options, and never goes."""
+"""The public surface is a promise. A line of frozen/surface.txt may gain options, but stays."""
 
 import pkgutil
 from pathlib import Path

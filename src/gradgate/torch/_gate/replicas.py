@@ -39,8 +39,8 @@ class Replicas:
         }
         self._in_ddp = {id(p) for module in self._ddp for p in module.parameters()}
         self._in_fsdp = {id(p) for w in found if w.module not in self._ddp for p in w.parameters}
-        # With buffers, DDP would average only the last micro-batch. And its record of the parameters
-        # in use is wrong after a flush or a load, so that it fails or leaves some out.
+        # With buffers, DDP would average only the last micro-batch. And its record of the used
+        # parameters is wrong after a flush or a load, so that it fails or leaves some out.
         self._never_sync = widens or any(module.find_unused_parameters for module in self._ddp)
         self._model = model
         self._started = self.synced = False

@@ -56,7 +56,7 @@ class Skips:
     def note_dropped(self, batches: int) -> None:
         self._warn(
             "dropped",
-            f"A backward pass failed, so its window's {batches} earlier micro-batches were dropped.",
+            f"A backward pass failed, so {batches} earlier micro-batches were dropped.",
         )
 
     def _warn(self, kind: str, message: str) -> None:
