@@ -65,13 +65,6 @@ NB_MODULE(_native, module) {
   nb::class_<PyTable>(module, "Table")
       .def(nb::init<nb::handle, nb::tuple, const char*, int, uintptr_t>())
       .def_ro("rejected", &PyTable::rejected)
-      .def("spans", [](const PyTable& table, Vector<uint64_t> starts, Vector<uint64_t> ends) {
-        uint64_t *start = table.each_tensor(starts), *end = table.each_tensor(ends);
-        for (const Buffer& buffer : table.buffers) {
-          *start = reinterpret_cast<uintptr_t>(buffer.data);
-          *end++ = *start++ + buffer.bytes();
-        }
-      }, "starts"_a.noconvert(), "ends"_a.noconvert())
       .def("disjoint", &PyTable::disjoint)
       .def("has_float64", [](const PyTable& table) {
         return std::any_of(table.buffers.begin(), table.buffers.end(),

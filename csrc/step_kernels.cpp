@@ -68,7 +68,8 @@ struct Direction<F, Adaptive> {
       put(2, square);
     }
     Vec direction = unbias1 * mean / (unbias2 * root(square) + eps);
-    return decoupled ? direction + decay * w : direction;
+    if (!decoupled) return direction;
+    return direction + decay * (magnitude(w) < Real(__builtin_inf()) ? w : Vec{});
   }
 };
 

@@ -69,7 +69,7 @@ def test_the_summary_tells_the_story(story):
         "- 2 spikes, the greatest at update 90: 26.7 times the usual norm, led by 'embed.weight'.",
         "- 1 update skipped for NaN or inf at update 57, in 'head.weight'.",
         "- 1 update skipped for a spike at update 90.",
-        "- 'block.1.weight' has had no gradient since update 70.",
+        "- 'block.1.weight' has had no gradient since update 70 (5 records).",
         "Wrote report.html",
     ]
 
@@ -257,7 +257,9 @@ def test_without_the_extra_the_message_says_what_to_install():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+@pytest.mark.skipif(
+    CHROMIUM is None and not os.environ.get("CI"), reason="needs Chromium on the PATH"
+)
 def test_in_a_browser_names_stay_text_and_the_heat_map_lines_up(tmp_path):
     log = logs.write(tmp_path / "run.jsonl", logs.reports(names=ODD_NAMES), tensors_every=10)
     output, shot = tmp_path / "page.html", tmp_path / "page.png"

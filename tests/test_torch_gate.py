@@ -164,6 +164,41 @@ def test_parameters_that_autograd_gives_one_buffer_accumulate_separately(first):
     assert [p.flatten().tolist() for p in model] == [[-4, -4]] * 2
 
 
+@pytest.mark.parametrize("held", [1, 2])
+def test_a_shared_buffer_that_first_appears_in_a_later_window(held):
+    model = torch.nn.ParameterList([torch.zeros(2, 1), torch.zeros(2, 1)])
+    gate = Gate(model, torch.optim.SGD(list(model)[:held], lr=1), accumulate=2)
+    for batch in range(4):
+        model[1].requires_grad_(batch >= 2)
+        gate.backward((model[0].view(-1) + model[1].view(-1)).mul(1.0).sum())
+        gate.step()
+    assert [p.flatten().tolist() for p in model] == [[-2, -2], [1 - held] * 2]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs PyTorch 2.10")
+@pytest.mark.parametrize("summed_in", [None, torch.float32, torch.float64])
+def test_gradients_of_a_wider_dtype_than_their_parameter(summed_in):
+    def start():
+        rig = Rig(dtype=torch.bfloat16, accumulate=2, accumulate_dtype=summed_in)
+        rig.toy.w.grad_dtype = torch.float32
+        return rig
+
+    first, second = start(), start()
+    first.feed(512.0)
+    second.gate.load_state_dict(first.gate.state_dict())
+    second.feed(1.0)
+    assert second.used == [[256.5]]
+
+
+def test_retain_graph():
+    rig = Rig(accumulate=2)
+    loss = rig.toy(3.0)
+    for _ in range(2):
+        rig.gate.backward(loss, retain_graph=True)
+        rig.gate.step()
+    assert rig.used == [[3]]
+
+
 def test_one_read_and_at_most_one_write(monkeypatch):
     monkeypatch.setenv("GRADGATE_KERNELS", "native")
     rig = Rig(2, clip=[2.0, 1.0], accumulate=2, scaler=torch.amp.GradScaler("cpu"))
@@ -290,6 +325,39 @@ def test_parameters_frozen_and_added_in_mid_run(joins_at, moved):
     assert [p.item() for p in model.parameters()] == [-2, moved]
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(
+    ("joins_at", "weights", "moved"),
+    [(1, (1, 1, 1), -1), (1, (1, 1, 1000), -1), (2, (1, 1000, 1), 0), (4, (1,) * 6, 0)],
+)
+def test_a_parameter_that_joins_in_mid_window_gets_the_mean_or_nothing(
+    joins_at, weights, moved, resumed
+):
+    model = torch.nn.ModuleDict({"a": Toy(), "b": Toy()})
+    optimizer = sgd(model["a"])
+    gate = Gate(model, optimizer, accumulate=3)
+    for batch, weight in enumerate(weights):
+        if batch == joins_at:
+            optimizer.add_param_group({"params": [model["b"].w]})
+        gate.backward(model["a"](1.0) + model["b"](1.0), weight=weight)
+        gate.step()
+        if resumed and batch == joins_at:
+            state, gate = gate.state_dict(), Gate(model, optimizer, accumulate=3)
+            gate.load_state_dict(state)
+    assert [p.item() for p in model.parameters()] == close([-len(weights) / 3, moved])
+
+
+def test_an_update_counts_although_its_scheduler_raises():
+    model = Toy()
+    optimizer = sgd(model)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: [1][step])
+    gate = Gate(model, optimizer, scheduler=scheduler)
+    gate.backward(model(1.0))
+    with pytest.raises(IndexError):
+        gate.step()
+    assert (gate.updates, model.w.item(), model.w.grad) == (1, -1, None)
+
+
 def test_sparse_and_complex_gradients(path):
     model = torch.nn.ModuleDict(
         {"e": torch.nn.Embedding(3, 1, sparse=True), "z": Toy(1, torch.cfloat)}
@@ -348,6 +416,35 @@ def test_meddling_with_an_open_window_warns(spoil):
         rig.feed(1.0)
 
 
+@pytest.mark.parametrize("then", ["backward", "flush"])
+def test_a_clip_left_between_backward_and_step_warns(then):
+    rig = Rig(accumulate=2)
+    rig.gate.backward(rig.toy(5.0))
+    torch.nn.utils.clip_grad_norm_(rig.toy.parameters(), 1)
+    rig.gate.step()
+    with pytest.warns(UserWarning, match="changed between two micro-batches"):
+        rig.feed(1.0) if then == "backward" else rig.gate.flush()
+
+
+def test_another_loss_that_reaches_only_the_last_parameter_warns():
+    model = torch.nn.ModuleList([Toy(), Toy()])
+    gate = Gate(model, sgd(model), accumulate=2)
+    gate.backward(model[0](1.0) + model[1](1.0))
+    gate.step()
+    model[1](1.0).backward()
+    with pytest.warns(UserWarning, match="changed between two micro-batches"):
+        gate.backward(model[0](1.0))
+
+
+def test_an_update_with_no_gradient_at_all_is_logged(caplog):
+    model = Toy()
+    gate = Gate(model, sgd(model))
+    gate.backward(model(1.0))
+    model.zero_grad()
+    gate.step()
+    assert "had no gradient at all" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
@@ -361,6 +458,7 @@ def test_meddling_with_an_open_window_warns(spoil):
         (lambda r: r.feed(9.0, weight=torch.ones(2)), ValueError, "Pass one number"),
         (lambda r: r.feed(9.0), ValueError, "with and without weight="),
         (lambda r: r.gate.backward(r.toy(9.0), weight=99, typo=1), TypeError, "typo"),
+        (lambda r: r.gate.backward(r.toy(9.0), weight=99, inputs=[]), ValueError, "is empty"),
         (lambda r: r.gate.epoch([], resume="yes"), ValueError, "resume must be"),
     ],
 )
@@ -418,15 +516,16 @@ def test_close():
         rig.feed(1.0)
 
 
-def test_a_backward_pass_that_fails_halfway_drops_its_window(caplog):
-    def run_out_of_memory(grad):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, TypeError])
+def test_a_backward_pass_that_fails_halfway_drops_its_window(caplog, error):
+    def fail(grad):
+        raise error
 
     rig = Rig(accumulate=2)
     rig.feed(1.0)
     failing = torch.ones(1, requires_grad=True).clone()
-    failing.register_hook(run_out_of_memory)
-    with pytest.raises(torch.OutOfMemoryError):
+    failing.register_hook(fail)
+    with pytest.raises(error):
         rig.gate.backward(failing.sum() + rig.toy(100.0))
     rig.epoch([2.0, 4.0])
     assert rig.used == [[3]]

@@ -96,6 +96,15 @@ def test_a_resume_between_backward_and_step():
     assert second.gate.step().norm == 3
 
 
+def test_an_epoch_takes_the_step_that_a_saved_state_was_waiting_for():
+    first, second = Rig(), Rig()
+    epoch = first.gate.epoch([3.0, 4.0])
+    first.gate.backward(first.toy(next(epoch)))
+    second.gate.load_state_dict(stored(first.gate.state_dict()))
+    second.epoch([3.0, 4.0], resume="skip")
+    assert second.used == [[3], [4]]
+
+
 def test_sparse_gradients_resume():
     def start():
         table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)

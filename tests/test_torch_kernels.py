@@ -42,7 +42,7 @@ def test_one_threads_flush_to_zero_does_not_reach_the_result(monkeypatch, thread
 
 
 def test_the_native_kernels_start_no_threads_beside_pytorchs():
-    assert _kernels._openmp() != 0 or not torch.backends.openmp.is_available()
+    assert _kernels.openmp() != 0 or not torch.backends.openmp.is_available()
 
 
 @pytest.mark.parametrize("imported", ["before", "after"])

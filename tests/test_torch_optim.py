@@ -249,8 +249,8 @@ def test_kahan_keeps_small_updates(path, kind, dtype):
     assert ends[True] == pytest.approx(ends[None], abs=precision / 4)
 
 
-@cases("sgd", "amsgrad")
-def test_an_infinite_weight_stays_as_it_is(path, case):
+@cases("sgd", "amsgrad", "adamw", "lamb")
+def test_an_infinite_weight_stays_as_it_is(backend, case):
     own = torch.nn.Parameter(torch.tensor([-math.inf, 1.0], dtype=torch.bfloat16))
     ours = case.ours([own], kahan=True)
     for step in range(2):

@@ -22,6 +22,7 @@ from support.programs import ROOT
 from support.reference import close
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -58,9 +59,10 @@ def test_state_dicts_load_into_pytorchs_and_back(case, options):
             undisturbed.step()
         heir.load_state_dict(through_a_file(optimizer.state_dict()))
     assert_near(own, undisturbed.param_groups[0]["params"])
+    ours, expected = (optimizer.state_dict()["state"] for optimizer in (again, undisturbed))
     torch.testing.assert_close(
-        again.state_dict()["state"],
-        undisturbed.state_dict()["state"],
+        {i: {key: state[key] for key in expected[i]} for i, state in ours.items()},
+        expected,
         check_dtype=False,
         rtol=1e-5,
         atol=1e-5,
@@ -96,18 +98,23 @@ def test_resuming_is_exact(path, case, way):
     }[way]()
     assert_equal(snapshot(run(first, range(3, 6))), snapshot(run(second, range(3, 6))))
     assert first.report.as_dict() == second.report.as_dict()
-    assert "gradgate" not in {*first.param_groups[0], *second.param_groups[0]}
+    assert first.param_groups[0]["gradgate"] is second.param_groups[0]["gradgate"] is None
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_the_rules_state_survives_a_distributed_checkpoint(tmp_path):
+@pytest.mark.parametrize("flatten", [False, True])
+@cases("sgd-dampened", "adamw")
+def test_the_rules_state_survives_a_distributed_checkpoint(tmp_path, case, flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     models = [torch.nn.ParameterList(parameters([(3, 2), (4,)])) for _ in range(2)]
-    first, second = (optim.AdamW(model.parameters(), clip=RULES) for model in models)
+    first, second = (case.ours(model.parameters(), clip=RULES) for model in models)
     run(first, range(3))
-    checkpoint.save(get_optimizer_state_dict(models[0], first), checkpoint_id=tmp_path)
-    loaded = get_optimizer_state_dict(models[1], second)
+    checkpoint.save(
+        get_optimizer_state_dict(models[0], first, options=options), checkpoint_id=tmp_path
+    )
+    loaded = get_optimizer_state_dict(models[1], second, options=options)
     checkpoint.load(loaded, checkpoint_id=tmp_path)
-    set_optimizer_state_dict(models[1], second, loaded)
+    set_optimizer_state_dict(models[1], second, loaded, options=options)
     models[1].load_state_dict(models[0].state_dict())
     assert_equal(snapshot(run(first, [3])), snapshot(run(second, [3])))
     assert first.report.as_dict() == second.report.as_dict()
@@ -174,6 +181,7 @@ def from_the_future(own):
     ("saved", "message"),
     [
         (lambda own: torch.optim.SGD(own).state_dict(), "not the state dict of .*AdamW"),
+        (lambda own: run(torch.optim.Adamax(own), [0]).state_dict(), "not the state dict of"),
         (lambda own: optim.AdamW(own, clip=1.0).state_dict(), "the rules of the saved run"),
         (lambda own: optim.AdamW(own[:1], clip=RULES).state_dict(), "doesn't match the size"),
         (from_the_future, "Upgrade gradgate"),

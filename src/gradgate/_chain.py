@@ -73,6 +73,13 @@ class Chain:
         self.names = names
         self._chosen = [names.select(rule.only, rule.exclude or ()) for rule in rules]
 
+    def narrow(self, masks: Sequence[tuple[bool, ...]]) -> None:
+        """Keep each rule to the tensors of its mask, besides what its patterns say."""
+        self._chosen = [
+            mask if chosen is None else tuple(map(min, mask, chosen))
+            for mask, chosen in zip(masks, self._chosen, strict=True)
+        ]
+
     def start(self, space: Space) -> list[State]:
         return [rule._start(space, len(self.names.first)) for rule in self.rules]
 

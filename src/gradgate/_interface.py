@@ -15,6 +15,11 @@ Axes: TypeAlias = Sequence[int | None]
 WHOLE = -1
 
 
+def units_of(shape: Sequence[int], axis: int | None) -> int:
+    """The number of units in a tensor that is not empty."""
+    return 0 if axis is None else 1 if axis == WHOLE else int(shape[axis])
+
+
 class Kernels(Protocol):
     """Passes over a list of tensors, in which an absent gradient counts as an empty tensor.
 

@@ -104,17 +104,9 @@ def _count_once(names: Names, arrays: Sequence[_Array | None]) -> list[_Array | 
         else None
         for a in arrays
     ]
-    result = list(arrays)
-    for i, j in overlap.collisions(views):
-        first, second = views[i], views[j]
-        if i == j or not (first and second and first.same_elements(second)):
-            other = "itself" if i == j else f"a part of {names.first[i]!r}"
-            raise ValueError(
-                f"Gradient {names.first[j]!r} shares memory with {other}, so elements would be "
-                "scaled twice. Pass a .copy(), or the array that they are views of."
-            )
-        result[j] = None
-    return result
+    remedy = "Pass a .copy(), or the array that they are views of."
+    repeats = overlap.repeats(views, names.first, remedy)
+    return [None if index in repeats else array for index, array in enumerate(arrays)]
 
 
 def _kernels(arrays: Sequence[_Array | None]) -> Kernels:

@@ -46,6 +46,15 @@ def test_install(sdist, tmp_path, version, source):
     assert_works(programs, tmp_path, "native")
 
 
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_the_demo_runs_with_the_extras(sdist, tmp_path, version):
+    programs, pinned = environment(version, tmp_path), ROOT / "requirements/demo.txt"
+    run(programs / "pip", "install", f"{sdist}[torch,report]", "-c", pinned, timeout=1500)
+    run(programs / "python", ROOT / "examples/demo.py", cwd=tmp_path)
+    assert list(tmp_path.glob("**/report.html"))
+
+
 def test_install_with_no_compiler(sdist, tmp_path):
     programs, nothing = environment("3.13", tmp_path), shutil.which("false")
     run(programs / "pip", "install", "--no-cache-dir", sdist, CC=nothing, CXX=nothing)

@@ -20,11 +20,12 @@ def surface(module_name):
         lines.append(f"{module_name}.{name}{'' if made_by_us else _signature(item)}")
         own = [c for c in getattr(item, "__mro__", ()) if c.__module__.startswith("gradgate")]
         foreign = [c for c in getattr(item, "__mro__", ()) if c not in own]
-        for member in sorted({member for c in own for member in vars(c)}):
+        fields = getattr(item, "__dataclass_fields__", ())
+        for member in sorted({*fields, *(member for c in own for member in vars(c))}):
             hidden = member.startswith("_") and member != "__call__"
             # What a host's base class declares, such as a callback's hooks, is the host's surface.
             if not hidden and not any(member in vars(c) for c in foreign):
-                value = inspect.getattr_static(item, member)
+                value = inspect.getattr_static(item, member, None)
                 shown = _signature(value) if inspect.isfunction(value) else ""
                 lines.append(f"{module_name}.{name}.{member}{shown}")
     return lines

@@ -46,11 +46,9 @@ class Native:
     def __len__(self) -> int:
         return self._count
 
-    def spans(self) -> tuple[Array, Array]:
-        """The address at which each tensor starts, and that at which it ends."""
-        starts, ends = np.empty(self._count, np.uint64), np.empty(self._count, np.uint64)
-        self.table.spans(starts, ends)
-        return starts, ends
+    def disjoint(self) -> bool:
+        """Whether no two tensors share memory."""
+        return bool(self.table.disjoint())
 
     def measure(self, ord: float) -> Norms:
         norms = Norms(HOST.xp, np.empty(self._count), np.empty(self._count))

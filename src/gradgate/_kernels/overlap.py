@@ -100,3 +100,18 @@ def collisions(views: Sequence[View | None]) -> Iterator[tuple[int, int]]:
                 yield index, index
             else:
                 kept.append((index, view))
+
+
+def repeats(views: Sequence[View | None], names: Sequence[str], remedy: str) -> set[int]:
+    """The views that have the same elements as an earlier one. Any other overlap is refused."""
+    found = set()
+    for i, j in collisions(views):
+        first, second = views[i], views[j]
+        if i == j or not (first and second and first.same_elements(second)):
+            other = "itself" if i == j else f"a part of {names[i]!r}"
+            raise ValueError(
+                f"Gradient {names[j]!r} shares memory with {other}, so elements would be scaled "
+                f"twice. {remedy}"
+            )
+        found.add(j)
+    return found

@@ -128,7 +128,8 @@ def _idle_tensors(analysis: Analysis) -> Iterator[str]:
     for first in idle[:5]:
         names = [run.names[i] for i in np.flatnonzero(firsts == first)]
         verb = "has" if len(names) == 1 else "have"
-        yield f"{_names(names)} {verb} had no gradient since update {run.steps[calm[first]]}."
+        since = f"since update {run.steps[calm[first]]} ({len(calm) - first:,} records)"
+        yield f"{_names(names)} {verb} had no gradient {since}."
     if later := int(np.isin(firsts, idle[5:]).sum()):
         yield f"{count(later, 'more tensor')} stopped getting a gradient later."
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._interface import Axes, units_of
 from gradgate._kernels.mixed import grouped
 from gradgate._kernels.portable import entry
 from gradgate._norms import Axis, Norms
@@ -106,7 +106,7 @@ class Leaves:
 
     def _units(self, axes: Axes) -> list[tuple[int, Array, int, int]]:
         return [
-            (index, array, axis, 1 if axis == WHOLE else array.shape[axis])
+            (index, array, axis, units_of(array.shape, axis))
             for index, (array, axis) in enumerate(zip(self.result(), axes, strict=True))
             if axis is not None and array.size
         ]

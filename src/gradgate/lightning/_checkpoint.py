@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate import _checks
 from gradgate.lightning._loop import Loop
 
-_FORMAT, _VERSION = "gradgate.GateCallback", 1
+_FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
 
 MOST_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""

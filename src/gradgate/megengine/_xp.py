@@ -30,10 +30,6 @@ def full(shape: tuple[int, ...], value: float, *, dtype: Any, device: str) -> Te
     return asarray(np.full(shape, value), dtype=dtype, device=device)
 
 
-def arange(stop: int, *, dtype: Any, device: str) -> Tensor:
-    return F.arange(stop, dtype=dtype, device=device)
-
-
 def astype(x: Tensor, dtype: Any, *, copy: builtins.bool = True) -> Tensor:
     return x.astype(dtype)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._interface import WHOLE, Axes, units_of
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
 from gradgate._kernels.native import Native
@@ -130,7 +130,7 @@ class RowSparse:
 
     def count_units(self, axes: Axes) -> int:
         (axis,) = axes
-        return 0 if axis is None else 1 if axis == WHOLE else int(self._array.shape[axis])
+        return units_of(self._array.shape, axis)
 
     def measure_units(self, axes: Axes) -> Norms:
         # Whoever measures units reads the dense weights too, so this costs no more than that.

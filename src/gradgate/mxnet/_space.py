@@ -33,9 +33,6 @@ class _Namespace:
     def astype(self, x: Array, dtype: Any, *, copy: Any = True) -> Array:
         return x.astype(dtype, copy=copy)
 
-    def arange(self, stop: int, *, dtype: Any, device: Any) -> Array:
-        return mx.np.arange(stop, dtype=dtype, ctx=device)
-
     def full(self, shape: tuple[int, ...], value: float, *, dtype: Any, device: Any) -> Array:
         return mx.np.full(shape, value, dtype=dtype, ctx=device)
 

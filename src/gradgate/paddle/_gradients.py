@@ -93,7 +93,7 @@ class Collected:
 
     def _kernels(self) -> Piece:
         kernels = self._dense_kernels()
-        apart = isinstance(kernels, Native) and overlap.disjoint(*kernels.spans())
+        apart = isinstance(kernels, Native) and kernels.disjoint()
         if paddle.in_dynamic_mode() and not apart and self._drop_views():
             kernels = self._dense_kernels()
         if not self._merged:
@@ -111,17 +111,10 @@ class Collected:
     def _drop_views(self) -> bool:
         """Leave out each gradient that is another view of an earlier one. Says if there was one."""
         views = [None if operand is None else _view(operand) for operand in self._operands]
-        collisions = list(overlap.collisions(views))
-        for i, j in collisions:
-            first, second = views[i], views[j]
-            if i == j or not (first and second and first.same_elements(second)):
-                other = "itself" if i == j else f"a part of {self._names[i]!r}"
-                raise ValueError(
-                    f"Gradient {self._names[j]!r} shares memory with {other}, so elements would be "
-                    "scaled twice. Pass a .clone()."
-                )
-            self._operands[j] = None
-        return bool(collisions)
+        repeats = overlap.repeats(views, self._names, remedy="Pass a .clone().")
+        for index in repeats:
+            self._operands[index] = None
+        return bool(repeats)
 
     def _weights(self) -> Weights:
         parameters = [parameter for parameter, _ in self._pairs]

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._interface import Axes, units_of
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part, Piece
 from gradgate._kernels.native import Native
@@ -78,7 +78,7 @@ class Operators(Portable):
     def _units(self, axes: Axes) -> Iterator[tuple[Operand, int, int]]:
         for tensor, axis in zip(self.tensors, axes, strict=True):
             if axis is not None:
-                yield tensor, axis, 1 if axis == WHOLE else tensor.shape[axis]
+                yield tensor, axis, units_of(tensor.shape, axis)
 
     def _measure_block(self, block: Any, ord: float, axis: Axis = None) -> Norms:
         wide_enough = self.space.dtype == "float64" and block.dtype.endswith(("float16", "float32"))

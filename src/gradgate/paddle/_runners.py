@@ -48,11 +48,7 @@ class GroupRunner(Runner):
     def bind(self, names: Names) -> Chain:
         before, chain = self._chain, super().bind(names)
         if chain is not before and self._groups:
-            masks = [mask for mask in self._groups for _ in self.own_rules]
-            chain._chosen = [
-                mask if chosen is None else tuple(map(min, mask, chosen))
-                for mask, chosen in zip(masks, chain._chosen, strict=True)
-            ]
+            chain.narrow([mask for mask in self._groups for _ in self.own_rules])
         return chain
 
     def load(self, state: Mapping[str, Any]) -> None:

@@ -97,9 +97,6 @@ class Namespace:
     def full(self, shape: tuple[int, ...], value: float, dtype: str, device: None) -> Operand:
         return Operand(paddle.full(list(shape), value, dtype))
 
-    def logical_and(self, x: Operand, y: Operand) -> Operand:
-        return x & y
-
     def astype(self, x: Operand, dtype: str, copy: Any = False) -> Operand:
         return x if x.dtype == dtype else Operand(paddle.cast(x.tensor, dtype))
 

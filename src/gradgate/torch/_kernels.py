@@ -26,7 +26,7 @@ _HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 @cache
-def _openmp() -> int:
+def openmp() -> int:
     """The address of ``GOMP_parallel`` in the OpenMP runtime that PyTorch uses, or 0."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
@@ -37,16 +37,17 @@ def _openmp() -> int:
 class TorchNative(Native):
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
-        views = tensors if _HAS_EXCHANGE_API else [_capsule(tensor) for tensor in tensors]
-        super().__init__(views, PLAIN, threads=torch.get_num_threads(), openmp=_openmp())
-
-    def disjoint(self) -> bool:
-        return bool(self.table.disjoint())
+        super().__init__(views(tensors), PLAIN, threads=torch.get_num_threads(), openmp=openmp())
 
     def _wrote(self, which: Array | None) -> None:
         # Autograd must learn of the write, or it would differentiate through stale values.
         written = self._tensors if which is None else compress(self._tensors, which.tolist())
         torch.autograd.graph.increment_version([t for t in written if t is not None])
+
+
+def views(tensors: Any) -> Any:
+    """A list of tensors, or None, as the native code takes it."""
+    return tensors if _HAS_EXCHANGE_API or tensors is None else list(map(_capsule, tensors))
 
 
 def _capsule(tensor: torch.Tensor | None) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._interface import Axes, units_of
 from gradgate._kernels.mixed import Piece
 from gradgate._norms import Norms
 from gradgate._space import Array
@@ -41,7 +41,7 @@ class Sparse:
 
     def count_units(self, axes: Axes) -> int:
         (axis,) = axes
-        return 0 if axis is None else 1 if axis == WHOLE else self._tensor.shape[axis]
+        return units_of(self._tensor.shape, axis)
 
     def measure_units(self, axes: Axes) -> Norms:
         # Whoever measures units reads the dense weights too, so this costs no more than that.
@@ -55,16 +55,19 @@ class Sparse:
         return self.space.xp.any(factors != 1)
 
     def _summed(self) -> torch.Tensor:
-        """The tensor with its duplicate entries added up, in at least float32."""
-        if not self._tensor.is_sparse or self._tensor.is_coalesced():
-            return self._tensor
-        return self._tensor.to(torch.promote_types(self._tensor.dtype, torch.float32)).coalesce()
+        tensor = self._tensor
+        return summed(tensor) if tensor.is_sparse and not tensor.is_coalesced() else tensor
 
     def _rewrite(self, change: Callable[[Piece], None]) -> None:
         # In a copy, because autograd gives two embeddings that are added the very same values.
-        summed = self._summed().clone()
-        change(self._dense([summed.values()]))
-        self._tensor.copy_(summed.to(self._tensor.dtype))
+        copy = self._summed().clone()
+        change(self._dense([copy.values()]))
+        self._tensor.copy_(copy.to(self._tensor.dtype))
+
+
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor with its duplicate entries added up, in at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).coalesce()
 
 
 def _all(flags: Array) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._interface import WHOLE, Axes, units_of
 from gradgate._kernels.mixed import Piece
 from gradgate._norms import Norms
 from gradgate._report import Report
@@ -89,7 +89,7 @@ def _decoded(axes: list[int]) -> Axes:
 
 def _count_units(tensors: list[torch.Tensor], axes: list[int]) -> int:
     pairs = zip(tensors, axes, strict=True)
-    return sum(1 if axis == WHOLE else t.shape[axis] for t, axis in pairs if axis != _NO_UNITS)
+    return sum(units_of(t.shape, axis) for t, axis in pairs if axis != _NO_UNITS)
 
 
 def _operator(name: str, writes: bool = False) -> Any:

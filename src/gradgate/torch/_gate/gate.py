@@ -19,7 +19,8 @@ from gradgate.torch._gate.replicas import Replicas
 from gradgate.torch._gate.scaler import LossScale
 from gradgate.torch._gate.skips import Skips
 from gradgate.torch._gate.sums import Sums
-from gradgate.torch._gate.window import Totals, Window, checked_loss, checked_weight
+from gradgate.torch._gate.watch import Watch
+from gradgate.torch._gate.window import Totals, Window, check_options, checked_loss, checked_weight
 
 T = TypeVar("T")
 
@@ -65,6 +66,8 @@ class Gate:
         self._scale.check(self._optimizers.names, self._optimizers.parameters)
         self._sums = Sums(model, self._optimizers, accumulate_dtype)
         self._replicas = Replicas(model, self._optimizers.parameters, data_group, self._sums.widens)
+        # A wrapper moves gradients about by itself.
+        self._watch = Watch(self._optimizers, warns=not self._replicas.groups)
         self._log = None
         if log is not None and self._replicas.leads:
             self._log = LogWriter(log, tensors_every=log_tensors_every)
@@ -127,9 +130,11 @@ class Gate:
         self._require_open()
         size = checked_weight(weight)
         checked_loss(loss, needs_graph=size > 0 or self._replicas.wrapped)
+        check_options(options)
+        self._optimizers.refresh(only_if_grown=True)
         window = self._window or self._open(weighted=weight is not None)
         window.admit(weighted=weight is not None)
-        self._sums.check_untouched()
+        self._watch.check()
         if self._usual_weight is None and self._replicas.groups:
             self._usual_weight = self._replicas.agree_on_weight(size)
 
@@ -143,6 +148,8 @@ class Gate:
         self._replicas.note_backward()
 
         window.add(loss, size, last=self._epochs.left == 1)
+        if len(window.weights) < window.length:
+            self._watch.begin()
         self._window = window
         self._batches += 1
         self._epochs.note_used()
@@ -160,12 +167,13 @@ class Gate:
         if window.due:
             return self._update(window)
         window.awaits_step = False
-        self._watch()
         return None
 
     def flush(self) -> Report | None:
         """Update from a short window, or return None if there is none. Every rank must call it."""
         self._require_open()
+        if self._window is not None and not self._window.due:
+            self._watch.check()
         anywhere, agreed = self._replicas.roll_call(has_window=self._window is not None)
         self._usual_weight = self._usual_weight or agreed
         return self._update(self._window or self._open(weighted=False)) if anywhere else None
@@ -187,8 +195,6 @@ class Gate:
     def _backpropagate(self, loss: torch.Tensor, seed: torch.Tensor, options: Any) -> None:
         try:
             loss.backward(seed, **options)
-        except TypeError:  # a wrong option, so nothing has run
-            raise
         except BaseException:
             # Some gradients have this batch in them and some do not, and nothing says which.
             dropped, self._window = self._window, None
@@ -228,21 +234,19 @@ class Gate:
                 self._log.write(report)
             self._skips.note(report)  # if this raises, the gradients stay for a post-mortem
             self._sums.clear()
+            if not report.skipped:
+                self._optimizers.step_schedulers()
         finally:
             self._expect()
         return report
 
     def _open(self, weighted: bool) -> Window:
-        _, parameters = self._optimizers.refresh(only_if_grown=True)
-        self._sums.clear()
-        scale = self._scale.current(parameters[0].device)
+        self._sums.open()
+        self._watch.reset()
+        scale = self._scale.current(self._optimizers.parameters[0].device)
         # Ranks must all expect the same, and their loaders need not be of one length.
         expected = self.window if self._replicas.groups else self._epochs.fit(self.window)
         return Window(self.window, expected, weighted, scale)
-
-    def _watch(self) -> None:
-        if not self._replicas.groups:  # a wrapper moves gradients about by itself
-            self._sums.watch()
 
     def _expect(self) -> None:
         """Tell the wrapper whether the next micro-batch closes a window: DDP asks in forward."""
@@ -252,6 +256,8 @@ class Gate:
 
     def _run_epoch(self, batches: Iterator[T]) -> Iterator[T]:
         try:
+            if self._window is not None and self._window.due:  # saved before its step()
+                self._update(self._window)
             for batch in batches:
                 self._expect()
                 yield batch
@@ -271,8 +277,7 @@ class Gate:
         self._optimizers.refresh()
         window = None
         if self._window is not None:
-            own = {"place": self._replicas.place, "gradients": self._sums.state()}
-            window = {**self._window.state(), **own}
+            window = {**self._window.state(), "place": self._replicas.place, **self._sums.state()}
         return {
             "format": _FORMAT,
             "version": _VERSION,
@@ -292,19 +297,20 @@ class Gate:
         _checks.stored(state_dict, _FORMAT, _VERSION, *_KEYS)
         _, parameters = self._optimizers.refresh()
         self._optimizers.check_signature(state_dict["parameters"])
-        window, gradients = None, {}
+        window, gradients, stale = None, {}, []
         if (saved := state_dict["window"]) is not None:
             self._replicas.check_place(saved["place"])
             window = Window.restored(saved, parameters[0].device)
-            gradients = self._sums.restored(saved["gradients"])
+            gradients, stale = self._sums.restored(saved["gradients"]), saved["stale"]
         self._optimizers.runner.load(state_dict["clip"])
 
-        self._sums.replace(gradients)
+        self._sums.replace(gradients, stale)
         self._window, self._usual_weight = window, state_dict["usual_weight"]
         self._updates, self._batches = state_dict["updates"], state_dict["batches"]
         self._skips.load(state_dict["skips"])
         self._epochs.load(state_dict["epochs"])
         self._replicas.synced = False
-        if window is not None and not window.awaits_step:
-            self._watch()
+        self._watch.reset()
+        if window is not None:
+            self._watch.begin()
         self._expect()

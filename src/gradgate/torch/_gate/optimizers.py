@@ -82,6 +82,12 @@ class Optimizers:
         names = Names(names.first, names.further, outside.first)
         self.runner.bind(names)
         self.names, self.parameters, self.others = names, parameters, others
+        self._other_names = outside.first
+
+    def by_name(self) -> dict[str, torch.Tensor]:
+        """The optimizers' parameters, and then the model's others."""
+        names = (*self.names.first, *self._other_names)
+        return dict(zip(names, self.parameters + self.others, strict=True))
 
     def note(self, report: Report) -> None:
         """Tell the optimizers of a decision: on a skip they are not stepped."""
@@ -98,6 +104,8 @@ class Optimizers:
         finally:
             for taker in self._takers:
                 taker._handover = None
+
+    def step_schedulers(self) -> None:
         for scheduler in self._schedulers:
             scheduler.step()
 

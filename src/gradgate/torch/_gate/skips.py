@@ -38,6 +38,12 @@ class Skips:
             self._in_a_row = 0
             if report.nonfinite_batches:
                 self._warn("loss", f"Step {report.step} had finite gradients{_losses(report)}.")
+            if not report.tensor_norms:
+                self._warn(
+                    "idle",
+                    f"Step {report.step} had no gradient at all. Remove zero_grad() from the loop, "
+                    "and give the optimizer the parameters that the loss is computed from.",
+                )
             return
         self.total += 1
         self._in_a_row += 1

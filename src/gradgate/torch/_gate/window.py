@@ -52,6 +52,18 @@ def checked_loss(loss: Any, needs_graph: bool) -> None:
         )
 
 
+def check_options(options: Mapping[str, Any]) -> None:
+    """Beforehand, since an error from the backward pass itself costs the window."""
+    for name, value in options.items():
+        if name not in ("inputs", "retain_graph", "create_graph"):
+            raise TypeError(
+                f"backward() has no option {name!r}. It takes weight, inputs, retain_graph and "
+                "create_graph."
+            )
+        if isinstance(value, list | tuple) and not value:
+            raise ValueError(f"{name}= is empty. Pass the parameters to get gradients, or None.")
+
+
 @dataclass
 class Window:
     """Each micro-batch is backpropagated as ``loss × weight / divisor × scale``.
@@ -75,8 +87,9 @@ class Window:
     def admit(self, weighted: bool) -> None:
         if len(self.weights) >= self.length:
             raise RuntimeError(
-                f"The window of {self.length} is full. Call step() after each backward(), "
-                "and add up the losses of one batch before passing them."
+                f"The window of {self.length} is full. Call step() after each backward(), also "
+                "after loading a state that was saved between the two, and add up the losses of "
+                "one batch before passing them."
             )
         if weighted != self.weighted:
             raise ValueError(

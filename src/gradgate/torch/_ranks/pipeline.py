@@ -18,7 +18,7 @@ from gradgate.torch._ranks.reduced import Reduced, shared_space
 
 
 class Pipeline:
-    """The stages tell each other their names once. After that a call costs one more all-reduce."""
+    """The stages tell each other their names once. After that a call adds two all-reduces."""
 
     def __init__(self, group: Any, tied: Iterable[str | Sequence[str]]) -> None:
         if not isinstance(group, dist.ProcessGroup):

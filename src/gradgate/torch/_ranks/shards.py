@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradgate._interface import WHOLE, Axes, Gradients, Weights
+from gradgate._interface import Axes, Gradients, Weights, units_of
 from gradgate._kernels.mixed import Piece
 from gradgate._norms import Norms
 from gradgate.torch._aliases import distinct_kernels, replace
@@ -97,7 +97,7 @@ class Shards(Reduced):
             if axis is None or lacking:
                 counts.append(0)
             else:
-                counts.append(1 if axis == WHOLE else shard.shape[axis])
+                counts.append(units_of(shard.shape, axis))
         return counts
 
 

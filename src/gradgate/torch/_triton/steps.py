@@ -107,7 +107,7 @@ def step(
                 root = tl.sqrt_rn(peak if MOMENTS > 2 else square)
                 direction = tl.div_rn(coefficient1 * mean, root * coefficient2 + eps)
             if DECAY == "decoupled":
-                direction += decay * w
+                direction += decay * tl.where(tl.abs(w) < float("inf"), w, 0.0)
 
             if partials is not None:
                 # With eps = 0, a lane past the end holds 0 / 0.

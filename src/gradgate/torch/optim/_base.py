@@ -27,6 +27,7 @@ from gradgate.torch.optim._plan import Part, moved, plan
 Group: TypeAlias = dict[str, Any]
 
 # The rules' state travels in the first parameter group, which every tool for checkpoints keeps.
+# The live group holds None there, as a flattened checkpoint restores only the keys that it finds.
 _KEY, _FORMAT, _VERSION = "gradgate", "gradgate.torch.optim", 1
 
 
@@ -54,6 +55,7 @@ class Optimizer(TakesFactors):
         self._runner = Runner(clip)
         self._check(defaults)
         super().__init__(params, defaults)
+        self.param_groups[0][_KEY] = None
 
     def _formula(self, group: Group) -> Formula:
         raise NotImplementedError
@@ -183,36 +185,36 @@ class Optimizer(TakesFactors):
         try:
             return super().state_dict()
         finally:
-            del self.param_groups[0][_KEY]
+            self.param_groups[0][_KEY] = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_rules": (self._runner.rules, self._runner.state())}
+        return {**super().__getstate__(), "_runner": self._runner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The last step of ``load_state_dict``, and of unpickling or copying."""
-        state = dict(state)
-        if "_rules" in state:
-            rules, saved = state.pop("_rules")
-            self._runner = Runner(rules)
-            self._runner.load(saved)
-        else:
+        if "_runner" not in state:
             self._adopt(state)
         self._layout = None
         super().__setstate__(state)
+        self.param_groups[0][_KEY] = None
 
     def _adopt(self, loaded: Mapping[str, Any]) -> None:
         """Complete what has been loaded and take the rules' state, or raise and change nothing."""
+        foreign = ValueError(
+            f"This is not the state dict of gradgate's {type(self).__name__}, or of its kind in "
+            "torch.optim. Load it into the kind of optimizer that saved it."
+        )
         for group, ours in zip(loaded["param_groups"], self.param_groups, strict=True):
             if self._needs not in group or "step" in group:
-                raise ValueError(
-                    f"This is not the state dict of gradgate's {type(self).__name__}, or of its "
-                    "kind in torch.optim. Load it into the kind of optimizer that saved it."
-                )
+                raise foreign
             group.update({key: ours[key] for key in self.defaults if key not in group})
             self._check(group)
+            moments = set(self._formula(group).moments[:2])  # AMSGrad's third may be yet to come
             for parameter in group["params"]:
                 if parameter in loaded["state"]:
-                    loaded["state"][parameter] = _state.adopted(loaded["state"][parameter])
+                    own = loaded["state"][parameter] = _state.adopted(loaded["state"][parameter])
+                    if 0 < len(moments.intersection(own)) < len(moments):
+                        raise foreign
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
             _checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
             self._runner.load(saved)

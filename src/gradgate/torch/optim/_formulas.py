@@ -83,7 +83,7 @@ class Adaptive(NamedTuple):
         unbias1, unbias2 = coefficients
         direction = (unbias1 * mean).div_(new[-1].sqrt().mul_(unbias2).add_(self.eps))
         if self.weight_decay and self.decoupled:
-            direction += self.weight_decay * w
+            direction += self.weight_decay * w.nan_to_num(0, 0, 0)  # a mask of −inf must stay one
         return direction, new
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from gradgate._kernels.choice import choice
 from gradgate._norms import Norms
 from gradgate._space import HOST, Array
-from gradgate.torch import _kernels
+from gradgate.torch._kernels import PLAIN, openmp, views
 from gradgate.torch.optim._backend import Rows
 from gradgate.torch.optim._formulas import Formula
 
@@ -29,15 +27,15 @@ class NativeSteps:
         self._count = len(rows.weights)
         self._formula = getattr(_native, type(formula).__name__)(*formula)
         self._steps = _native.Steps(
-            _views(rows.weights),
-            _views(rows.grads),
-            [_views(column) for column in rows.moments],
-            _views(rows.compensations),
-            _views(rows.counts),
-            _kernels.PLAIN,
+            views(rows.weights),
+            views(rows.grads),
+            [views(column) for column in rows.moments],
+            views(rows.compensations),
+            views(rows.counts),
+            PLAIN,
             choice().isa,
             torch.get_num_threads(),
-            _kernels._openmp(),
+            openmp(),
         )
         self.rejected = self._steps.rejected
 
@@ -52,9 +50,3 @@ class NativeSteps:
 
     def _vector(self, values: Array) -> Array:
         return np.full(self._count, values)
-
-
-def _views(column: Any) -> Any:
-    if column is None or _kernels._HAS_EXCHANGE_API:
-        return column
-    return [_kernels._capsule(tensor) for tensor in column]

@@ -66,9 +66,9 @@ class SGD(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        # PyTorch's has no count. There, a parameter that is yet to take a step has no buffer.
+        # PyTorch's ignores the count. There, a parameter that is yet to take a step has no buffer.
+        unknown = (COUNT, "momentum_buffer")
         for index, state in saved["state"].items():
-            if COUNT in state:
-                unknown = (COUNT,) if state[COUNT] else (COUNT, "momentum_buffer")
+            if COUNT in state and not state[COUNT]:
                 saved["state"][index] = {k: v for k, v in state.items() if k not in unknown}
         return saved

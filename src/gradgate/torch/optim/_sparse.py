@@ -7,6 +7,7 @@ import torch
 from gradgate._norms import Norms
 from gradgate._space import Array, Space
 from gradgate.torch._space import space_on
+from gradgate.torch._sparse import summed
 from gradgate.torch.optim._backend import Rows
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._portable import PortableSteps
@@ -40,8 +41,7 @@ class SparseSteps:
             whole[where] = own
 
     def _summed(self) -> torch.Tensor:
-        grad = self._rows.grads[0].to_sparse()
-        return grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
+        return summed(self._rows.grads[0].to_sparse())
 
     def _dense(self) -> PortableSteps:
         return self._steps(self._rows._replace(grads=[self._summed().to_dense()]))

@@ -14,9 +14,10 @@ from gradgate.torch.optim._plan import Part, moved
 
 
 def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
-    """‖weights‖ / ‖direction‖ for each parameter, or 1 if either is 0. Parts come with factors.
+    """‖weights‖ / ‖direction‖ for each parameter, or 1 if either is 0 or not finite.
 
-    The directions are worked out here and again in the step, so that they need no memory.
+    Parts come with their factors. The directions are worked out here and again in the step, so
+    that they need no memory.
     """
     device = next((p.device for p in parameters if not p.is_cpu), None)
     space = HOST if device is None else space_on(device)
@@ -30,4 +31,5 @@ def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array
     with space.quiet():
         weights, directions = (whole_norms(parameters, norms) for norms in local)
         ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)
-        return xp.where((weights.scale > 0) & (directions.scale > 0), ratios, 1.0)
+        usable = (weights.scale > 0) & (directions.scale > 0) & weights.finite & directions.finite
+        return xp.where(usable, ratios, 1.0)
