@@ -33,11 +33,15 @@ def compare(rank: int, mesh: object, count: int) -> None:
         "ours": lambda: gradgate.torch.clip_grad_norm_(parameters, 1.0),
         "foreach": lambda: torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True),
     }
+    if count > 2000:  # PyTorch's first call then takes many minutes
+        del contenders["foreach"]
     # A fixed number of rounds, as the ranks must make the same calls.
     ms = in_turn(contenders, prepare, seconds=0, least=max(3, 20_000 // count))
     if rank == 0:
         each = 1000 * ms["ours"] / count
-        row(f"{count:,}", ms["ours"], each, ms["foreach"], times(ms["foreach"] / ms["ours"]))
+        peer = ms.get("foreach")
+        beside = (peer, times(peer / ms["ours"])) if peer else ("not run", "–")
+        row(f"{count:,}", ms["ours"], each, *beside)
 
 
 def work(rank: int, folder: str) -> None:

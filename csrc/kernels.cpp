@@ -23,15 +23,17 @@ struct Summed<Float32> {
 template <class F, class Term>
 double sum(const char* x, int64_t n, Term term) {
   using Vec = typename F::Vec;
-  constexpr int kStreams = 8, kRun = 8 * F::kLanes;
-  const int64_t part = n / (kStreams * kRun) * kRun, done = part * kStreams;
-  Doubles totals[kStreams] = {};
-  for (int64_t i = 0; i < part; i += kRun) {
-    for (int stream = 0; stream < kStreams; ++stream) {
+  constexpr int kRun = 8 * F::kLanes;
+  const Streams<F, kMostStreams, kRun> streams(n);
+  const int64_t done = streams.end();
+  Doubles totals[kMostStreams] = {};
+  for (int64_t round = 0; round < streams.rounds; ++round) {
+    for (int stream = 0; stream < kMostStreams; ++stream) {
+      const int64_t i = streams.start(round, stream);
       Vec run{};
       for (int j = 0; j < kRun; j += F::kLanes) {
-        if (j % F::kLine == 0) prefetch<F>(x, stream * part + i + j);
-        run += term(load<F>(x, stream * part + i + j, F::kLanes));
+        if (j % F::kLine == 0) prefetch<F>(x, i + j);
+        run += term(load<F>(x, i + j, F::kLanes));
       }
       totals[stream] += fold(run);
     }
@@ -121,10 +123,27 @@ void scale_in_double(char* x, int64_t n, Factor factor) {
   }, x);
 }
 
+// Scale `n` words of two bfloat16 each, which spares widening and narrowing them. A NaN stays one
+// when it is rounded, since the lower half of its bits is 0 unless it came from `by`.
+void scale_pairs(char* x, int64_t n, float by) {
+  using Pairs = Format<Words, Words, uint32_t>;
+  sweep<Pairs>(n, [=](int64_t i, int count) GRADGATE_INLINE {
+    Words both = load<Pairs>(x, i, count);
+    Words low = BFloat16::rounded((Floats)(both << 16) * by);
+    Words high = BFloat16::rounded((Floats)(both & 0xffff0000) * by);
+    store<Pairs>(x, i, count, low >> 16 | (high & 0xffff0000));
+  }, x);
+}
+
 template <class F>
 void scale(char* x, int64_t n, double factor) {
   using Real = typename F::Real;
   if (!fits<Real>(factor)) return scale_in_double<F>(x, n, [=](int64_t) { return factor; });
+  if (__is_same(F, BFloat16) && factor == factor) {
+    scale_pairs(x, n / 2, factor);
+    x += n / 2 * 4;
+    n %= 2;
+  }
   sweep<F>(n, [=, by = Real(factor)](int64_t i, int count) GRADGATE_INLINE {
     store<F>(x, i, count, load<F>(x, i, count) * by);
   }, x);

@@ -1,5 +1,6 @@
 import importlib
 import pkgutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -72,3 +73,10 @@ def path(request, monkeypatch):
 def torch_path(request, monkeypatch):
     paths.force(request.param, monkeypatch)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def subnormal_numbers():
+    """MegEngine's operators make the processor flush them, which the next test must not inherit."""
+    if host := sys.modules.get("support.hosts.on_megengine"):
+        host.keep_subnormals()

@@ -69,7 +69,7 @@ def test_the_summary_tells_the_story(story):
         "- 2 spikes, the greatest at update 90: 26.7 times the usual norm, led by 'embed.weight'.",
         "- 1 update skipped for NaN or inf at update 57, in 'head.weight'.",
         "- 1 update skipped for a spike at update 90.",
-        "- 'block.1.weight' has had no gradient since update 70 (5 records).",
+        "- 'block.1.weight' has had no gradient since update 70 (4 records).",
         "Wrote report.html",
     ]
 

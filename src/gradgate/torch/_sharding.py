@@ -22,7 +22,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def local_parts(tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
     if not layout.running():
         return tensors
-    return [None if tensor is None else local(tensor) for tensor in tensors]
+    dtensor = layout.dtensor_type()
+    return [t.to_local() if isinstance(t, dtensor) else t for t in tensors]  # type: ignore[union-attr]
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,9 +9,15 @@ from gradgate.megengine import Clipper
 from support import paths
 from support.hosts import Host
 
-# Importing MegEngine makes the processor flush subnormal numbers, for NumPy and MXNet too. This is
-# glibc's fesetenv(FE_DFL_ENV), which undoes it. test_megengine.py tests a flushing process too.
-ctypes.CDLL("libm.so.6").fesetenv(ctypes.c_void_p(-1))
+
+def keep_subnormals():
+    """MegEngine makes the processor flush subnormal numbers, for NumPy and MXNet too. This is
+    glibc's fesetenv(FE_DFL_ENV), which undoes it. test_megengine.py tests a flushing process too.
+    """
+    ctypes.CDLL("libm.so.6").fesetenv(ctypes.c_void_p(-1))
+
+
+keep_subnormals()
 
 
 def force(path, monkeypatch):

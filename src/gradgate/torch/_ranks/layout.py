@@ -6,6 +6,7 @@ All of it follows from the parameters, never from which gradients a rank happens
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -40,14 +41,15 @@ def rounds(tensors: Sequence[Any], source: Any = None, for_norms: bool = True) -
     unless ``source`` is a module that does, or no norm is wanted."""
     if not running():
         return []
-    marked = {i: t for i, t in enumerate(tensors) if t is not None and vars(t)}
-    wrappers.refuse_deepspeed(marked.values())
-    flat = _flat_rounds(marked, source) if for_norms else []
-    dtensor = dtensor_type()
-    by_identity: dict[int, list[int]] = {}
+    dtensor, marked = dtensor_type(), {}
+    by_identity: dict[int, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, dtensor):
-            by_identity.setdefault(id(tensor.device_mesh), []).append(index)
+            by_identity[id(tensor.device_mesh)].append(index)
+        elif tensor is not None and vars(tensor):
+            marked[index] = tensor
+    wrappers.refuse_deepspeed(marked.values())
+    flat = _flat_rounds(marked, source) if for_norms else []
     meshes: dict[Any, list[int]] = {}
     for indices in by_identity.values():
         meshes.setdefault(tensors[indices[0]].device_mesh, []).extend(indices)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ _SUM, _MEAN = 1, 2
 _KINDS = {"sum": _SUM, "avg": _MEAN}
 
 
-def code(grad: Any) -> int:
+def codes_of(grads: Sequence[Any]) -> list[int]:
     """0 if absent; else odd, with two more bits for each mesh axis: how it is ``Partial`` there."""
-    if grad is None:
-        return 0
-    if not isinstance(grad, dtensor_type()) or not any(p.is_partial() for p in grad.placements):
-        return 1
-    kinds = [_KINDS.get(p.reduce_op, 0) if p.is_partial() else 0 for p in grad.placements]
+    dtensor = dtensor_type()
+    return [_code(g.placements) if isinstance(g, dtensor) else int(g is not None) for g in grads]
+
+
+@lru_cache
+def _code(placements: tuple[Any, ...]) -> int:
+    kinds = [_KINDS.get(p.reduce_op, 0) if p.is_partial() else 0 for p in placements]
     return 1 + sum(kind << (1 + 2 * dim) for dim, kind in enumerate(kinds))
 
 
@@ -42,7 +45,8 @@ def settle(parameters: Sequence[Any], grads: Sequence[Any], codes: Sequence[int]
     }
 
 
-def _settled(placements: Sequence[Any]) -> tuple[Any, ...]:
+@lru_cache
+def _settled(placements: tuple[Any, ...]) -> tuple[Any, ...]:
     from torch.distributed.tensor import Replicate
 
     return tuple(Replicate() if placement.is_partial() else placement for placement in placements)

@@ -24,11 +24,11 @@ def collect_shards(
     parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None], rounds: Sequence[Round]
 ) -> Gradients:
     device, dtensor = parameters[0].device, dtensor_type()
-    codes = [partial.code(grad) for grad in grads]
+    codes = partial.codes_of(grads)
     anywhere = collectives.most(codes, distinct_groups(rounds), device)
     # Only a rank that lacks a gradient has to wait, to learn whether the others will be summing it.
     pairs = zip(parameters, codes, strict=True)
-    if any(not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs):
+    if 0 in codes and any(not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs):
         codes = [int(code) for code in anywhere.tolist()]
     for index, settled in partial.settle(parameters, grads, codes).items():
         replace(parameters, grads, index, settled)
