@@ -88,12 +88,10 @@ bool Table::disjoint() const {
 
 void Table::scale(const double* factors) const {
   std::vector<Chunk> work = chunks([&](int64_t i) { return factors[i] != 1; });
-  // What was measured last is the likeliest to be in the cache still.
-  std::reverse(work.begin(), work.end());
   each(work, [&](size_t, const Chunk& chunk) {
     const Buffer& buffer = buffers[chunk.tensor];
     kernels(buffer).scale(buffer.at(chunk.start), chunk.length, factors[chunk.tensor]);
-  });
+  }, /*backwards=*/true);
 }
 
 void Table::exceeds(const double* lower, const double* upper, bool* result) const {

@@ -1,7 +1,6 @@
 // A list of dense buffers, and the operations that sweep all of them in one parallel region.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -77,25 +76,22 @@ struct Table {
     return result;
   }
 
-  // Call body(index, chunk) for each chunk. Neighbours make one task: a thread reads faster where
-  // it goes on from its last chunk, but short tasks are shared out more evenly.
+  // Call body(index, chunk) for each chunk. Small neighbours make one task.
   template <class Body>
-  void each(const std::vector<Chunk>& chunks, Body body) const {
+  void each(const std::vector<Chunk>& chunks, Body body, bool backwards = false) const {
     std::vector<size_t> cuts{0};
-    auto size = [&](const Chunk& chunk) { return chunk.length * kItemSize[buffers[chunk.tensor].dtype]; };
     int64_t bytes = 0, gathered = 0;
-    for (const Chunk& chunk : chunks) bytes += size(chunk);
-    const int64_t enough = std::clamp<int64_t>(bytes / 32 / team.threads, 128 << 10, 2 << 20);
     for (size_t i = 0; i < chunks.size(); ++i) {
-      gathered += size(chunks[i]);
-      if (gathered >= enough || i + 1 == chunks.size()) {
+      bytes += chunks[i].length * kItemSize[buffers[chunks[i].tensor].dtype];
+      gathered += chunks[i].length;
+      if (gathered >= kChunk / 2 || i + 1 == chunks.size()) {
         cuts.push_back(i + 1);
         gathered = 0;
       }
     }
     team.run(cuts.size() - 1, bytes, [&](int64_t task) {
       for (size_t i = cuts[task]; i < cuts[task + 1]; ++i) body(i, chunks[i]);
-    });
+    }, backwards);
   }
 };
 

@@ -42,12 +42,32 @@ bool forked = [] {
   return born_of_fork();
 }();
 
+// A thread starts on the same share in every pass, as that memory is in its own cache. Once it is
+// through, it helps with the others'.
+struct alignas(64) Share {
+  std::atomic<int64_t> taken{0};
+};
+
 struct Region {
   int64_t tasks;
+  bool backwards;
   const std::function<void(int64_t)>& task;
-  std::atomic<int64_t> next{0};
+  std::vector<Share> shares;
+  std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
+
+  int64_t home() const {
+    static std::atomic<int64_t> helpers{0};
+    if (std::this_thread::get_id() == caller) return 0;
+    thread_local const int64_t seat = helpers++;
+    return 1 + seat % (shares.size() - 1);
+  }
+
+  void finish(int64_t share) {
+    const int64_t count = shares.size(), first = tasks * share / count, end = tasks * (share + 1) / count;
+    for (int64_t i; (i = shares[share].taken++) < end - first;) task(backwards ? end - 1 - i : first + i);
+  }
 
   static void work(void* self) {
     Region& region = *static_cast<Region*>(self);
@@ -56,7 +76,8 @@ struct Region {
     std::fegetenv(&found);
     std::fesetenv(FE_DFL_ENV);
     try {
-      for (int64_t i; (i = region.next++) < region.tasks;) region.task(i);
+      const int64_t count = region.shares.size(), home = region.home();
+      for (int64_t i = 0; i < count; ++i) region.finish((home + i) % count);
     } catch (...) {
       if (!region.failed.exchange(true)) region.error = std::current_exception();
     }
@@ -79,11 +100,12 @@ void run_on_new_threads(Region& region, int64_t count) {
 
 }  // namespace
 
-void Team::run(int64_t tasks, int64_t bytes, const std::function<void(int64_t)>& task) const {
-  Region region{tasks, task};
+void Team::run(int64_t tasks, int64_t bytes, const std::function<void(int64_t)>& task,
+               bool backwards) const {
   bool pooled = openmp && !forked;
   int64_t worthwhile = bytes / (pooled ? kBytesPerPooledThread : kBytesPerNewThread);
   int64_t count = std::min({int64_t(threads), tasks, worthwhile});
+  Region region{tasks, backwards, task, std::vector<Share>(std::max<int64_t>(count, 1))};
   if (count <= 1) {
     Region::work(&region);
   } else if (pooled) {

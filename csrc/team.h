@@ -13,8 +13,10 @@ struct Team {
   uintptr_t openmp = 0;
 
   // Call task(0) … task(tasks − 1), in any order. `bytes` is the memory that they touch, which
-  // decides how many threads are worth starting.
-  void run(int64_t tasks, int64_t bytes, const std::function<void(int64_t)>& task) const;
+  // decides how many threads are worth starting. `backwards` suits a pass that follows another:
+  // what was read last is the likeliest to be in the cache still.
+  void run(int64_t tasks, int64_t bytes, const std::function<void(int64_t)>& task,
+           bool backwards = false) const;
 };
 
 }  // namespace gradgate

@@ -181,7 +181,10 @@ def from_the_future(own):
     ("saved", "message"),
     [
         (lambda own: torch.optim.SGD(own).state_dict(), "not the state dict of .*AdamW"),
-        (lambda own: run(torch.optim.Adamax(parameters()), [0]).state_dict(), "not the state dict of"),
+        (
+            lambda own: run(torch.optim.Adamax(parameters()), [0]).state_dict(),
+            "not the state dict of",
+        ),
         (lambda own: optim.AdamW(own, clip=1.0).state_dict(), "the rules of the saved run"),
         (lambda own: optim.AdamW(own[:1], clip=RULES).state_dict(), "doesn't match the size"),
         (from_the_future, "Upgrade gradgate"),

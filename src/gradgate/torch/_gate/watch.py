@@ -28,14 +28,15 @@ class Watch:
         if parameters is not self._parameters:
             self._parameters, self._ends = parameters, [parameters[0], parameters[-1]]
             self._lacking = parameters + [p for p in self._optimizers.others if p.requires_grad]
-        if fresh := [p for p in self._lacking if p.grad is not None]:
-            self._lacking = [p for p in self._lacking if p.grad is None]
+        lacking = [p for p in self._lacking if p.grad is None]
+        if len(lacking) < len(self._lacking):
+            fresh = [p for p in self._lacking if p.grad is not None] if lacking else self._lacking
+            self._lacking = lacking
             if len(fresh) > 1:
                 # Autograd can give two parameters one buffer, and would add to it twice.
                 with torch.no_grad():
                     distinct_kernels([p.grad for p in fresh], fresh)
-            if having := [p for p in parameters if p.grad is not None]:
-                self._ends = [having[0], having[-1]]
+            self._ends = [_first_with_grad(parameters), _first_with_grad(parameters[::-1])]
         if self._warns:
             self._seen = [(p, p.grad, _version(p.grad)) for p in self._ends]
 
@@ -50,6 +51,10 @@ class Watch:
                     "backward(..., inputs=...)."
                 )
                 return
+
+
+def _first_with_grad(parameters: list[torch.Tensor]) -> torch.Tensor:
+    return next((p for p in parameters if p.grad is not None), parameters[0])
 
 
 def _version(grad: torch.Tensor | None) -> int:

@@ -28,7 +28,9 @@ def collect_shards(
     anywhere = collectives.most(codes, distinct_groups(rounds), device)
     # Only a rank that lacks a gradient has to wait, to learn whether the others will be summing it.
     pairs = zip(parameters, codes, strict=True)
-    if 0 in codes and any(not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs):
+    if 0 in codes and any(
+        not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs
+    ):
         codes = [int(code) for code in anywhere.tolist()]
     for index, settled in partial.settle(parameters, grads, codes).items():
         replace(parameters, grads, index, settled)
