@@ -175,7 +175,6 @@ def test_a_shared_buffer_that_first_appears_in_a_later_window(held):
     assert [p.flatten().tolist() for p in model] == [[-2, -2], [1 - held] * 2]
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs PyTorch 2.10")
 @pytest.mark.parametrize("summed_in", [None, torch.float32, torch.float64])
 def test_gradients_of_a_wider_dtype_than_their_parameter(summed_in):
     def start():

@@ -102,6 +102,7 @@ def test_resuming_is_exact(path, case, way):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # in PyTorch 2.10's own save
 @pytest.mark.parametrize("flatten", [False, True])
 @cases("sgd-dampened", "adamw")
 def test_the_rules_state_survives_a_distributed_checkpoint(tmp_path, case, flatten):

@@ -129,7 +129,7 @@ class Scope:
         norms, mask = self.flow.norms(ord), self._mask()
         if mask is None:
             return norms
-        return norms._replace(scale=self.flow.xp.where(mask, norms.scale, 0.0))
+        return Norms(norms.xp, self.flow.xp.where(mask, norms.scale, 0.0), norms.ratio)
 
     def joint(self, ord: float = 2) -> Norms:
         return self.norms(ord).joint(ord)

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from gradgate._space import Array
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 
-class Norms(NamedTuple):
+class Norms:
     """An array of norms, each held as ``scale × ratio`` so that it need not fit a float.
 
     ``scale`` is of the order of the greatest element. It is NaN or inf exactly where an element is,
     and ``ratio`` is then 1.
     """
 
-    xp: Any
-    scale: Array
-    ratio: Array
+    # Not a named tuple, whose properties PyTorch 2.10 cannot compile.
+    def __init__(self, xp: Any, scale: Array, ratio: Array) -> None:
+        self.xp, self.scale, self.ratio = xp, scale, ratio
 
     @classmethod
     def of(cls, xp: Any, sizes: Array, ord: float, axis: Axis = None) -> Norms:

@@ -182,7 +182,8 @@ def _squares(array: Array, factor: Array | None) -> Array:
 def _norms(array: Array, ord: float, axis: Axis) -> tuple[Any, ...]:
     parts = [_split(jnp.abs(_wide(part))) for part in _parts(array)]
     sizes = parts[0] if len(parts) == 1 else Norms.stack(jnp, parts).joint(2, 0)
-    return sizes.joint(ord, axis)[1:]
+    joint = sizes.joint(ord, axis)
+    return joint.scale, joint.ratio
 
 
 @jax.jit

@@ -67,7 +67,9 @@ class Shards:
             counts = jnp.array([axis in cut for cut in cuts]) | (rank == 0)  # a copy counts once
             mine = (jnp.arange(lax.axis_size(axis)) == rank)[:, None] & counts
             # A sum with zeros is exact in any order, so every device gets the very same bits.
-            scale, ratio = lax.psum([jnp.where(mine, part, 0) for part in local[1:]], axis)
+            scale, ratio = lax.psum(
+                [jnp.where(mine, part, 0) for part in (local.scale, local.ratio)], axis
+            )
             local = Norms(jnp, scale, ratio).joint(ord, 0)
         return local
 

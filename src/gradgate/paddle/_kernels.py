@@ -115,8 +115,8 @@ class Rows(Mixed):
         places = {row: 1 + place for place, row in enumerate(self._rows)}
         order = self.space.array([places.get(row, 0) for row in range(self._height)], self.xp.int64)
         absent = Norms(self.xp, self.space.full((1,), 0.0), self.space.full((1,), 1.0))
-        _, scale, ratio = Norms.concat(self.xp, [absent, stored])
-        return Norms(self.xp, self.xp.take(scale, order), self.xp.take(ratio, order))
+        both = Norms.concat(self.xp, [absent, stored])
+        return Norms(self.xp, self.xp.take(both.scale, order), self.xp.take(both.ratio, order))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         if axes[0] == 0:

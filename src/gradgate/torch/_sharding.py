@@ -23,7 +23,7 @@ def local_parts(tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor
     if not layout.running():
         return tensors
     dtensor = layout.dtensor_type()
-    return [t.to_local() if isinstance(t, dtensor) else t for t in tensors]  # type: ignore[union-attr]
+    return [t.to_local() if isinstance(t, dtensor) else t for t in tensors]
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

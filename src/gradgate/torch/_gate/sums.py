@@ -152,7 +152,7 @@ class Sums:
 
 
 def _grad_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return parameter.grad_dtype or parameter.dtype
 
 
 @cache

@@ -91,5 +91,5 @@ class Reduced:
         return into(self.space, found) > 0
 
     def _reduce(self, norms: Norms, ord: float, rounds: Sequence[Round]) -> Norms:
-        _, scale, ratio = reduce_norms(norms, ord, rounds, self._device)
-        return Norms(self.space.xp, into(self.space, scale), into(self.space, ratio))
+        whole = reduce_norms(norms, ord, rounds, self._device)
+        return Norms(self.space.xp, into(self.space, whole.scale), into(self.space, whole.ratio))
