@@ -37,7 +37,8 @@ struct PyTable : Table {
     std::vector<Units> result;
     total = 0;
     for (size_t i = 0; i < axes.size(); ++i) {
-      auto description = describe(objects[i].ptr(), !axes[i] ? kNoUnits : *axes[i] < 0 ? kOneUnit : *axes[i]);
+      PyObject* object = buffers[i].length ? objects[i].ptr() : Py_None;  // a rejected one is empty
+      auto description = describe(object, !axes[i] ? kNoUnits : *axes[i] < 0 ? kOneUnit : *axes[i]);
       if (!description || description->buffer.length != buffers[i].length) {
         throw nb::value_error("a tensor has no such axis");
       }

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from support import reference
 from support.reference import assert_elements, close
 
-from gradgate import GlobalNorm, Value
+from gradgate import AGC, GlobalNorm, Value
 from gradgate.numpy import Clipper
 
 pytestmark = pytest.mark.usefixtures("path")
@@ -108,3 +108,11 @@ def test_a_tiny_factor_keeps_its_precision():
 
 def test_a_long_float64_sum_does_not_drift():
     assert Clipper(None)(np.full(1 << 22, 0.1)).norm == close(0.1 * 2048, 1e-12)
+
+
+def test_agc_on_dense_arrays_beside_strided_and_read_only_ones():
+    gradients = [np.full((2, 4), 2.0), np.full((2, 8), 2.0)[:, ::2], np.full((2, 4), 2.0)]
+    weights = [np.ones((2, 8))[:, ::2], np.ones((2, 4)), np.ones((2, 4))]
+    weights[2].flags.writeable = False
+    Clipper(AGC(0.5))(gradients, params=weights)
+    np.testing.assert_allclose(gradients, 0.5)

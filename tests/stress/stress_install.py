@@ -47,8 +47,8 @@ def test_install(sdist, tmp_path, version, source):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("version", ["3.10", "3.13"])
-def test_the_demo_runs_with_the_extras(sdist, tmp_path, version):
+def test_the_demo_runs_with_the_extras(sdist, tmp_path):
+    version = "{}.{}".format(*sys.version_info)  # one for which pip has already fetched PyTorch
     programs, pinned = environment(version, tmp_path), ROOT / "requirements/demo.txt"
     run(programs / "pip", "install", f"{sdist}[torch,report]", "-c", pinned, timeout=1500)
     run(programs / "python", ROOT / "examples/demo.py", cwd=tmp_path)
