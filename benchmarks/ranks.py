@@ -33,7 +33,7 @@ def compare(rank: int, mesh: object, count: int) -> None:
         "ours": lambda: gradgate.torch.clip_grad_norm_(parameters, 1.0),
         "foreach": lambda: torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True),
     }
-    if count > 2000:  # PyTorch's first call then takes many minutes
+    if count > 2000:  # PyTorch then takes many minutes
         del contenders["foreach"]
     # A fixed number of rounds, as the ranks must make the same calls.
     ms = in_turn(contenders, prepare, seconds=0, least=max(3, 20_000 // count))
