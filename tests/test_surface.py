@@ -3,6 +3,7 @@
 import pkgutil
 from pathlib import Path
 
+import pytest
 from support.surface import surface
 
 import gradgate
@@ -11,6 +12,7 @@ FROZEN = (Path(__file__).parent / "frozen" / "surface.txt").read_text().splitlin
 LEGACY = ["gradgate.megengine", "gradgate.mxnet"]
 
 
+@pytest.mark.filterwarnings("ignore:No ccache found")  # Paddle, on being imported
 def test_the_public_names_and_signatures(request):
     public = [
         m.name for m in pkgutil.iter_modules(gradgate.__path__, "gradgate.") if "._" not in m.name
