@@ -13,6 +13,7 @@ LEGACY = ["gradgate.megengine", "gradgate.mxnet"]
 
 
 @pytest.mark.filterwarnings("ignore:No ccache found")  # Paddle, on being imported
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:mxnet")  # and MXNet
 def test_the_public_names_and_signatures(request):
     public = [
         m.name for m in pkgutil.iter_modules(gradgate.__path__, "gradgate.") if "._" not in m.name
