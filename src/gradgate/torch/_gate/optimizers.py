@@ -82,11 +82,10 @@ class Optimizers:
         names = Names(names.first, names.further, outside.first)
         self.runner.bind(names)
         self.names, self.parameters, self.others = names, parameters, others
-        self._other_names = outside.first
 
     def by_name(self) -> dict[str, torch.Tensor]:
         """The optimizers' parameters, and then the model's others."""
-        names = (*self.names.first, *self._other_names)
+        names = (*self.names.first, *self.names.outside)
         return dict(zip(names, self.parameters + self.others, strict=True))
 
     def note(self, report: Report) -> None:
