@@ -59,9 +59,11 @@ def test_state_dicts_load_into_pytorchs_and_back(case, options):
             undisturbed.step()
         heir.load_state_dict(through_a_file(optimizer.state_dict()))
     assert_near(own, undisturbed.param_groups[0]["params"])
-    ours, expected = (optimizer.state_dict()["state"] for optimizer in (again, undisturbed))
+    expected = undisturbed.state_dict()["state"]
+    if case.options.get("dampening"):  # ours also counts its own four steps
+        expected = {i: {**state, "step": torch.tensor(4.0)} for i, state in expected.items()}
     torch.testing.assert_close(
-        {i: {key: state[key] for key in expected[i]} for i, state in ours.items()},
+        again.state_dict()["state"],
         expected,
         check_dtype=False,
         rtol=1e-5,

@@ -88,10 +88,10 @@ def test_what_triton_cannot_take_goes_to_the_other_kernels(launches):
 
 
 def test_gradients_that_share_memory_are_each_scaled_once():
-    shared = ones(2)
-    own = [parameter(shared), parameter(shared.view(2, 1))]
-    assert gg.Clipper(1.0)(own).norm == close(2, 1e-15)
-    assert [p.grad.flatten().tolist() for p in own] == [[0.5, 0.5]] * 2
+    shared = ones(4)  # four views of four ones, so that every square root is exact
+    own = [parameter(shared.view(shape)) for shape in [(4,), (4, 1), (1, 4), (2, 2)]]
+    assert gg.Clipper(1.0)(own).norm == 4
+    assert [p.grad.flatten().tolist() for p in own] == [[0.25] * 4] * 4
 
 
 @settings(max_examples=10)
