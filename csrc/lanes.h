@@ -169,7 +169,7 @@ inline GRADGATE_INLINE void prefetch(const char* x, int64_t i) {
 // tail goes through the same code, so a result never depends on an element's position.
 template <class F, class Body, class... Arrays>
 inline GRADGATE_INLINE void sweep(int64_t n, Body body, Arrays... arrays) {
-  // On the Xeon, this took SGD's pass from 52 ms to 43, and Adam's from 90 to 86.
+  // A step reads three or four arrays, so two streams already make six or eight places.
   constexpr int kArrays = sizeof...(arrays);
   constexpr int kStreams = kArrays == 0 ? 1 : kArrays < 3 ? kMostStreams : 2;
   const Streams<F, kStreams, F::kLine> streams(n);
