@@ -44,6 +44,7 @@ def test_optax(path, shape):
     # Left to itself, optax reads three axes as (input, head, output), and refuses six.
     axis = tuple(range(len(shape) - 1)) if len(shape) in (3, 6) else None
     clip = optax.adaptive_grad_clip(0.9, axis=axis)
-    expected, _ = clip.update(gradient, clip.init(weight), weight)
+    # JAX computes in the background, from the NumPy array's own memory, which ours then changes.
+    expected, _ = clip.update(gradient.copy(), clip.init(weight), weight)
     on_numpy.Clipper(AGC(0.9, unit_axis=-1))(gradient, params=weight)
     np.testing.assert_allclose(gradient, expected, rtol=1e-6)
