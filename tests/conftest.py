@@ -76,6 +76,13 @@ def torch_path(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """PyTorch seeds itself at random. A test must see the same numbers in every run and order."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def subnormal_numbers():
     """MegEngine's operators make the processor flush them, which the next test must not inherit."""
     if host := sys.modules.get("support.hosts.on_megengine"):
