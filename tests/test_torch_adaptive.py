@@ -30,7 +30,6 @@ LAYOUTS = {
 @pytest.mark.parametrize("axis", [0, 1, 3])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_agc_does_not_depend_on_the_layout(torch_path, layout, axis):
-    torch.manual_seed(0)
     gradient, weight = torch.randn(2, 5, 3, 4, 6)
     gradient[1] = 0
     plain, other = (torch.nn.Parameter(weight.clone()) for _ in range(2))

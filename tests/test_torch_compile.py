@@ -196,7 +196,6 @@ def test_the_operators_do_as_they_declare():
 
 
 def test_a_gate_around_a_compiled_model_equals_the_large_batch():
-    torch.manual_seed(0)
     own, batches = torch.nn.Sequential(torch.nn.Linear(3, 1)), torch.randn(2, 3, 4, 3)
     twin = copy.deepcopy(own)
     wrapped, counter = compiled(own, "aot_eager")

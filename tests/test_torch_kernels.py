@@ -23,7 +23,6 @@ def threads():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("ord", [2, 3])
 def test_any_number_of_threads_gives_the_same_bits(path, threads, dtype, ord):
-    torch.manual_seed(0)
     source, results = [torch.randn(n, dtype=dtype) for n in (1_000_003, 7, 300_000)], []
     for count in (1, 2, 5):
         threads(count)

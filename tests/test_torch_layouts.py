@@ -43,7 +43,6 @@ VIEWS = {
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
 @pytest.mark.parametrize("ord", [2, 3, math.inf])
 def test_views_are_clipped_in_place(clip, view, dtype, ord):
-    torch.manual_seed(0)
     base = 1000 * torch.randn(3, 4, 5, 6, dtype=getattr(torch, dtype))
     own = [parameter(VIEWS[view](base)), parameter([500.0])]
     gradient, expected = own[0].grad, torch.tensor(to_numpy(base))
