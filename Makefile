@@ -11,9 +11,8 @@ demo: .venv-demo/ready
 test: lint test-main test-legacy
 
 quick: lint
-	$(PYTEST) -m "not slow" -k "not baseline and not triton" \
-	    tests/test_rules.py tests/test_numpy.py tests/test_schedule.py tests/test_torch_gate*.py \
-	    tests/test_torch_dropins.py tests/test_torch_layouts.py tests/test_surface.py
+	$(PYTEST) -m "not slow" -k "not baseline and not ranks" \
+	    tests/core tests/rules tests/project tests/frameworks/torch/update
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -30,7 +29,8 @@ HAS_WHEELS := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 ifneq ($(and $(HAS_WHEELS),$(PYTHON310)),)
 LEGACY := .venv-legacy/ready
 test-legacy: $(LEGACY)
-	.venv-legacy/bin/pytest -q --legacy
+	@# The log's page needs packages that this environment lacks.
+	.venv-legacy/bin/pytest -q --legacy --ignore tests/log
 else
 test-legacy:
 	@echo "*** NOT TESTED: MegEngine, MXNet and NumPy 1.23. They need x86-64 Linux and Python 3.10. ***"

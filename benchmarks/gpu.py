@@ -52,7 +52,8 @@ class Line(NamedTuple):
 
 def check(setting: Setting) -> Iterator[Line]:
     """Run the tests in a process of their own, so that a fault of the device ends only that."""
-    files = [f"tests/{name}.py" for names in SUITES.values() for name in names]
+    stems = [name for names in SUITES.values() for name in names]
+    files = [str(next((ROOT / "tests").rglob(f"{stem}.py"))) for stem in stems]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path[1:]]),

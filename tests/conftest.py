@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 from support import hosts, paths
+from support.programs import ROOT
 
 settings.register_profile(
     "seeded",
@@ -17,21 +18,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # MegEngine and MXNet need Python 3.10 and NumPy 1.23, and so an environment of their own.
-LEGACY_ONLY = ("megengine", "mxnet")
-EVERYWHERE = ("docs", "surface", "numpy", "conformance", "rules", "native")
+LEGACY_FRAMEWORKS = ("megengine", "mxnet")
 
 
 def pytest_addoption(parser):
     parser.addoption("--legacy", action="store_true", help="test MegEngine, MXNet and NumPy")
 
 
-def runs_here(config, topic):
-    return topic in EVERYWHERE or (topic in LEGACY_ONLY) == config.getoption("legacy")
+def runs_here(config, framework):
+    return framework == "numpy" or (framework in LEGACY_FRAMEWORKS) == config.getoption("legacy")
 
 
 def pytest_ignore_collect(collection_path, config):
-    words = collection_path.stem.split("_")
-    return True if words[0] == "test" and not runs_here(config, words[1]) else None
+    """Each environment runs the folders of the frameworks that it has."""
+    if collection_path.parent == ROOT / "tests/frameworks":
+        return None if runs_here(config, collection_path.name) else True
+    return None
 
 
 def pytest_generate_tests(metafunc):

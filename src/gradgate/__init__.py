@@ -4,8 +4,9 @@ This module holds what all frameworks share. Each framework has a module of its 
 ``gradgate.torch`` or ``gradgate.numpy``, and nothing else imports it.
 """
 
-from gradgate._errors import NonFiniteGradientError, TooManySkipsError
-from gradgate._report import Report
+from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError
+from gradgate._core.report import Report
+from gradgate._core.schedule import Schedule
 from gradgate._rules.adagc import AdaGC
 from gradgate._rules.agc import AGC
 from gradgate._rules.auto_clip import AutoClip
@@ -14,7 +15,6 @@ from gradgate._rules.skip_spikes import SkipSpikes
 from gradgate._rules.tensor_norm import TensorNorm
 from gradgate._rules.value import Value
 from gradgate._rules.zclip import ZClip
-from gradgate._schedule import Schedule
 
 __version__ = "0.1.0"
 

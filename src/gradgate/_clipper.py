@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from gradgate import _checks
-from gradgate._chain import Clip
-from gradgate._interface import Gradients
-from gradgate._names import Names
-from gradgate._report import Report
-from gradgate._runner import Runner, nonfinite_error
+from gradgate._core import checks
+from gradgate._core.chain import Clip
+from gradgate._core.engine import Runner, nonfinite_error
+from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
+from gradgate._core.report import Report
 
 _FORMAT, _VERSION = "gradgate.Clipper", 1
 
@@ -21,7 +21,7 @@ class BaseClipper:
     _runner_type = Runner
 
     def __init__(self, clip: Clip, *, on_nonfinite: Literal["raise", "skip"] = "raise") -> None:
-        self._raises = _checks.choice("on_nonfinite", on_nonfinite, "raise", "skip") == "raise"
+        self._raises = checks.choice("on_nonfinite", on_nonfinite, "raise", "skip") == "raise"
         self._runner = self._runner_type(clip)
 
     def _clip(self, names: Names, gradients: Gradients) -> Report:
@@ -43,5 +43,5 @@ class BaseClipper:
         return {"format": _FORMAT, "version": _VERSION, **self._runner.state()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        _checks.stored(state_dict, _FORMAT, _VERSION, "step", "rules", "names")
+        checks.stored(state_dict, _FORMAT, _VERSION, "step", "rules", "names")
         self._runner.load(state_dict)

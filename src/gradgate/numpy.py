@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradgate._clipper import BaseClipper
-from gradgate._interface import Gradients, Kernels, Weights
+from gradgate._core.arrays import HOST
+from gradgate._core.interface import Gradients, Kernels, Weights
+from gradgate._core.names import Names, as_list, named
+from gradgate._core.report import Report
 from gradgate._kernels import overlap
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part
 from gradgate._kernels.native import Native
 from gradgate._kernels.portable import Portable
-from gradgate._names import Names, as_list, named
-from gradgate._report import Report
-from gradgate._space import HOST
 
 __all__ = ["Clipper"]
 

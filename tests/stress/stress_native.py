@@ -32,7 +32,7 @@ def under(sanitizers, runtime, folder, *arguments):
 
 @pytest.mark.timeout(1800)
 def test_addresses_and_undefined_behaviour(tmp_path):
-    files = ["tests/stress/random_memory.py", "tests/test_numpy.py"]
+    files = ["tests/stress/random_memory.py", "tests/core/test_numpy.py"]
     assert " passed" in under(
         "address,undefined", "libasan.so", tmp_path, *files, "-k", "not portable"
     )
@@ -41,7 +41,7 @@ def test_addresses_and_undefined_behaviour(tmp_path):
 @pytest.mark.timeout(1800)
 def test_threads(tmp_path):
     assert " passed" in under(
-        "thread", "libtsan.so", tmp_path, "tests/test_native.py", "-k", "threads"
+        "thread", "libtsan.so", tmp_path, "tests/kernels/test_native.py", "-k", "threads"
     )
 
 

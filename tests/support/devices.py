@@ -125,6 +125,25 @@ def capture(work):
         patch.setattr(
             InterpretedFunction, "run", lambda *a, **k: graph.nodes.append(lambda: run(*a, **k))
         )
-        for module in ("_space", "_replay"):
+        for module in ("_kernels.arrays", "_replay"):
             patch.setattr(f"gradgate.torch.{module}.is_capturing", lambda device: True)
         return graph, work()
+
+
+class Operators(TorchDispatchMode):
+    """Records each operator's name, and the new tensors that it returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.made = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.append(function.__name__)
+        if (
+            isinstance(result, torch.Tensor)
+            and not function.is_view
+            and result is not (args or [0])[0]
+        ):
+            self.made.append(result)
+        return result

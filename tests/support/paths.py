@@ -30,6 +30,6 @@ def force(path, monkeypatch):
     monkeypatch.setenv("GRADGATE_KERNELS", kernels)
     monkeypatch.setenv("GRADGATE_ISA", path if native else "")
     if path == "like-cuda":
-        monkeypatch.setattr("gradgate.torch._portable.CONVERTS_ON_LOAD", {"cpu"})
+        monkeypatch.setattr("gradgate.torch._kernels.portable.CONVERTS_ON_LOAD", {"cpu"})
     if path == "no-float64":
-        monkeypatch.setattr("gradgate.torch._space.HAS_FLOAT64", set())
+        monkeypatch.setattr("gradgate.torch._kernels.arrays.HAS_FLOAT64", set())

@@ -1,5 +1,7 @@
 """A model whose gradient is whatever a test says, and a small real one."""
 
+import io
+
 import torch
 
 from gradgate.torch import Gate
@@ -68,3 +70,10 @@ def large_batch_step(model, optimizer, window, limit):
         grad.mul_(min(1, limit / norm))
     optimizer.step()
     return loss.item(), norm
+
+
+def stored(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)

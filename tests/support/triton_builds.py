@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 import gradgate.torch as gg
 from gradgate import GlobalNorm, Value
 from gradgate.torch import optim
-from gradgate.torch._triton import kernels, passes, steps
+from gradgate.torch._kernels.triton import kernels, passes, steps
 from gradgate.torch.optim import _factors
 
 TARGETS = {

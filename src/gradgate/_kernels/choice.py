@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from gradgate import _checks
+from gradgate._core import checks
 
 
 class Choice(NamedTuple):
@@ -28,7 +28,7 @@ def choice() -> Choice:
 @cache
 def _choose(path: str, isa: str) -> Choice:
     if path:
-        _checks.choice("GRADGATE_KERNELS", path, "native", "portable", "triton")
+        checks.choice("GRADGATE_KERNELS", path, "native", "portable", "triton")
     forced = f"GRADGATE_KERNELS={path}"
     if path == "portable":
         return Choice(path, forced)
@@ -50,7 +50,7 @@ def _choose(path: str, isa: str) -> Choice:
             f"{forced}, but {why}. Install gradgate again with GCC or Clang present, or unset it."
         ) from error
     supported = instruction_sets()
-    isa = _checks.choice("On this processor, GRADGATE_ISA", isa or supported[0], *supported)
+    isa = checks.choice("On this processor, GRADGATE_ISA", isa or supported[0], *supported)
     return Choice("native", forced if path else "the default for dense tensors on the CPU", isa)
 
 

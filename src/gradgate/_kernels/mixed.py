@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gradgate._interface import Axes, Kernels
-from gradgate._norms import Norms
-from gradgate._space import Array, Space
+from gradgate._core.arrays import Array, Space
+from gradgate._core.interface import Axes, Kernels
+from gradgate._core.norms import Norms
 
 K = TypeVar("K", bound=Hashable)
 

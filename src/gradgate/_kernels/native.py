@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradgate._interface import Axes
+from gradgate._core.arrays import HOST, Array
+from gradgate._core.interface import Axes
+from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice, default_threads
-from gradgate._norms import Norms
-from gradgate._space import HOST, Array
 
 
 @cache

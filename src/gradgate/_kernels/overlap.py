@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradgate._space import Array
+from gradgate._core.arrays import Array
 
 
 class View(NamedTuple):

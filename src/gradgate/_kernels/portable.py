@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradgate._interface import WHOLE, Axes
-from gradgate._norms import Axis, Norms
-from gradgate._space import Array, Space
+from gradgate._core.arrays import Array, Space
+from gradgate._core.interface import WHOLE, Axes
+from gradgate._core.norms import Axis, Norms
 
 
 def blocks(tensor: Any, most: int) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 from gradgate._log.analysis import Analysis
 from gradgate._log.findings import findings, headline
 from gradgate._log.reader import read

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradgate._errors import listing
+from gradgate._core.errors import listing
 from gradgate._log.analysis import Analysis
 
 _LONGEST_NAME = 160

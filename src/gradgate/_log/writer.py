@@ -9,11 +9,11 @@ import os
 import weakref
 from typing import BinaryIO
 
-from gradgate import _checks
-from gradgate._errors import warn
+from gradgate._core import checks
+from gradgate._core.errors import warn
+from gradgate._core.report import Report
 from gradgate._log.format import HEADER, LONGEST_LINE, check_header, encode
 from gradgate._log.spikes import SpikeWatch
-from gradgate._report import Report
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
@@ -26,7 +26,7 @@ class LogWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, tensors_every: int = TENSORS_EVERY) -> None:
-        self._every = _checks.integer("log_tensors_every", tensors_every, 1)
+        self._every = checks.integer("log_tensors_every", tensors_every, 1)
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"log must be the path of a file, such as 'run.jsonl', not {path!r}.")
         self._path = os.fspath(path)

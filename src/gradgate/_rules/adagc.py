@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.arrays import Space
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, telling
-from gradgate._space import Space
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,10 +30,10 @@ class AdaGC(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
-            ratio=_checks.limit("ratio", self.ratio),
-            beta=_checks.between("beta", self.beta, 0, 1),
-            warmup=_checks.integer("warmup", self.warmup, 0),
-            max_norm=_checks.limit("max_norm", self.max_norm),
+            ratio=checks.limit("ratio", self.ratio),
+            beta=checks.between("beta", self.beta, 0, 1),
+            warmup=checks.integer("warmup", self.warmup, 0),
+            max_norm=checks.limit("max_norm", self.max_norm),
         )
 
     def _start(self, space: Space, tensors: int) -> State:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._interface import WHOLE, Weights
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.interface import WHOLE, Weights
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,11 +29,11 @@ class AGC(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(ratio=_checks.limit("ratio", self.ratio), eps=_checks.number("eps", self.eps))
+        self._set(ratio=checks.limit("ratio", self.ratio), eps=checks.number("eps", self.eps))
         if not 0 <= self.eps < math.inf:
             raise ValueError(f"eps must be finite and 0 or more, not {self.eps}.")
         if self.unit_axis is not None:
-            self._set(unit_axis=_checks.integer("unit_axis", self.unit_axis))
+            self._set(unit_axis=checks.integer("unit_axis", self.unit_axis))
 
     def _check(self, scope: Scope, names: Sequence[str], weights: Weights) -> None:
         if self.unit_axis is None:

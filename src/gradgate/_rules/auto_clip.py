@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.arrays import Array, Space
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, pushed, telling
-from gradgate._space import Array, Space
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +26,8 @@ class AutoClip(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
-            percentile=_checks.between("percentile", self.percentile, 0, 100),
-            history=_checks.integer("history", self.history, 1),
+            percentile=checks.between("percentile", self.percentile, 0, 100),
+            history=checks.integer("history", self.history, 1),
         )
 
     def _start(self, space: Space, tensors: int) -> State:

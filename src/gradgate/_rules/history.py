@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gradgate._rules.base import State
-from gradgate._space import Array
+from gradgate._core.arrays import Array
+from gradgate._core.rule import State
 
 
 def telling(norms: Array) -> Array:

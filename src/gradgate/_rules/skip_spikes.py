@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._norms import Norms
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 from gradgate._rules.history import counted, learnt, pushed
-from gradgate._space import Array, Space
 
 # The least deviation, as a share of the mean. After equal norms, any rise would be a spike.
 _FLOOR = 0.01
@@ -32,9 +32,9 @@ class SkipSpikes(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
-            sigma=_checks.limit("sigma", self.sigma),
-            history=_checks.integer("history", self.history, 2),
-            warmup=_checks.integer("warmup", self.warmup, 1),
+            sigma=checks.limit("sigma", self.sigma),
+            history=checks.integer("history", self.history, 2),
+            warmup=checks.integer("warmup", self.warmup, 1),
         )
 
     def _start(self, space: Space, tensors: int) -> State:

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,7 +17,7 @@ class TensorNorm(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
-            max_norm=_checks.limit("max_norm", self.max_norm), ord=_checks.order("ord", self.ord)
+            max_norm=checks.limit("max_norm", self.max_norm), ord=checks.order("ord", self.ord)
         )
 
     def _apply(self, state: State, scope: Scope) -> State:

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._rules.base import Patterns, Rule, State
+from gradgate._core import checks
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Patterns, Rule, State
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -30,13 +30,13 @@ class Value(Rule):
         exclude: Patterns = None,
     ) -> None:
         if bound is not None and lower is None and upper is None:
-            upper = _checks.limit("bound", bound)
+            upper = checks.limit("bound", bound)
             lower = -upper
         elif upper is not None and (bound is None) != (lower is None):
             lower = bound if lower is None else lower
         else:
             raise TypeError("Write Value(bound) or Value(lower, upper).")
-        lower, upper = _checks.bounds(lower, upper)
+        lower, upper = checks.bounds(lower, upper)
         self._set(lower=lower, upper=upper, only=only, exclude=exclude)
         self.__post_init__()
 

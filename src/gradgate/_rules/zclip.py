@@ -3,12 +3,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradgate import _checks
-from gradgate._flow import Scope
-from gradgate._norms import Norms
-from gradgate._rules.base import Rule, State
+from gradgate._core import checks
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
+from gradgate._core.pending import Scope
+from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, learnt
-from gradgate._space import Array, Space
 
 _EPS = 1e-6
 
@@ -32,10 +32,10 @@ class ZClip(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
-            alpha=_checks.between("alpha", self.alpha, 0, 1),
-            z=_checks.limit("z", self.z),
-            warmup=_checks.integer("warmup", self.warmup, 1),
-            max_norm=_checks.limit("max_norm", self.max_norm),
+            alpha=checks.between("alpha", self.alpha, 0, 1),
+            z=checks.limit("z", self.z),
+            warmup=checks.integer("warmup", self.warmup, 1),
+            max_norm=checks.limit("max_norm", self.max_norm),
         )
 
     def _start(self, space: Space, tensors: int) -> State:

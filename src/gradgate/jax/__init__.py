@@ -1,6 +1,6 @@
 """gradgate for JAX: optax transformations over any pytree."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("jax", "jax", "jaxlib", "optax"):
     from gradgate.jax._clip import clip

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jax import lax
 
-from gradgate import _checks
-from gradgate._chain import Clip
-from gradgate._schedule import Accumulate, Schedule, as_schedule
-from gradgate._space import Array
+from gradgate._core import checks
+from gradgate._core.arrays import Array
+from gradgate._core.chain import Clip
+from gradgate._core.schedule import Accumulate, Schedule, as_schedule
 from gradgate.jax._kernels import current_space
 from gradgate.jax._mesh import AxisName, varying_axes
 from gradgate.jax._rules import Rules, compiled, is_float, like
@@ -91,7 +91,7 @@ class _Gate:
         if np.ndim(weight):
             raise ValueError(f"weight must be one number, not of shape {np.shape(weight)}. Sum it.")
         if not isinstance(weight, jax.core.Tracer):
-            if not 0 <= (number := _checks.number("weight", weight)) < math.inf:
+            if not 0 <= (number := checks.number("weight", weight)) < math.inf:
                 raise ValueError(f"weight must be finite and 0 or more, not {number}.")
             return number
         if differing := varying_axes(weight).intersection(self._rules.axes):

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradgate._interface import Axes, units_of
+from gradgate._core.arrays import Array, Space
+from gradgate._core.interface import Axes, units_of
+from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.mixed import grouped
 from gradgate._kernels.portable import entry
-from gradgate._norms import Axis, Norms
-from gradgate._space import Array, Space
 from gradgate.jax._mesh import Shards, replicated
 
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradgate._interface import WHOLE
-from gradgate._norms import Norms
-from gradgate._space import Array
+from gradgate._core.arrays import Array
+from gradgate._core.interface import WHOLE
+from gradgate._core.norms import Norms
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from gradgate._chain import Chain, Clip, Decision, as_rules
-from gradgate._flow import Flow
-from gradgate._interface import Gradients, Weights
-from gradgate._names import Names, named
-from gradgate._rules.base import Rule
+from gradgate._core.arrays import Array
+from gradgate._core.chain import Chain, Clip, Decision, as_rules
+from gradgate._core.interface import Gradients, Weights
+from gradgate._core.names import Names, named
+from gradgate._core.pending import Flow
+from gradgate._core.rule import Rule
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
-from gradgate._space import Array
 from gradgate.jax._kernels import Leaves, current_space
 from gradgate.jax._mesh import AxisName, Shards, as_names
 from gradgate.jax._state import ClipState, header_for

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradgate._chain import Decision
-from gradgate._report import Report
-from gradgate._rules.base import State
-from gradgate._space import Array
+from gradgate._core.arrays import Array
+from gradgate._core.chain import Decision
+from gradgate._core.report import Report
+from gradgate._core.rule import State
 
 _VERSION = 1
 

@@ -1,6 +1,6 @@
 """gradgate for Lightning, whether it is imported as lightning.pytorch or as pytorch_lightning."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("lightning", "lightning", "torch"):
     from gradgate.lightning._callback import GateCallback

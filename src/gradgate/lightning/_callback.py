@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import torch
 
-from gradgate._chain import Clip, as_rules
+from gradgate._core.chain import Clip, as_rules
+from gradgate._core.report import Report
+from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._log.writer import TENSORS_EVERY
-from gradgate._report import Report
-from gradgate._schedule import Accumulate, as_schedule
 from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._loop import Loop, estimating
 from gradgate.lightning._packages import Callback, overrides
-from gradgate.torch._gate.hosted import HostedGate
+from gradgate.torch._update.hosted import HostedGate
 
 _LOGGED = ("norm", "norm_after", "clipped", "skipped", "loss", "weight", "loss_scale")
 

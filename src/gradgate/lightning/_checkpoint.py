@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradgate import _checks
+from gradgate._core import checks
 from gradgate.lightning._loop import Loop
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
@@ -62,7 +62,7 @@ def gathered(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(state: Mapping[str, Any]) -> None:
-    _checks.stored(state, _FORMAT, _VERSION, "gate", "windows", "updated_at")
+    checks.stored(state, _FORMAT, _VERSION, "gate", "windows", "updated_at")
 
 
 def restore(loop: Loop, state: Mapping[str, Any]) -> None:

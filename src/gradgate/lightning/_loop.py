@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradgate._report import Report
-from gradgate._schedule import Schedule
+from gradgate._core.report import Report
+from gradgate._core.schedule import Schedule
 from gradgate.lightning import _refusals
 from gradgate.lightning._packages import package_of
-from gradgate.torch._gate.hosted import HostedGate
+from gradgate.torch._update.hosted import HostedGate
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """gradgate for MegEngine."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("megengine"):
     from gradgate.megengine._clip import Clipper, clip_grad_norm, clip_grad_value

@@ -11,14 +11,14 @@ import numpy as np
 from megengine import Parameter, Tensor
 from megengine.module import Module
 
-from gradgate import _checks
 from gradgate._clipper import BaseClipper
-from gradgate._errors import warn
-from gradgate._interface import Gradients, Weights
-from gradgate._names import Names, named
-from gradgate._norms import Norms
-from gradgate._report import Report
-from gradgate.megengine import _engine
+from gradgate._core import checks
+from gradgate._core.errors import warn
+from gradgate._core.interface import Gradients, Weights
+from gradgate._core.names import Names, named
+from gradgate._core.norms import Norms
+from gradgate._core.report import Report
+from gradgate.megengine import _private
 from gradgate.megengine._kernels import kernels_for, space_of
 
 Parameters: TypeAlias = (
@@ -38,7 +38,7 @@ class Clipper(BaseClipper):
 
     def __call__(self, parameters: Parameters) -> Report:
         """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
-        if _engine.is_tracing():
+        if _private.is_tracing():
             raise RuntimeError(
                 "A Clipper cannot run under megengine.jit.trace, which replays the same operators "
                 "on every call and so cannot skip a step. Use clip_grad_norm there, or call the "
@@ -50,7 +50,7 @@ class Clipper(BaseClipper):
             beside = [None if g is None else p for p, g in zip(own, grads, strict=True)]
             return Weights(kernels_for(beside), [p.ndim for p in own], [0] * len(own))
 
-        with _engine.plain_shapes():
+        with _private.plain_shapes():
             present = [grad is not None for grad in grads]
             return self._clip(names, Gradients(kernels_for(grads), present, weights))
 
@@ -63,12 +63,12 @@ def clip_grad_norm(
     Returns their joint norm before clipping, in float32. As in MegEngine, a norm of inf makes the
     factor 0 and one of NaN makes it 1; ``Clipper`` guards against both.
     """
-    max_norm = _checks.limit("max_norm", max_norm)
-    ord = math.inf if isinstance(ord, str) and ord == "inf" else _checks.number("ord", ord)
+    max_norm = checks.limit("max_norm", max_norm)
+    ord = math.inf if isinstance(ord, str) and ord == "inf" else checks.number("ord", ord)
     grads = [grad for grad in _collect(tensors)[2] if grad is not None]
     if not grads:
         return Tensor(0.0)
-    with _engine.plain_shapes():
+    with _private.plain_shapes():
         kernels, home = kernels_for(grads), space_of(grads[0])
         space = kernels.space
         with space.quiet():
@@ -93,13 +93,13 @@ def clip_grad_value(
     """
     if lower is None and upper is None:
         raise TypeError("lower and upper are both None. Give at least one bound.")
-    low, high = _checks.bounds(
+    low, high = checks.bounds(
         -math.inf if lower is None else lower, math.inf if upper is None else upper
     )
     bounds = (None if lower is None else low, None if upper is None else high)
     for grad in _collect(tensors)[2]:
         if grad is not None:
-            _engine.replace(grad, F.clip(grad, *bounds))
+            _private.replace(grad, F.clip(grad, *bounds))
 
 
 def _collect(source: Any) -> tuple[Names, list[Tensor], list[Tensor | None]]:

@@ -15,14 +15,14 @@ import numpy as np
 from megengine import Tensor
 from megengine.utils.dlpack import to_dlpack
 
-from gradgate._interface import WHOLE, Axes
+from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.interface import WHOLE, Axes
+from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
 from gradgate._kernels.native import Native
 from gradgate._kernels.portable import Portable, entry
-from gradgate._norms import Norms
-from gradgate._space import HOST, Array, Space
-from gradgate.megengine import _engine, _xp
+from gradgate.megengine import _private, _xp
 
 CPU_TYPES = {"cpu", "multithread"}
 _LEAST_FACTOR = 2.0**-126  # the least normal float32
@@ -81,7 +81,7 @@ class Operators(Portable):
         return block.detach().astype(np.float32)
 
     def _store(self, block: Any, values: Array) -> None:
-        _engine.replace(block, values)
+        _private.replace(block, values)
 
 
 class OnHost:
@@ -119,7 +119,7 @@ class OnHost:
             if (low, high) != (-math.inf, math.inf):
                 self._reading = None
                 # The rules clamp only finite tensors, so it is no matter that this drops a NaN.
-                _engine.replace(tensor, F.clip(tensor.astype(np.float32), low, high))
+                _private.replace(tensor, F.clip(tensor.astype(np.float32), low, high))
 
     def count_units(self, axes: Axes) -> int:
         return self._reader.count_units(axes)
@@ -146,7 +146,7 @@ class OnHost:
 def _multiply(tensor: Tensor, factors: Tensor) -> None:
     # Given a broadcast tensor and factors along another axis, the CPU's product reads astray.
     values = _plain(tensor) if factors.ndim else tensor
-    _engine.replace(tensor, values.astype(np.float32) * factors)
+    _private.replace(tensor, values.astype(np.float32) * factors)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ def kernels_for(tensors: Sequence[Tensor | None]) -> Piece:
     """Kernels that decide on the host for tensors on the CPU, and else where the tensors are."""
     there = {i: t for i, t in enumerate(tensors) if t is not None and 0 not in t.shape}
     # A trace records operators alone: it would take numbers from the host for constants.
-    traced = _engine.is_tracing()
+    traced = _private.is_tracing()
     parts, home = [], HOST
     for on_host, indices in grouped(there, lambda i: not traced and _on_cpu(there[i])).items():
         own = [there[i] for i in indices]
@@ -186,7 +186,7 @@ def _native(tensors: Sequence[Tensor]) -> Native | None:
     if not choice().native:
         return None
     native = Native([to_dlpack(_plain(tensor)) for tensor in tensors])
-    _engine.wait()
+    _private.wait()
     return None if native.table.rejected else native
 
 

@@ -1,6 +1,6 @@
 """gradgate for MXNet's Gluon."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("mxnet"):
     from gradgate.mxnet._clip import Clipper, clip_grad_global_norm, grad_global_norm

@@ -11,16 +11,16 @@ from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 from mxnet.numpy import ndarray
 
-from gradgate import _checks
 from gradgate._clipper import BaseClipper
-from gradgate._errors import warn
-from gradgate._interface import Gradients, Kernels, Weights
-from gradgate._names import Names, as_list, named
-from gradgate._norms import Norms
-from gradgate._report import Report
-from gradgate._space import HOST
+from gradgate._core import checks
+from gradgate._core.arrays import HOST
+from gradgate._core.errors import warn
+from gradgate._core.interface import Gradients, Kernels, Weights
+from gradgate._core.names import Names, as_list, named
+from gradgate._core.norms import Norms
+from gradgate._core.report import Report
+from gradgate.mxnet._arrays import neutral
 from gradgate.mxnet._kernels import Copies, kernels_for
-from gradgate.mxnet._space import neutral
 
 Parameters: TypeAlias = (
     Block
@@ -72,7 +72,7 @@ def clip_grad_global_norm(
     Returns ``(norm, ratio, is_finite)``. If a gradient holds NaN or inf, ``check_isfinite`` warns
     and leaves them all as found; without it they are divided anyway, as in GluonNLP.
     """
-    max_norm = _checks.limit("max_norm", max_norm)
+    max_norm = checks.limit("max_norm", max_norm)
     grads = _collect(parameters)[2]
     with neutral(), HOST.quiet():
         kernels = kernels_for(grads)

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from gradgate._interface import WHOLE, Axes, units_of
+from gradgate._core.arrays import HOST, Array
+from gradgate._core.interface import WHOLE, Axes, units_of
+from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
 from gradgate._kernels.native import Native
 from gradgate._kernels.portable import Portable
-from gradgate._norms import Norms
-from gradgate._space import HOST, Array
-from gradgate.mxnet._space import space_on
+from gradgate.mxnet._arrays import space_on
 
 Copies: TypeAlias = Sequence[NDArray]
 """One tensor, as an ``mx.nd`` array on each of its contexts. An absent one has none."""

@@ -1,6 +1,6 @@
 """gradgate for PaddlePaddle: clips for an optimizer's ``grad_clip=``, dynamic or static."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("paddle"):
     from gradgate.paddle._clipper import Clipper

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import paddle
 from paddle.nn.clip import ClipGradBase
 
-from gradgate._chain import Clip
 from gradgate._clipper import BaseClipper
-from gradgate._errors import warn
-from gradgate._names import Names, as_list, named, without_wrappers
-from gradgate._report import Report
+from gradgate._core.chain import Clip
+from gradgate._core.errors import warn
+from gradgate._core.names import Names, as_list, named, without_wrappers
+from gradgate._core.report import Report
 from gradgate.paddle._caller import Caller, find_caller
+from gradgate.paddle._engines import Graph, GroupRunner
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
-from gradgate.paddle._runners import Graph, GroupRunner
 
 _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
 

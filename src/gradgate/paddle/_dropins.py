@@ -10,8 +10,8 @@ from typing import Any
 
 import paddle
 
-from gradgate import _checks
-from gradgate._interface import Kernels
+from gradgate._core import checks
+from gradgate._core.interface import Kernels
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, label
 
 
@@ -51,11 +51,11 @@ class ClipGradByGlobalNorm(_DropIn, paddle.nn.ClipGradByGlobalNorm):  # type: ig
     def __init__(
         self, clip_norm: float, group_name: str = "default_group", auto_skip_clip: bool = False
     ) -> None:
-        super().__init__(_checks.limit("clip_norm", clip_norm), group_name, auto_skip_clip)
+        super().__init__(checks.limit("clip_norm", clip_norm), group_name, auto_skip_clip)
 
     def _apply(self, kernels: Kernels) -> None:
         norm = kernels.measure(2).joint(2)
-        factor = norm.factor_to(_checks.limit("clip_norm", self.clip_norm))
+        factor = norm.factor_to(checks.limit("clip_norm", self.clip_norm))
         if self.auto_skip_clip:  # Paddle then asks whether N is above the limit, and NaN is not
             factor = norm.xp.where(factor < 1, factor, 1.0)
         kernels.scale(factor)
@@ -65,21 +65,21 @@ class ClipGradByNorm(_DropIn, paddle.nn.ClipGradByNorm):  # type: ignore[misc]
     """Multiply each gradient by ``clip_norm / max(n, clip_norm)``, where n is its own norm."""
 
     def __init__(self, clip_norm: float) -> None:
-        super().__init__(_checks.limit("clip_norm", clip_norm))
+        super().__init__(checks.limit("clip_norm", clip_norm))
 
     def _apply(self, kernels: Kernels) -> None:
-        kernels.scale(kernels.measure(2).factor_to(_checks.limit("clip_norm", self.clip_norm)))
+        kernels.scale(kernels.measure(2).factor_to(checks.limit("clip_norm", self.clip_norm)))
 
 
 class ClipGradByValue(_DropIn, paddle.nn.ClipGradByValue):  # type: ignore[misc]
     """Clamp each element to [``min``, ``max``]. ``max`` comes first, and ``min`` is ``-max``."""
 
     def __init__(self, max: float, min: float | None = None) -> None:
-        high = _checks.limit("max", max) if min is None else _checks.number("max", max)
-        low = -high if min is None else _checks.number("min", min)
+        high = checks.limit("max", max) if min is None else checks.number("max", max)
+        low = -high if min is None else checks.number("min", min)
         if low > high:
             raise ValueError(f"min ({low}) is above max ({high}). The order is (max, min).")
-        super().__init__(*reversed(_checks.bounds(low, high)))
+        super().__init__(*reversed(checks.bounds(low, high)))
 
     def _apply(self, kernels: Kernels) -> None:
-        kernels.clamp(*_checks.bounds(self.min, self.max))
+        kernels.clamp(*checks.bounds(self.min, self.max))

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
-from gradgate._interface import Gradients, Weights
+from gradgate._core.interface import Gradients, Weights
 from gradgate._kernels import overlap
 from gradgate._kernels.mixed import Mixed, Part, Piece
 from gradgate._kernels.native import Native
+from gradgate.paddle._arrays import Operand
 from gradgate.paddle._kernels import Rows, kernels_for
-from gradgate.paddle._space import Operand
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 """(parameter, gradient), as an optimizer hands them to its clip and takes them back."""

@@ -9,14 +9,14 @@ from typing import Any
 
 import paddle
 
-from gradgate._interface import Axes, units_of
+from gradgate._core.arrays import Array
+from gradgate._core.interface import Axes, units_of
+from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Mixed, Part, Piece
 from gradgate._kernels.native import Native
 from gradgate._kernels.portable import Portable, entry
-from gradgate._norms import Axis, Norms
-from gradgate._space import Array
-from gradgate.paddle._space import Operand, current_space
+from gradgate.paddle._arrays import Operand, current_space
 
 # A factor is applied in two halves, of which the first is at least this. Each then fits a float32.
 _LEAST_HALF = 2.0**-100

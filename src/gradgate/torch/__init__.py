@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("torch"):
     from gradgate.torch._clipper import Clipper
@@ -13,7 +13,7 @@ with needs_extra("torch"):
         clip_grads_with_norm_,
         get_total_norm,
     )
-    from gradgate.torch._gate.gate import Gate
+    from gradgate.torch._update.gate import Gate
 
 __all__ = [
     "Clipper",

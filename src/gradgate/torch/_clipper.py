@@ -5,11 +5,11 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from gradgate._chain import Clip
 from gradgate._clipper import BaseClipper
-from gradgate._report import Report
-from gradgate.torch._gradients import collect, grads_of, named_parameters
-from gradgate.torch._ranks.pipeline import Pipeline
+from gradgate._core.chain import Clip
+from gradgate._core.report import Report
+from gradgate.torch._gradients.collect import collect, grads_of, named_parameters
+from gradgate.torch._gradients.stages import Pipeline
 from gradgate.torch._replay import ReplayableRunner
 
 Parameters: TypeAlias = (

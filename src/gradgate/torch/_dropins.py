@@ -12,19 +12,19 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from gradgate import _checks
-from gradgate._interface import Kernels
+from gradgate._core import checks
+from gradgate._core.interface import Kernels
+from gradgate._core.names import as_list
+from gradgate._core.norms import Norms
 from gradgate._kernels.native import Native
-from gradgate._names import as_list
-from gradgate._norms import Norms
-from gradgate.torch._aliases import distinct_kernels
-from gradgate.torch._gradients import grads_of, is_tensor
-from gradgate.torch._kernels import Tensors
-from gradgate.torch._ranks import layout
-from gradgate.torch._ranks.reduced import Reduced
-from gradgate.torch._ranks.shards import collect_shards
-from gradgate.torch._sharding import replicated_like, whole
-from gradgate.torch._space import as_tensor, into
+from gradgate.torch._gradients import layout
+from gradgate.torch._gradients.aliases import distinct_kernels
+from gradgate.torch._gradients.collect import grads_of, is_tensor
+from gradgate.torch._gradients.dtensors import replicated_like, whole
+from gradgate.torch._gradients.reduced import Reduced
+from gradgate.torch._gradients.shards import collect_shards
+from gradgate.torch._kernels.arrays import as_tensor, into
+from gradgate.torch._kernels.memory import Tensors
 
 _EPS = 1e-6
 
@@ -117,13 +117,11 @@ def _gradients(source: Any, for_norms: bool) -> tuple[Tensors, Tensors, Kernels]
 
 def _limit(name: str, value: Any) -> float:
     """PyTorch takes whatever ``float`` does, such as the text "1e-1" from a YAML file."""
-    return _checks.limit(name, float(value) if isinstance(value, (str, int)) else value)
+    return checks.limit(name, float(value) if isinstance(value, (str, int)) else value)
 
 
 def _order(norm_type: Any) -> float:
-    return _checks.number(
-        "norm_type", float(norm_type) if isinstance(norm_type, str) else norm_type
-    )
+    return checks.number("norm_type", float(norm_type) if isinstance(norm_type, str) else norm_type)
 
 
 def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: bool) -> Norms:

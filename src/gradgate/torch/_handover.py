@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from gradgate._report import Report
-from gradgate._runner import Runner
-from gradgate._space import Array
+from gradgate._core.arrays import Array
+from gradgate._core.engine import Runner
+from gradgate._core.report import Report
 
 
 class Handover(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from gradgate._chain import Clip
-from gradgate._flow import Flow, Unscale
-from gradgate._interface import Gradients
-from gradgate._names import Names
-from gradgate._report import Report
-from gradgate._rules.base import State
-from gradgate._runner import Outcome, Runner
-from gradgate._space import HOST, Array, Space
-from gradgate.torch._space import as_tensor, hold_for_graph, is_capturing, space_on
+from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.chain import Clip
+from gradgate._core.engine import Outcome, Runner
+from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
+from gradgate._core.pending import Flow, Unscale
+from gradgate._core.report import Report
+from gradgate._core.rule import State
+from gradgate.torch._kernels.arrays import as_tensor, hold_for_graph, is_capturing, space_on
 
 
 class ReplayableRunner(Runner):
@@ -39,15 +39,17 @@ class ReplayableRunner(Runner):
         if not torch.compiler.is_compiling():
             outcome, flow = super().decide(names, gradients, unscale)
             return (_CapturedOutcome(*outcome) if _capturing(flow.space) else outcome), flow
-        from gradgate.torch._traced import TracedOutcome
+        from gradgate.torch._compiled import TracedOutcome, prepare_once
 
         if not self._made_in_trace:
-            self.prepare(names.first, names.further, names.outside, gradients.kernels.space.device)
+            prepare_once(
+                self, names.first, names.further, names.outside, gradients.kernels.space.device
+            )
         outcome, flow = super().decide(names, gradients, unscale)
         return TracedOutcome(*outcome), flow
 
     def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
-        """Do what only a first call does. The compiler runs this once, and does not trace it.
+        """Do what only a first call does.
 
         So the first call has the same graph as the later ones, and is the only one to compile.
         """

@@ -1,6 +1,6 @@
 """gradgate for the Transformers ``Trainer``."""
 
-from gradgate._errors import needs_extra
+from gradgate._core.errors import needs_extra
 
 with needs_extra("transformers", "transformers", "accelerate", "torch"):
     # Without these two, Transformers still imports, and fails later in words of its own.

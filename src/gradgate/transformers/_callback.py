@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from transformers import TrainerCallback
 
-from gradgate import _checks
-from gradgate._chain import Clip, as_rules
-from gradgate._errors import warn
+from gradgate._core import checks
+from gradgate._core.chain import Clip, as_rules
+from gradgate._core.errors import warn
+from gradgate._core.report import Report
+from gradgate._core.skips import Skips
 from gradgate._log.writer import TENSORS_EVERY, LogWriter
-from gradgate._report import Report
-from gradgate.torch._gate.optimizers import Optimizers
-from gradgate.torch._gate.skips import Skips
+from gradgate.torch._update.optimizers import Optimizers
 from gradgate.transformers._host import calling_trainer, check
 from gradgate.transformers._run import Run
 
@@ -48,7 +48,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         self._new_skips = partial(Skips, on_nonfinite, max_consecutive_skips, on_skip)
         self._skips = self._new_skips()
         self._path = log
-        self._tensors_every = _checks.integer("log_tensors_every", log_tensors_every, 1)
+        self._tensors_every = checks.integer("log_tensors_every", log_tensors_every, 1)
         self._report: Report | None = None
         self._run: Run | None = None
 
@@ -104,7 +104,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
     def _resume(self, optimizers: Optimizers, state: Any) -> None:
         runner = optimizers.runner
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
-            _checks.stored(stored, _FORMAT, _VERSION, "clip", "skips")
+            checks.stored(stored, _FORMAT, _VERSION, "clip", "skips")
             runner.load(stored["clip"])
             self._skips.load(stored["skips"])
         elif state.global_step and runner.state()["rules"]:

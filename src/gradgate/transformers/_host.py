@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from gradgate.torch._gate import accelerate
+from gradgate.torch._update import accelerate
 
 
 def calling_trainer() -> Any:

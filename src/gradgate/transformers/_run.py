@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradgate._errors import listing
+from gradgate._core.errors import listing
+from gradgate._core.report import Report
+from gradgate._core.skips import Skips
 from gradgate._log.writer import LogWriter
-from gradgate._report import Report
-from gradgate.torch._gate.optimizers import Optimizers
-from gradgate.torch._gate.skips import Skips
-from gradgate.torch._gradients import collect, grads_of
-from gradgate.torch._space import into
+from gradgate.torch._gradients.collect import collect, grads_of
+from gradgate.torch._kernels.arrays import into
+from gradgate.torch._update.optimizers import Optimizers
 from gradgate.transformers._host import Host
 
 

@@ -10,7 +10,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Paddle warns on import, of a missing ccache for one
     import paddle
 
-from gradgate.paddle import Clipper, _space
+from gradgate.paddle import Clipper, _arrays
 
 
 def tensor(values, dtype="float32"):
@@ -47,8 +47,8 @@ class PaddleHost(Host):
         return to_numpy(parameter.grad)
 
     def run(self, clipper, parameters):
-        kinds = set() if self.path == "no-float64" else _space.HAS_FLOAT64
-        with patch.object(_space, "HAS_FLOAT64", kinds):
+        kinds = set() if self.path == "no-float64" else _arrays.HAS_FLOAT64
+        with patch.object(_arrays, "HAS_FLOAT64", kinds):
             return clipper(parameters)
 
 

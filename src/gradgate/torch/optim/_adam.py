@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradgate import _checks
-from gradgate._chain import Clip
-from gradgate._space import Array
-from gradgate.torch._ranks.wrappers import is_flat_shard
+from gradgate._core import checks
+from gradgate._core.arrays import Array
+from gradgate._core.chain import Clip
+from gradgate.torch._gradients.wrappers import is_flat_shard
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Adaptive
 from gradgate.torch.optim._plan import Part
@@ -30,7 +30,7 @@ class _Adaptive(Optimizer):
         if not hasattr(betas := group["betas"], "__len__") or len(betas) != 2:
             raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
         for index, beta in enumerate(map(plain, betas)):
-            if not 0 <= _checks.number(f"betas[{index}]", beta) < 1:
+            if not 0 <= checks.number(f"betas[{index}]", beta) < 1:
                 raise ValueError(f"betas[{index}] must be 0 or more and below 1, not {beta}.")
 
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradgate import _checks
-from gradgate._chain import Clip
-from gradgate._errors import listing
-from gradgate._names import Names
-from gradgate._runner import Runner
-from gradgate._space import Array, Space
-from gradgate.torch._gradients import grads_of, named_parameters
+from gradgate._core import checks
+from gradgate._core.arrays import Array, Space
+from gradgate._core.chain import Clip
+from gradgate._core.engine import Runner
+from gradgate._core.errors import listing
+from gradgate._core.names import Names
+from gradgate.torch._gradients.collect import grads_of, named_parameters
 from gradgate.torch._handover import TakesFactors
 from gradgate.torch.optim import _factors, _state
 from gradgate.torch.optim._formulas import Formula
@@ -216,12 +216,12 @@ class Optimizer(TakesFactors):
                     if 0 < len(moments.intersection(own)) < len(moments):
                         raise foreign
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
-            _checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
+            checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
             self._runner.load(saved)
 
 
 def at_least_zero(name: str, value: Any) -> None:
-    if (number := _checks.number(name, plain(value))) < 0:
+    if (number := checks.number(name, plain(value))) < 0:
         raise ValueError(f"{name} must be 0 or more, not {number}.")
 
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import torch
 
-from gradgate._flow import Unscale
-from gradgate._interface import Gradients
+from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.engine import Outcome, Runner
+from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
+from gradgate._core.pending import Unscale
+from gradgate._core.report import Report
 from gradgate._kernels.native import Native
-from gradgate._names import Names
-from gradgate._report import Report
-from gradgate._runner import Outcome, Runner
-from gradgate._space import HOST, Array, Space
-from gradgate.torch._aliases import has_memory
-from gradgate.torch._gradients import collect, grads_of
+from gradgate.torch._gradients.collect import collect, grads_of
 from gradgate.torch._handover import Handover
-from gradgate.torch._space import space_on
+from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.memory import has_memory
 from gradgate.torch.optim._plan import entries, moved
 
 # Device types on which reading a value waits for nothing.

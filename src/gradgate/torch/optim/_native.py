@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from gradgate._core.arrays import HOST, Array
+from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
-from gradgate._norms import Norms
-from gradgate._space import HOST, Array
-from gradgate.torch._kernels import PLAIN, openmp, views
-from gradgate.torch.optim._backend import Rows
+from gradgate.torch._kernels.memory import PLAIN
+from gradgate.torch._kernels.native import openmp, views
 from gradgate.torch.optim._formulas import Formula
+from gradgate.torch.optim._rows import Rows
 
 
 class NativeSteps:

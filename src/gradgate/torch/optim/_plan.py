@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from gradgate._core.arrays import Array, Space
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import grouped
-from gradgate._space import Array, Space
-from gradgate.torch._aliases import has_memory
-from gradgate.torch._sharding import local
-from gradgate.torch._space import into
-from gradgate.torch.optim._backend import Rows, Steps
+from gradgate.torch._gradients.dtensors import local
+from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.memory import has_memory
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._native import NativeSteps
 from gradgate.torch.optim._portable import PortableSteps
+from gradgate.torch.optim._rows import Rows, Steps
 from gradgate.torch.optim._sparse import SparseSteps
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
 from gradgate._kernels.portable import blocks
-from gradgate._norms import Norms
-from gradgate._space import Array, Space
-from gradgate.torch._portable import TorchPortable
-from gradgate.torch._space import space_on
-from gradgate.torch.optim._backend import Rows
+from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.portable import TorchPortable
 from gradgate.torch.optim._formulas import Formula
+from gradgate.torch.optim._rows import Rows
 
 # In elements. The CPU's buckets fit its cache; an accelerator's are larger, to hide the launches.
 CPU_BUCKET, DEVICE_BUCKET = 1 << 16, 1 << 22

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradgate import _checks
-from gradgate._chain import Clip
+from gradgate._core import checks
+from gradgate._core.chain import Clip
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Momentum
 from gradgate.torch.optim._state import COUNT
@@ -60,7 +60,7 @@ class SGD(Optimizer):
     def _check(self, group: Group) -> None:
         super()._check(group)
         at_least_zero("momentum", group["momentum"])
-        dampening = _checks.number("dampening", plain(group["dampening"]))
+        dampening = checks.number("dampening", plain(group["dampening"]))
         if group["nesterov"] and (dampening or not group["momentum"]):
             raise ValueError("nesterov=True needs a momentum above 0, and a dampening of 0.")
 

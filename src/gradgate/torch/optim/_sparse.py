@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from gradgate._norms import Norms
-from gradgate._space import Array, Space
-from gradgate.torch._space import space_on
-from gradgate.torch._sparse import summed
-from gradgate.torch.optim._backend import Rows
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
+from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.sparse import summed
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._portable import PortableSteps
+from gradgate.torch.optim._rows import Rows
 
 
 class SparseSteps:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgate.torch.optim._backend import Rows
 from gradgate.torch.optim._formulas import Formula
+from gradgate.torch.optim._rows import Rows
 
 COUNT, COMPENSATION = "step", "compensation"
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgate._norms import Norms
-from gradgate._space import Array, Space
-from gradgate.torch._triton import steps
-from gradgate.torch._triton.kernels import addresses_of, apart, join_chunks
-from gradgate.torch._triton.table import DTYPES, THREADS, Table, launch
-from gradgate.torch.optim._backend import Rows
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
+from gradgate.torch._kernels.triton import steps
+from gradgate.torch._kernels.triton.kernels import addresses_of, apart, join_chunks
+from gradgate.torch._kernels.triton.table import DTYPES, THREADS, Table, launch
 from gradgate.torch.optim._formulas import Adaptive, Formula
+from gradgate.torch.optim._rows import Rows
 
 # Each thread takes 16 bytes of a 16-bit column. In larger programs, six columns spill registers.
 _STEP_THREADS = 128

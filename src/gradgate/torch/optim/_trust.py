@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradgate._norms import Norms
-from gradgate._space import HOST, Array
-from gradgate.torch._sharding import whole_norms
-from gradgate.torch._space import space_on
+from gradgate._core.arrays import HOST, Array
+from gradgate._core.norms import Norms
+from gradgate.torch._gradients.dtensors import whole_norms
+from gradgate.torch._kernels.arrays import space_on
 from gradgate.torch.optim._plan import Part, moved
 
 

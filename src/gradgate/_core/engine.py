@@ -1,0 +1,161 @@
+"""Rules together with their state, from one decision to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.chain import Chain, Clip, Decision, as_rules
+from gradgate._core.errors import NonFiniteGradientError, listing
+from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
+from gradgate._core.pending import Flow, Unscale
+from gradgate._core.report import Report
+from gradgate._core.rule import Rule, State
+
+
+class Outcome(NamedTuple):
+    """One decision, with all that is needed to report it. It holds no gradient."""
+
+    step: int | Array
+    space: Space
+    names: tuple[str, ...]
+    present: Sequence[bool] | Array
+    decision: Decision
+
+    def fetch(self, *others: Array) -> tuple[dict[str, Any], list[Any]]:
+        """The fields of the report and the values of ``others``, in one wait for the device."""
+        counted = [] if isinstance(self.step, int) else [self.step]
+        arrays, present = [*self.decision, *others, *counted], self.present
+        if isinstance(present, Sequence):
+            values = self.space.fetch(arrays)
+        else:
+            *values, present = self.space.fetch([*arrays, present])
+        step = int(values.pop()) if counted else self.step
+        decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
+        return {"step": step, **decision.fields(self.names, present)}, rest
+
+    def report(self) -> Report:
+        return Report(lambda: self.fetch()[0])
+
+
+def nonfinite_error(report: Report) -> NonFiniteGradientError:
+    return NonFiniteGradientError(
+        f"NaN or inf in the gradients of {listing(report.nonfinite)}, at step {report.step}. They "
+        'are left as found. To skip such updates and go on, pass on_nonfinite="skip".'
+    )
+
+
+class Runner:
+    """Runs rules, and keeps their state where the gradients' norms are."""
+
+    def __init__(self, clip: Clip) -> None:
+        self.rules = as_rules(clip)
+        self.step = 0
+        self._chain: Chain | None = None
+        # The state is laid out for these names, in this space.
+        self._names: tuple[str, ...] = ()
+        self._space = HOST
+        self._states = [rule._start(HOST, 0) for rule in self.rules]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle by way of ``state``, as a space holds a module."""
+        return type(self), (self.rules,), self.state()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.load(state)
+
+    def bind(self, names: Names) -> Chain:
+        """Match the rules' patterns against ``names``; raises if one matches nothing."""
+        if self._chain is None or self._chain.names != names:
+            self._chain = Chain(self.rules, names)
+        return self._chain
+
+    def decide(
+        self, names: Names, gradients: Gradients, unscale: Unscale | None = None
+    ) -> tuple[Outcome, Flow]:
+        """Measure and run the rules. The caller writes the flow, or hands its factors on."""
+        chain, space = self.bind(names), gradients.kernels.space
+        states = self._enter(names.first, space)
+        with space.quiet():
+            flow = Flow(gradients, unscale)
+            states, decision = chain.run(states, flow)
+            step = self._leave(states)
+        return Outcome(step, space, names.first, gradients.present, decision), flow
+
+    def _enter(self, names: tuple[str, ...], space: Space) -> list[State]:
+        """The state before a decision, as arrays of ``space``."""
+        self._move(names, space)
+        return self._states
+
+    def _leave(self, states: list[State]) -> int | Array:
+        """Keep the state after a decision, and return that decision's step."""
+        self._states, self.step = states, self.step + 1
+        return self.step - 1
+
+    def _move(self, names: tuple[str, ...], space: Space) -> None:
+        if names == self._names and space == self._space:
+            return
+        self._states = [
+            _restore(rule, saved, self._names, names, space)
+            for rule, saved in zip(self.rules, self._saved(), strict=True)
+        ]
+        self._names, self._space = names, space
+
+    def _saved(self) -> list[dict[str, Any]]:
+        """Each rule's state, as Python numbers and lists of them."""
+        fetch = self._space.fetch
+        return [
+            {key: value.tolist() for key, value in zip(s, fetch(list(s.values())), strict=True)}
+            for s in self._states
+        ]
+
+    def state(self) -> dict[str, Any]:
+        """The step and the state of the rules that have one. Fit for JSON, and for any device."""
+        rules = [
+            {"rule": type(rule).__name__, "state": saved}
+            for rule, saved in zip(self.rules, self._saved(), strict=True)
+            if saved
+        ]
+        names = list(self._names) if any(rule._per_tensor for rule in self.rules) else []
+        return {"step": self.step, "rules": rules, "names": names}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Take over what ``state`` returned, or raise and change nothing."""
+        stateful = [i for i, own in enumerate(self._states) if own]
+        ours = [type(self.rules[i]).__name__ for i in stateful]
+        if (theirs := [entry["rule"] for entry in state["rules"]]) != ours:
+            raise ValueError(
+                f"The state dict holds the state of the rules {theirs}, but the rules with a state "
+                f"here are {ours}. Give clip= the rules of the saved run."
+            )
+        saved = {i: entry["state"] for i, entry in zip(stateful, state["rules"], strict=True)}
+        step, names = int(state["step"]), tuple(state["names"])
+        self._states = [
+            _restore(rule, saved.get(i, {}), names, names, HOST)
+            for i, rule in enumerate(self.rules)
+        ]
+        self.step, self._names, self._space = step, names, HOST
+
+
+def _restore(
+    rule: Rule, saved: Mapping[str, Any], old: Sequence[str], new: Sequence[str], space: Space
+) -> State:
+    """A rule's saved state in ``space``. Each tensor keeps its own, and a new one starts afresh."""
+    state = {}
+    for key, fresh in rule._start(HOST, len(new)).items():
+        shape = (len(old),) if key in rule._per_tensor else fresh.shape
+        if key not in saved or np.shape(saved[key]) != shape:
+            raise ValueError(
+                f"The saved {key!r} does not fit {rule!r}. Give the rule the arguments that it had "
+                "in the saved run."
+            )
+        values = saved[key]
+        if key in rule._per_tensor:
+            known = dict(zip(old, values, strict=True))
+            values = [known.get(*pair) for pair in zip(new, fresh.tolist(), strict=True)]
+        state[key] = space.array(values)
+    return state

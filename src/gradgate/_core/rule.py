@@ -1,0 +1,76 @@
+"""The private protocol between a rule and whatever runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, TypeAlias
+
+from gradgate._core.arrays import Array, Space
+from gradgate._core.interface import Weights
+from gradgate._core.pending import Scope
+
+State: TypeAlias = dict[str, Array]
+Patterns: TypeAlias = str | Sequence[str] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    """An immutable description of something to do to the gradients.
+
+    A rule's methods use the array API and never branch on a value, so that one text runs on NumPy,
+    on a device without waiting for it, and under a tracing compiler. State is a dict of arrays in
+    the space's dtype, whose shapes never change. Methods return a new one, and the runner discards
+    it if the gradients turn out not to be finite.
+    """
+
+    only: Patterns = field(default=None, kw_only=True)
+    exclude: Patterns = field(default=None, kw_only=True)
+
+    _skips: ClassVar[bool] = False
+    """Whether the rule has ``_veto`` in place of ``_apply``."""
+    _needs_weights: ClassVar[bool] = False
+    _writes: ClassVar[bool] = False
+    """Whether the rule changes elements, which no factor for a whole tensor can stand for."""
+    _per_tensor: ClassVar[tuple[str, ...]] = ()
+    """The keys of the state that have one entry for each tensor."""
+
+    def __post_init__(self) -> None:
+        self._set(only=_patterns("only", self.only), exclude=_patterns("exclude", self.exclude))
+        if self.only == ():
+            raise ValueError("only=[] selects nothing. Leave it out to select every parameter.")
+
+    def __repr__(self) -> str:
+        ordered = sorted(fields(self), key=lambda f: f.name in ("only", "exclude"))
+        values = ((f.name, getattr(self, f.name)) for f in ordered)
+        shown = ", ".join(f"{name}={value!r}" for name, value in values if value is not None)
+        return f"{type(self).__name__}({shown})"
+
+    def _set(self, **checked: Any) -> None:
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def _start(self, space: Space, tensors: int) -> State:
+        return {}
+
+    def _check(self, scope: Scope, names: Sequence[str], weights: Weights) -> None:
+        """Refuse weights that the rule cannot work with. Runs before anything is written."""
+
+    def _veto(self, state: State, scope: Scope) -> tuple[State, Array]:
+        """Whether to skip the update. Runs before any ``_apply``, so it sees raw gradients."""
+        raise NotImplementedError
+
+    def _apply(self, state: State, scope: Scope) -> State:
+        """Change the gradients, as the rules before this one have left them."""
+        raise NotImplementedError
+
+
+def _patterns(option: str, value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    patterns = tuple(value) if isinstance(value, (list, tuple, set, frozenset)) else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(
+            f"{option}= takes a pattern of names such as '*.bias', or a list, not {value!r}."
+        )
+    return patterns

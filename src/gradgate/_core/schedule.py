@@ -1,0 +1,89 @@
+"""How many micro-batches make an update."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from gradgate._core import checks
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """Window lengths that change in the course of a run.
+
+    ``Schedule({1: 2, 3: 4})`` accumulates 1 batch in epoch 0, 2 in epochs 1 and 2, and 4 from epoch
+    3 on. ``unit="update"`` counts applied updates instead of epochs, and ``start=1`` counts from 1.
+    """
+
+    _changes: tuple[tuple[int, int], ...]
+    """(count from 0, length from then on), in order."""
+    unit: str
+    start: int
+
+    def __init__(
+        self,
+        lengths: Mapping[int, int],
+        unit: Literal["epoch", "update"] = "epoch",
+        start: int = 0,
+    ) -> None:
+        checks.choice("unit", unit, "epoch", "update")
+        start = checks.integer("start", start, 0)
+        if not isinstance(lengths, Mapping) or not lengths:
+            raise TypeError(
+                f"A schedule takes a dict from {unit} to window length with at least one entry, "
+                f"such as {{0: 2, 5: 4}}, not {lengths!r}."
+            )
+        changes = []
+        for key, length in lengths.items():
+            if (count := checks.integer(f"The {unit} {key!r} of a schedule", key)) < start:
+                raise IndexError(
+                    f"The schedule has the {unit} {count}, but {unit}s are counted from {start}. "
+                    "Change the key, or start=."
+                )
+            changes.append(
+                (count - start, checks.integer(f"The window at {unit} {key}", length, 1))
+            )
+        object.__setattr__(self, "_changes", tuple(sorted(changes)))
+        object.__setattr__(self, "unit", unit)
+        object.__setattr__(self, "start", start)
+
+    def __repr__(self) -> str:
+        lengths = {count + self.start: length for count, length in self._changes}
+        return f"Schedule({lengths}, unit={self.unit!r}, start={self.start})"
+
+    def _length(self, epochs: int, updates: int) -> int:
+        """The window's length once this many epochs are finished and updates applied."""
+        count, current = epochs if self.unit == "epoch" else updates, 1
+        for first, length in self._changes:
+            if first <= count:
+                current = length
+        return current
+
+    def _total_updates(self, batches_per_epoch: int, epochs: int) -> int:
+        """The windows in a whole run with no skips. The last batch of an epoch closes one."""
+        batches_per_epoch = checks.integer("batches_per_epoch", batches_per_epoch, 0)
+        changes = [first for first, _ in self._changes] if self.unit == "update" else []
+        updates = 0
+        for epoch in range(checks.integer("epochs", epochs, 0)):
+            left = batches_per_epoch
+            while left > 0:
+                length = self._length(epoch, updates)
+                until_change = [first - updates for first in changes if first > updates]
+                windows = min([-(-left // length), *until_change])
+                updates += windows
+                left -= windows * length
+        return updates
+
+
+Accumulate: TypeAlias = int | Mapping[int, int] | Schedule
+"""What ``accumulate=`` takes."""
+
+
+def as_schedule(accumulate: Accumulate) -> Schedule:
+    if isinstance(accumulate, Schedule):
+        return accumulate
+    if isinstance(accumulate, Mapping | list | tuple):
+        return Schedule(accumulate)
+    return Schedule({0: checks.integer("accumulate", accumulate, 1)}, unit="update")

@@ -1,0 +1,166 @@
+"""Running rules once for each parameter group, and inside a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.static.nn.control_flow import Assert
+from paddle.static.pir_io import set_var
+
+from gradgate._core.arrays import HOST
+from gradgate._core.chain import Chain, Clip, Decision
+from gradgate._core.engine import Outcome, Runner
+from gradgate._core.names import Names
+from gradgate._core.pending import Flow
+from gradgate._core.report import Report
+from gradgate.paddle._arrays import Operand, current_space, split
+from gradgate.paddle._gradients import Collected, Pairs
+
+Masks = tuple[tuple[bool, ...], ...]
+
+
+class GroupRunner(Runner):
+    """Each group has its own copy of the rules and their state. All make one decision together."""
+
+    def __init__(self, clip: Clip) -> None:
+        super().__init__(clip)
+        self.own_rules = self.rules
+        self._per_group = sum(map(bool, self._states))
+        self._groups: Masks = ()
+
+    def arrange(self, groups: Masks) -> None:
+        """Say which tensors are in each group. No groups is as one that has them all."""
+        wanted = self.own_rules * max(1, len(groups))
+        if groups == self._groups and len(wanted) == len(self.rules):
+            return
+        if self._per_group and self.step and len(wanted) < len(self.rules):
+            raise ValueError(
+                f"This Clipper holds the state of {len(self.rules) // len(self.own_rules)} "
+                f"parameter groups, but now sees {max(1, len(groups))}. Give the optimizer the "
+                "groups that it had, and each optimizer a Clipper of its own."
+            )
+        self._repeat(max(1, len(groups)))
+        self._groups = groups
+
+    def bind(self, names: Names) -> Chain:
+        before, chain = self._chain, super().bind(names)
+        if chain is not before and self._groups:
+            chain.narrow([mask for mask in self._groups for _ in self.own_rules])
+        return chain
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """For a new runner only: one that raises is of no further use."""
+        if self._per_group:
+            self._repeat(max(1, len(state["rules"]) // self._per_group))
+        super().load(state)
+
+    def _repeat(self, copies: int) -> None:
+        self.rules, self._chain = self.own_rules * copies, None
+        fresh = [rule._start(self._space, len(self._names)) for rule in self.rules]
+        self._states = [*self._states, *fresh[len(self._states) :]][: len(self.rules)]
+
+    def numbers(self, names: tuple[str, ...]) -> list[Any]:
+        """The step and each array of the state, laid out for ``names``, on the host."""
+        self._move(names, HOST)
+        return [np.float64(self.step), *(a for state in self._states for a in state.values())]
+
+    def take_numbers(self, numbers: Sequence[Any]) -> None:
+        """Undo ``numbers``."""
+        self.step, self._states = int(numbers[0]), self.as_states(numbers[1:])
+
+    def as_states(self, arrays: Sequence[Any]) -> list[dict[str, Any]]:
+        remaining = iter(arrays)
+        return [{key: next(remaining) for key in state} for state in self._states]
+
+
+class Graph:
+    """One decision, as operators in the graph that is being built.
+
+    The step, the rules' state and the last decision are one persistable vector, which the startup
+    program fills and the current scope holds.
+    """
+
+    def __init__(self, runner: GroupRunner, names: Names, collected: Collected) -> None:
+        self._names, self._present = names.first, collected.gradients.present
+        space, chain = current_space(), runner.bind(names)
+        self._dtype = space.dtype
+        numbers = runner.numbers(names.first)
+        self._shapes = [number.shape for number in numbers]
+        self._shapes += [()] * 4 + [(len(names.first),)] * 2
+        self._variable = paddle.utils.unique_name.generate("gradgate_clipper")
+        start = self._vector(numbers)
+        held = paddle.pir.core.create_persistable_value(
+            space.dtype,
+            list(start.shape),
+            self._variable,
+            initializer=paddle.nn.initializer.Assign(start),
+        )
+
+        step, *arrays = split(space.xp, Operand(held), self._shapes[: len(numbers)])
+        flow = Flow(collected.gradients)
+        states, decision = chain.run(runner.as_states(arrays), flow)
+        arrays = [array for state in states for array in state.values()]
+        paddle.assign(space.join([step + 1, *arrays, *decision]).tensor, held)
+        # Read back from the vector, so that a run which is stopped has stored its decision first.
+        one = _stop_if_any(Operand(held)[len(start) - len(names.first) :])
+        flow.scale(one)
+        flow.write()
+        self.results: Pairs = [
+            (p, g if p.need_clip else g * paddle.cast(one.tensor, g.dtype))
+            if hasattr(p, "need_clip")
+            else (p, g)
+            for p, g in collected.results()
+        ]
+
+    def report(self) -> Report | None:
+        """That of the last run, if there has been one."""
+        arrays = self._read()
+        if arrays is None:
+            return None
+        decision = Decision(*arrays[-len(Decision._fields) :])
+        if decision.norm < 0:
+            return None
+        return Outcome(int(arrays[0]) - 1, HOST, self._names, self._present, decision).report()
+
+    def save_to(self, runner: GroupRunner) -> None:
+        if (arrays := self._read()) is not None:
+            runner.take_numbers(arrays[: -len(Decision._fields)])
+
+    def load_from(self, runner: GroupRunner) -> None:
+        if self._tensor() is None:
+            raise RuntimeError(
+                "The startup program has not run in this scope, and would overwrite the state. "
+                "Load after running it, or before minimize()."
+            )
+        runner.arrange(())
+        set_var(self._variable, self._vector(runner.numbers(self._names)))
+
+    def _vector(self, numbers: Sequence[Any]) -> Any:
+        """The numbers, and then a decision whose negative norm says that it has not been made."""
+        undecided = [np.full(shape, -1.0) for shape in self._shapes[len(numbers) :]]
+        return np.concatenate([np.ravel(a) for a in (*numbers, *undecided)]).astype(self._dtype)
+
+    def _tensor(self) -> Any:
+        variable = paddle.static.global_scope().find_var(self._variable)
+        return None if variable is None else variable.get_tensor()
+
+    def _read(self) -> list[Any] | None:
+        tensor = self._tensor()
+        return None if tensor is None else split(np, np.array(tensor, np.float64), self._shapes)
+
+
+def _stop_if_any(flags: Operand) -> Operand:
+    """1, or the end of the run. The executor orders operators by what they read, hence a value."""
+    fine = (~current_space().xp.any(flags != 0)).tensor
+
+    def one() -> Any:
+        return paddle.full([], 1.0, flags.dtype)
+
+    def stop() -> Any:
+        Assert(fine)
+        return one()
+
+    return Operand(paddle.static.nn.cond(fine, one, stop))

@@ -1,0 +1,32 @@
+"""What a Clipper needs only under ``torch.compile``.
+
+It is imported while the compiler traces, since its decorators import the compiler, which is slow.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gradgate._core.engine import Outcome
+from gradgate._core.report import Report
+
+
+@torch.compiler.assume_constant_result
+def prepare_once(runner: Any, first: Any, further: Any, outside: Any, device: Any) -> None:
+    """The compiler runs this once, and does not trace it."""
+    runner.prepare(first, further, outside, device)
+
+
+class TracedOutcome(Outcome):
+    def report(self) -> Report:
+        return _UntracedReport(lambda: self.fetch()[0])
+
+
+class _UntracedReport(Report):
+    """Reading it breaks the graph once. Traced, the fetch would be compiled for each new value."""
+
+    __slots__ = ()
+
+    _fields = torch.compiler.disable(Report._fields)

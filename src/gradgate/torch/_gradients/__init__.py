@@ -1,0 +1,1 @@
+"""From parameters to distinct, whole gradients: through aliases, shards and ranks."""

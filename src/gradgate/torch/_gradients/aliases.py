@@ -1,0 +1,78 @@
+"""Gradients that share memory, or whose memory is not what their values are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gradgate._kernels import overlap
+from gradgate._kernels.mixed import Piece
+from gradgate.torch._gradients.dtensors import local, local_parts
+from gradgate.torch._kernels.dispatch import kernels_for
+from gradgate.torch._kernels.memory import known_disjoint, plainly_disjoint, view_of
+
+
+def resolve_signs(parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
+    """A lazily conjugated or negated tensor's memory has the wrong signs for a clamp or a step."""
+    for index, grad in enumerate(grads):
+        if grad is not None and (grad.is_conj() or grad.is_neg()):
+            replace(parameters, grads, index, grad.resolve_conj().resolve_neg())
+
+
+def replace(
+    parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None], i: int, copy: torch.Tensor
+) -> None:
+    """Put ``copy`` in a gradient's place: in the list, and in ``.grad`` if that is where it was."""
+    if parameters[i] is not grads[i] and parameters[i].grad is grads[i]:
+        parameters[i].grad = copy
+    grads[i] = copy
+
+
+def distinct_kernels(
+    grads: list[torch.Tensor | None], parameters: Sequence[torch.Tensor] | None = None
+) -> Piece:
+    """Kernels under which each element counts once and is scaled once. Changes ``grads`` to fit.
+
+    A gradient that is there twice (its parameter listed twice, its weights tied, or one tensor
+    assigned to two parameters) gives way to None. Autograd can also hand separate parameters views
+    of the same memory. Those are separate gradients, and the later one becomes a copy.
+    """
+    kernels = kernels_for(local_parts(grads))
+    if known_disjoint(kernels):
+        return kernels
+    changed = _drop_repeats(grads)
+    if not torch.compiler.is_compiling() and not plainly_disjoint(local_parts(grads)):
+        changed |= _separate(grads, parameters)
+    return kernels_for(local_parts(grads)) if changed else kernels
+
+
+def _drop_repeats(grads: list[torch.Tensor | None]) -> bool:
+    # Not by id(), for which the compiler would build a new graph for each step's new gradients.
+    seen, changed, key = set(), False, (lambda t: t) if torch.compiler.is_compiling() else id
+    for index, grad in enumerate(grads):
+        if grad is not None and key(grad) in seen:
+            grads[index], changed = None, True
+        seen.add(key(grad))
+    return changed
+
+
+def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tensor] | None) -> bool:
+    views, changed = [_view(grad) for grad in grads], False
+    for i, j in overlap.collisions(views):
+        tied = parameters is None or _same(_view(parameters[i]), _view(parameters[j]))
+        sparse = any(grad is not None and grad.is_sparse for grad in (grads[i], grads[j]))
+        if i != j and tied and not sparse and _same(views[i], views[j]):
+            grads[j], changed = None, True
+        elif parameters is not None and (grad := grads[j]) is not None:
+            replace(parameters, grads, j, grad.clone())
+            changed = True
+    return changed
+
+
+def _view(tensor: torch.Tensor | None) -> overlap.View | None:
+    return None if tensor is None else view_of(local(tensor))
+
+
+def _same(first: overlap.View | None, second: overlap.View | None) -> bool:
+    return first is not None and second is not None and first.same_elements(second)

@@ -1,0 +1,69 @@
+"""From what the user passes to one gradient for each parameter, every element counted once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradgate._core.errors import warn
+from gradgate._core.interface import Gradients, Weights
+from gradgate._core.names import Names, named
+from gradgate.torch._gradients import layout
+from gradgate.torch._gradients.aliases import distinct_kernels, resolve_signs
+from gradgate.torch._gradients.shards import collect_shards
+from gradgate.torch._kernels.dispatch import kernels_for
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, torch.Tensor)
+
+
+def named_parameters(source: Any) -> tuple[Names, list[torch.Tensor]]:
+    """The distinct parameters of a module, a dict, or an iterable of them or of named ones."""
+    if isinstance(source, torch.nn.Module):
+        source = list(source.named_parameters(remove_duplicate=False))
+    return named(source, is_tensor)
+
+
+def grads_of(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    try:
+        grads = [parameter.grad for parameter in parameters]
+    except AttributeError:
+        culprit = next(item for item in parameters if not is_tensor(item))
+        raise TypeError(
+            f"Expected parameters, but one item is a {type(culprit).__name__}. "
+            "Pass model.parameters()."
+        ) from None
+    if grads and all(grad is None for grad in grads):
+        _warn_if_gradients(parameters)
+    return grads
+
+
+def _warn_if_gradients(tensors: Sequence[torch.Tensor]) -> None:
+    if not any(t.requires_grad or isinstance(t, torch.nn.Parameter) for t in tensors):
+        warn(
+            "None of these tensors has or needs a gradient, so nothing is clipped. If they are the "
+            "gradients themselves, pass their parameters instead."
+        )
+
+
+def collect(
+    parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None], source: Any = None
+) -> Gradients:
+    """``grads``, which belong to ``parameters``, as the rules take them.
+
+    ``source`` is where the parameters came from. Only a module can say how FSDP1 has cut them.
+    """
+    if not torch.compiler.is_compiling():
+        resolve_signs(parameters, grads)
+    if rounds := layout.rounds(parameters, source):
+        return collect_shards(parameters, grads, rounds)
+    kernels = distinct_kernels(grads, parameters)
+
+    def weights() -> Weights:
+        own = [None if g is None else p for p, g in zip(parameters, grads, strict=True)]
+        return Weights(kernels_for(own), [p.ndim for p in parameters], [0] * len(parameters))
+
+    return Gradients(kernels, [grad is not None for grad in grads], weights)

@@ -1,0 +1,75 @@
+"""Giving each DTensor gradient its parameter's placements. A ``Partial`` one has no norm before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradgate.torch._gradients import collectives
+from gradgate.torch._gradients.layout import dtensor_type
+
+_SUM, _MEAN = 1, 2
+_KINDS = {"sum": _SUM, "avg": _MEAN}
+
+
+def codes_of(grads: Sequence[Any]) -> list[int]:
+    """0 if absent; else odd, with two more bits for each mesh axis: how it is ``Partial`` there."""
+    dtensor = dtensor_type()
+    return [_code(g.placements) if isinstance(g, dtensor) else int(g is not None) for g in grads]
+
+
+@lru_cache
+def _code(placements: tuple[Any, ...]) -> int:
+    kinds = [_KINDS.get(p.reduce_op, 0) if p.is_partial() else 0 for p in placements]
+    return 1 + sum(kind << (1 + 2 * dim) for dim, kind in enumerate(kinds))
+
+
+def settle(parameters: Sequence[Any], grads: Sequence[Any], codes: Sequence[int]) -> dict[int, Any]:
+    """New gradients, by index, for those that need one. ``codes`` must be the same on all ranks."""
+    dtensor, changed = dtensor_type(), {}
+    buckets: dict[tuple[Any, int], list[torch.Tensor]] = {}
+    for index, (parameter, grad, own) in enumerate(zip(parameters, grads, codes, strict=True)):
+        if own > 1 and parameter.device_mesh.get_coordinate() is not None:
+            changed[index] = _to_be_summed(parameter, grad, own, buckets)
+        elif isinstance(grad, dtensor) and grad.placements != _settled(parameter.placements):
+            changed[index] = grad
+    for (group, kind), tensors in buckets.items():
+        collectives.add_up(tensors, group, dist.get_world_size(group) if kind == _MEAN else 1)
+    return {
+        index: grad.redistribute(placements=_settled(parameters[index].placements))
+        for index, grad in changed.items()
+    }
+
+
+@lru_cache
+def _settled(placements: tuple[Any, ...]) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate
+
+    return tuple(Replicate() if placement.is_partial() else placement for placement in placements)
+
+
+def _to_be_summed(
+    parameter: Any, grad: Any, own: int, buckets: dict[tuple[Any, int], list[torch.Tensor]]
+) -> Any:
+    """A copy of the gradient (or zeros), placed as it will be once ``buckets`` are added up."""
+    from torch.distributed.tensor import DTensor, Replicate, zeros
+
+    mesh = parameter.device_mesh
+    kinds = [own >> (1 + 2 * dim) & 3 for dim in range(mesh.ndim)]
+    found = (parameter if grad is None else grad).placements
+    placements = [Replicate() if kind else old for kind, old in zip(kinds, found, strict=True)]
+    if grad is None:
+        result = zeros(
+            parameter.shape, dtype=parameter.dtype, device_mesh=mesh, placements=placements
+        )
+    else:
+        copy = grad.to_local().clone()
+        result = DTensor.from_local(copy, mesh, placements, shape=grad.shape, stride=grad.stride())
+    for dim, kind in enumerate(kinds):
+        if kind:
+            buckets.setdefault((mesh.get_group(dim), kind), []).append(result.to_local())
+    return result

@@ -1,0 +1,112 @@
+"""The gradients of parameters that are cut across ranks, as the rules take them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradgate._core.interface import Axes, Gradients, Weights, units_of
+from gradgate._core.norms import Norms
+from gradgate._kernels.mixed import Piece
+from gradgate.torch._gradients import collectives, partial
+from gradgate.torch._gradients.aliases import distinct_kernels, replace
+from gradgate.torch._gradients.dtensors import local_parts
+from gradgate.torch._gradients.layout import Round, distinct_groups, dtensor_type
+from gradgate.torch._gradients.reduced import Reduced, shared_space
+from gradgate.torch._gradients.wrappers import is_flat_shard
+from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.dispatch import kernels_for
+
+
+def collect_shards(
+    parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None], rounds: Sequence[Round]
+) -> Gradients:
+    device, dtensor = parameters[0].device, dtensor_type()
+    codes = partial.codes_of(grads)
+    anywhere = collectives.most(codes, distinct_groups(rounds), device)
+    # Only a rank that lacks a gradient has to wait, to learn whether the others will be summing it.
+    pairs = zip(parameters, codes, strict=True)
+    if 0 in codes and any(
+        not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs
+    ):
+        codes = [int(code) for code in anywhere.tolist()]
+    for index, settled in partial.settle(parameters, grads, codes).items():
+        replace(parameters, grads, index, settled)
+    kernels = distinct_kernels(grads, parameters)
+
+    def weights() -> Weights:
+        if any(map(is_flat_shard, parameters)):
+            raise ValueError(
+                "AGC needs each parameter's shape, which FSDP1 flattens. Use fully_shard, or "
+                "another rule."
+            )
+        own = Shards(kernels_for(local_parts(parameters)), rounds, parameters, grads, parameters)
+        return Weights(own, [p.ndim for p in parameters], [0] * len(parameters))
+
+    present = into(shared_space(device), anywhere) > 0
+    return Gradients(Shards(kernels, rounds, grads, grads, parameters), present, weights)
+
+
+class Shards(Reduced):
+    """Tensors that are cut across ranks, so that their units may be too.
+
+    ``tensors`` are those under the kernels. A rank gets the units of the ``grads`` that it has.
+    """
+
+    def __init__(
+        self,
+        local: Piece,
+        rounds: Sequence[Round],
+        tensors: Sequence[torch.Tensor | None],
+        grads: Sequence[torch.Tensor | None],
+        parameters: Sequence[torch.Tensor],
+    ) -> None:
+        super().__init__(local, rounds, parameters[0].device)
+        self._tensors, self._grads, self._parameters = tensors, grads, parameters
+
+    def count_units(self, axes: Axes) -> int:
+        return sum(self._counts(axes, self._grads))
+
+    def measure_units(self, axes: Axes) -> Norms:
+        xp = self.space.xp
+        held, expected = self._counts(axes, self._tensors), self._counts(axes, None)
+        pieces = _split(self._local.measure_units(axes), held)
+        for index, count in enumerate(expected):
+            if count != held[index]:  # empty or absent here, but the other ranks expect its units
+                zeros = self.space.full((count,), 0.0)
+                pieces[index] = Norms(xp, zeros, zeros + 1)
+        for group, cut, _ in self._rounds:
+            if across := [i for i, axis in cut.items() if axes[i] not in (None, axis)]:
+                joined = Norms.concat(xp, [pieces[i] for i in across])
+                every = dict.fromkeys(range(joined.scale.shape[0]), 0)
+                whole = self._reduce(joined, 2, [Round(group, every)])
+                for i, piece in zip(
+                    across, _split(whole, [expected[i] for i in across]), strict=True
+                ):
+                    pieces[i] = piece
+        wanted = zip(pieces, self._counts(axes, self._grads), strict=True)
+        return Norms.concat(xp, [_split(piece, [count])[0] for piece, count in wanted])
+
+    def _counts(self, axes: Axes, of: Sequence[torch.Tensor | None] | None) -> list[int]:
+        """Each parameter's units on this rank; with ``of``, 0 where that has no elements."""
+        counts = []
+        shards: Sequence[Any] = local_parts(self._parameters)
+        of = None if of is None else local_parts(of)
+        for index, (axis, shard) in enumerate(zip(axes, shards, strict=True)):
+            lacking = of is not None and ((tensor := of[index]) is None or not tensor.numel())
+            if axis is None or lacking:
+                counts.append(0)
+            else:
+                counts.append(units_of(shard.shape, axis))
+        return counts
+
+
+def _split(norms: Norms, counts: Sequence[int]) -> list[Norms]:
+    pieces, start = [], 0
+    for count in counts:
+        end = start + count
+        pieces.append(Norms(norms.xp, norms.scale[start:end], norms.ratio[start:end]))
+        start = end
+    return pieces

@@ -1,0 +1,117 @@
+"""DDP, FSDP1 and FSDP2 wrappers, and the groups over which each averages gradients.
+
+FSDP has no public way to ask, so the private names that say it are all in this file.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from gradgate._core.errors import listing
+
+
+class Wrapper(NamedTuple):
+    module: Any
+    groups: list[Any]
+    """Their product is the wrapper's ranks. Of hybrid sharding's two, the last one shards."""
+    parameters: list[torch.Tensor]
+
+
+def is_flat_shard(parameter: torch.Tensor) -> bool:
+    """Whether this is FSDP1's: it looks like a plain tensor, but is a piece of one or more."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def refuse_deepspeed(parameters: Iterable[torch.Tensor]) -> None:
+    """ZeRO marks its parameters with the first name in stage 3, and the second in 1 and 2."""
+    if any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in parameters):
+        raise ValueError(
+            "These parameters belong to DeepSpeed's ZeRO, which keeps their gradients out of "
+            '.grad. Set "gradient_clipping" in the DeepSpeed configuration instead.'
+        )
+
+
+def fsdp1(model: torch.nn.Module) -> Iterator[Wrapper]:
+    """Outer wrappers come first, and list their inner ones' parameters too."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in fsdp.FullyShardedDataParallel.fsdp_modules(model) if fsdp else ():
+        across = getattr(module, "_inter_node_pg", None)
+        groups = [module.process_group] if across is None else [across, module.process_group]
+        yield Wrapper(module, groups, list(filter(is_flat_shard, module.parameters())))
+
+
+def _fsdp2_units(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from ((module, unit) for unit in units if unit is not None)
+
+
+def _fsdp2(model: torch.nn.Module) -> Iterator[Wrapper]:
+    for module, unit in _fsdp2_units(model):
+        own = [parameter.sharded_param for parameter in unit.fsdp_params]
+        yield Wrapper(module, unit.mesh_info.mesh.get_all_groups(), own)
+
+
+def gathered(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tensor]:
+    """The whole parameters that FSDP2 puts into a module in forward, each with its shard."""
+    every = (parameter for _, unit in _fsdp2_units(model) for parameter in unit.fsdp_params)
+    return {p._unsharded_param: p.sharded_param for p in every if hasattr(p, "_unsharded_param")}
+
+
+def note_that_none_was_found(model: torch.nn.Module) -> None:
+    """Several ranks run, and nothing says that they train this model together."""
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if composable and any(isinstance(module, composable.DDP) for module in model.modules()):
+        raise ValueError("The model is under replicate(). Give the gate its group as data_group=.")
+    logging.getLogger("gradgate").warning(
+        "The gate's model has no DDP or FSDP wrapper, so this rank trains by itself. If the ranks "
+        "share the model, pass the wrapper rather than its .module, or data_group=."
+    )
+
+
+def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            named = {name: p for name, p in module.module.named_parameters() if id(p) in held}
+            if ignored := [name for name in named if name in module.parameters_to_ignore]:
+                raise ValueError(
+                    f"DDP is told to ignore {listing(ignored)}, so nothing says whether the ranks "
+                    "hold copies of them or parts. Make them DTensors outside the wrapper, or give "
+                    "them to an optimizer that the gate does not step."
+                )
+            yield Wrapper(module, [module.process_group], list(named.values()))
+
+
+def find(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> list[Wrapper]:
+    """The wrappers in ``model`` that hold any of ``parameters``."""
+    held = set(map(id, parameters))
+    every = [*_ddp(model, held), *fsdp1(model), *_fsdp2(model)]
+    return [wrapper for wrapper in every if not held.isdisjoint(map(id, wrapper.parameters))]
+
+
+def data_groups(wrappers: Sequence[Wrapper], given: Any) -> list[Any]:
+    """The groups whose ranks see different batches."""
+    if given is not None:
+        if not isinstance(given, dist.ProcessGroup):
+            raise TypeError(
+                f"data_group must be a process group that this rank is in, not {given!r}. From a "
+                "device mesh, pass mesh.get_group(name)."
+            )
+        return [given]
+    spans = {tuple(tuple(dist.get_process_group_ranks(g)) for g in w.groups) for w in wrappers}
+    if len(spans) > 1:
+        raise ValueError(
+            f"The model's wrappers span different ranks ({listing(sorted(spans), 3)}), so it is "
+            "unclear which ranks see different batches. Say so with data_group=."
+        )
+    return wrappers[0].groups if wrappers else []

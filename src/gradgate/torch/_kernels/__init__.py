@@ -1,0 +1,1 @@
+"""The passes over PyTorch's tensors. ``dispatch`` chooses among them."""

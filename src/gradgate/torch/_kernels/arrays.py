@@ -1,0 +1,100 @@
+"""Small vectors as tensors on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as torch_namespace
+
+from gradgate._core.arrays import Array, Space
+
+# Device types that are known to compute in float64. The others get float32 throughout.
+HAS_FLOAT64 = {"cpu", "cuda", "meta"}
+
+_HELD: list[Any] = []
+
+
+class TorchSpace(Space):
+    def array(self, values: Any, dtype: Any = None) -> Array:
+        dtype = self.dtype if dtype is None else dtype
+        if not isinstance(values, torch.Tensor):
+            if torch.compiler.is_compiling():
+                return torch.tensor(values, dtype=dtype, device=self.device)
+            return upload(torch.tensor(values, dtype=dtype, device="cpu"), self.device)
+        # A copy to the host must be waited for; one to a device is ordered by its stream.
+        return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
+
+    def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
+        if torch.compiler.is_compiling() or is_capturing(self.device):
+            # What a capture allocates has no values until a replay, so nothing else may share it.
+            return self.array(values, dtype)
+        return _constant(self, _stream(self.device), values, dtype)
+
+    def fetch(self, arrays: Sequence[Array]) -> list[Any]:
+        if not arrays:
+            return []
+        flat = torch.cat([self.array(array).reshape(-1) for array in arrays]).tolist()
+        values, ends = np.array(flat), accumulate(array.numel() for array in arrays)
+        pairs = zip(arrays, ends, strict=True)
+        return [values[end - array.numel() : end].reshape(array.shape) for array, end in pairs]
+
+    def quiet(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+
+@lru_cache(maxsize=256)
+def _constant(space: TorchSpace, stream: int, values: tuple[Any, ...], dtype: Any) -> Array:
+    """Each stream has its own copy. It is written, read and freed in that stream's order."""
+    with torch.inference_mode(False):
+        return space.array(values, dtype)
+
+
+def _stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the host's on ``device``, in the order of its current stream, with no wait."""
+    if device.type != "cuda":
+        return values.to(device, non_blocking=device.type != "cpu")
+    # For pageable memory the driver may wait for the stream. PyTorch reuses pinned memory only once
+    # the copy is done.
+    with torch.cuda.device(device):
+        pinned = values.pin_memory()
+    if is_capturing(device):
+        hold_for_graph(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+def is_capturing(device: torch.device | None) -> bool:
+    """Whether work for ``device`` is being recorded into a CUDA graph, and not run."""
+    if device is None or device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def hold_for_graph(*small: Any) -> None:
+    """Keep for good what a graph reads at each replay. Nothing tells us when the graph is gone."""
+    _HELD.extend(small)
+
+
+def space_on(device: torch.device) -> TorchSpace:
+    dtype = torch.float64 if device.type in HAS_FLOAT64 else torch.float32
+    return TorchSpace(torch_namespace, dtype, device)
+
+
+def into(space: Space, tensor: torch.Tensor) -> Array:
+    """A tensor as an array of any space."""
+    return space.array(tensor if isinstance(space, TorchSpace) else tensor.numpy(force=True))
+
+
+def as_tensor(values: Array) -> torch.Tensor:
+    """An array of any space as a tensor, where it is."""
+    return values if isinstance(values, torch.Tensor) else torch.from_numpy(np.asarray(values))

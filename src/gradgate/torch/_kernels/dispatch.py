@@ -1,0 +1,23 @@
+"""The right kernels for each of a list of tensors."""
+
+from __future__ import annotations
+
+import torch
+
+from gradgate._kernels.mixed import Part, Piece, grouped
+from gradgate.torch._kernels.eager import eager_kernels
+from gradgate.torch._kernels.grouping import joined, nonempty
+from gradgate.torch._kernels.memory import Tensors
+
+
+def kernels_for(tensors: Tensors) -> Piece:
+    """Custom operators while ``torch.compile`` traces, and otherwise the kernels themselves."""
+    return _traced_kernels(tensors) if torch.compiler.is_compiling() else eager_kernels(tensors)
+
+
+def _traced_kernels(tensors: Tensors) -> Piece:
+    from gradgate.torch._kernels.traced import Traced
+
+    left = nonempty(tensors, range(len(tensors)))
+    groups = grouped(left, lambda i: left[i].device).values()
+    return joined(tensors, [Part(own, Traced([left[i] for i in own])) for own in groups])

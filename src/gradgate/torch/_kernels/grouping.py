@@ -1,0 +1,73 @@
+"""Sorting tensors into groups that can share kernels, and joining the groups again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from gradgate._core.arrays import HOST, Space
+from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
+from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.memory import Tensors, is_dense
+from gradgate.torch._kernels.portable import TorchPortable
+from gradgate.torch._kernels.sparse import Sparse
+
+
+def portable_kernels(tensors: Tensors) -> Piece:
+    return joined(tensors, portable_parts(tensors, range(len(tensors)), portable_kernels))
+
+
+def portable_parts(
+    tensors: Tensors,
+    indices: Iterable[int],
+    for_values: Callable[[Tensors], Piece],
+    fast: Callable[[Tensors], Piece | None] | None = None,
+) -> list[Part]:
+    """One part for each kind of tensor. ``for_values`` serves the values of a sparse one."""
+    left, parts = nonempty(tensors, indices), []
+    for (_, _, dense, sparse), members in grouped(left, lambda i: _kind(left[i], i)).items():
+        own = [left[i] for i in members]
+        kernels = Sparse(own[0], for_values) if sparse else fast(own) if fast else None
+        parts.append(Part(members, TorchPortable(own, dense) if kernels is None else kernels))
+    return parts
+
+
+def joined(tensors: Tensors, parts: Sequence[Part]) -> Piece:
+    if len(parts) == 1 and len(parts[0].indices) == len(tensors):
+        return parts[0].kernels
+    return Mixed(len(tensors), parts, _home(parts, first_present(tensors)))
+
+
+def first_present(tensors: Tensors) -> torch.Tensor | None:
+    for tensor in tensors:
+        if tensor is not None:
+            return tensor
+    return None
+
+
+def nonempty(tensors: Tensors, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+    chosen = [(index, tensors[index]) for index in indices]
+    return {index: tensor for index, tensor in chosen if tensor is not None and tensor.numel()}
+
+
+def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
+    """Tensors of one kind share their kernels. Each sparse one has its own."""
+    dtype = tensor.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"Tensor {index} has dtype {dtype}. Convert it to a float dtype.")
+    if tensor.layout != torch.strided:
+        return tensor.device, dtype, False, 1 + index
+    return tensor.device, dtype, is_dense(tensor), 0
+
+
+def _home(parts: Sequence[Part], first: torch.Tensor | None) -> Space:
+    """Where the parts' norms meet: on an accelerator if there is one."""
+    spaces = [part.kernels.space for part in parts]
+    for space in spaces:
+        if space is not HOST and space.device.type != "cpu":
+            return space
+    if spaces:
+        return spaces[0]
+    return space_on(torch.device("cpu") if first is None else first.device)

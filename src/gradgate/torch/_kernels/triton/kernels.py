@@ -1,0 +1,159 @@
+"""The Triton kernels behind the kernel interface."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradgate._core.arrays import Array
+from gradgate._core.interface import Axes
+from gradgate._core.norms import Norms
+from gradgate._kernels import overlap
+from gradgate._kernels.mixed import Piece
+from gradgate.torch._kernels.grouping import portable_kernels
+from gradgate.torch._kernels.memory import PLAIN, Tensors, is_dense
+from gradgate.torch._kernels.triton import passes
+from gradgate.torch._kernels.triton.table import DEVICE_TYPE, DTYPES, THREADS, Table, launch
+
+BLOCK = 16 * THREADS
+_TERMS = {1: "sizes", 2: "squares", math.inf: "peak"}
+
+
+def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    """Where the tensors are, or None unless all are plain, dense and on one device of Triton's.
+
+    For thousands of small tensors this is most of a step's time, so each property is read by one
+    loop in C.
+    """
+    if tensors[0].device.type != DEVICE_TYPE or not set(map(type, tensors)).issubset(PLAIN):
+        return None
+    try:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:  # sparse, or otherwise without memory of its own
+        return None
+    if len(set(map(attrgetter("device"), tensors))) > 1:
+        return None
+    if 0 in addresses and any(t.numel() and not t.data_ptr() for t in tensors):
+        return None
+    if all(map(torch.Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors)):
+        return addresses
+    return None
+
+
+def apart(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
+    """Whether no two of these dense tensors share memory."""
+    starts = np.array(addresses, np.uint64)
+    lengths = np.fromiter(map(attrgetter("nbytes"), tensors), np.uint64, len(starts))
+    return overlap.disjoint(starts, starts + lengths)
+
+
+def join_chunks(table: Table, partials: torch.Tensor, term: str) -> torch.Tensor:
+    """Each tensor's result, from those of its chunks."""
+    device = table.space.device
+    results = torch.empty(table.count, dtype=torch.float64, device=device)
+    arguments = table.words(), table.count, partials, partials.stride(0), results
+    launch(passes.reduce_tensors, device, table.count, *arguments, TERM=term, BLOCK=THREADS)
+    return results
+
+
+class TritonKernels:
+    """Dense tensors of 16 or 32 bits on one device. Each pass is one launch for each dtype.
+
+    Units, and norms of orders other than 1, 2 and inf, are left to the portable kernels.
+    """
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        own: list[torch.Tensor],
+        dtypes: list[torch.dtype],
+        addresses: list[int],
+    ) -> None:
+        self._tensors, self._own = list(tensors), own
+        columns: Sequence[list[Any]] = list(map(torch.Tensor.numel, own)), dtypes, addresses
+        if len(own) < len(tensors):
+            columns = [_with_gaps(column, tensors) for column in columns]
+        self._addresses = addresses
+        self._table = Table(own[0].device, *columns)
+        self.space = self._table.space
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> TritonKernels | None:
+        """The kernels, if they can take all of ``tensors``."""
+        own = [tensor for tensor in tensors if tensor is not None]
+        if not own or (addresses := addresses_of(own)) is None:
+            return None
+        dtypes = list(map(attrgetter("dtype"), own))
+        if not set(dtypes).issubset(DTYPES):
+            return None
+        return cls(tensors, own, dtypes, addresses)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def disjoint(self) -> bool:
+        return apart(self._own, self._addresses)
+
+    def measure(self, ord: float) -> Norms:
+        if ord not in _TERMS:
+            return self._portable.measure(ord)
+        norms = self._reduce(_TERMS[ord])
+        return Norms(self.space.xp, norms, torch.ones_like(norms))
+
+    def scale(self, factors: Array) -> None:
+        self._write(passes.scale, *self._entries(factors))
+
+    def exceeds(self, lower: Array, upper: Array) -> Array:
+        return self._reduce("outside", *self._entries(lower, upper)) > 0
+
+    def clamp(self, lower: Array, upper: Array) -> None:
+        self._write(passes.clamp, *self._entries(lower, upper))
+
+    def count_units(self, axes: Axes) -> int:
+        return self._portable.count_units(axes)
+
+    def measure_units(self, axes: Axes) -> Norms:
+        return self._portable.measure_units(axes)
+
+    def scale_units(self, axes: Axes, factors: Array) -> Array:
+        return self._portable.scale_units(axes, factors)
+
+    @cached_property
+    def _portable(self) -> Piece:
+        return portable_kernels(self._tensors)
+
+    def _reduce(self, term: str, *bounds: Any) -> torch.Tensor:
+        partials = self._table.partials(1)
+        self._run(passes.reduce_chunks, partials, *bounds or (None, None, 0), TERM=term)
+        return join_chunks(self._table, partials, term)
+
+    def _write(self, kernel: Any, *arguments: Any) -> None:
+        self._run(kernel, *arguments)
+        # Only the device knows whether anything changed, so autograd must take it that all did.
+        torch.autograd.graph.increment_version(self._own)
+
+    def _run(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        for dtype in self._table.plan.launches:
+            self._table.run(
+                kernel, dtype, *arguments, **constants, DTYPE=DTYPES[dtype], BLOCK=BLOCK
+            )
+
+    def _entries(self, *arguments: Array) -> tuple[Any, ...]:
+        """Arguments as float64 tensors, and their stride: 0 if they are the same for all."""
+        space = self.space
+        own = [space.full((), a) if isinstance(a, float) else space.array(a) for a in arguments]
+        if all(values.numel() == 1 for values in own):
+            return *own, 0
+        return *(values.expand(len(self)).contiguous() for values in own), 1
+
+
+def _with_gaps(column: list[Any], tensors: Tensors) -> list[Any]:
+    """A column with a 0 for each absent tensor."""
+    entries = iter(column)
+    return [0 if tensor is None else next(entries) for tensor in tensors]

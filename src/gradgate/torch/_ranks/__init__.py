@@ -1,1 +1,0 @@
-"""One norm and one decision for gradients that lie on several ranks."""

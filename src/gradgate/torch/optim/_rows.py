@@ -1,0 +1,75 @@
+"""The seam between a formula and the back end that runs it.
+
+A back end is a class with the methods of ``Steps``, made from a formula and ``Rows``.
+``_plan.plan`` chooses one for each parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gradgate._core.arrays import Array, Space
+from gradgate._core.norms import Norms
+
+
+class Rows(NamedTuple):
+    """Columns with one entry for each parameter. The tensors of a row are on one device."""
+
+    weights: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    moments: Sequence[Sequence[Tensor]]
+    """A column for each of ``formula.moments``."""
+    compensations: Sequence[Tensor | None] | None
+    """Kahan's: the true weights are the 16-bit ones plus these. None for those that have none."""
+    counts: Sequence[Tensor] | None
+    """If ``formula.counts``, the steps taken so far, each as a 0-d float32 tensor."""
+
+    def take(self, indices: Sequence[int]) -> Rows:
+        return self._each(lambda column: [column[i] for i in indices])
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> Rows:
+        return self._each(lambda column: [None if t is None else view(t) for t in column])
+
+    def real(self) -> Rows:
+        """The two parts of a complex number are stepped as two real ones."""
+        return self.viewed(lambda t: torch.view_as_real(t) if t.is_complex() else t)
+
+    def shaped(self) -> list[Sequence[Any]]:
+        """The columns whose tensors have their weights' shape, from the weights on."""
+        columns = [self.weights, self.grads, *self.moments]
+        return columns if self.compensations is None else [*columns, self.compensations]
+
+    def _each(self, change: Callable[[Sequence[Any]], list[Any]]) -> Rows:
+        compensations = change(self.compensations) if self.compensations else []
+        return Rows(
+            change(self.weights),
+            change(self.grads),
+            [change(column) for column in self.moments],
+            compensations if any(own is not None for own in compensations) else None,
+            change(self.counts) if self.counts else None,
+        )
+
+
+class Steps(Protocol):
+    """One formula over some rows. Making one writes nothing, and no method waits for a device.
+
+    Arguments are arrays of ``space``, with one entry for each row, or 0-d for all of them. The true
+    gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is in
+    float32 or the weights' dtype, whichever is wider, and only what is stored is rounded.
+    """
+
+    space: Space
+
+    def measure(self, factors: Array) -> tuple[Norms, Norms]:
+        """Each row's 2-norm of the weights, and of the direction that ``step`` would take."""
+
+    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+        """``weights −= rate × direction``; the moments advance, and the counts rise by 1.
+
+        Where ``skip`` (0-d, boolean) is given and true, everything keeps its bits, although the
+        gradients may hold NaN.
+        """
