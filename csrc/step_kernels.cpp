@@ -15,12 +15,12 @@ struct Direction<F, Momentum> {
   using Vec = typename F::Vec;
   using Real = typename F::Real;
   static constexpr int kUsualMoments = 1;
-  Real momentum, intake, decay;
+  Real momentum, one_minus_dampening, decay;
   bool buffered, nesterov;
 
   Direction(const Momentum& formula, const Run& run)
       : momentum(formula.momentum),
-        intake(run.count == 0 ? 1 : 1 - formula.dampening),
+        one_minus_dampening(run.count == 0 ? 1 : 1 - formula.dampening),
         decay(formula.weight_decay),
         buffered(formula.momentum != 0),
         nesterov(formula.nesterov) {}
@@ -29,7 +29,7 @@ struct Direction<F, Momentum> {
   GRADGATE_INLINE Vec operator()(Vec w, Vec g, Get get, Put put) const {
     if (decay != 0) g += decay * w;
     if (!buffered) return g;
-    Vec buffer = momentum * get(0) + intake * g;
+    Vec buffer = momentum * get(0) + one_minus_dampening * g;
     put(0, buffer);
     return nesterov ? g + momentum * buffer : buffer;
   }
@@ -40,13 +40,13 @@ struct Direction<F, Adaptive> {
   using Vec = typename F::Vec;
   using Real = typename F::Real;
   static constexpr int kUsualMoments = 2;
-  Real intake1, beta2, intake2, unbias1, unbias2, eps, decay;
+  Real one_minus_beta1, beta2, one_minus_beta2, unbias1, unbias2, eps, decay;
   bool coupled, decoupled, amsgrad;
 
   Direction(const Adaptive& formula, const Run& run)
-      : intake1(1 - formula.beta1),
+      : one_minus_beta1(1 - formula.beta1),
         beta2(formula.beta2),
-        intake2(1 - formula.beta2),
+        one_minus_beta2(1 - formula.beta2),
         unbias1(1 / (1 - __builtin_pow(formula.beta1, run.count + 1))),
         unbias2(1 / __builtin_sqrt(1 - __builtin_pow(formula.beta2, run.count + 1))),
         eps(formula.eps),
@@ -58,8 +58,8 @@ struct Direction<F, Adaptive> {
   template <class Get, class Put>
   GRADGATE_INLINE Vec operator()(Vec w, Vec g, Get get, Put put) const {
     if (coupled) g += decay * w;
-    Vec mean = get(0), square = beta2 * get(1) + intake2 * g * g;
-    mean += intake1 * (g - mean);
+    Vec mean = get(0), square = beta2 * get(1) + one_minus_beta2 * g * g;
+    mean += one_minus_beta1 * (g - mean);
     put(0, mean);
     put(1, square);
     if (amsgrad) {

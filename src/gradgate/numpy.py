@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradgate._clipper import BaseClipper
-from gradgate._core.arrays import HOST
+from gradgate._core.arrays import NUMPY
 from gradgate._core.interface import Gradients, Kernels, Weights
 from gradgate._core.names import Names, as_list, named
 from gradgate._core.report import Report
 from gradgate._kernels import overlap
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Mixed, Part
-from gradgate._kernels.native import Native
-from gradgate._kernels.portable import Portable
+from gradgate._kernels.mixed import MixedKernels, Part
+from gradgate._kernels.native import NativeKernels
+from gradgate._kernels.portable import PortableKernels
 
 __all__ = ["Clipper"]
 
@@ -41,7 +41,7 @@ class Clipper(BaseClipper):
         for name, array in zip(names.first, arrays, strict=True):
             _check(name, array)
         kernels = _kernels(arrays)
-        if not (isinstance(kernels, Native) and kernels.table.disjoint()):
+        if not (isinstance(kernels, NativeKernels) and kernels.table.disjoint()):
             arrays = _count_once(names, arrays)
             kernels = _kernels(arrays)
 
@@ -113,7 +113,7 @@ def _kernels(arrays: Sequence[_Array | None]) -> Kernels:
     parts = []
     rest: Iterable[int] = range(len(arrays))
     if choice().native:
-        native = Native(arrays, (np.ndarray, np.memmap))
+        native = NativeKernels(arrays, (np.ndarray, np.memmap))
         if not native.table.rejected:
             return native
         parts.append(Part(tuple(range(len(arrays))), native))
@@ -122,5 +122,5 @@ def _kernels(arrays: Sequence[_Array | None]) -> Kernels:
         i: np.atleast_1d(np.asarray(a)) for i in rest if (a := arrays[i]) is not None and a.size
     }
     if others:
-        parts.append(Part(tuple(others), Portable(list(others.values()), HOST)))
-    return Mixed(len(arrays), parts, HOST)
+        parts.append(Part(tuple(others), PortableKernels(list(others.values()), NUMPY)))
+    return MixedKernels(len(arrays), parts, NUMPY)

@@ -10,7 +10,7 @@ import pytest
 from support.programs import run_python
 
 from gradgate._kernels.choice import choice
-from gradgate._kernels.native import Native
+from gradgate._kernels.native import NativeKernels
 from gradgate.numpy import Clipper
 
 
@@ -37,11 +37,11 @@ def test_calls_from_several_python_threads():
 def test_dense_arrays_in_any_order_are_taken_and_others_are_not():
     base = np.ones((4, 5, 6))
     arrays = [base, base.transpose(1, 2, 0), base[:, :2], base[::-1], base.astype(int), None]
-    assert Native(arrays, (np.ndarray,)).table.rejected == [2, 3, 4]
+    assert NativeKernels(arrays, (np.ndarray,)).table.rejected == [2, 3, 4]
 
 
 def test_vectors_of_the_wrong_length_or_dtype_are_refused():
-    table = Native([np.ones(3)], (np.ndarray,)).table
+    table = NativeKernels([np.ones(3)], (np.ndarray,)).table
     with pytest.raises(ValueError, match="wrong length"):
         table.scale(np.ones(2))
     with pytest.raises(TypeError):

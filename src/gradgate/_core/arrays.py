@@ -15,7 +15,7 @@ Array: TypeAlias = Any
 
 
 @dataclass(frozen=True)
-class Space:
+class ArrayBackend:
     """An array namespace, a device, and the widest float that the device has.
 
     This class serves NumPy. A framework that keeps the vectors on its own device overrides it.
@@ -26,7 +26,7 @@ class Space:
     device: Any = None
 
     def array(self, values: Any, dtype: Any = None) -> Array:
-        """Python numbers, or an array from any space, as an array here."""
+        """Python numbers, or an array from any backend, as an array here."""
         return self.xp.asarray(values, dtype=self.dtype if dtype is None else dtype)
 
     def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
@@ -46,4 +46,4 @@ class Space:
         return np.errstate(all="ignore")
 
 
-HOST = Space(numpy_namespace, np.float64)
+NUMPY = ArrayBackend(numpy_namespace, np.float64)

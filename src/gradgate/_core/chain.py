@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.names import Names
-from gradgate._core.pending import Flow, Scope
+from gradgate._core.pending import PendingGradients, RuleScope
 from gradgate._core.rule import Rule, State
 from gradgate._rules.global_norm import GlobalNorm
 
@@ -65,7 +65,7 @@ class Decision(NamedTuple):
         }
 
 
-class Chain:
+class RuleChain:
     """Rules, bound to the names of the tensors that they will see."""
 
     def __init__(self, rules: Sequence[Rule], names: Names) -> None:
@@ -80,35 +80,39 @@ class Chain:
             for mask, chosen in zip(masks, self._chosen, strict=True)
         ]
 
-    def start(self, space: Space) -> list[State]:
-        return [rule._start(space, len(self.names.first)) for rule in self.rules]
+    def start(self, backend: ArrayBackend) -> list[State]:
+        return [rule._start(backend, len(self.names.first)) for rule in self.rules]
 
-    def run(self, states: Sequence[State], flow: Flow) -> tuple[list[State], Decision]:
-        """Decide. The last factors stay pending in ``flow``, to be written or handed on."""
-        xp = flow.xp
-        scopes = [Scope(flow, chosen) for chosen in self._chosen]
+    def run(
+        self, states: Sequence[State], pending: PendingGradients
+    ) -> tuple[list[State], Decision]:
+        """Decide. The last factors stay pending in ``pending``, to be written or handed on."""
+        xp = pending.xp
+        scopes = [RuleScope(pending, chosen) for chosen in self._chosen]
         steps = list(enumerate(zip(self.rules, scopes, strict=True)))
         for _, (rule, scope) in steps:
             if rule._needs_weights:
-                flow.weights = flow.weights or flow.gradients.weights()
-                rule._check(scope, self.names.first, flow.weights)
+                pending.weights = pending.weights or pending.gradients.weights()
+                rule._check(scope, self.names.first, pending.weights)
 
         new = list(states)
         for i, (rule, scope) in steps:
             if rule._skips:
                 new[i], veto = rule._veto(states[i], scope)
-                flow.skip = flow.skip | veto
+                pending.skip = pending.skip | veto
         for i, (rule, scope) in steps:
             if not rule._skips:
                 new[i] = rule._apply(states[i], scope)
-        flow.settle()
+        pending.settle()
 
         # A skip leaves no trace in a rule's state, but for a rule's memory of the spike it refused.
         for i, (rule, _) in steps:
-            hold = xp.any(flow.nonfinite) if rule._skips else flow.skip
+            hold = xp.any(pending.nonfinite) if rule._skips else pending.skip
             new[i] = {key: xp.where(hold, states[i][key], value) for key, value in new[i].items()}
 
-        norm = flow.raw.joint(2).value
-        clipped = flow.clipped & ~flow.skip
-        after = xp.where(clipped, flow.norms(2).joint(2).value, norm) if self.rules else norm
-        return new, Decision(norm, after, clipped, flow.skip, flow.raw.value, flow.nonfinite)
+        norm = pending.raw.joint(2).value
+        clipped = pending.clipped & ~pending.skip
+        after = xp.where(clipped, pending.norms(2).joint(2).value, norm) if self.rules else norm
+        return new, Decision(
+            norm, after, clipped, pending.skip, pending.raw.value, pending.nonfinite
+        )

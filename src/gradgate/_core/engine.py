@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradgate._core.arrays import HOST, Array, Space
-from gradgate._core.chain import Chain, Clip, Decision, as_rules
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
+from gradgate._core.chain import Clip, Decision, RuleChain, as_rules
 from gradgate._core.errors import NonFiniteGradientError, listing
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
-from gradgate._core.pending import Flow, Unscale
+from gradgate._core.pending import PendingGradients, Unscale
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule, State
 
@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     """One decision, with all that is needed to report it. It holds no gradient."""
 
     step: int | Array
-    space: Space
+    backend: ArrayBackend
     names: tuple[str, ...]
     present: Sequence[bool] | Array
     decision: Decision
@@ -31,9 +31,9 @@ class Outcome(NamedTuple):
         counted = [] if isinstance(self.step, int) else [self.step]
         arrays, present = [*self.decision, *others, *counted], self.present
         if isinstance(present, Sequence):
-            values = self.space.fetch(arrays)
+            values = self.backend.fetch(arrays)
         else:
-            *values, present = self.space.fetch([*arrays, present])
+            *values, present = self.backend.fetch([*arrays, present])
         step = int(values.pop()) if counted else self.step
         decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
         return {"step": step, **decision.fields(self.names, present)}, rest
@@ -49,46 +49,46 @@ def nonfinite_error(report: Report) -> NonFiniteGradientError:
     )
 
 
-class Runner:
+class RuleEngine:
     """Runs rules, and keeps their state where the gradients' norms are."""
 
     def __init__(self, clip: Clip) -> None:
         self.rules = as_rules(clip)
         self.step = 0
-        self._chain: Chain | None = None
-        # The state is laid out for these names, in this space.
+        self._chain: RuleChain | None = None
+        # The state is laid out for these names, in this backend.
         self._names: tuple[str, ...] = ()
-        self._space = HOST
-        self._states = [rule._start(HOST, 0) for rule in self.rules]
+        self._backend = NUMPY
+        self._states = [rule._start(NUMPY, 0) for rule in self.rules]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copy and pickle by way of ``state``, as a space holds a module."""
+        """Copy and pickle by way of ``state``, as a backend holds a module."""
         return type(self), (self.rules,), self.state()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load(state)
 
-    def bind(self, names: Names) -> Chain:
+    def bind(self, names: Names) -> RuleChain:
         """Match the rules' patterns against ``names``; raises if one matches nothing."""
         if self._chain is None or self._chain.names != names:
-            self._chain = Chain(self.rules, names)
+            self._chain = RuleChain(self.rules, names)
         return self._chain
 
     def decide(
         self, names: Names, gradients: Gradients, unscale: Unscale | None = None
-    ) -> tuple[Outcome, Flow]:
-        """Measure and run the rules. The caller writes the flow, or hands its factors on."""
-        chain, space = self.bind(names), gradients.kernels.space
-        states = self._enter(names.first, space)
-        with space.quiet():
-            flow = Flow(gradients, unscale)
-            states, decision = chain.run(states, flow)
+    ) -> tuple[Outcome, PendingGradients]:
+        """Measure and run the rules. The caller writes the factors, or hands them on."""
+        chain, backend = self.bind(names), gradients.kernels.backend
+        states = self._enter(names.first, backend)
+        with backend.quiet():
+            pending = PendingGradients(gradients, unscale)
+            states, decision = chain.run(states, pending)
             step = self._leave(states)
-        return Outcome(step, space, names.first, gradients.present, decision), flow
+        return Outcome(step, backend, names.first, gradients.present, decision), pending
 
-    def _enter(self, names: tuple[str, ...], space: Space) -> list[State]:
-        """The state before a decision, as arrays of ``space``."""
-        self._move(names, space)
+    def _enter(self, names: tuple[str, ...], backend: ArrayBackend) -> list[State]:
+        """The state before a decision, as arrays of ``backend``."""
+        self._move(names, backend)
         return self._states
 
     def _leave(self, states: list[State]) -> int | Array:
@@ -96,18 +96,18 @@ class Runner:
         self._states, self.step = states, self.step + 1
         return self.step - 1
 
-    def _move(self, names: tuple[str, ...], space: Space) -> None:
-        if names == self._names and space == self._space:
+    def _move(self, names: tuple[str, ...], backend: ArrayBackend) -> None:
+        if names == self._names and backend == self._backend:
             return
         self._states = [
-            _restore(rule, saved, self._names, names, space)
+            _restore(rule, saved, self._names, names, backend)
             for rule, saved in zip(self.rules, self._saved(), strict=True)
         ]
-        self._names, self._space = names, space
+        self._names, self._backend = names, backend
 
     def _saved(self) -> list[dict[str, Any]]:
         """Each rule's state, as Python numbers and lists of them."""
-        fetch = self._space.fetch
+        fetch = self._backend.fetch
         return [
             {key: value.tolist() for key, value in zip(s, fetch(list(s.values())), strict=True)}
             for s in self._states
@@ -135,18 +135,22 @@ class Runner:
         saved = {i: entry["state"] for i, entry in zip(stateful, state["rules"], strict=True)}
         step, names = int(state["step"]), tuple(state["names"])
         self._states = [
-            _restore(rule, saved.get(i, {}), names, names, HOST)
+            _restore(rule, saved.get(i, {}), names, names, NUMPY)
             for i, rule in enumerate(self.rules)
         ]
-        self.step, self._names, self._space = step, names, HOST
+        self.step, self._names, self._backend = step, names, NUMPY
 
 
 def _restore(
-    rule: Rule, saved: Mapping[str, Any], old: Sequence[str], new: Sequence[str], space: Space
+    rule: Rule,
+    saved: Mapping[str, Any],
+    old: Sequence[str],
+    new: Sequence[str],
+    backend: ArrayBackend,
 ) -> State:
-    """A rule's saved state in ``space``. Each tensor keeps its own, and a new one starts afresh."""
+    """A rule's saved state in ``backend``. A tensor that is new since then starts afresh."""
     state = {}
-    for key, fresh in rule._start(HOST, len(new)).items():
+    for key, fresh in rule._start(NUMPY, len(new)).items():
         shape = (len(old),) if key in rule._per_tensor else fresh.shape
         if key not in saved or np.shape(saved[key]) != shape:
             raise ValueError(
@@ -157,5 +161,5 @@ def _restore(
         if key in rule._per_tensor:
             known = dict(zip(old, values, strict=True))
             values = [known.get(*pair) for pair in zip(new, fresh.tolist(), strict=True)]
-        state[key] = space.array(values)
+        state[key] = backend.array(values)
     return state

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 
 Axes: TypeAlias = Sequence[int | None]
@@ -23,12 +23,12 @@ def units_of(shape: Sequence[int], axis: int | None) -> int:
 class Kernels(Protocol):
     """Passes over a list of tensors, in which an absent gradient counts as an empty tensor.
 
-    Vectors are arrays of ``space``, with one entry for each tensor. Where an argument is the same
+    Vectors are arrays of ``backend``, with one entry for each tensor. Where an argument is the same
     for all tensors it may be 0-d, and a bound may be a float. No method waits for a device.
     """
 
     @property
-    def space(self) -> Space: ...
+    def backend(self) -> ArrayBackend: ...
 
     def __len__(self) -> int: ...
 

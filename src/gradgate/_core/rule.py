@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, TypeAlias
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.interface import Weights
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 
 State: TypeAlias = dict[str, Array]
 Patterns: TypeAlias = str | Sequence[str] | None
@@ -20,8 +20,8 @@ class Rule:
 
     A rule's methods use the array API and never branch on a value, so that one text runs on NumPy,
     on a device without waiting for it, and under a tracing compiler. State is a dict of arrays in
-    the space's dtype, whose shapes never change. Methods return a new one, and the runner discards
-    it if the gradients turn out not to be finite.
+    the backend's dtype, whose shapes never change. Methods return a new one, and the engine
+    discards it if the gradients turn out not to be finite.
     """
 
     only: Patterns = field(default=None, kw_only=True)
@@ -50,17 +50,17 @@ class Rule:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def _start(self, space: Space, tensors: int) -> State:
+    def _start(self, backend: ArrayBackend, tensors: int) -> State:
         return {}
 
-    def _check(self, scope: Scope, names: Sequence[str], weights: Weights) -> None:
+    def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
         """Refuse weights that the rule cannot work with. Runs before anything is written."""
 
-    def _veto(self, state: State, scope: Scope) -> tuple[State, Array]:
+    def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
         """Whether to skip the update. Runs before any ``_apply``, so it sees raw gradients."""
         raise NotImplementedError
 
-    def _apply(self, state: State, scope: Scope) -> State:
+    def _apply(self, state: State, scope: RuleScope) -> State:
         """Change the gradients, as the rules before this one have left them."""
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ _logger = logging.getLogger("gradgate")
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
 
-class Skips:
+class SkipPolicy:
     def __init__(
         self, on_nonfinite: str, most: int | None, on_skip: Callable[[Report], object] | None
     ) -> None:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.interface import Axes, Kernels
 from gradgate._core.norms import Norms
 
 K = TypeVar("K", bound=Hashable)
 
 
-class Piece(Kernels, Protocol):
-    """Kernels that can be a part of a ``Mixed``."""
+class PartKernels(Kernels, Protocol):
+    """Kernels that can be a part of a ``MixedKernels``."""
 
     def count_units(self, axes: Axes) -> int: ...
 
 
 class Part(NamedTuple):
     indices: tuple[int, ...]
-    kernels: Piece
+    kernels: PartKernels
 
 
 def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[int, ...]]:
@@ -30,13 +30,13 @@ def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[in
     return {kind: tuple(members) for kind, members in groups.items()}
 
 
-class Mixed:
+class MixedKernels:
     """``count`` tensors, each in one of ``parts`` or absent. A later part overrules an earlier."""
 
-    def __init__(self, count: int, parts: Sequence[Part], space: Space) -> None:
+    def __init__(self, count: int, parts: Sequence[Part], backend: ArrayBackend) -> None:
         self.parts = parts
-        self.space = space
-        self.xp = space.xp
+        self.backend = backend
+        self.xp = backend.xp
         # Where each tensor's entry lies, in the parts' vectors end to end after one for the absent.
         places, start = [0] * count, 1
         for part in parts:
@@ -70,34 +70,38 @@ class Mixed:
 
     def measure_units(self, axes: Axes) -> Norms:
         runs = [kernels.measure_units(own) for kernels, own in self._runs(axes)]
-        moved = [Norms(self.xp, self.space.array(n.scale), self.space.array(n.ratio)) for n in runs]
-        nothing = self.space.full((0,), 0.0)
+        moved = [
+            Norms(self.xp, self.backend.array(n.scale), self.backend.array(n.ratio)) for n in runs
+        ]
+        nothing = self.backend.full((0,), 0.0)
         return Norms.concat(self.xp, [Norms(self.xp, nothing, nothing), *moved])
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
         for kernels, own in self._runs(axes):
             end = start + kernels.count_units(own)
-            kernels.scale_units(own, kernels.space.array(factors[start:end]))
+            kernels.scale_units(own, kernels.backend.array(factors[start:end]))
             start = end
         return self.xp.any(factors != 1)
 
     def share(self, values: Any, part: Part) -> Array:
-        """A part's entries of an argument, in its own space."""
+        """A part's entries of an argument, in its own backend."""
         if isinstance(values, float):
             return values
         if values.ndim:
-            values = self.xp.take(values, self.space.constant(part.indices, self.xp.int64))
-        return part.kernels.space.array(values)
+            values = self.xp.take(values, self.backend.constant(part.indices, self.xp.int64))
+        return part.kernels.backend.array(values)
 
     def _gather(self, vectors: Sequence[Array], absent: float) -> Array:
-        joined = self.xp.concat([self.space.full((1,), absent), *map(self.space.array, vectors)])
-        return self.xp.take(joined, self.space.constant(self._places, self.xp.int64))
+        joined = self.xp.concat(
+            [self.backend.full((1,), absent), *map(self.backend.array, vectors)]
+        )
+        return self.xp.take(joined, self.backend.constant(self._places, self.xp.int64))
 
-    def _runs(self, axes: Axes) -> list[tuple[Piece, Axes]]:
+    def _runs(self, axes: Axes) -> list[tuple[PartKernels, Axes]]:
         """The axes cut into runs of neighbours from one part, so that units come out in order."""
         owners = {i: (part, offset) for part in self.parts for offset, i in enumerate(part.indices)}
-        runs: list[tuple[Piece, list[int | None]]] = []
+        runs: list[tuple[PartKernels, list[int | None]]] = []
         for index, axis in enumerate(axes):
             if axis is not None and index in owners:
                 part, offset = owners[index]

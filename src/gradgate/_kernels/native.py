@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradgate._core.arrays import HOST, Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice, default_threads
@@ -21,7 +21,7 @@ def _table_type() -> Any:
     return Table
 
 
-class Native:
+class NativeKernels:
     """Kernels over None, DLPack capsules, and objects of exactly the given ``types``.
 
     What it cannot take (another device, a layout with gaps, another dtype) is listed in
@@ -29,7 +29,7 @@ class Native:
     framework's own OpenMP runtime, if its threads are to do the work.
     """
 
-    space = HOST
+    backend = NUMPY
 
     def __init__(
         self,
@@ -51,13 +51,13 @@ class Native:
         return bool(self.table.disjoint())
 
     def measure(self, ord: float) -> Norms:
-        norms = Norms(HOST.xp, np.empty(self._count), np.empty(self._count))
+        norms = Norms(NUMPY.xp, np.empty(self._count), np.empty(self._count))
         self.table.measure(ord, norms.scale, norms.ratio)
         return norms
 
     def joint(self, ord: float) -> Norms:
         """``measure(ord).joint(ord)`` in one call, which for small tensors is much the quicker."""
-        return Norms(HOST.xp, *map(np.float64, self.table.joint(ord)))
+        return Norms(NUMPY.xp, *map(np.float64, self.table.joint(ord)))
 
     def scale(self, factors: Array) -> None:
         if not getattr(factors, "ndim", 0):
@@ -85,7 +85,7 @@ class Native:
 
     def measure_units(self, axes: Axes) -> Norms:
         count = self.count_units(axes)
-        norms = Norms(HOST.xp, np.empty(count), np.empty(count))
+        norms = Norms(NUMPY.xp, np.empty(count), np.empty(count))
         self.table.measure_units(axes, norms.scale, norms.ratio)
         return norms
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.interface import WHOLE, Axes
 from gradgate._core.norms import Axis, Norms
 
@@ -24,20 +24,20 @@ def blocks(tensor: Any, most: int) -> Iterator[Any]:
             yield from blocks(tensor[row], most)
 
 
-class Portable:
+class PortableKernels:
     """Kernels over tensors of the array API, none of them empty or 0-d, and all on one device.
 
-    Arithmetic is in the space's dtype and goes block by block, so no temporary is as large as a big
-    tensor. A framework overrides the private hooks where it strays from the standard, and the
+    Arithmetic is in the backend's dtype and goes block by block, so no temporary is as large as a
+    big tensor. A framework overrides the private hooks where it strays from the standard, and the
     kernels for which it has something faster.
     """
 
     block: int = 1 << 16
 
-    def __init__(self, tensors: Sequence[Any], space: Space) -> None:
+    def __init__(self, tensors: Sequence[Any], backend: ArrayBackend) -> None:
         self.tensors = list(tensors)
-        self.space = space
-        self.xp = space.xp
+        self.backend = backend
+        self.xp = backend.xp
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -72,7 +72,7 @@ class Portable:
         return sum(rows.shape[0] for rows in self._unit_rows(axes))
 
     def measure_units(self, axes: Axes) -> Norms:
-        parts = [Norms(self.xp, self.space.full((0,), 0.0), self.space.full((0,), 1.0))]
+        parts = [Norms(self.xp, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))]
         for rows in self._unit_rows(axes):
             if rows.shape[0] == 1:
                 parts.append(Norms.stack(self.xp, [self._measure_tensor(rows, 2)]))
@@ -121,7 +121,7 @@ class Portable:
         return (self.xp.real(block), self.xp.imag(block)) if is_complex else (block,)
 
     def _widen(self, block: Any) -> Array:
-        return self.xp.astype(block, self.space.dtype, copy=False)
+        return self.xp.astype(block, self.backend.dtype, copy=False)
 
     def _store(self, block: Any, values: Array) -> None:
         block[...] = values

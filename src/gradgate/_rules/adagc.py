@@ -3,8 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import Space
-from gradgate._core.pending import Scope
+from gradgate._core.arrays import ArrayBackend
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, telling
 
@@ -36,11 +36,11 @@ class AdaGC(Rule):
             max_norm=checks.limit("max_norm", self.max_norm),
         )
 
-    def _start(self, space: Space, tensors: int) -> State:
-        return {"count": space.full((), 0.0), "usual": space.full((tensors,), 0.0)}
+    def _start(self, backend: ArrayBackend, tensors: int) -> State:
+        return {"count": backend.full((), 0.0), "usual": backend.full((tensors,), 0.0)}
 
-    def _apply(self, state: State, scope: Scope) -> State:
-        xp, norms, usual = scope.space.xp, scope.norms(), state["usual"]
+    def _apply(self, state: State, scope: RuleScope) -> State:
+        xp, norms, usual = scope.backend.xp, scope.norms(), state["usual"]
         warming, known = state["count"] < self.warmup, usual > 0
         own = norms.factor_to(xp.where(known, self.ratio * usual, self.max_norm))
         factors = xp.where(warming, norms.joint(2).factor_to(self.max_norm), own)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradgate._core import checks
 from gradgate._core.interface import WHOLE, Weights
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 
 
@@ -35,7 +35,7 @@ class AGC(Rule):
         if self.unit_axis is not None:
             self._set(unit_axis=checks.integer("unit_axis", self.unit_axis))
 
-    def _check(self, scope: Scope, names: Sequence[str], weights: Weights) -> None:
+    def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
         if self.unit_axis is None:
             return
         for index, ndim in enumerate(weights.ndims):
@@ -45,7 +45,7 @@ class AGC(Rule):
                     f"{ndim} axes. Choose another axis, or leave the tensor out with exclude=."
                 )
 
-    def _apply(self, state: State, scope: Scope) -> State:
+    def _apply(self, state: State, scope: RuleScope) -> State:
         if self.ratio == math.inf:
             return state
         weights = scope.weights
@@ -57,7 +57,7 @@ class AGC(Rule):
         # Weights that are not finite get the least limit, so that they spoil no gradient.
         above = sizes.finite & (sizes.value > self.eps)
         limits = sizes.xp.where(above, sizes.times(self.ratio).value, self.ratio * self.eps)
-        scope.limit_units(axes, scope.space.array(limits))
+        scope.limit_units(axes, scope.backend.array(limits))
         return state
 
     def _axis(self, weights: Weights, index: int) -> int:

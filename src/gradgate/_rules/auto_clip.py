@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, Space
-from gradgate._core.pending import Scope
+from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, pushed, telling
 
@@ -30,16 +30,16 @@ class AutoClip(Rule):
             history=checks.integer("history", self.history, 1),
         )
 
-    def _start(self, space: Space, tensors: int) -> State:
+    def _start(self, backend: ArrayBackend, tensors: int) -> State:
         # The norms by age and by size, which spares a sort at each update. Unused places hold 0.
         return {
-            "count": space.full((), 0.0),
-            "recent": space.full((self.history,), 0.0),
-            "sorted": space.full((self.history,), 0.0),
+            "count": backend.full((), 0.0),
+            "recent": backend.full((self.history,), 0.0),
+            "sorted": backend.full((self.history,), 0.0),
         }
 
-    def _apply(self, state: State, scope: Scope) -> State:
-        xp, joint = scope.space.xp, scope.joint()
+    def _apply(self, state: State, scope: RuleScope) -> State:
+        xp, joint = scope.backend.xp, scope.joint()
         norm, oldest = joint.value, state["recent"][0]
         tells = telling(norm)
         new = {
@@ -47,12 +47,12 @@ class AutoClip(Rule):
             "recent": xp.where(tells, pushed(xp, state["recent"], norm), state["recent"]),
             "sorted": _replaced(xp, state["sorted"], oldest, xp.where(tells, norm, oldest)),
         }
-        limit = self._percentile(scope.space, new["sorted"], new["count"])
+        limit = self._percentile(scope.backend, new["sorted"], new["count"])
         scope.scale(joint.factor_to(xp.where(new["count"] > 0, limit, math.inf)))
         return new
 
-    def _percentile(self, space: Space, ordered: Array, count: Array) -> Array:
-        xp = space.xp
+    def _percentile(self, backend: ArrayBackend, ordered: Array, count: Array) -> Array:
+        xp = backend.xp
         wanted = (count - 1) * self.percentile / 100
         rank = xp.floor(wanted)
         places = (self.history - count) + xp.stack([rank, rank + 1])

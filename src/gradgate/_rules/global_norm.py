@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 
 
@@ -24,6 +24,6 @@ class GlobalNorm(Rule):
             max_norm=checks.limit("max_norm", self.max_norm), ord=checks.order("ord", self.ord)
         )
 
-    def _apply(self, state: State, scope: Scope) -> State:
+    def _apply(self, state: State, scope: RuleScope) -> State:
         scope.scale(scope.joint(self.ord).factor_to(self.max_norm))
         return state

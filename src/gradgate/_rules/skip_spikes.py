@@ -3,9 +3,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 from gradgate._rules.history import counted, learnt, pushed
 
@@ -37,13 +37,13 @@ class SkipSpikes(Rule):
             warmup=checks.integer("warmup", self.warmup, 1),
         )
 
-    def _start(self, space: Space, tensors: int) -> State:
+    def _start(self, backend: ArrayBackend, tensors: int) -> State:
         # Unused places hold 0.
-        return {"count": space.full((), 0.0), "recent": space.full((self.history,), 0.0)}
+        return {"count": backend.full((), 0.0), "recent": backend.full((self.history,), 0.0)}
 
-    def _veto(self, state: State, scope: Scope) -> tuple[State, Array]:
-        xp, norm = scope.space.xp, scope.joint().value
-        threshold = self._threshold(scope.space, state)
+    def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
+        xp, norm = scope.backend.xp, scope.joint().value
+        threshold = self._threshold(scope.backend, state)
         spike = (state["count"] >= self.warmup) & (norm > threshold)
         remembered = xp.where(spike, threshold, norm)
         new = {
@@ -52,8 +52,8 @@ class SkipSpikes(Rule):
         }
         return learnt(xp, remembered, new, state), spike
 
-    def _threshold(self, space: Space, state: State) -> Array:
-        xp, recent = space.xp, state["recent"]
+    def _threshold(self, backend: ArrayBackend, state: State) -> Array:
+        xp, recent = backend.xp, state["recent"]
         used = xp.where(state["count"] < self.history, state["count"], float(self.history))
         mean = xp.sum(recent / used)
         gaps = xp.where(recent > 0, xp.abs(recent - mean), 0.0)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Patterns, Rule, State
 
 
@@ -40,6 +40,6 @@ class Value(Rule):
         self._set(lower=lower, upper=upper, only=only, exclude=exclude)
         self.__post_init__()
 
-    def _apply(self, state: State, scope: Scope) -> State:
+    def _apply(self, state: State, scope: RuleScope) -> State:
         scope.clamp(self.lower, self.upper)
         return state

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
-from gradgate._core.pending import Scope
+from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
 from gradgate._rules.history import at_most, counted, learnt
 
@@ -38,23 +38,23 @@ class ZClip(Rule):
             max_norm=checks.limit("max_norm", self.max_norm),
         )
 
-    def _start(self, space: Space, tensors: int) -> State:
+    def _start(self, backend: ArrayBackend, tensors: int) -> State:
         # The deviation is kept, not the variance, which would overflow and underflow far sooner.
-        return {key: space.full((), 0.0) for key in ("count", "mean", "deviation")}
+        return {key: backend.full((), 0.0) for key in ("count", "mean", "deviation")}
 
-    def _apply(self, state: State, scope: Scope) -> State:
-        xp, joint = scope.space.xp, scope.joint()
+    def _apply(self, state: State, scope: RuleScope) -> State:
+        xp, joint = scope.backend.xp, scope.joint()
         norm, mean, deviation = joint.value, state["mean"], state["deviation"]
         score = (norm - mean) / (deviation + _EPS)
         spike = (state["count"] >= self.warmup) & (score > self.z)
         pulled = mean + deviation * (self.z * self.z / score)
         limit = at_most(xp, xp.where(spike, pulled, math.inf), self.max_norm)
         scope.scale(joint.factor_to(limit))
-        return self._learn(scope.space, state, xp.where(spike, pulled, norm))
+        return self._learn(scope.backend, state, xp.where(spike, pulled, norm))
 
-    def _learn(self, space: Space, state: State, target: Array) -> State:
+    def _learn(self, backend: ArrayBackend, state: State, target: Array) -> State:
         """One step of the running averages, or in the warm-up of Welford's exact ones."""
-        xp, count = space.xp, state["count"]
+        xp, count = backend.xp, state["count"]
         warming = count < self.warmup
         rate = xp.where(warming, 1 / (count + 1), 1 - self.alpha)
         gap = target - state["mean"]

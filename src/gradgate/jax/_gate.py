@@ -13,7 +13,7 @@ from gradgate._core import checks
 from gradgate._core.arrays import Array
 from gradgate._core.chain import Clip
 from gradgate._core.schedule import Accumulate, Schedule, as_schedule
-from gradgate.jax._kernels import current_space
+from gradgate.jax._kernels import current_backend
 from gradgate.jax._mesh import AxisName, varying_axes
 from gradgate.jax._rules import Rules, compiled, is_float, like
 from gradgate.jax._state import GateState
@@ -57,15 +57,15 @@ class _Gate:
         self._step = compiled(self._add)
 
     def init(self, params: Any) -> GateState:
-        space = current_space()
+        backend = current_backend()
         sums = jax.tree.map(lambda leaf: jnp.zeros_like(_widened(leaf)), params)
         return GateState(
             clip=self._rules.start(params),
             inner=self._optimizer.init(params),
             updates=jnp.int32(0),
-            last_weight=space.full((), 0.0),
+            last_weight=backend.full((), 0.0),
             batches=jnp.int32(0),
-            weight=space.full((), 0.0),
+            weight=backend.full((), 0.0),
             sums=sums if self._accumulates else None,
         )
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.mixed import grouped
@@ -32,15 +32,15 @@ class _Namespace:
         return jax.dtypes.canonicalize_dtype(np.int64) if name == "int64" else getattr(jnp, name)
 
 
-def current_space() -> Space:
-    return Space(_Namespace(), jax.dtypes.canonicalize_dtype(np.float64))
+def current_backend() -> ArrayBackend:
+    return ArrayBackend(_Namespace(), jax.dtypes.canonicalize_dtype(np.float64))
 
 
 class Leaves:
     """Kernels over a list of arrays. ``result`` gives what has become of them."""
 
     def __init__(self, arrays: Sequence[Array], shards: Shards) -> None:
-        self.space = current_space()
+        self.backend = current_backend()
         self._arrays, self._shards = list(arrays), shards
         self._factors: list[Array] = []  # applied one by one, since their product may underflow
 
@@ -61,7 +61,7 @@ class Leaves:
     def measure(self, ord: float) -> Norms:
         arrays = self.result()
         if not arrays:
-            return Norms(jnp, self.space.full((0,), 0.0), self.space.full((0,), 1.0))
+            return Norms(jnp, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))
         if ord == 2:
             return self._shards.joint(_two_norms(arrays), ord)
         each = [Norms(jnp, *_norms(array, ord, None)) for array in arrays]
@@ -80,7 +80,7 @@ class Leaves:
         self._arrays = [_clamped(array, entry(lower, i), entry(upper, i)) for i, array in arrays]
 
     def measure_units(self, axes: Axes) -> Norms:
-        parts = [Norms(jnp, self.space.full((0,), 0.0), self.space.full((0,), 1.0))]
+        parts = [Norms(jnp, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))]
         for index, array, axis, count in self._units(axes):
             others = tuple(other for other in range(array.ndim) if other != axis)
             local = [replicated(part).reshape(count) for part in _norms(array, 2, others)]
@@ -118,8 +118,8 @@ def _two_norms(arrays: Sequence[Array]) -> Norms:
     A branch for each leaf would be slow to compile. Leaves of a like size share one, so that a bias
     whose gradient is zero does not have the matrices read again.
     """
-    space = current_space()
-    info = jnp.finfo(space.dtype)
+    backend = current_backend()
+    info = jnp.finfo(backend.dtype)
     # With this shift no square of a normal number is lost, and no sum of 2**40 of them overflows.
     shift = 2.0 ** (info.maxexp * 11 // 16)
     groups = grouped(range(len(arrays)), lambda i: arrays[i].size.bit_length() // 4).values()
@@ -141,7 +141,7 @@ def _two_norms(arrays: Sequence[Array]) -> Norms:
             parts.append(lax.cond(jnp.any(wanted[own]), measure, partial(jnp.copy, sums[own])))
         return jnp.where(wanted, jnp.concatenate(parts), sums), None
 
-    sums, _ = lax.scan(again, plain, space.array([1 / shift, shift]))
+    sums, _ = lax.scan(again, plain, backend.array([1 / shift, shift]))
     back = np.argsort(order)
     return _split(jnp.sqrt(sums)[back], 1 / factors[back])
 
@@ -160,7 +160,7 @@ def _parts(array: Array) -> list[Array]:
 
 
 def _wide(part: Array) -> Array:
-    return part.astype(current_space().dtype)
+    return part.astype(current_backend().dtype)
 
 
 def _each_part(change: Callable[[Array], Array], array: Array) -> Array:

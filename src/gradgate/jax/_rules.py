@@ -12,14 +12,14 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradgate._core.arrays import Array
-from gradgate._core.chain import Chain, Clip, Decision, as_rules
+from gradgate._core.chain import Clip, Decision, RuleChain, as_rules
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names, named
-from gradgate._core.pending import Flow
+from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
-from gradgate.jax._kernels import Leaves, current_space
+from gradgate.jax._kernels import Leaves, current_backend
 from gradgate.jax._mesh import AxisName, Shards, as_names
 from gradgate.jax._state import ClipState, header_for
 
@@ -62,13 +62,13 @@ class Rules:
         self._steps = [step for rule in self.rules for step in _in_steps(rule)]
 
     def start(self, params: Any) -> ClipState:
-        space, names = current_space(), _names(params)
+        backend, names = current_backend(), _names(params)
         if jax.tree.leaves(params):  # optax.tree_map_params passes a stand-in with no leaves
-            Chain(self.rules, names)
+            RuleChain(self.rules, names)
         count = len(names.first)
-        states = [rule._start(space, count) for rule in self.rules]
+        states = [rule._start(backend, count) for rule in self.rules]
         shapes, kinds = [(), (), (), (), (count,), (count,)], [None, None, bool, bool, None, bool]
-        last = Decision(*map(space.full, shapes, [0] * len(shapes), kinds))
+        last = Decision(*map(backend.full, shapes, [0] * len(shapes), kinds))
         return ClipState(header_for(names.first), jnp.int32(0), _stateful(states), last)
 
     def run(
@@ -98,19 +98,19 @@ class Rules:
                     )
             return Weights(Leaves(own, shards), [weight.ndim for weight in own], [-1] * len(own))
 
-        kernels, chain = Leaves(arrays, shards), Chain(self._steps, names)
-        with kernels.space.quiet():
-            flow = _Stepwise(Gradients(kernels, [True] * len(arrays), weights))
-            flow.skip = flow.skip | void
-            states, decision = chain.run(self._states(chain, state), flow)
-            results = kernels.result(flow.skip if zero else None)
+        kernels, chain = Leaves(arrays, shards), RuleChain(self._steps, names)
+        with kernels.backend.quiet():
+            pending = _Stepwise(Gradients(kernels, [True] * len(arrays), weights))
+            pending.skip = pending.skip | void
+            states, decision = chain.run(self._states(chain, state), pending)
+            results = kernels.result(pending.skip if zero else None)
         for index, result in zip(indices, results, strict=True):
             leaves[index] = result
         new = ClipState(state.header, state.decisions + 1, _stateful(states), decision)
         return jax.tree.unflatten(structure, leaves), like(new, state)
 
-    def _states(self, chain: Chain, state: ClipState) -> list[dict[str, Array]]:
-        fresh = jax.eval_shape(lambda: chain.start(current_space()))
+    def _states(self, chain: RuleChain, state: ClipState) -> list[dict[str, Array]]:
+        fresh = jax.eval_shape(lambda: chain.start(current_backend()))
         if _shapes(_stateful(fresh)) != _shapes(state.rules):
             raise ValueError(
                 f"The state does not fit the rules {list(self.rules)}. Give clip= the rules of the "
@@ -128,7 +128,7 @@ class Rules:
         return [specs[index] for index in indices]
 
 
-class _Stepwise(Flow):
+class _Stepwise(PendingGradients):
     """Hands each factor to the kernels as it comes. They write nothing until the end anyway."""
 
     def scale(self, factors: Array) -> None:

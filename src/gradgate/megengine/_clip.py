@@ -19,7 +19,7 @@ from gradgate._core.names import Names, named
 from gradgate._core.norms import Norms
 from gradgate._core.report import Report
 from gradgate.megengine import _private
-from gradgate.megengine._kernels import kernels_for, space_of
+from gradgate.megengine._kernels import backend_of, kernels_for
 
 Parameters: TypeAlias = (
     Module | Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
@@ -69,18 +69,18 @@ def clip_grad_norm(
     if not grads:
         return Tensor(0.0)
     with _private.plain_shapes():
-        kernels, home = kernels_for(grads), space_of(grads[0])
-        space = kernels.space
-        with space.quiet():
+        kernels, home = kernels_for(grads), backend_of(grads[0])
+        backend = kernels.backend
+        with backend.quiet():
             if ord > 0:
                 total = kernels.measure(ord).joint(ord)
             else:
                 # These orders give no norm, so there is no right value other than MegEngine's.
                 each = [home.array(F.norm(grad.flatten(), ord)) for grad in grads]
                 value = each[0] if len(each) == 1 else F.norm(home.xp.stack(each), ord)
-                total = Norms(space.xp, space.array(value), 1.0)
+                total = Norms(backend.xp, backend.array(value), 1.0)
             factor = total.factor_to(max_norm, _EPS)
-            kernels.scale(space.xp.where(factor < 1, factor, 1.0))
+            kernels.scale(backend.xp.where(factor < 1, factor, 1.0))
             return home.array(total.value)
 
 

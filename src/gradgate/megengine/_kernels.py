@@ -15,20 +15,20 @@ import numpy as np
 from megengine import Tensor
 from megengine.utils.dlpack import to_dlpack
 
-from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.interface import WHOLE, Axes
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
-from gradgate._kernels.native import Native
-from gradgate._kernels.portable import Portable, entry
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.native import NativeKernels
+from gradgate._kernels.portable import PortableKernels, entry
 from gradgate.megengine import _private, _xp
 
 CPU_TYPES = {"cpu", "multithread"}
 _LEAST_FACTOR = 2.0**-126  # the least normal float32
 
 
-class DeviceSpace(Space):
+class DeviceBackend(ArrayBackend):
     """Small vectors as tensors on a device, in float32: MegEngine has no float64."""
 
     def array(self, values: Any, dtype: Any = None) -> Array:
@@ -38,17 +38,17 @@ class DeviceSpace(Space):
         return [np.asarray(array.numpy()) for array in arrays]
 
 
-def space_of(tensor: Tensor) -> DeviceSpace:
-    return DeviceSpace(_xp, np.float32, tensor.device.logical_name)
+def backend_of(tensor: Tensor) -> DeviceBackend:
+    return DeviceBackend(_xp, np.float32, tensor.device.logical_name)
 
 
-class Operators(Portable):
+class Operators(PortableKernels):
     """Tensors on one device, in MegEngine's operators alone. Nothing here waits for it."""
 
     block = 1 << 23
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        super().__init__(tensors, space_of(tensors[0]))
+        super().__init__(tensors, backend_of(tensors[0]))
 
     def clamp(self, lower: Array, upper: Array) -> None:
         for index, tensor in enumerate(self.tensors):
@@ -87,17 +87,17 @@ class Operators(Portable):
 class OnHost:
     """Tensors on the CPU. Decisions are taken in float64, and only what changes is replaced."""
 
-    space = HOST
+    backend = NUMPY
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
-        self._reading: Piece | None = None
+        self._reading: PartKernels | None = None
 
     @property
-    def _reader(self) -> Piece:
+    def _reader(self) -> PartKernels:
         """Kernels over the tensors' present buffers, which it keeps alive."""
         if self._reading is None:
-            self._reading = _native(self._tensors) or _operators(self._tensors, HOST)
+            self._reading = _native(self._tensors) or _operators(self._tensors, NUMPY)
         return self._reading
 
     def __len__(self) -> int:
@@ -140,7 +140,7 @@ class OnHost:
         if ((factors > 0) & (factors < _LEAST_FACTOR)).any():
             steps = [np.sqrt(factors)] * 2
         for step in steps:
-            _multiply(tensor, space_of(tensor).array(step))
+            _multiply(tensor, backend_of(tensor).array(step))
 
 
 def _multiply(tensor: Tensor, factors: Tensor) -> None:
@@ -166,39 +166,39 @@ def _units(
             start += math.prod(shape)
 
 
-def kernels_for(tensors: Sequence[Tensor | None]) -> Piece:
+def kernels_for(tensors: Sequence[Tensor | None]) -> PartKernels:
     """Kernels that decide on the host for tensors on the CPU, and else where the tensors are."""
     there = {i: t for i, t in enumerate(tensors) if t is not None and 0 not in t.shape}
     # A trace records operators alone: it would take numbers from the host for constants.
     traced = _private.is_tracing()
-    parts, home = [], HOST
+    parts, home = [], NUMPY
     for on_host, indices in grouped(there, lambda i: not traced and _on_cpu(there[i])).items():
         own = [there[i] for i in indices]
         if on_host:
             parts.append(Part(indices, OnHost(own)))
         else:
-            home = space_of(own[0])
+            home = backend_of(own[0])
             parts.append(Part(indices, _operators(own, home)))
     return _joined(len(tensors), parts, home)
 
 
-def _native(tensors: Sequence[Tensor]) -> Native | None:
+def _native(tensors: Sequence[Tensor]) -> NativeKernels | None:
     if not choice().native:
         return None
-    native = Native([to_dlpack(_plain(tensor)) for tensor in tensors])
+    native = NativeKernels([to_dlpack(_plain(tensor)) for tensor in tensors])
     _private.wait()
     return None if native.table.rejected else native
 
 
-def _operators(tensors: Sequence[Tensor], home: Space) -> Piece:
+def _operators(tensors: Sequence[Tensor], home: ArrayBackend) -> PartKernels:
     by_device = grouped(range(len(tensors)), lambda i: tensors[i].device.logical_name)
     parts = [Part(own, Operators([tensors[i] for i in own])) for own in by_device.values()]
     return _joined(len(tensors), parts, home)
 
 
-def _joined(count: int, parts: Sequence[Part], home: Space) -> Piece:
-    whole = len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.space == home
-    return parts[0].kernels if whole else Mixed(count, parts, home)
+def _joined(count: int, parts: Sequence[Part], home: ArrayBackend) -> PartKernels:
+    whole = len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.backend == home
+    return parts[0].kernels if whole else MixedKernels(count, parts, home)
 
 
 def _on_cpu(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 
 
 @contextmanager
@@ -40,7 +40,7 @@ class _Namespace:
 _XP = _Namespace()
 
 
-class ContextSpace(Space):
+class ContextBackend(ArrayBackend):
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         if isinstance(values, mx.np.ndarray):
@@ -52,5 +52,5 @@ class ContextSpace(Space):
             return [array.asnumpy() for array in arrays]
 
 
-def space_on(context: mx.Context) -> ContextSpace:
-    return ContextSpace(_XP, np.float64, context)
+def backend_on(context: mx.Context) -> ContextBackend:
+    return ContextBackend(_XP, np.float64, context)

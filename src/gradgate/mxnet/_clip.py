@@ -13,7 +13,7 @@ from mxnet.numpy import ndarray
 
 from gradgate._clipper import BaseClipper
 from gradgate._core import checks
-from gradgate._core.arrays import HOST
+from gradgate._core.arrays import NUMPY
 from gradgate._core.errors import warn
 from gradgate._core.interface import Gradients, Kernels, Weights
 from gradgate._core.names import Names, as_list, named
@@ -60,7 +60,7 @@ def grad_global_norm(parameters: Parameters) -> float:
     With several contexts, call ``trainer.allreduce_grads()`` first: one copy stands for all.
     """
     grads = _collect(parameters)[2]
-    with neutral(), HOST.quiet():
+    with neutral(), NUMPY.quiet():
         return float(_total(kernels_for([copies[:1] for copies in grads])).value)
 
 
@@ -74,7 +74,7 @@ def clip_grad_global_norm(
     """
     max_norm = checks.limit("max_norm", max_norm)
     grads = _collect(parameters)[2]
-    with neutral(), HOST.quiet():
+    with neutral(), NUMPY.quiet():
         kernels = kernels_for(grads)
         total = _total(kernels)
         finite, factor = bool(total.finite), total.factor_to(max_norm)
@@ -86,7 +86,7 @@ def clip_grad_global_norm(
                 "update; gradgate.mxnet.Clipper names the parameters."
             )
         elif factor != 1:
-            kernels.scale(kernels.space.array(factor))
+            kernels.scale(kernels.backend.array(factor))
         ratio = 1 if factor == 1 else total.scale / max_norm * total.ratio
         return float(total.value), float(ratio), finite
 
@@ -94,7 +94,7 @@ def clip_grad_global_norm(
 def _total(kernels: Kernels) -> Norms:
     """The joint 2-norm, on the host."""
     total = kernels.measure(2).joint(2)
-    return Norms(HOST.xp, *kernels.space.fetch([total.scale, total.ratio]))
+    return Norms(NUMPY.xp, *kernels.backend.fetch([total.scale, total.ratio]))
 
 
 def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:

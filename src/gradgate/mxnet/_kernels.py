@@ -9,20 +9,20 @@ from typing import Any, TypeAlias
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from gradgate._core.arrays import HOST, Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.interface import WHOLE, Axes, units_of
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
-from gradgate._kernels.native import Native
-from gradgate._kernels.portable import Portable
-from gradgate.mxnet._arrays import space_on
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.native import NativeKernels
+from gradgate._kernels.portable import PortableKernels
+from gradgate.mxnet._arrays import backend_on
 
 Copies: TypeAlias = Sequence[NDArray]
 """One tensor, as an ``mx.nd`` array on each of its contexts. An absent one has none."""
 
 
-def kernels_for(tensors: Sequence[Copies]) -> Piece:
+def kernels_for(tensors: Sequence[Copies]) -> PartKernels:
     """Kernels that measure each tensor once, and write all of its copies."""
 
     def kind(index: int) -> tuple[Any, ...]:
@@ -37,14 +37,14 @@ def kernels_for(tensors: Sequence[Copies]) -> Piece:
         parts.append(Part(indices, each[0] if len(each) == 1 else Replicas(each)))
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
-    spaces = (part.kernels.space for part in parts)
-    return Mixed(len(tensors), parts, next((s for s in spaces if s is not HOST), HOST))
+    backends = (part.kernels.backend for part in parts)
+    return MixedKernels(len(tensors), parts, next((s for s in backends if s is not NUMPY), NUMPY))
 
 
-def _dense(arrays: Sequence[NDArray]) -> Piece:
+def _dense(arrays: Sequence[NDArray]) -> PartKernels:
     """Kernels for dense arrays on one context."""
     if choice().native and arrays[0].context.device_type.startswith("cpu"):
-        native = Native([_capsule(array) for array in arrays])
+        native = NativeKernels([_capsule(array) for array in arrays])
         if not native.table.rejected:
             return native
     return Operators(arrays)
@@ -60,7 +60,7 @@ def _capsule(array: NDArray) -> Any:
         return NotImplemented  # an inference leaves weights in oneDNN's layout, which has no export
 
 
-class Operators(Portable):
+class Operators(PortableKernels):
     """Dense arrays on one context, in MXNet's operators alone. Nothing here waits for it."""
 
     block = 1 << 23
@@ -69,7 +69,7 @@ class Operators(Portable):
         # Flat, because only the slices of an array's first axis are views.
         self._shapes = [array.shape for array in arrays]
         flat = [array.reshape((-1,)).as_np_ndarray() for array in arrays]
-        super().__init__(flat, space_on(arrays[0].context))
+        super().__init__(flat, backend_on(arrays[0].context))
 
     def count_units(self, axes: Axes) -> int:
         return sum(cube.shape[1] for cube in self._cubes(axes))
@@ -108,7 +108,7 @@ class RowSparse:
         # With no rows stored, a zero that is never saved stands in for them.
         stand_in = mx.nd.zeros((1,), ctx=self._array.context)
         self._kernels = _dense([self._rows if self._rows.size else stand_in])
-        self.space = self._kernels.space
+        self.backend = self._kernels.backend
 
     def __len__(self) -> int:
         return 1
@@ -122,7 +122,7 @@ class RowSparse:
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
         found = self._kernels.exceeds(lower, upper)
-        return found if self._rows.size else self.space.full((1,), False, self.space.xp.bool)
+        return found if self._rows.size else self.backend.full((1,), False, self.backend.xp.bool)
 
     def clamp(self, lower: Array, upper: Array) -> None:
         self._kernels.clamp(lower, upper)
@@ -154,9 +154,9 @@ class RowSparse:
 class Replicas:
     """The same tensors on several contexts. The first context's are read, and all are written."""
 
-    def __init__(self, each: Sequence[Piece]) -> None:
+    def __init__(self, each: Sequence[PartKernels]) -> None:
         self._each = each
-        self.space = each[0].space
+        self.backend = each[0].backend
 
     def __len__(self) -> int:
         return len(self._each[0])
@@ -175,13 +175,13 @@ class Replicas:
 
     def scale(self, factors: Array) -> None:
         for kernels in self._each:
-            kernels.scale(kernels.space.array(factors))
+            kernels.scale(kernels.backend.array(factors))
 
     def clamp(self, lower: Array, upper: Array) -> None:
         for kernels in self._each:
-            kernels.clamp(kernels.space.array(lower), kernels.space.array(upper))
+            kernels.clamp(kernels.backend.array(lower), kernels.backend.array(upper))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         for kernels in self._each:
-            kernels.scale_units(axes, kernels.space.array(factors))
-        return self.space.xp.any(factors != 1)
+            kernels.scale_units(axes, kernels.backend.array(factors))
+        return self.backend.xp.any(factors != 1)

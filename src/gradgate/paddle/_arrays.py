@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Axis
 
 # Kinds of device that are known to compute in float64. The others get float32 throughout.
@@ -152,7 +152,7 @@ class Namespace:
         return x if source == target else Operand(paddle.moveaxis(x.tensor, source, target))
 
 
-class PaddleSpace(Space):
+class PaddleBackend(ArrayBackend):
     """Small vectors on Paddle's current device, or in the graph that is being built."""
 
     def array(self, values: Any, dtype: Any = None) -> Array:
@@ -184,7 +184,7 @@ def _size(array: Array) -> int:
 
 
 def split(xp: Any, flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
-    """Undo ``PaddleSpace.join``."""
+    """Undo ``PaddleBackend.join``."""
     arrays, start = [], 0
     for shape in shapes:
         arrays.append(xp.reshape(flat[start : start + math.prod(shape)], shape))
@@ -192,9 +192,9 @@ def split(xp: Any, flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array
     return arrays
 
 
-_SPACES = {dtype: PaddleSpace(Namespace(dtype), dtype) for dtype in ("float32", "float64")}
+_SPACES = {dtype: PaddleBackend(Namespace(dtype), dtype) for dtype in ("float32", "float64")}
 
 
-def current_space() -> PaddleSpace:
+def current_backend() -> PaddleBackend:
     kind = paddle.get_device().partition(":")[0]
     return _SPACES["float64" if kind in HAS_FLOAT64 else "float32"]

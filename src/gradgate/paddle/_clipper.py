@@ -13,7 +13,7 @@ from gradgate._core.errors import warn
 from gradgate._core.names import Names, as_list, named, without_wrappers
 from gradgate._core.report import Report
 from gradgate.paddle._caller import Caller, find_caller
-from gradgate.paddle._engines import Graph, GroupRunner
+from gradgate.paddle._engines import Graph, GroupRuleEngine
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
 
 _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
@@ -27,8 +27,8 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
     names in ``model`` (``fc.weight``), or without one by Paddle's own (``linear_0.w_0``).
     """
 
-    _runner: GroupRunner
-    _runner_type = GroupRunner
+    _engine: GroupRuleEngine
+    _engine_type = GroupRuleEngine
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         self._graph: Graph | None = None
 
     def __str__(self) -> str:
-        return f"Clipper({list(self._runner.own_rules)})"
+        return f"Clipper({list(self._engine.own_rules)})"
 
     @property
     def report(self) -> Report | None:
@@ -79,17 +79,17 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         if self._graph is not None:
-            self._graph.save_to(self._runner)
+            self._graph.save_to(self._engine)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        before, self._runner = self._runner, GroupRunner(self._runner.own_rules)
+        before, self._engine = self._engine, GroupRuleEngine(self._engine.own_rules)
         try:
             super().load_state_dict(state_dict)
             if self._graph is not None:
-                self._graph.load_from(self._runner)
+                self._graph.load_from(self._engine)
         except Exception:
-            self._runner = before
+            self._engine = before
             raise
 
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
@@ -123,8 +123,8 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         if not params_grads:
             return []
         names = self._names(params_grads, find_caller(self) or _NO_OPTIMIZER)
-        self._runner.arrange(())
-        self._graph = Graph(self._runner, names, self._collect(names, params_grads))
+        self._engine.arrange(())
+        self._graph = Graph(self._engine, names, self._collect(names, params_grads))
         return self._graph.results
 
     def _static_clip(self, params_grads: Pairs) -> Pairs:
@@ -135,10 +135,10 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
 
     def _decide(self, names: Names, pairs: Pairs, caller: Caller) -> Report:
         if self._graph is not None:
-            self._graph.save_to(self._runner)
+            self._graph.save_to(self._engine)
             self._graph = None
         members = [set(map(id, group)) for group in caller.groups]
-        self._runner.arrange(tuple(tuple(id(p) in own for p, _ in pairs) for own in members))
+        self._engine.arrange(tuple(tuple(id(p) in own for p, _ in pairs) for own in members))
         with paddle.no_grad():
             collected = self._collect(names, pairs)
             self._report = report = self._apply(names, collected.gradients)
@@ -173,7 +173,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         return replace(names, outside=(*others, *(n for own in aliases.values() for n in own)))
 
     def _refuse_skips(self, reason: str) -> None:
-        skipping = [repr(rule) for rule in self._runner.own_rules if rule._skips]
+        skipping = [repr(rule) for rule in self._engine.own_rules if rule._skips]
         if culprits := skipping + ([] if self._raises else ['on_nonfinite="skip"']):
             raise ValueError(
                 f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode "

@@ -36,7 +36,7 @@ class _DropIn:
     def _clip(self, pairs: Pairs) -> Pairs:
         collected = Collected([label(pair[0], i) for i, pair in enumerate(pairs)], pairs)
         kernels = collected.gradients.kernels
-        with paddle.no_grad(), kernels.space.quiet():
+        with paddle.no_grad(), kernels.backend.quiet():
             self._apply(kernels)
             collected.store_sparse()
         return collected.results()

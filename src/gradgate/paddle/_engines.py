@@ -10,19 +10,19 @@ import paddle
 from paddle.static.nn.control_flow import Assert
 from paddle.static.pir_io import set_var
 
-from gradgate._core.arrays import HOST
-from gradgate._core.chain import Chain, Clip, Decision
-from gradgate._core.engine import Outcome, Runner
+from gradgate._core.arrays import NUMPY
+from gradgate._core.chain import Clip, Decision, RuleChain
+from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.names import Names
-from gradgate._core.pending import Flow
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
-from gradgate.paddle._arrays import Operand, current_space, split
+from gradgate.paddle._arrays import Operand, current_backend, split
 from gradgate.paddle._gradients import Collected, Pairs
 
 Masks = tuple[tuple[bool, ...], ...]
 
 
-class GroupRunner(Runner):
+class GroupRuleEngine(RuleEngine):
     """Each group has its own copy of the rules and their state. All make one decision together."""
 
     def __init__(self, clip: Clip) -> None:
@@ -45,26 +45,26 @@ class GroupRunner(Runner):
         self._repeat(max(1, len(groups)))
         self._groups = groups
 
-    def bind(self, names: Names) -> Chain:
+    def bind(self, names: Names) -> RuleChain:
         before, chain = self._chain, super().bind(names)
         if chain is not before and self._groups:
             chain.narrow([mask for mask in self._groups for _ in self.own_rules])
         return chain
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """For a new runner only: one that raises is of no further use."""
+        """For a new engine only: one that raises is of no further use."""
         if self._per_group:
             self._repeat(max(1, len(state["rules"]) // self._per_group))
         super().load(state)
 
     def _repeat(self, copies: int) -> None:
         self.rules, self._chain = self.own_rules * copies, None
-        fresh = [rule._start(self._space, len(self._names)) for rule in self.rules]
+        fresh = [rule._start(self._backend, len(self._names)) for rule in self.rules]
         self._states = [*self._states, *fresh[len(self._states) :]][: len(self.rules)]
 
     def numbers(self, names: tuple[str, ...]) -> list[Any]:
         """The step and each array of the state, laid out for ``names``, on the host."""
-        self._move(names, HOST)
+        self._move(names, NUMPY)
         return [np.float64(self.step), *(a for state in self._states for a in state.values())]
 
     def take_numbers(self, numbers: Sequence[Any]) -> None:
@@ -83,31 +83,31 @@ class Graph:
     program fills and the current scope holds.
     """
 
-    def __init__(self, runner: GroupRunner, names: Names, collected: Collected) -> None:
+    def __init__(self, engine: GroupRuleEngine, names: Names, collected: Collected) -> None:
         self._names, self._present = names.first, collected.gradients.present
-        space, chain = current_space(), runner.bind(names)
-        self._dtype = space.dtype
-        numbers = runner.numbers(names.first)
+        backend, chain = current_backend(), engine.bind(names)
+        self._dtype = backend.dtype
+        numbers = engine.numbers(names.first)
         self._shapes = [number.shape for number in numbers]
         self._shapes += [()] * 4 + [(len(names.first),)] * 2
         self._variable = paddle.utils.unique_name.generate("gradgate_clipper")
         start = self._vector(numbers)
         held = paddle.pir.core.create_persistable_value(
-            space.dtype,
+            backend.dtype,
             list(start.shape),
             self._variable,
             initializer=paddle.nn.initializer.Assign(start),
         )
 
-        step, *arrays = split(space.xp, Operand(held), self._shapes[: len(numbers)])
-        flow = Flow(collected.gradients)
-        states, decision = chain.run(runner.as_states(arrays), flow)
+        step, *arrays = split(backend.xp, Operand(held), self._shapes[: len(numbers)])
+        pending = PendingGradients(collected.gradients)
+        states, decision = chain.run(engine.as_states(arrays), pending)
         arrays = [array for state in states for array in state.values()]
-        paddle.assign(space.join([step + 1, *arrays, *decision]).tensor, held)
+        paddle.assign(backend.join([step + 1, *arrays, *decision]).tensor, held)
         # Read back from the vector, so that a run which is stopped has stored its decision first.
         one = _stop_if_any(Operand(held)[len(start) - len(names.first) :])
-        flow.scale(one)
-        flow.write()
+        pending.scale(one)
+        pending.write()
         self.results: Pairs = [
             (p, g if p.need_clip else g * paddle.cast(one.tensor, g.dtype))
             if hasattr(p, "need_clip")
@@ -123,20 +123,20 @@ class Graph:
         decision = Decision(*arrays[-len(Decision._fields) :])
         if decision.norm < 0:
             return None
-        return Outcome(int(arrays[0]) - 1, HOST, self._names, self._present, decision).report()
+        return Outcome(int(arrays[0]) - 1, NUMPY, self._names, self._present, decision).report()
 
-    def save_to(self, runner: GroupRunner) -> None:
+    def save_to(self, engine: GroupRuleEngine) -> None:
         if (arrays := self._read()) is not None:
-            runner.take_numbers(arrays[: -len(Decision._fields)])
+            engine.take_numbers(arrays[: -len(Decision._fields)])
 
-    def load_from(self, runner: GroupRunner) -> None:
+    def load_from(self, engine: GroupRuleEngine) -> None:
         if self._tensor() is None:
             raise RuntimeError(
                 "The startup program has not run in this scope, and would overwrite the state. "
                 "Load after running it, or before minimize()."
             )
-        runner.arrange(())
-        set_var(self._variable, self._vector(runner.numbers(self._names)))
+        engine.arrange(())
+        set_var(self._variable, self._vector(engine.numbers(self._names)))
 
     def _vector(self, numbers: Sequence[Any]) -> Any:
         """The numbers, and then a decision whose negative norm says that it has not been made."""
@@ -154,7 +154,7 @@ class Graph:
 
 def _stop_if_any(flags: Operand) -> Operand:
     """1, or the end of the run. The executor orders operators by what they read, hence a value."""
-    fine = (~current_space().xp.any(flags != 0)).tensor
+    fine = (~current_backend().xp.any(flags != 0)).tensor
 
     def one() -> Any:
         return paddle.full([], 1.0, flags.dtype)

@@ -10,8 +10,8 @@ from paddle.nn.clip import merge_selected_rows
 
 from gradgate._core.interface import Gradients, Weights
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import Mixed, Part, Piece
-from gradgate._kernels.native import Native
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
+from gradgate._kernels.native import NativeKernels
 from gradgate.paddle._arrays import Operand
 from gradgate.paddle._kernels import Rows, kernels_for
 
@@ -91,9 +91,9 @@ class Collected:
                 self._merged.pop(index, None)
         return owners
 
-    def _kernels(self) -> Piece:
+    def _kernels(self) -> PartKernels:
         kernels = self._dense_kernels()
-        apart = isinstance(kernels, Native) and kernels.disjoint()
+        apart = isinstance(kernels, NativeKernels) and kernels.disjoint()
         if paddle.in_dynamic_mode() and not apart and self._drop_views():
             kernels = self._dense_kernels()
         if not self._merged:
@@ -103,9 +103,9 @@ class Collected:
             height = self._pairs[index][0].shape[0]
             rows = Rows(kernels_for([self._operands[index]]), merged.rows(), height)
             parts.append(Part((index,), rows))
-        return Mixed(len(self._pairs), parts, kernels.space)
+        return MixedKernels(len(self._pairs), parts, kernels.backend)
 
-    def _dense_kernels(self) -> Piece:
+    def _dense_kernels(self) -> PartKernels:
         return kernels_for([None if i in self._merged else o for i, o in enumerate(self._operands)])
 
     def _drop_views(self) -> bool:

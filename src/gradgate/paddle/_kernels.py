@@ -13,16 +13,16 @@ from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Mixed, Part, Piece
-from gradgate._kernels.native import Native
-from gradgate._kernels.portable import Portable, entry
-from gradgate.paddle._arrays import Operand, current_space
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
+from gradgate._kernels.native import NativeKernels
+from gradgate._kernels.portable import PortableKernels, entry
+from gradgate.paddle._arrays import Operand, current_backend
 
 # A factor is applied in two halves, of which the first is at least this. Each then fits a float32.
 _LEAST_HALF = 2.0**-100
 
 
-class Operators(Portable):
+class Operators(PortableKernels):
     """The portable kernels, for any device and for graphs.
 
     A slice of a tensor is not a view on every device, so a write computes the whole new tensor. In
@@ -30,7 +30,7 @@ class Operators(Portable):
     """
 
     def __init__(self, tensors: Sequence[Operand]) -> None:
-        super().__init__(tensors, current_space())
+        super().__init__(tensors, current_backend())
         self.block = 1 << 23 if paddle.in_dynamic_mode() else sys.maxsize
 
     def scale(self, factors: Array) -> None:
@@ -81,13 +81,15 @@ class Operators(Portable):
                 yield tensor, axis, units_of(tensor.shape, axis)
 
     def _measure_block(self, block: Any, ord: float, axis: Axis = None) -> Norms:
-        wide_enough = self.space.dtype == "float64" and block.dtype.endswith(("float16", "float32"))
+        wide_enough = self.backend.dtype == "float64" and block.dtype.endswith(
+            ("float16", "float32")
+        )
         if ord != 2 or not wide_enough:
             return super()._measure_block(block, ord, axis)
         # No sum or square of float32 numbers overflows or underflows in float64.
         wide = self._widen(block)
         scale = self.xp.sqrt(self.xp.sum(wide * wide, axis))
-        return Norms(self.xp, scale, self.space.full(scale.shape, 1.0))
+        return Norms(self.xp, scale, self.backend.full(scale.shape, 1.0))
 
     def _rewrite(self, tensor: Operand, change: Callable[[Array], Array]) -> None:
         parts = [self.xp.astype(change(self._widen(p)), p.dtype) for p in self._reals(tensor)]
@@ -98,11 +100,11 @@ class Operators(Portable):
             tensor.tensor = new
 
 
-class Rows(Mixed):
+class Rows(MixedKernels):
     """A sparse gradient: the ``values`` of some distinct ``rows``, out of ``height``."""
 
-    def __init__(self, values: Piece, rows: Sequence[int], height: int) -> None:
-        super().__init__(1, [Part((0,), values)], values.space)
+    def __init__(self, values: PartKernels, rows: Sequence[int], height: int) -> None:
+        super().__init__(1, [Part((0,), values)], values.backend)
         self._rows, self._height = tuple(rows), height
 
     def count_units(self, axes: Axes) -> int:
@@ -113,18 +115,20 @@ class Rows(Mixed):
         if axes[0] != 0:
             return stored
         places = {row: 1 + place for place, row in enumerate(self._rows)}
-        order = self.space.array([places.get(row, 0) for row in range(self._height)], self.xp.int64)
-        absent = Norms(self.xp, self.space.full((1,), 0.0), self.space.full((1,), 1.0))
+        order = self.backend.array(
+            [places.get(row, 0) for row in range(self._height)], self.xp.int64
+        )
+        absent = Norms(self.xp, self.backend.full((1,), 0.0), self.backend.full((1,), 1.0))
         both = Norms.concat(self.xp, [absent, stored])
         return Norms(self.xp, self.xp.take(both.scale, order), self.xp.take(both.ratio, order))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         if axes[0] == 0:
-            factors = self.xp.take(factors, self.space.array(self._rows, self.xp.int64))
+            factors = self.xp.take(factors, self.backend.array(self._rows, self.xp.int64))
         return super().scale_units(axes, factors)
 
 
-def kernels_for(operands: Sequence[Operand | None]) -> Piece:
+def kernels_for(operands: Sequence[Operand | None]) -> PartKernels:
     """Native kernels if all are on the CPU and without gaps, else Paddle's operators."""
     own = {index: operand for index, operand in enumerate(operands) if operand is not None}
     tensors = [operand.tensor for operand in own.values()]
@@ -134,11 +138,13 @@ def kernels_for(operands: Sequence[Operand | None]) -> Piece:
         and all(t.place.is_cpu_place() for t in tensors)
     ):
         listed = [None if operand is None else operand.tensor for operand in operands]
-        native = Native(listed, tuple({type(tensor) for tensor in tensors}))
+        native = NativeKernels(listed, tuple({type(tensor) for tensor in tensors}))
         if not native.table.rejected:
             return native
     filled = {index: operand for index, operand in own.items() if 0 not in operand.shape}
     kernels = Operators(list(filled.values()))
     if filled and len(filled) == len(operands):
         return kernels
-    return Mixed(len(operands), [Part(tuple(filled), kernels)] if filled else [], kernels.space)
+    return MixedKernels(
+        len(operands), [Part(tuple(filled), kernels)] if filled else [], kernels.backend
+    )

@@ -10,7 +10,7 @@ from gradgate._core.chain import Clip
 from gradgate._core.report import Report
 from gradgate.torch._gradients.collect import collect, grads_of, named_parameters
 from gradgate.torch._gradients.stages import Pipeline
-from gradgate.torch._replay import ReplayableRunner
+from gradgate.torch._replay import ReplayableRuleEngine
 
 Parameters: TypeAlias = (
     torch.nn.Module
@@ -32,7 +32,7 @@ class Clipper(BaseClipper):
     each, its name, or its names on the different stages.
     """
 
-    _runner_type = ReplayableRunner
+    _engine_type = ReplayableRuleEngine
 
     def __init__(
         self,

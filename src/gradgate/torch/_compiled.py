@@ -14,9 +14,9 @@ from gradgate._core.report import Report
 
 
 @torch.compiler.assume_constant_result
-def prepare_once(runner: Any, first: Any, further: Any, outside: Any, device: Any) -> None:
+def prepare_once(engine: Any, first: Any, further: Any, outside: Any, device: Any) -> None:
     """The compiler runs this once, and does not trace it."""
-    runner.prepare(first, further, outside, device)
+    engine.prepare(first, further, outside, device)
 
 
 class TracedOutcome(Outcome):

@@ -16,14 +16,14 @@ from gradgate._core import checks
 from gradgate._core.interface import Kernels
 from gradgate._core.names import as_list
 from gradgate._core.norms import Norms
-from gradgate._kernels.native import Native
+from gradgate._kernels.native import NativeKernels
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.aliases import distinct_kernels
 from gradgate.torch._gradients.collect import grads_of, is_tensor
 from gradgate.torch._gradients.dtensors import replicated_like, whole
-from gradgate.torch._gradients.reduced import Reduced
+from gradgate.torch._gradients.reduced import ReducedKernels
 from gradgate.torch._gradients.shards import collect_shards
-from gradgate.torch._kernels.arrays import as_tensor, into
+from gradgate.torch._kernels.arrays import as_tensor, to_backend
 from gradgate.torch._kernels.memory import Tensors
 
 _EPS = 1e-6
@@ -47,10 +47,10 @@ def clip_grad_norm_(
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
     own, grads, kernels = _gradients(parameters, for_norms=True)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         total = _total(grads, kernels, ord, error_if_nonfinite)
         _scale(kernels, total, max_norm)
-        return _result(total, own if isinstance(kernels, Reduced) else grads, kernels)
+        return _result(total, own if isinstance(kernels, ReducedKernels) else grads, kernels)
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def get_total_norm(
     own = [tensor for tensor in own if tensor is not None]
     rounds, counted = layout.rounds(own), list(own)
     kernels = collect_shards(own, counted, rounds).kernels if rounds else distinct_kernels(counted)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         return _result(_total(counted, kernels, ord, error_if_nonfinite), own, kernels)
 
 
@@ -89,7 +89,7 @@ def clip_grads_with_norm_(
             "get_total_norm returns."
         )
     _, _, kernels = _gradients(parameters, for_norms=False)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         _scale(kernels, _given(total_norm, kernels), max_norm)
 
 
@@ -102,7 +102,7 @@ def clip_grad_value_(
     """Clamp each element of the gradients to ±``clip_value``, in place."""
     bound = _limit("clip_value", clip_value)
     _, _, kernels = _gradients(parameters, for_norms=False)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         kernels.clamp(-bound, bound)
 
 
@@ -127,9 +127,11 @@ def _order(norm_type: Any) -> float:
 def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: bool) -> Norms:
     if ord > 0:
         total = (
-            kernels.joint(ord) if isinstance(kernels, Native) else kernels.measure(ord).joint(ord)
+            kernels.joint(ord)
+            if isinstance(kernels, NativeKernels)
+            else kernels.measure(ord).joint(ord)
         )
-    elif isinstance(kernels, Reduced):
+    elif isinstance(kernels, ReducedKernels):
         raise ValueError(f"norm_type must be above 0 for sharded gradients, not {ord}.")
     else:
         # These orders give no norm, so there is no right value other than PyTorch's.
@@ -145,9 +147,9 @@ def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: b
 
 
 def _given(norm: torch.Tensor, kernels: Kernels) -> Norms:
-    space = kernels.space
+    backend = kernels.backend
     scale = whole(norm).detach().reshape(()).to(torch.promote_types(norm.dtype, torch.float32))
-    return Norms(space.xp, into(space, scale), 1.0)
+    return Norms(backend.xp, to_backend(backend, scale), 1.0)
 
 
 def _scale(kernels: Kernels, total: Norms, max_norm: float) -> None:
@@ -158,10 +160,10 @@ def _scale(kernels: Kernels, total: Norms, max_norm: float) -> None:
 
 
 def _result(total: Norms, tensors: Tensors, kernels: Kernels) -> torch.Tensor:
-    if isinstance(kernels, Native):
+    if isinstance(kernels, NativeKernels):
         dtype = np.float64 if kernels.table.has_float64() else np.float32
         return torch.from_numpy(np.array(total.value, dtype))
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     double = torch.float64 in dtypes or torch.complex128 in dtypes
     norm = as_tensor(total.value).to(torch.float64 if double else torch.float32)
-    return replicated_like(norm, tensors) if isinstance(kernels, Reduced) else norm
+    return replicated_like(norm, tensors) if isinstance(kernels, ReducedKernels) else norm

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gradgate._core.arrays import Array
-from gradgate._core.engine import Runner
+from gradgate._core.engine import RuleEngine
 from gradgate._core.report import Report
 
 
@@ -25,7 +25,7 @@ class Handover(NamedTuple):
 class TakesFactors(torch.optim.Optimizer):
     """While ``_handover`` is set, ``step`` uses it and measures nothing itself."""
 
-    _runner: Runner
+    _engine: RuleEngine
     """The rules of ``clip=``. A gate runs them in the optimizer's place."""
     _handover: Handover | None = None
     report: Report | None = None

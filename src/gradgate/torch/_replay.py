@@ -1,4 +1,4 @@
-"""A runner whose decisions can be replayed with no Python: by compiled code, or a CUDA graph."""
+"""An engine whose decisions can be replayed with no Python: by compiled code, or a CUDA graph."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.chain import Clip
-from gradgate._core.engine import Outcome, Runner
+from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
-from gradgate._core.pending import Flow, Unscale
+from gradgate._core.pending import PendingGradients, Unscale
 from gradgate._core.report import Report
 from gradgate._core.rule import State
-from gradgate.torch._kernels.arrays import as_tensor, hold_for_graph, is_capturing, space_on
+from gradgate.torch._kernels.arrays import as_tensor, backend_on, hold_for_graph, is_capturing
 
 
-class ReplayableRunner(Runner):
+class ReplayableRuleEngine(RuleEngine):
     """Keeps the step and the rules' state in tensors, which it updates in place.
 
-    While only the native kernels have run, there are no tensors and it is a plain ``Runner``.
+    While only the native kernels have run, there are no tensors and it is a plain ``RuleEngine``.
     """
 
     def __init__(self, clip: Clip) -> None:
@@ -35,18 +35,18 @@ class ReplayableRunner(Runner):
 
     def decide(
         self, names: Names, gradients: Gradients, unscale: Unscale | None = None
-    ) -> tuple[Outcome, Flow]:
+    ) -> tuple[Outcome, PendingGradients]:
         if not torch.compiler.is_compiling():
-            outcome, flow = super().decide(names, gradients, unscale)
-            return (_CapturedOutcome(*outcome) if _capturing(flow.space) else outcome), flow
+            outcome, pending = super().decide(names, gradients, unscale)
+            return (_CapturedOutcome(*outcome) if _capturing(pending.backend) else outcome), pending
         from gradgate.torch._compiled import TracedOutcome, prepare_once
 
         if not self._made_in_trace:
             prepare_once(
-                self, names.first, names.further, names.outside, gradients.kernels.space.device
+                self, names.first, names.further, names.outside, gradients.kernels.backend.device
             )
-        outcome, flow = super().decide(names, gradients, unscale)
-        return TracedOutcome(*outcome), flow
+        outcome, pending = super().decide(names, gradients, unscale)
+        return TracedOutcome(*outcome), pending
 
     def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
         """Do what only a first call does.
@@ -54,7 +54,7 @@ class ReplayableRunner(Runner):
         So the first call has the same graph as the later ones, and is the only one to compile.
         """
         self.bind(Names(first, further, outside))
-        self._lodge(first, space_on(device))
+        self._lodge(first, backend_on(device))
 
     def state(self) -> dict[str, Any]:
         if self._count is not None:
@@ -63,28 +63,28 @@ class ReplayableRunner(Runner):
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Load into the tensors that are there, whose addresses a graph may hold."""
-        names, space = self._names, self._space
+        names, backend = self._names, self._backend
         super().load(state)
         if self._count is None:
             return
         if self._names and set(self._names) != set(names):
             self._count = None  # the state of other tensors has no place in these
             return
-        self._move(names, space)
+        self._move(names, backend)
         self._overwrite(self._states)
         self._states = self._views()
         self._count.fill_(self.step)
 
-    def _enter(self, names: tuple[str, ...], space: Space) -> list[State]:
-        if self._count is None and (space is HOST or torch.compiler.is_compiling()):
-            return super()._enter(names, space)
+    def _enter(self, names: tuple[str, ...], backend: ArrayBackend) -> list[State]:
+        if self._count is None and (backend is NUMPY or torch.compiler.is_compiling()):
+            return super()._enter(names, backend)
         if torch.compiler.is_compiling():
             return self._views()
-        if space is HOST:
-            self._lodge(names, space_on(torch.device("cpu")))
+        if backend is NUMPY:
+            self._lodge(names, backend_on(torch.device("cpu")))
             return [{key: value.numpy() for key, value in own.items()} for own in self._states]
-        self._lodge(names, space)
-        if _capturing(space):
+        self._lodge(names, backend)
+        if _capturing(backend):
             hold_for_graph(self._count, self._kept)
         return self._states
 
@@ -96,24 +96,24 @@ class ReplayableRunner(Runner):
         self._count.add_(1)
         return step
 
-    def _lodge(self, names: tuple[str, ...], space: Space) -> None:
-        """Have the state in tensors of ``space``, laid out for ``names``."""
-        if self._count is not None and space == self._space:
+    def _lodge(self, names: tuple[str, ...], backend: ArrayBackend) -> None:
+        """Have the state in tensors of ``backend``, laid out for ``names``."""
+        if self._count is not None and backend == self._backend:
             if not any(rule._per_tensor for rule in self.rules):
                 self._names = names
             if names == self._names:
                 return
-        if _capturing(space):
+        if _capturing(backend):
             raise RuntimeError(
                 "This Clipper has yet to set up its state for these parameters, and a CUDA graph "
                 "would do that again on every replay. Call it once before the capture."
             )
         with torch.inference_mode(False):
-            self._move(names, space)
+            self._move(names, backend)
             self._kept = [{key: own[key][None].clone() for key in own} for own in self._states]
             self._states = self._views()
             count = self.step if self._count is None else self._count
-            self._count = space.array(count, torch.int64)
+            self._count = backend.array(count, torch.int64)
 
     def _views(self) -> list[State]:
         return [{key: tensor[0] for key, tensor in own.items()} for own in self._kept]
@@ -124,8 +124,10 @@ class ReplayableRunner(Runner):
                 tensor.copy_(as_tensor(new[key]))
 
 
-def _capturing(space: Space) -> bool:
-    return space is not HOST and not torch.compiler.is_compiling() and is_capturing(space.device)
+def _capturing(backend: ArrayBackend) -> bool:
+    return (
+        backend is not NUMPY and not torch.compiler.is_compiling() and is_capturing(backend.device)
+    )
 
 
 class _CapturedOutcome(Outcome):

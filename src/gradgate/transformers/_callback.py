@@ -11,7 +11,7 @@ from gradgate._core import checks
 from gradgate._core.chain import Clip, as_rules
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
-from gradgate._core.skips import Skips
+from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import TENSORS_EVERY, LogWriter
 from gradgate.torch._update.optimizers import Optimizers
 from gradgate.transformers._host import calling_trainer, check
@@ -45,7 +45,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
         self._rules = as_rules(clip)
-        self._new_skips = partial(Skips, on_nonfinite, max_consecutive_skips, on_skip)
+        self._new_skips = partial(SkipPolicy, on_nonfinite, max_consecutive_skips, on_skip)
         self._skips = self._new_skips()
         self._path = log
         self._tensors_every = checks.integer("log_tensors_every", log_tensors_every, 1)
@@ -67,7 +67,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
                 "GateCallback(clip=[first, second])."
             )
         optimizers = Optimizers(trainer.model, trainer.optimizer, None, self._rules)
-        if optimizers.runner.rules and not self._rules:
+        if optimizers.engine.rules and not self._rules:
             raise ValueError(
                 "The optimizer has clip= of its own, and would skip where the Trainer cannot hold "
                 "its schedule. Give the rules to GateCallback alone."
@@ -91,7 +91,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         state.stateful_callbacks[_FORMAT] = {
             "format": _FORMAT,
             "version": _VERSION,
-            "clip": run.optimizers.runner.state(),
+            "clip": run.optimizers.engine.state(),
             "skips": self._skips.state(),
         }
 
@@ -102,14 +102,14 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         self._end()
 
     def _resume(self, optimizers: Optimizers, state: Any) -> None:
-        runner = optimizers.runner
+        engine = optimizers.engine
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
             checks.stored(stored, _FORMAT, _VERSION, "clip", "skips")
-            runner.load(stored["clip"])
+            engine.load(stored["clip"])
             self._skips.load(stored["skips"])
-        elif state.global_step and runner.state()["rules"]:
+        elif state.global_step and engine.state()["rules"]:
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
-        runner.step = state.global_step
+        engine.step = state.global_step
 
     def _running(self) -> Run:
         if self._run is None:

@@ -11,10 +11,10 @@ import torch
 
 from gradgate._core.errors import listing
 from gradgate._core.report import Report
-from gradgate._core.skips import Skips
+from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import LogWriter
 from gradgate.torch._gradients.collect import collect, grads_of
-from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.arrays import to_backend
 from gradgate.torch._update.optimizers import Optimizers
 from gradgate.transformers._host import Host
 
@@ -42,7 +42,7 @@ class Run:
         trainer: Any,
         callback: Any,
         optimizers: Optimizers,
-        skips: Skips,
+        skips: SkipPolicy,
         log: LogWriter | None,
     ) -> None:
         self.optimizers, self._skips, self._log = optimizers, skips, log
@@ -56,10 +56,10 @@ class Run:
         self.host.unscale()
         with torch.no_grad():
             gradients = collect(parameters, grads_of(parameters), self._model)
-            outcome, flow = self.optimizers.runner.decide(names, gradients)
-            with flow.space.quiet():
-                flow.write()
-            extras = [into(outcome.space, values) for values in self.host.take_losses()]
+            outcome, pending = self.optimizers.engine.decide(names, gradients)
+            with pending.backend.quiet():
+                pending.write()
+            extras = [to_backend(outcome.backend, values) for values in self.host.take_losses()]
             fields, (losses, loss) = outcome.fetch(*extras)
         fields["loss"] = float(loss)
         fields["loss_scale"] = self.host.loss_scale()

@@ -16,7 +16,7 @@ from support.hosts.on_torch import parameter
 import gradgate.torch as gg
 from gradgate import AGC, AdaGC, AutoClip, GlobalNorm, SkipSpikes, TensorNorm, Value, ZClip
 from gradgate.torch import optim
-from gradgate.torch._kernels.arrays import TorchSpace
+from gradgate.torch._kernels.arrays import TorchBackend
 
 RULES = [None, 1.0, GlobalNorm(1, 3), TensorNorm(1, math.inf, only="1"), Value(1), AGC()]
 RULES += [AutoClip(history=4), ZClip(warmup=1), AdaGC(warmup=1), SkipSpikes(history=4, warmup=2)]
@@ -94,7 +94,7 @@ def fetches(device, monkeypatch):
         return [np.full(array.shape, float(array.dtype != torch.bool)) for array in arrays]
 
     if device == "meta":
-        monkeypatch.setattr(TorchSpace, "fetch", fetch)
+        monkeypatch.setattr(TorchBackend, "fetch", fetch)
     return counted
 
 

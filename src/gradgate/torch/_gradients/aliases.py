@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import Piece
+from gradgate._kernels.mixed import PartKernels
 from gradgate.torch._gradients.dtensors import local, local_parts
 from gradgate.torch._kernels.dispatch import kernels_for
 from gradgate.torch._kernels.memory import known_disjoint, plainly_disjoint, view_of
@@ -31,7 +31,7 @@ def replace(
 
 def distinct_kernels(
     grads: list[torch.Tensor | None], parameters: Sequence[torch.Tensor] | None = None
-) -> Piece:
+) -> PartKernels:
     """Kernels under which each element counts once and is scaled once. Changes ``grads`` to fit.
 
     A gradient that is there twice (its parameter listed twice, its weights tied, or one tensor

@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 
 from gradgate._kernels.mixed import grouped
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 
 # As DDP's buckets: large enough to use the links, small enough to copy.
 _BUCKET_BYTES = 25 << 20
 
 
-def most(values: Any, groups: Iterable[Any], device: torch.device) -> torch.Tensor:
+def all_reduce_max(values: Any, groups: Iterable[Any], device: torch.device) -> torch.Tensor:
     """The greatest of each of ``values`` over the ranks, in a new tensor on ``device``."""
-    result: torch.Tensor = space_on(device).array(values).clone()
+    result: torch.Tensor = backend_on(device).array(values).clone()
     for group in groups:
         dist.all_reduce(result, dist.ReduceOp.MAX, group)
     return result
 
 
-def add_up(tensors: Sequence[torch.Tensor], group: Any, divisor: int = 1) -> None:
+def all_reduce_sum(tensors: Sequence[torch.Tensor], group: Any, divisor: int = 1) -> None:
     """Replace each tensor with its sum over the group, divided: many tensors to a collective."""
     for bucket in _buckets(tensors):
         if bucket[0].is_sparse:

@@ -38,7 +38,9 @@ def settle(parameters: Sequence[Any], grads: Sequence[Any], codes: Sequence[int]
         elif isinstance(grad, dtensor) and grad.placements != _settled(parameter.placements):
             changed[index] = grad
     for (group, kind), tensors in buckets.items():
-        collectives.add_up(tensors, group, dist.get_world_size(group) if kind == _MEAN else 1)
+        collectives.all_reduce_sum(
+            tensors, group, dist.get_world_size(group) if kind == _MEAN else 1
+        )
     return {
         index: grad.redistribute(placements=_settled(parameters[index].placements))
         for index, grad in changed.items()

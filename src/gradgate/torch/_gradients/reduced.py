@@ -9,57 +9,57 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradgate._core.arrays import HOST, Array, Space
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import Mixed, Part, Piece
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
 from gradgate.torch._gradients import collectives
 from gradgate.torch._gradients.layout import Round, distinct_groups
-from gradgate.torch._kernels.arrays import into, space_on
+from gradgate.torch._kernels.arrays import backend_on, to_backend
 
 
-def shared_space(device: torch.device) -> Space:
-    """The space that every rank uses, whatever kernels it needs, so that all round alike."""
-    return HOST if device.type == "cpu" else space_on(device)
+def shared_backend(device: torch.device) -> ArrayBackend:
+    """The backend that every rank uses, whatever kernels it needs, so that all round alike."""
+    return NUMPY if device.type == "cpu" else backend_on(device)
 
 
 def reduce_norms(norms: Norms, ord: float, rounds: Sequence[Round], device: torch.device) -> Norms:
     """Two all-reduces a round, or one if the ranks hold only copies. Returns tensors."""
-    space = space_on(device)
-    scale, ratio = space.array(norms.scale), space.array(norms.ratio)
+    backend = backend_on(device)
+    scale, ratio = backend.array(norms.scale), backend.array(norms.ratio)
     # Back ends disagree on the greatest of NaN and a number, so NaN and inf travel as a code.
     code = scale.isinf() + 2.0 * scale.isnan().to(scale.dtype)
     scale = scale.nan_to_num(0.0, 0.0)
     own = torch.stack([scale, torch.where(scale > 0, ratio, 0.0), code])
     for group, cut, waiting in rounds:
-        most = collectives.most(own, [group], device)
+        most = collectives.all_reduce_max(own, [group], device)
         if cut:
             sizes = (own[0] / most[0] * (own[1] / most[1])).nan_to_num(0.0)
             if ord == math.inf:
-                total = collectives.most(sizes, [group], device)
+                total = collectives.all_reduce_max(sizes, [group], device)
             else:
                 total = sizes**ord
                 dist.all_reduce(total, group=group)
                 total = total ** (1 / ord)
-            most[1] *= torch.where(_mask(space, cut, len(scale)), total, 1.0)
-        own = torch.where(_mask(space, waiting, len(scale)), own, most) if waiting else most
+            most[1] *= torch.where(_mask(backend, cut, len(scale)), total, 1.0)
+        own = torch.where(_mask(backend, waiting, len(scale)), own, most) if waiting else most
     scale = torch.where(own[2] > 1, math.nan, torch.where(own[2] > 0, math.inf, own[0]))
-    return Norms(space.xp, scale, torch.where((own[0] > 0) & (own[2] == 0), own[1], 1.0))
+    return Norms(backend.xp, scale, torch.where((own[0] > 0) & (own[2] == 0), own[1], 1.0))
 
 
-def _mask(space: Space, members: Any, count: int) -> Array:
+def _mask(backend: ArrayBackend, members: Any, count: int) -> Array:
     if len(members) == count:
-        return space.full((), True, torch.bool)
-    return space.constant(tuple(index in members for index in range(count)), torch.bool)
+        return backend.full((), True, torch.bool)
+    return backend.constant(tuple(index in members for index in range(count)), torch.bool)
 
 
-class Reduced:
+class ReducedKernels:
     """``local`` kernels, with the collectives of ``rounds`` added. No gradient is communicated."""
 
-    def __init__(self, local: Piece, rounds: Sequence[Round], device: torch.device) -> None:
-        self.space = shared_space(device)
-        if local.space != self.space:
-            local = Mixed(len(local), [Part(tuple(range(len(local))), local)], self.space)
+    def __init__(self, local: PartKernels, rounds: Sequence[Round], device: torch.device) -> None:
+        self.backend = shared_backend(device)
+        if local.backend != self.backend:
+            local = MixedKernels(len(local), [Part(tuple(range(len(local))), local)], self.backend)
         self._local, self._rounds, self._device = local, rounds, device
 
     def __len__(self) -> int:
@@ -87,9 +87,13 @@ class Reduced:
         return self.anywhere(self._local.scale_units(axes, factors))
 
     def anywhere(self, flags: Any) -> Array:
-        found = collectives.most(flags, distinct_groups(self._rounds), self._device)
-        return into(self.space, found) > 0
+        found = collectives.all_reduce_max(flags, distinct_groups(self._rounds), self._device)
+        return to_backend(self.backend, found) > 0
 
     def _reduce(self, norms: Norms, ord: float, rounds: Sequence[Round]) -> Norms:
         whole = reduce_norms(norms, ord, rounds, self._device)
-        return Norms(self.space.xp, into(self.space, whole.scale), into(self.space, whole.ratio))
+        return Norms(
+            self.backend.xp,
+            to_backend(self.backend, whole.scale),
+            to_backend(self.backend, whole.ratio),
+        )

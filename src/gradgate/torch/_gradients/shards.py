@@ -9,14 +9,14 @@ import torch
 
 from gradgate._core.interface import Axes, Gradients, Weights, units_of
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import Piece
+from gradgate._kernels.mixed import PartKernels
 from gradgate.torch._gradients import collectives, partial
 from gradgate.torch._gradients.aliases import distinct_kernels, replace
 from gradgate.torch._gradients.dtensors import local_parts
 from gradgate.torch._gradients.layout import Round, distinct_groups, dtensor_type
-from gradgate.torch._gradients.reduced import Reduced, shared_space
+from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
 from gradgate.torch._gradients.wrappers import is_flat_shard
-from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.arrays import to_backend
 from gradgate.torch._kernels.dispatch import kernels_for
 
 
@@ -25,7 +25,7 @@ def collect_shards(
 ) -> Gradients:
     device, dtensor = parameters[0].device, dtensor_type()
     codes = partial.codes_of(grads)
-    anywhere = collectives.most(codes, distinct_groups(rounds), device)
+    anywhere = collectives.all_reduce_max(codes, distinct_groups(rounds), device)
     # Only a rank that lacks a gradient has to wait, to learn whether the others will be summing it.
     pairs = zip(parameters, codes, strict=True)
     if 0 in codes and any(
@@ -42,14 +42,16 @@ def collect_shards(
                 "AGC needs each parameter's shape, which FSDP1 flattens. Use fully_shard, or "
                 "another rule."
             )
-        own = Shards(kernels_for(local_parts(parameters)), rounds, parameters, grads, parameters)
+        own = ShardKernels(
+            kernels_for(local_parts(parameters)), rounds, parameters, grads, parameters
+        )
         return Weights(own, [p.ndim for p in parameters], [0] * len(parameters))
 
-    present = into(shared_space(device), anywhere) > 0
-    return Gradients(Shards(kernels, rounds, grads, grads, parameters), present, weights)
+    present = to_backend(shared_backend(device), anywhere) > 0
+    return Gradients(ShardKernels(kernels, rounds, grads, grads, parameters), present, weights)
 
 
-class Shards(Reduced):
+class ShardKernels(ReducedKernels):
     """Tensors that are cut across ranks, so that their units may be too.
 
     ``tensors`` are those under the kernels. A rank gets the units of the ``grads`` that it has.
@@ -57,7 +59,7 @@ class Shards(Reduced):
 
     def __init__(
         self,
-        local: Piece,
+        local: PartKernels,
         rounds: Sequence[Round],
         tensors: Sequence[torch.Tensor | None],
         grads: Sequence[torch.Tensor | None],
@@ -70,12 +72,12 @@ class Shards(Reduced):
         return sum(self._counts(axes, self._grads))
 
     def measure_units(self, axes: Axes) -> Norms:
-        xp = self.space.xp
+        xp = self.backend.xp
         held, expected = self._counts(axes, self._tensors), self._counts(axes, None)
         pieces = _split(self._local.measure_units(axes), held)
         for index, count in enumerate(expected):
             if count != held[index]:  # empty or absent here, but the other ranks expect its units
-                zeros = self.space.full((count,), 0.0)
+                zeros = self.backend.full((count,), 0.0)
                 pieces[index] = Norms(xp, zeros, zeros + 1)
         for group, cut, _ in self._rounds:
             if across := [i for i, axis in cut.items() if axes[i] not in (None, axis)]:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from gradgate._core.errors import listing
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names
-from gradgate._kernels.mixed import Mixed, Part
+from gradgate._kernels.mixed import MixedKernels, Part
 from gradgate.torch._gradients.layout import Round
-from gradgate.torch._gradients.reduced import Reduced, shared_space
+from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
 
 
 class Pipeline:
@@ -42,18 +42,18 @@ class Pipeline:
                 "each time, frozen ones included, or make a new Clipper on every stage."
             )
         device = parameters[0].device if parameters else _device_of(self._group)
-        space, count = shared_space(device), len(self._names.first)
+        backend, count = shared_backend(device), len(self._names.first)
 
-        def spread(kernels: Any) -> Reduced:
-            everywhere = Mixed(count, [Part(self._places, kernels)], space)
+        def spread(kernels: Any) -> ReducedKernels:
+            everywhere = MixedKernels(count, [Part(self._places, kernels)], backend)
             # An entry has one owner, or copies on tied stages: the greatest is right for both.
-            return Reduced(everywhere, [Round(self._group, {})], device)
+            return ReducedKernels(everywhere, [Round(self._group, {})], device)
 
         def weights() -> Weights:
             return Weights(spread(gradients.weights().kernels), self._ndims, [0] * count)
 
-        kernels, present = spread(gradients.kernels), space.full((count,), 0.0)
-        present[space.constant(self._places, space.xp.int64)] = space.array(gradients.present)
+        kernels, present = spread(gradients.kernels), backend.full((count,), 0.0)
+        present[backend.constant(self._places, backend.xp.int64)] = backend.array(gradients.present)
         return self._names, Gradients(kernels, kernels.anywhere(present), weights)
 
     def _introduce(self, own: Names, ndims: list[int]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from array_api_compat import torch as torch_namespace
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 
 # Device types that are known to compute in float64. The others get float32 throughout.
 HAS_FLOAT64 = {"cpu", "cuda", "meta"}
@@ -20,7 +20,7 @@ HAS_FLOAT64 = {"cpu", "cuda", "meta"}
 _HELD: list[Any] = []
 
 
-class TorchSpace(Space):
+class TorchBackend(ArrayBackend):
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         if not isinstance(values, torch.Tensor):
@@ -49,10 +49,10 @@ class TorchSpace(Space):
 
 
 @lru_cache(maxsize=256)
-def _constant(space: TorchSpace, stream: int, values: tuple[Any, ...], dtype: Any) -> Array:
+def _constant(backend: TorchBackend, stream: int, values: tuple[Any, ...], dtype: Any) -> Array:
     """Each stream has its own copy. It is written, read and freed in that stream's order."""
     with torch.inference_mode(False):
-        return space.array(values, dtype)
+        return backend.array(values, dtype)
 
 
 def _stream(device: torch.device) -> int:
@@ -85,16 +85,16 @@ def hold_for_graph(*small: Any) -> None:
     _HELD.extend(small)
 
 
-def space_on(device: torch.device) -> TorchSpace:
+def backend_on(device: torch.device) -> TorchBackend:
     dtype = torch.float64 if device.type in HAS_FLOAT64 else torch.float32
-    return TorchSpace(torch_namespace, dtype, device)
+    return TorchBackend(torch_namespace, dtype, device)
 
 
-def into(space: Space, tensor: torch.Tensor) -> Array:
-    """A tensor as an array of any space."""
-    return space.array(tensor if isinstance(space, TorchSpace) else tensor.numpy(force=True))
+def to_backend(backend: ArrayBackend, tensor: torch.Tensor) -> Array:
+    """A tensor as an array of any backend."""
+    return backend.array(tensor if isinstance(backend, TorchBackend) else tensor.numpy(force=True))
 
 
 def as_tensor(values: Array) -> torch.Tensor:
-    """An array of any space as a tensor, where it is."""
+    """An array of any backend as a tensor, where it is."""
     return values if isinstance(values, torch.Tensor) else torch.from_numpy(np.asarray(values))

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from gradgate._kernels.mixed import Part, Piece, grouped
+from gradgate._kernels.mixed import Part, PartKernels, grouped
 from gradgate.torch._kernels.eager import eager_kernels
 from gradgate.torch._kernels.grouping import joined, nonempty
 from gradgate.torch._kernels.memory import Tensors
 
 
-def kernels_for(tensors: Tensors) -> Piece:
+def kernels_for(tensors: Tensors) -> PartKernels:
     """Custom operators while ``torch.compile`` traces, and otherwise the kernels themselves."""
     return _traced_kernels(tensors) if torch.compiler.is_compiling() else eager_kernels(tensors)
 
 
-def _traced_kernels(tensors: Tensors) -> Piece:
-    from gradgate.torch._kernels.traced import Traced
+def _traced_kernels(tensors: Tensors) -> PartKernels:
+    from gradgate.torch._kernels.traced import TracedKernels
 
     left = nonempty(tensors, range(len(tensors)))
     groups = grouped(left, lambda i: left[i].device).values()
-    return joined(tensors, [Part(own, Traced([left[i] for i in own])) for own in groups])
+    return joined(tensors, [Part(own, TracedKernels([left[i] for i in own])) for own in groups])

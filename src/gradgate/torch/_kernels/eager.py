@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Part, Piece
+from gradgate._kernels.mixed import Part, PartKernels
 from gradgate.torch._kernels.grouping import first_present, joined, nonempty, portable_parts
 from gradgate.torch._kernels.memory import Tensors
 from gradgate.torch._kernels.native import TorchNative
 
 
-def eager_kernels(tensors: Tensors) -> Piece:
+def eager_kernels(tensors: Tensors) -> PartKernels:
     """Native or Triton kernels for the tensors that those take, and portable ones for the rest."""
     chosen, fast = choice(), None
     if chosen.path == "triton":

@@ -7,37 +7,37 @@ from typing import Any
 
 import torch
 
-from gradgate._core.arrays import HOST, Space
-from gradgate._kernels.mixed import Mixed, Part, Piece, grouped
-from gradgate.torch._kernels.arrays import space_on
+from gradgate._core.arrays import NUMPY, ArrayBackend
+from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import Tensors, is_dense
 from gradgate.torch._kernels.portable import TorchPortable
-from gradgate.torch._kernels.sparse import Sparse
+from gradgate.torch._kernels.sparse import SparseKernels
 
 
-def portable_kernels(tensors: Tensors) -> Piece:
+def portable_kernels(tensors: Tensors) -> PartKernels:
     return joined(tensors, portable_parts(tensors, range(len(tensors)), portable_kernels))
 
 
 def portable_parts(
     tensors: Tensors,
     indices: Iterable[int],
-    for_values: Callable[[Tensors], Piece],
-    fast: Callable[[Tensors], Piece | None] | None = None,
+    for_values: Callable[[Tensors], PartKernels],
+    fast: Callable[[Tensors], PartKernels | None] | None = None,
 ) -> list[Part]:
     """One part for each kind of tensor. ``for_values`` serves the values of a sparse one."""
     left, parts = nonempty(tensors, indices), []
     for (_, _, dense, sparse), members in grouped(left, lambda i: _kind(left[i], i)).items():
         own = [left[i] for i in members]
-        kernels = Sparse(own[0], for_values) if sparse else fast(own) if fast else None
+        kernels = SparseKernels(own[0], for_values) if sparse else fast(own) if fast else None
         parts.append(Part(members, TorchPortable(own, dense) if kernels is None else kernels))
     return parts
 
 
-def joined(tensors: Tensors, parts: Sequence[Part]) -> Piece:
+def joined(tensors: Tensors, parts: Sequence[Part]) -> PartKernels:
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
-    return Mixed(len(tensors), parts, _home(parts, first_present(tensors)))
+    return MixedKernels(len(tensors), parts, _home(parts, first_present(tensors)))
 
 
 def first_present(tensors: Tensors) -> torch.Tensor | None:
@@ -62,12 +62,12 @@ def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
     return tensor.device, dtype, is_dense(tensor), 0
 
 
-def _home(parts: Sequence[Part], first: torch.Tensor | None) -> Space:
+def _home(parts: Sequence[Part], first: torch.Tensor | None) -> ArrayBackend:
     """Where the parts' norms meet: on an accelerator if there is one."""
-    spaces = [part.kernels.space for part in parts]
-    for space in spaces:
-        if space is not HOST and space.device.type != "cpu":
-            return space
-    if spaces:
-        return spaces[0]
-    return space_on(torch.device("cpu") if first is None else first.device)
+    backends = [part.kernels.backend for part in parts]
+    for backend in backends:
+        if backend is not NUMPY and backend.device.type != "cpu":
+            return backend
+    if backends:
+        return backends[0]
+    return backend_on(torch.device("cpu") if first is None else first.device)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import Piece
+from gradgate._kernels.mixed import PartKernels
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
 
@@ -24,12 +24,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.permute(order).is_contiguous()
 
 
-def known_disjoint(kernels: Piece) -> bool:
+def known_disjoint(kernels: PartKernels) -> bool:
     """The native and the Triton kernels have all the addresses at hand."""
     return hasattr(kernels, "disjoint") and kernels.disjoint()
 
 
-def sharing_memory(tensors: Tensors, kernels: Piece) -> list[int]:
+def sharing_memory(tensors: Tensors, kernels: PartKernels) -> list[int]:
     """The tensors that share memory with an earlier one."""
     if known_disjoint(kernels) or plainly_disjoint(tensors):
         return []

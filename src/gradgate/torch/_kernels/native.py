@@ -11,7 +11,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from gradgate._core.arrays import Array
-from gradgate._kernels.native import Native
+from gradgate._kernels.native import NativeKernels
 from gradgate.torch._kernels.memory import PLAIN, Tensors
 
 _HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
@@ -26,7 +26,7 @@ def openmp() -> int:
         return 0
 
 
-class TorchNative(Native):
+class TorchNative(NativeKernels):
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         super().__init__(views(tensors), PLAIN, threads=torch.get_num_threads(), openmp=openmp())

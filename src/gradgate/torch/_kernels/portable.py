@@ -10,19 +10,19 @@ import torch
 
 from gradgate._core.arrays import Array
 from gradgate._core.norms import Norms
-from gradgate._kernels.portable import Portable, blocks, entry
-from gradgate.torch._kernels.arrays import space_on
+from gradgate._kernels.portable import PortableKernels, blocks, entry
+from gradgate.torch._kernels.arrays import backend_on
 
 # Device types whose kernels convert dtypes as they load. The CPU's make a converted copy first.
 CONVERTS_ON_LOAD = {"cuda", "meta"}
 
 
-class TorchPortable(Portable):
+class TorchPortable(PortableKernels):
     """Tensors of one dtype on one device. ``dense`` says that none has gaps in its memory."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], dense: bool) -> None:
         device, self._dtype = tensors[0].device, tensors[0].dtype
-        super().__init__([t if t.ndim else t[None] for t in tensors], space_on(device))
+        super().__init__([t if t.ndim else t[None] for t in tensors], backend_on(device))
         self._direct = dense and device.type in CONVERTS_ON_LOAD and not self._dtype.is_complex
         # PyTorch gives one CPU thread a block of this size, so the thread count cannot change a
         # sum's order. An accelerator's blocks are large enough to hide the launches.
@@ -31,7 +31,7 @@ class TorchPortable(Portable):
     def measure(self, ord: float) -> Norms:
         # No sum or square of float32 numbers overflows or underflows in float64.
         narrow = self._dtype.is_floating_point and self._dtype != torch.float64
-        if not (narrow and self.space.dtype == torch.float64 and ord in (1, 2, math.inf)):
+        if not (narrow and self.backend.dtype == torch.float64 and ord in (1, 2, math.inf)):
             return super().measure(ord)
         if self._direct:
             norms = _norms(self.tensors, ord)
@@ -69,7 +69,7 @@ class TorchPortable(Portable):
                 tensor.clamp_(entry(lower, index), entry(upper, index))
 
     def _widen(self, block: Any) -> Array:
-        return block.to(self.space.dtype)
+        return block.to(self.backend.dtype)
 
     def _store(self, block: Any, values: Array) -> None:
         block.copy_(values)

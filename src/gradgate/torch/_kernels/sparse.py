@@ -9,18 +9,18 @@ import torch
 from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import Piece
+from gradgate._kernels.mixed import PartKernels
 
 
-class Sparse:
+class SparseKernels:
     """One sparse tensor. ``dense`` makes the kernels for a list of dense ones."""
 
     def __init__(
-        self, tensor: torch.Tensor, dense: Callable[[Sequence[torch.Tensor]], Piece]
+        self, tensor: torch.Tensor, dense: Callable[[Sequence[torch.Tensor]], PartKernels]
     ) -> None:
         self._tensor = tensor
         self._dense = dense
-        self.space = dense([tensor._values() if tensor.is_sparse else tensor.values()]).space
+        self.backend = dense([tensor._values() if tensor.is_sparse else tensor.values()]).backend
 
     def __len__(self) -> int:
         return 1
@@ -52,13 +52,13 @@ class Sparse:
             whole = self._summed().to_dense()
             self._dense([whole]).scale_units(axes, factors)
             self._tensor.copy_(whole.sparse_mask(self._summed()).to(self._tensor.dtype))
-        return self.space.xp.any(factors != 1)
+        return self.backend.xp.any(factors != 1)
 
     def _summed(self) -> torch.Tensor:
         tensor = self._tensor
         return summed(tensor) if tensor.is_sparse and not tensor.is_coalesced() else tensor
 
-    def _rewrite(self, change: Callable[[Piece], None]) -> None:
+    def _rewrite(self, change: Callable[[PartKernels], None]) -> None:
         # In a copy, because autograd gives two embeddings that are added the very same values.
         copy = self._summed().clone()
         change(self._dense([copy.values()]))

@@ -15,30 +15,30 @@ import torch
 from gradgate._core.arrays import Array
 from gradgate._core.interface import WHOLE, Axes, units_of
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import Piece
-from gradgate.torch._kernels.arrays import space_on
+from gradgate._kernels.mixed import PartKernels
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.eager import eager_kernels
 from gradgate.torch._kernels.memory import sharing_memory
 
 
-class Traced:
+class TracedKernels:
     """Tensors on one device, none of them empty."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = list(tensors)
-        self.space = space_on(tensors[0].device)
+        self.backend = backend_on(tensors[0].device)
 
     def __len__(self) -> int:
         return len(self._tensors)
 
     def measure(self, ord: float) -> Norms:
-        return Norms(self.space.xp, *_measure(self._tensors, float(ord)))
+        return Norms(self.backend.xp, *_measure(self._tensors, float(ord)))
 
     def scale(self, factors: Array) -> None:
         _scale(self._tensors, factors)
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
-        return _exceeds(self._tensors, self.space.array(lower), self.space.array(upper))
+        return _exceeds(self._tensors, self.backend.array(lower), self.backend.array(upper))
 
     def clamp(self, lower: Array, upper: Array) -> None:
         if isinstance(lower, float):
@@ -50,11 +50,11 @@ class Traced:
         return _count_units(self._tensors, _encoded(axes))
 
     def measure_units(self, axes: Axes) -> Norms:
-        return Norms(self.space.xp, *_measure_units(self._tensors, _encoded(axes)))
+        return Norms(self.backend.xp, *_measure_units(self._tensors, _encoded(axes)))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         _scale_units(self._tensors, _encoded(axes), factors)
-        return self.space.xp.any(factors != 1)
+        return self.backend.xp.any(factors != 1)
 
 
 _NO_UNITS = WHOLE - 1  # An operator's list of integers cannot hold None.
@@ -84,22 +84,22 @@ def _operator(name: str, writes: bool = False) -> Any:
 
 
 def _vector(tensors: list[torch.Tensor], length: int, dtype: Any = None) -> torch.Tensor:
-    return tensors[0].new_empty(length, dtype=dtype or space_on(tensors[0].device).dtype)
+    return tensors[0].new_empty(length, dtype=dtype or backend_on(tensors[0].device).dtype)
 
 
 def _results(tensors: list[torch.Tensor], norms: Norms) -> tuple[torch.Tensor, torch.Tensor]:
-    space = space_on(tensors[0].device)
-    return space.array(norms.scale), space.array(norms.ratio)
+    backend = backend_on(tensors[0].device)
+    return backend.array(norms.scale), backend.array(norms.ratio)
 
 
 @contextmanager
-def _writing(tensors: list[torch.Tensor]) -> Iterator[Piece]:
+def _writing(tensors: list[torch.Tensor]) -> Iterator[PartKernels]:
     """Kernels that change no element twice, which a trace cannot see to: it has no addresses."""
     kernels = eager_kernels(tensors)
     copies = {index: tensors[index].clone() for index in sharing_memory(tensors, kernels)}
     if copies:
         kernels = eager_kernels([copies.get(*pair) for pair in enumerate(tensors)])
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         yield kernels
     for index, copy in copies.items():
         tensors[index].copy_(copy)
@@ -108,7 +108,7 @@ def _writing(tensors: list[torch.Tensor]) -> Iterator[Piece]:
 @_operator("measure")
 def _measure(tensors: list[torch.Tensor], ord: float) -> tuple[torch.Tensor, torch.Tensor]:
     kernels = eager_kernels(tensors)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         return _results(tensors, kernels.measure(ord))
 
 
@@ -117,34 +117,34 @@ def _measure_units(
     tensors: list[torch.Tensor], axes: list[int]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     kernels = eager_kernels(tensors)
-    with kernels.space.quiet():
+    with kernels.backend.quiet():
         return _results(tensors, kernels.measure_units(_decoded(axes)))
 
 
 @_operator("exceeds")
 def _exceeds(tensors: list[torch.Tensor], lower: torch.Tensor, upper: torch.Tensor) -> torch.Tensor:
     kernels = eager_kernels(tensors)
-    with kernels.space.quiet():
-        found = kernels.exceeds(kernels.space.array(lower), kernels.space.array(upper))
+    with kernels.backend.quiet():
+        found = kernels.exceeds(kernels.backend.array(lower), kernels.backend.array(upper))
     return torch.as_tensor(found)
 
 
 @_operator("scale", writes=True)
 def _scale(tensors: list[torch.Tensor], factors: torch.Tensor) -> None:
     with _writing(tensors) as kernels:
-        kernels.scale(kernels.space.array(factors))
+        kernels.scale(kernels.backend.array(factors))
 
 
 @_operator("scale_units", writes=True)
 def _scale_units(tensors: list[torch.Tensor], axes: list[int], factors: torch.Tensor) -> None:
     with _writing(tensors) as kernels:
-        kernels.scale_units(_decoded(axes), kernels.space.array(factors))
+        kernels.scale_units(_decoded(axes), kernels.backend.array(factors))
 
 
 @_operator("clamp", writes=True)
 def _clamp(tensors: list[torch.Tensor], lower: torch.Tensor, upper: torch.Tensor) -> None:
     with _writing(tensors) as kernels:
-        kernels.clamp(kernels.space.array(lower), kernels.space.array(upper))
+        kernels.clamp(kernels.backend.array(lower), kernels.backend.array(upper))
 
 
 @_operator("clamp_alike", writes=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from gradgate._core.arrays import Space
+from gradgate._core.arrays import ArrayBackend
 from gradgate._core.interface import Gradients
 from gradgate._core.pending import Unscale
 from gradgate.torch._gradients.aliases import distinct_kernels
 from gradgate.torch._gradients.collect import collect
 from gradgate.torch._gradients.dtensors import pack, unpack
-from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.arrays import to_backend
 from gradgate.torch._update.optimizers import Optimizers
 from gradgate.torch._update.reduce import Replicas
 
@@ -54,8 +54,8 @@ class Sums:
     def scale(self, factor: float) -> None:
         if factor != 1:
             kernels = distinct_kernels(self._current())
-            with torch.no_grad(), kernels.space.quiet():
-                kernels.scale(kernels.space.array(factor))
+            with torch.no_grad(), kernels.backend.quiet():
+                kernels.scale(kernels.backend.array(factor))
             self._stale |= self._others_with_gradients()
 
     def collect(self, replicas: Replicas) -> Gradients:
@@ -76,11 +76,13 @@ class Sums:
         self.in_place = all(p.grad is g for p, g in zip(parameters, grads, strict=True))
         return gradients
 
-    def unscale(self, factor: torch.Tensor, space: Space) -> Unscale:
+    def unscale(self, factor: torch.Tensor, backend: ArrayBackend) -> Unscale:
         parameters = self._optimizers.parameters
         final = tuple(_most(_grad_dtype(parameter)) for parameter in parameters)
         stored = tuple(_most(self._summing_dtype(p)) for p in parameters) if self._dtype else final
-        return Unscale(into(space, factor), space.constant(stored), space.constant(final))
+        return Unscale(
+            to_backend(backend, factor), backend.constant(stored), backend.constant(final)
+        )
 
     def deliver(self) -> None:
         """Put the buffers into ``.grad``, where optimizers and hooks look."""

@@ -12,7 +12,7 @@ from gradgate._core.chain import Clip
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
-from gradgate._core.skips import Skips
+from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import TENSORS_EVERY, LogWriter
 from gradgate.torch._update.accumulate import Sums
 from gradgate.torch._update.epochs import Epochs
@@ -66,7 +66,7 @@ class Gate:
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
         self._schedule = as_schedule(accumulate)
-        self._skips = Skips(on_nonfinite, max_consecutive_skips, on_skip)
+        self._skips = SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)
         self._optimizers = Optimizers(model, optimizer, scheduler, clip)
         self._scale = LossScale(self._optimizers.prepared.scaler(scaler))
         self._scale.check(self._optimizers.names, self._optimizers.parameters)
@@ -217,17 +217,17 @@ class Gate:
         with torch.no_grad():
             gradients = self._sums.collect(self._replicas)
             totals = Totals(window, self._replicas)
-            unscale = self._sums.unscale(totals.factor, gradients.kernels.space)
-            outcome, flow = self._optimizers.runner.decide(names, gradients, unscale)
+            unscale = self._sums.unscale(totals.factor, gradients.kernels.backend)
+            outcome, pending = self._optimizers.engine.decide(names, gradients, unscale)
             self._window = None
             self._expect()
             report = totals.report(outcome)  # the one wait for the device
             self._usual_weight = totals.usual_weight or self._usual_weight
             hand_over = self._optimizers.take_factors and self._sums.in_place
-            with flow.space.quiet():
+            with pending.backend.quiet():
                 if not (report.skipped or hand_over):
-                    flow.write()
-                factors = flow.settle()
+                    pending.write()
+                factors = pending.settle()
             self._sums.deliver()
         try:
             if report.reason != "empty":
@@ -293,7 +293,7 @@ class Gate:
             "skips": self._skips.state(),
             "epochs": self._epochs.state(),
             "usual_weight": self._usual_weight,
-            "clip": self._optimizers.runner.state(),
+            "clip": self._optimizers.engine.state(),
             "window": window,
         }
 
@@ -308,7 +308,7 @@ class Gate:
             self._replicas.check_place(saved["place"])
             window = Window.restored(saved, parameters[0].device)
             gradients, stale = self._sums.restored(saved["gradients"]), saved["stale"]
-        self._optimizers.runner.load(state_dict["clip"])
+        self._optimizers.engine.load(state_dict["clip"])
 
         self._sums.replace(gradients, stale)
         self._window, self._usual_weight = window, state_dict["usual_weight"]

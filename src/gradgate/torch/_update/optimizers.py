@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradgate._core.arrays import Array
 from gradgate._core.chain import Clip
-from gradgate._core.engine import Runner
+from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
 from gradgate._core.report import Report
@@ -42,9 +42,9 @@ class Optimizers:
         self._takers = [item for item in self._optimizers if isinstance(item, TakesFactors)]
         self.take_factors = len(self._takers) == len(self._optimizers)
         self.step_one: Callable[[Optimizer], object] = accelerate.step
-        self._runner = Runner(clip)
-        self._ruling = next((item for item in self._takers if item._runner.rules), None)
-        if self._ruling is not None and (self._runner.rules or len(self._optimizers) > 1):
+        self._engine = RuleEngine(clip)
+        self._ruling = next((item for item in self._takers if item._engine.rules), None)
+        if self._ruling is not None and (self._engine.rules or len(self._optimizers) > 1):
             raise ValueError(
                 f"{type(self._ruling).__name__} has clip= of its own, beside the gate's rules or "
                 "its other optimizers. Give the rules to the gate alone."
@@ -53,8 +53,8 @@ class Optimizers:
         self.refresh()
 
     @property
-    def runner(self) -> Runner:
-        return self._runner if self._ruling is None else self._ruling._runner
+    def engine(self) -> RuleEngine:
+        return self._engine if self._ruling is None else self._ruling._engine
 
     def refresh(self, only_if_grown: bool = False) -> tuple[Names, list[torch.Tensor]]:
         """Read the parameters anew: groups can be added at any time."""
@@ -80,7 +80,7 @@ class Optimizers:
         names, parameters = named_parameters(own)
         outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])
         names = Names(names.first, names.further, outside.first)
-        self.runner.bind(names)
+        self.engine.bind(names)
         self.names, self.parameters, self.others = names, parameters, others
 
     def by_name(self) -> dict[str, torch.Tensor]:

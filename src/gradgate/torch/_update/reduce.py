@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 
@@ -90,7 +90,7 @@ class Replicas:
         self, weight: float, asking: bool, has_window: bool
     ) -> tuple[bool, bool, float | None]:
         """One collective for both questions, so a rank with no batch at all can answer either."""
-        own = space_on(self.device).array([weight, weight > 0, asking, has_window])
+        own = backend_on(self.device).array([weight, weight > 0, asking, has_window])
         total, having, asked, windows = self.sum(own).tolist()
         return asked > 0, windows > 0, total / having if having else None
 
@@ -130,7 +130,7 @@ class Replicas:
         if not left:
             return sums
         kinds = [_kind(sums[i]) for i in left]
-        anywhere = collectives.most(kinds, self.groups, self.device)
+        anywhere = collectives.all_reduce_max(kinds, self.groups, self.device)
         # Only a rank that lacks a gradient has to wait, to learn whether another has it.
         if any(sums[i] is None and parameters[i].requires_grad for i in left):
             for i, kind in zip(left, anywhere.tolist(), strict=True):
@@ -140,7 +140,7 @@ class Replicas:
         for group in self.groups:
             copies = layout.copied_across(group, [sums[i] for i in left if sums[i] is not None])
             tensors = [local(total) for total in copies]
-            collectives.add_up(tensors, group, divisor=dist.get_world_size(group))
+            collectives.all_reduce_sum(tensors, group, divisor=dist.get_world_size(group))
         return sums
 
     def check_place(self, saved: Sequence[int]) -> None:

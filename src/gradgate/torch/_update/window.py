@@ -14,7 +14,7 @@ from gradgate._core import checks
 from gradgate._core.engine import Outcome
 from gradgate._core.report import Report
 from gradgate.torch._gradients.dtensors import whole
-from gradgate.torch._kernels.arrays import into, space_on
+from gradgate.torch._kernels.arrays import backend_on, to_backend
 from gradgate.torch._update.reduce import Replicas
 
 
@@ -144,12 +144,12 @@ class Totals:
     """A window summed over the data-parallel ranks, on the device."""
 
     def __init__(self, window: Window, replicas: Replicas) -> None:
-        space = space_on(replicas.device)
-        self._scale = None if window.scale is None else space.array(window.scale)
+        backend = backend_on(replicas.device)
+        self._scale = None if window.scale is None else backend.array(window.scale)
         if all(isinstance(loss, float) for loss in window.losses):
-            self._losses = space.array(window.losses)
+            self._losses = backend.array(window.losses)
         else:
-            self._losses = torch.stack([space.array(loss).reshape(()) for loss in window.losses])
+            self._losses = torch.stack([backend.array(loss).reshape(()) for loss in window.losses])
         batches, counted = len(window.weights), window.divisor > 0
         own = [
             math.fsum(window.weights),
@@ -158,8 +158,8 @@ class Totals:
             batches,
             batches * window.weighted,
         ]
-        loss = (self._losses * space.array(window.weights)).sum()
-        self._sums = replicas.sum(torch.cat([loss[None], space.array(own)]))
+        loss = (self._losses * backend.array(window.weights)).sum()
+        self._sums = replicas.sum(torch.cat([loss[None], backend.array(own)]))
         self.usual_weight: float | None = None
 
         # The ranks' gradients are averaged. Those with any weight all used the same divisor.
@@ -174,7 +174,9 @@ class Totals:
 
     def report(self, outcome: Outcome) -> Report:
         extras = [self._sums, self._losses] + ([] if self._scale is None else [self._scale])
-        fields, (sums, losses, *scale) = outcome.fetch(*(into(outcome.space, x) for x in extras))
+        fields, (sums, losses, *scale) = outcome.fetch(
+            *(to_backend(outcome.backend, x) for x in extras)
+        )
         loss, weight, _, _, batches, weighted = sums.tolist()
         if 0 < weighted < batches:
             raise ValueError(

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.chain import Clip
-from gradgate._core.engine import Runner
+from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
 from gradgate.torch._gradients.collect import grads_of, named_parameters
@@ -52,7 +52,7 @@ class Optimizer(TakesFactors):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: ParamsT, defaults: Group, clip: Clip) -> None:
-        self._runner = Runner(clip)
+        self._engine = RuleEngine(clip)
         self._check(defaults)
         super().__init__(params, defaults)
         self.param_groups[0][_KEY] = None
@@ -116,7 +116,7 @@ class Optimizer(TakesFactors):
             check(grads)
             return _factors.handed(self._handover, parameters, grads)
         scaling = _factors.Scaling(vars(self).get("grad_scale"), vars(self).get("found_inf"))
-        return _factors.decided(self._runner, names, parameters, grads, scaling, check)
+        return _factors.decided(self._engine, names, parameters, grads, scaling, check)
 
     def _update(
         self, layout: _Layout, formulas: Sequence[Formula], verdict: _factors.Verdict
@@ -140,9 +140,9 @@ class Optimizer(TakesFactors):
         torch.autograd.graph.increment_version(written)
         trusts = self._trust(layout.parameters, parts)
         for (group, part, factors), trust in zip(parts, trusts, strict=True):
-            space = part.steps.space
-            rate = _rate(group["lr"], space)
-            skip = None if verdict.skip is False else moved(verdict.skip, space) != 0
+            backend = part.steps.backend
+            rate = _rate(group["lr"], backend)
+            skip = None if verdict.skip is False else moved(verdict.skip, backend) != 0
             part.steps.step(factors, rate if trust is None else rate * trust, skip)
 
     def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
@@ -180,7 +180,7 @@ class Optimizer(TakesFactors):
         self.param_groups[0][_KEY] = {
             "format": _FORMAT,
             "version": _VERSION,
-            **self._runner.state(),
+            **self._engine.state(),
         }
         try:
             return super().state_dict()
@@ -188,11 +188,11 @@ class Optimizer(TakesFactors):
             self.param_groups[0][_KEY] = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runner": self._runner}
+        return {**super().__getstate__(), "_engine": self._engine}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The last step of ``load_state_dict``, and of unpickling or copying."""
-        if "_runner" not in state:
+        if "_engine" not in state:
             self._adopt(state)
         self._layout = None
         super().__setstate__(state)
@@ -217,7 +217,7 @@ class Optimizer(TakesFactors):
                         raise foreign
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
             checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
-            self._runner.load(saved)
+            self._engine.load(saved)
 
 
 def at_least_zero(name: str, value: Any) -> None:
@@ -241,10 +241,10 @@ def _present(
     return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
 
 
-def _rate(lr: float | Tensor, space: Space) -> Array:
+def _rate(lr: float | Tensor, backend: ArrayBackend) -> Array:
     if isinstance(lr, Tensor) and not lr.is_cpu:
-        return moved(lr.reshape(()), space)
-    return space.full((), float(lr))
+        return moved(lr.reshape(()), backend)
+    return backend.full((), float(lr))
 
 
 def _same(first: Sequence[Sequence[Tensor]], second: Sequence[Sequence[Tensor]]) -> bool:

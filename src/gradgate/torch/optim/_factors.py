@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from gradgate._core.arrays import HOST, Array, Space
-from gradgate._core.engine import Outcome, Runner
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
+from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report
-from gradgate._kernels.native import Native
+from gradgate._kernels.native import NativeKernels
 from gradgate.torch._gradients.collect import collect, grads_of
 from gradgate.torch._handover import Handover
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import has_memory
 from gradgate.torch.optim._plan import entries, moved
 
@@ -28,7 +28,7 @@ READS_FREELY = {"cpu"}
 class Verdict(NamedTuple):
     grads: Sequence[torch.Tensor | None]
     factors: Array
-    """One for each parameter, or 0-d for all, in any space."""
+    """One for each parameter, or 0-d for all, in any backend."""
     skip: Array | bool
     """An array, where the host could not learn it without waiting."""
     report: Report
@@ -42,7 +42,7 @@ class Scaling(NamedTuple):
 
 
 def decided(
-    runner: Runner,
+    engine: RuleEngine,
     names: Names,
     parameters: Sequence[torch.Tensor],
     grads: list[torch.Tensor | None],
@@ -52,37 +52,37 @@ def decided(
     """``check`` gets gradients that may not all be dense, and may refuse them."""
     distinct = list(grads)
     gradients = collect(parameters, distinct)
-    if not isinstance(gradients.kernels, Native):
+    if not isinstance(gradients.kernels, NativeKernels):
         check(grads)
     if replaced := any(map(operator.is_not, grads, distinct)):
         grads = grads_of(parameters)
     unscale = _unscale(scaling, grads, gradients)
-    outcome, flow = runner.decide(names, gradients, unscale)
-    space = flow.space
-    with space.quiet():
-        if any(rule._writes for rule in runner.rules):
-            flow.write()  # so that .grad is not left with the work of only some of the rules
-        factors = flow.settle()
+    outcome, pending = engine.decide(names, gradients, unscale)
+    backend = pending.backend
+    with backend.quiet():
+        if any(rule._writes for rule in engine.rules):
+            pending.write()  # so that .grad is not left with the work of only some of the rules
+        factors = pending.settle()
     if factors is None:
-        factors = HOST.full((), 1.0)
+        factors = NUMPY.full((), 1.0)
     elif factors.ndim and replaced:
-        factors = entries(factors, _firsts(grads), space)
-    free = space.device is None or space.device.type in READS_FREELY
+        factors = entries(factors, _firsts(grads), backend)
+    free = backend.device is None or backend.device.type in READS_FREELY
     report = outcome.report() if unscale is None else _report(outcome, unscale)
-    return Verdict(grads, factors, bool(flow.skip) if free else flow.skip, report)
+    return Verdict(grads, factors, bool(pending.skip) if free else pending.skip, report)
 
 
 def handed(
     handover: Handover, parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]
 ) -> Verdict:
-    factors = HOST.full((), 1.0) if handover.factors is None else handover.factors
+    factors = NUMPY.full((), 1.0) if handover.factors is None else handover.factors
     if factors.ndim:
         firsts = _firsts([parameter.grad for parameter in handover.parameters])
         places = dict(zip(map(id, handover.parameters), firsts, strict=True))
         # A parameter without a gradient needs no factor, and the gate need not know of it.
         own = [0 if g is None else places[id(p)] for p, g in zip(parameters, grads, strict=True)]
-        space = space_on(factors.device) if isinstance(factors, torch.Tensor) else HOST
-        factors = entries(factors, own, space)
+        backend = backend_on(factors.device) if isinstance(factors, torch.Tensor) else NUMPY
+        factors = entries(factors, own, backend)
     return Verdict(grads, factors, False, handover.report)
 
 
@@ -104,16 +104,16 @@ def _unscale(
 ) -> Unscale | None:
     if scaling.scale is None and scaling.found_inf is None:
         return None
-    space = gradients.kernels.space
-    most = space.constant(tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in grads))
-    factor = 1 / _number(scaling.scale, 1.0, space)
-    return Unscale(factor, most, most, overflowed=_number(scaling.found_inf, 0.0, space) != 0)
+    backend = gradients.kernels.backend
+    most = backend.constant(tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in grads))
+    factor = 1 / _number(scaling.scale, 1.0, backend)
+    return Unscale(factor, most, most, overflowed=_number(scaling.found_inf, 0.0, backend) != 0)
 
 
-def _number(value: torch.Tensor | None, absent: float, space: Space) -> Array:
+def _number(value: torch.Tensor | None, absent: float, backend: ArrayBackend) -> Array:
     if not isinstance(value, torch.Tensor):  # with no gradients, a scaler's sum of flags is 0
-        return space.full((), absent)
-    return moved(value.reshape(()), space)
+        return backend.full((), absent)
+    return moved(value.reshape(()), backend)
 
 
 def _report(outcome: Outcome, unscale: Unscale) -> Report:

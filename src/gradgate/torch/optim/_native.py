@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from gradgate._core.arrays import HOST, Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
 from gradgate.torch._kernels.memory import PLAIN
@@ -20,7 +20,7 @@ class NativeSteps:
     The others are listed in ``rejected``, and count as empty.
     """
 
-    space = HOST
+    backend = NUMPY
 
     def __init__(self, formula: Formula, rows: Rows) -> None:
         from gradgate._kernels import _native
@@ -43,7 +43,7 @@ class NativeSteps:
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         scales, ratios = np.empty((2, 2, self._count))
         self._steps.measure(self._formula, self._vector(factors), scales.ravel(), ratios.ravel())
-        return Norms(HOST.xp, scales[0], ratios[0]), Norms(HOST.xp, scales[1], ratios[1])
+        return Norms(NUMPY.xp, scales[0], ratios[0]), Norms(NUMPY.xp, scales[1], ratios[1])
 
     def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
         if not skip:

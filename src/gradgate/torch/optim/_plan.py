@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._gradients.dtensors import local
-from gradgate.torch._kernels.arrays import into
+from gradgate.torch._kernels.arrays import to_backend
 from gradgate.torch._kernels.memory import has_memory
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._native import NativeSteps
@@ -30,18 +30,20 @@ class Part(NamedTuple):
     steps: Steps
 
     def share(self, values: Array) -> Array:
-        """This part's entries of a vector over all parameters, or a 0-d array, in its own space."""
-        values = moved(values, self.steps.space)
-        return entries(values, self.indices, self.steps.space) if values.ndim else values
+        """This part's entries of a vector over all parameters, or a 0-d array, in its backend."""
+        values = moved(values, self.steps.backend)
+        return entries(values, self.indices, self.steps.backend) if values.ndim else values
 
 
-def moved(values: Array, space: Space) -> Array:
-    """An array of any space as numbers of ``space``."""
-    return into(space, values) if isinstance(values, torch.Tensor) else space.array(values)
+def moved(values: Array, backend: ArrayBackend) -> Array:
+    """An array of any backend as numbers of ``backend``."""
+    return (
+        to_backend(backend, values) if isinstance(values, torch.Tensor) else backend.array(values)
+    )
 
 
-def entries(values: Array, indices: Sequence[int], space: Space) -> Array:
-    return space.xp.take(values, space.constant(tuple(indices), space.xp.int64))
+def entries(values: Array, indices: Sequence[int], backend: ArrayBackend) -> Array:
+    return backend.xp.take(values, backend.constant(tuple(indices), backend.xp.int64))
 
 
 def plan(formula: Formula, rows: Rows, indices: Sequence[int], names: Sequence[str]) -> list[Part]:
@@ -68,11 +70,11 @@ def plan(formula: Formula, rows: Rows, indices: Sequence[int], names: Sequence[s
             continue
         own, left = _natively(formula, own.real(), places, parts)
         if left:
-            parts.append(Part(left, _backend(formula, own)))
+            parts.append(Part(left, _steps_for(formula, own)))
     return parts
 
 
-def _backend(formula: Formula, rows: Rows) -> Steps:
+def _steps_for(formula: Formula, rows: Rows) -> Steps:
     """For real, strided rows on one device, of one dtype in each column, that share no weights."""
     return _by_triton(formula, rows) or PortableSteps(formula, rows)
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 from gradgate._kernels.portable import blocks
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.portable import TorchPortable
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._rows import Rows
@@ -27,12 +27,14 @@ CPU_BUCKET, DEVICE_BUCKET = 1 << 16, 1 << 22
 class _Bucket:
     """Pieces of tensors. Each has the row that owns it, and a block of each shaped column."""
 
-    def __init__(self, pieces: Sequence[tuple[int, tuple[Tensor, ...]]], space: Space) -> None:
+    def __init__(
+        self, pieces: Sequence[tuple[int, tuple[Tensor, ...]]], backend: ArrayBackend
+    ) -> None:
         self.owners = tuple(owner for owner, _ in pieces)
         self._columns = list(zip(*(own for _, own in pieces), strict=True))
         self.sizes = tuple(block.numel() for block in self._columns[0])
         self._wide = torch.promote_types(self._columns[0][0].dtype, torch.float32)
-        self._space = space
+        self._backend = backend
 
     def read(self) -> list[Tensor]:
         """Each column as one vector, in at least float32. It may be the very memory."""
@@ -51,8 +53,8 @@ class _Bucket:
             return values[None]
         if len(self.owners) == 1:
             return values[self.owners[0]][None]
-        own = values.index_select(0, self._space.constant(self.owners, torch.int64))
-        sizes = self._space.constant(self.sizes, torch.int64)
+        own = values.index_select(0, self._backend.constant(self.owners, torch.int64))
+        sizes = self._backend.constant(self.sizes, torch.int64)
         return own.repeat_interleave(sizes, output_size=sum(self.sizes))
 
 
@@ -60,7 +62,7 @@ class PortableSteps:
     """Real, strided rows on one device, of one dtype in each column, that share no weights."""
 
     def __init__(self, formula: Formula, rows: Rows) -> None:
-        self.space: Space = space_on(rows.weights[0].device)
+        self.backend: ArrayBackend = backend_on(rows.weights[0].device)
         self._formula = formula
         self._rows = rows
         self._buckets = list(self._cut())
@@ -96,7 +98,7 @@ class PortableSteps:
         """Each bucket with its columns as they are, its direction and its new moments."""
         formula, coefficients = self._formula, []
         if counts := self._rows.counts:
-            coefficients = formula.coefficients(self.space.array(torch.stack(list(counts))))
+            coefficients = formula.coefficients(self.backend.array(torch.stack(list(counts))))
         for bucket in self._buckets:
             weights, grads, *state = old = bucket.read()
             # The factor that tames the greatest floats is itself too small for a float.
@@ -114,17 +116,17 @@ class PortableSteps:
             cut = [row] if size <= most else zip(*(blocks(t, most) for t in row), strict=True)
             for piece in cut:
                 if piece[0].numel() > room:
-                    yield _Bucket(pieces, self.space)
+                    yield _Bucket(pieces, self.backend)
                     pieces, room = [], most
                 pieces.append((owner, piece))
                 room -= piece[0].numel()
         if pieces:
-            yield _Bucket(pieces, self.space)
+            yield _Bucket(pieces, self.backend)
 
     def _by_row(self, by_bucket: Sequence[Norms]) -> Norms:
         """From the norms of the pieces to those of the rows."""
-        space, xp = self.space, self.space.xp
-        empty = Norms(xp, space.full((1,), 0.0), space.full((1,), 1.0))
+        backend, xp = self.backend, self.backend.xp
+        empty = Norms(xp, backend.full((1,), 0.0), backend.full((1,), 1.0))
         pieces = Norms.concat(xp, [empty, *by_bucket])
         places: list[list[int]] = [[] for _ in self._rows.weights]
         for place, owner in enumerate((i for b in self._buckets for i in b.owners), start=1):
@@ -138,5 +140,5 @@ class PortableSteps:
                     Norms(xp, pieces.scale[None, run], pieces.ratio[None, run]).joint(2, 1)
                 )
         norms = Norms.concat(xp, joined)
-        order = space.constant(tuple(own[0] if own else 0 for own in places), torch.int64)
+        order = backend.constant(tuple(own[0] if own else 0 for own in places), torch.int64)
         return Norms(xp, xp.take(norms.scale, order), xp.take(norms.ratio, order))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 
 
@@ -57,12 +57,12 @@ class Rows(NamedTuple):
 class Steps(Protocol):
     """One formula over some rows. Making one writes nothing, and no method waits for a device.
 
-    Arguments are arrays of ``space``, with one entry for each row, or 0-d for all of them. The true
-    gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is in
+    Arguments are arrays of ``backend``, with one entry for each row, or 0-d for all of them. The
+    true gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is in
     float32 or the weights' dtype, whichever is wider, and only what is stored is rounded.
     """
 
-    space: Space
+    backend: ArrayBackend
 
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         """Each row's 2-norm of the weights, and of the direction that ``step`` would take."""

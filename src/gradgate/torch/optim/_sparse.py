@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.sparse import summed
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._portable import PortableSteps
@@ -20,7 +20,7 @@ class SparseSteps:
     """
 
     def __init__(self, formula: Formula, rows: Rows) -> None:
-        self.space: Space = space_on(rows.weights[0].device)
+        self.backend: ArrayBackend = backend_on(rows.weights[0].device)
         self._formula = formula
         self._rows = rows
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgate._core.arrays import Array, Space
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 from gradgate.torch._kernels.triton import steps
 from gradgate.torch._kernels.triton.kernels import addresses_of, apart, join_chunks
@@ -29,7 +29,7 @@ class TritonSteps:
     """Rows on one device that share no weights. A step is one launch for each dtype."""
 
     def __init__(self, formula: Formula, rows: Rows, table: Table, counts: Sequence[int]) -> None:
-        self.space: Space = table.space
+        self.backend: ArrayBackend = table.backend
         self._formula = formula
         self._kahan = rows.compensations is not None
         self._table = table
@@ -61,7 +61,7 @@ class TritonSteps:
         self._run(factors, None, self._flag(False), self._coefficients(self._flag(True)), partials)
         weights, directions = (join_chunks(self._table, own, "squares") for own in partials.T)
         ones = torch.ones_like(weights)
-        return Norms(self.space.xp, weights, ones), Norms(self.space.xp, directions, ones)
+        return Norms(self.backend.xp, weights, ones), Norms(self.backend.xp, directions, ones)
 
     def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
         skip = self._flag(False) if skip is None else skip
@@ -71,9 +71,9 @@ class TritonSteps:
         """The formula's coefficients for each row. The counts then rise, unless ``hold``."""
         if not self._counts:
             return []
-        count, device = len(self._counts), self.space.device
+        count, device = len(self._counts), self.backend.device
         taken = torch.empty(count, dtype=torch.float64, device=device)
-        arguments = self.space.constant(self._counts, torch.int64), count, taken, hold
+        arguments = self.backend.constant(self._counts, torch.int64), count, taken, hold
         launch(steps.count_steps, device, -(-count // THREADS), *arguments, BLOCK=THREADS)
         return self._formula.coefficients(taken)
 
@@ -106,7 +106,7 @@ class TritonSteps:
         return values.expand(self._table.count).contiguous()
 
     def _flag(self, value: bool) -> Array:
-        return self.space.constant((value,), torch.bool)
+        return self.backend.constant((value,), torch.bool)
 
 
 def _alike(columns: Sequence[Sequence[Tensor]]) -> bool:
@@ -136,7 +136,7 @@ def _options(formula: Formula) -> dict[str, Any]:
     else:
         numbers, nesterov, decay = (formula.momentum, 0.0, 0.0, 0.0), formula.nesterov, "coupled"
     return {
-        **dict(zip(("keep", "intake", "eps", "intake1"), numbers, strict=True)),
+        **dict(zip(("beta2", "one_minus_beta2", "eps", "one_minus_beta1"), numbers, strict=True)),
         "decay": formula.weight_decay,
         "MOMENTS": len(formula.moments),
         "NESTEROV": nesterov,

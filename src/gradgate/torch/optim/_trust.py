@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradgate._core.arrays import HOST, Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.norms import Norms
 from gradgate.torch._gradients.dtensors import whole_norms
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch.optim._plan import Part, moved
 
 
@@ -20,15 +20,15 @@ def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array
     that they need no memory.
     """
     device = next((p.device for p in parameters if not p.is_cpu), None)
-    space = HOST if device is None else space_on(device)
-    xp, shape = space.xp, (len(parameters),)
-    local = [Norms(xp, space.full(shape, 0.0), space.full(shape, 1.0)) for _ in range(2)]
+    backend = NUMPY if device is None else backend_on(device)
+    xp, shape = backend.xp, (len(parameters),)
+    local = [Norms(xp, backend.full(shape, 0.0), backend.full(shape, 1.0)) for _ in range(2)]
     for part, factors in parts:
-        places = space.constant(tuple(part.indices), xp.int64)
+        places = backend.constant(tuple(part.indices), xp.int64)
         for all_norms, own in zip(local, part.steps.measure(factors), strict=True):
-            all_norms.scale[places] = moved(own.scale, space)
-            all_norms.ratio[places] = moved(own.ratio, space)
-    with space.quiet():
+            all_norms.scale[places] = moved(own.scale, backend)
+            all_norms.ratio[places] = moved(own.ratio, backend)
+    with backend.quiet():
         weights, directions = (whole_norms(parameters, norms) for norms in local)
         ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)
         usable = (weights.scale > 0) & (directions.scale > 0) & weights.finite & directions.finite

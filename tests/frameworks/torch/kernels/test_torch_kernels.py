@@ -10,6 +10,7 @@ from support.reference import close
 import gradgate.torch as gg
 from gradgate import GlobalNorm, TensorNorm, Value
 from gradgate.torch._kernels import native
+from gradgate.torch._kernels.dispatch import kernels_for
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_a_pytorch_without_the_exchange_api(monkeypatch):
     monkeypatch.setenv("GRADGATE_KERNELS", "native")
     monkeypatch.setattr(native, "_HAS_EXCHANGE_API", False)
     own = [parameter([3.0]), parameter([4.0])]
-    assert isinstance(native.kernels_for([p.grad for p in own]), native.TorchNative)
+    assert isinstance(kernels_for([p.grad for p in own]), native.TorchNative)
     assert gg.Clipper(1.0)(own).norm == 5
     assert [p.grad.item() for p in own] == close([0.6, 0.8])
 

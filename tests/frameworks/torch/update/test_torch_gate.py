@@ -12,7 +12,7 @@ from support.toy import Rig, Toy, batches, large_batch_step, loss_of, network
 
 import gradgate
 from gradgate import GlobalNorm, NonFiniteGradientError, SkipSpikes, TooManySkipsError, Value
-from gradgate._kernels.native import Native
+from gradgate._kernels.native import NativeKernels
 from gradgate.torch import Gate
 
 NAN, INF = math.nan, math.inf
@@ -203,8 +203,10 @@ def test_one_read_and_at_most_one_write(monkeypatch):
     rig = Rig(2, clip=[2.0, 1.0], accumulate=2, scaler=torch.amp.GradScaler("cpu"))
     passes = []
     for name in ("measure", "scale", "exceeds", "clamp"):
-        kernel = getattr(Native, name)
-        monkeypatch.setattr(Native, name, lambda *a, k=kernel: passes.append(k.__name__) or k(*a))
+        kernel = getattr(NativeKernels, name)
+        monkeypatch.setattr(
+            NativeKernels, name, lambda *a, k=kernel: passes.append(k.__name__) or k(*a)
+        )
     rig.feed([3.0, 4.0], weight=2)
     rig.feed([3.0, 4.0], weight=5)
     assert passes == ["measure", "scale"]

@@ -15,7 +15,7 @@ from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import Piece
+from gradgate._kernels.mixed import PartKernels
 from gradgate.torch._kernels.grouping import portable_kernels
 from gradgate.torch._kernels.memory import PLAIN, Tensors, is_dense
 from gradgate.torch._kernels.triton import passes
@@ -55,7 +55,7 @@ def apart(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
 
 def join_chunks(table: Table, partials: torch.Tensor, term: str) -> torch.Tensor:
     """Each tensor's result, from those of its chunks."""
-    device = table.space.device
+    device = table.backend.device
     results = torch.empty(table.count, dtype=torch.float64, device=device)
     arguments = table.words(), table.count, partials, partials.stride(0), results
     launch(passes.reduce_tensors, device, table.count, *arguments, TERM=term, BLOCK=THREADS)
@@ -81,7 +81,7 @@ class TritonKernels:
             columns = [_with_gaps(column, tensors) for column in columns]
         self._addresses = addresses
         self._table = Table(own[0].device, *columns)
-        self.space = self._table.space
+        self.backend = self._table.backend
 
     @classmethod
     def of(cls, tensors: Tensors) -> TritonKernels | None:
@@ -104,7 +104,7 @@ class TritonKernels:
         if ord not in _TERMS:
             return self._portable.measure(ord)
         norms = self._reduce(_TERMS[ord])
-        return Norms(self.space.xp, norms, torch.ones_like(norms))
+        return Norms(self.backend.xp, norms, torch.ones_like(norms))
 
     def scale(self, factors: Array) -> None:
         self._write(passes.scale, *self._entries(factors))
@@ -125,7 +125,7 @@ class TritonKernels:
         return self._portable.scale_units(axes, factors)
 
     @cached_property
-    def _portable(self) -> Piece:
+    def _portable(self) -> PartKernels:
         return portable_kernels(self._tensors)
 
     def _reduce(self, term: str, *bounds: Any) -> torch.Tensor:
@@ -146,8 +146,8 @@ class TritonKernels:
 
     def _entries(self, *arguments: Array) -> tuple[Any, ...]:
         """Arguments as float64 tensors, and their stride: 0 if they are the same for all."""
-        space = self.space
-        own = [space.full((), a) if isinstance(a, float) else space.array(a) for a in arguments]
+        backend = self.backend
+        own = [backend.full((), a) if isinstance(a, float) else backend.array(a) for a in arguments]
         if all(values.numel() == 1 for values in own):
             return *own, 0
         return *(values.expand(len(self)).contiguous() for values in own), 1

@@ -28,11 +28,11 @@ def step(
     second: tl.tensor,
     skip: tl.tensor,
     partials: tl.tensor,
-    keep: tl.tensor,
-    intake: tl.tensor,
+    beta2: tl.tensor,
+    one_minus_beta2: tl.tensor,
     eps: tl.tensor,
     decay: tl.tensor,
-    intake1: tl.tensor,
+    one_minus_beta1: tl.tensor,
     MOMENTS: tl.constexpr,
     NESTEROV: tl.constexpr,
     DECAY: tl.constexpr,
@@ -44,8 +44,8 @@ def step(
     """SGD with 0 or 1 ``MOMENTS``, Adam with 2, or AMSGrad with 3.
 
     The columns are the weights, the gradients, the moments and Kahan's compensations. ``first`` and
-    ``second`` hold each row's coefficients, if the formula has any. ``keep`` is the momentum or β₂,
-    ``intake`` is 1 − β₂ and ``intake1`` is 1 − β₁. ``DECAY`` is "none", "coupled" or "decoupled".
+    ``second`` hold each row's coefficients, if the formula has any. For SGD, ``beta2`` is the
+    momentum. ``DECAY`` is "none", "coupled" or "decoupled".
 
     Given ``partials``, it changes nothing, and leaves there each chunk's sum of squared weights,
     with that of the squared directions after it.
@@ -97,11 +97,11 @@ def step(
             if MOMENTS == 0:
                 direction = g
             elif MOMENTS == 1:
-                mean = keep * mean + (g if first is None else coefficient1 * g)
-                direction = keep * mean + g if NESTEROV else mean
+                mean = beta2 * mean + (g if first is None else coefficient1 * g)
+                direction = beta2 * mean + g if NESTEROV else mean
             else:
-                mean += (g - mean) * intake1
-                square = intake * g * g + keep * square
+                mean += (g - mean) * one_minus_beta1
+                square = one_minus_beta2 * g * g + beta2 * square
                 if MOMENTS > 2:
                     peak = tl.where(peak > square, peak, square)
                 root = tl.sqrt_rn(peak if MOMENTS > 2 else square)

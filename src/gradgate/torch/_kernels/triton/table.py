@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gradgate._kernels.mixed import grouped
-from gradgate.torch._kernels.arrays import space_on
+from gradgate.torch._kernels.arrays import backend_on
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -76,25 +76,25 @@ class Table:
         kinds: Sequence[Hashable],
         addresses: Sequence[int],
     ) -> None:
-        self.space = space_on(device)
+        self.backend = backend_on(device)
         self.count = len(sizes)
         self.plan = _plan(tuple(sizes), tuple(kinds))
         self._addresses = _Words(addresses)
 
     def words(self) -> torch.Tensor:
-        return self.space.constant(self.plan.words, torch.int64)  # type: ignore[no-any-return]
+        return self.backend.constant(self.plan.words, torch.int64)  # type: ignore[no-any-return]
 
     def partials(self, columns: int) -> torch.Tensor:
         """Room for some results of each chunk."""
         shape = max(1, self.plan.chunks), columns
-        return torch.empty(shape, dtype=torch.float64, device=self.space.device)
+        return torch.empty(shape, dtype=torch.float64, device=self.backend.device)
 
     def run(self, kernel: Any, kind: Hashable, *arguments: Any, **constants: Any) -> None:
         """Run one program for each chunk of this kind."""
         chunks = self.plan.launches[kind]
-        table = self.words(), self.space.constant(self._addresses, torch.int64)
+        table = self.words(), self.backend.constant(self._addresses, torch.int64)
         where = *table, self.count, chunks.start
-        launch(kernel, self.space.device, len(chunks), *where, *arguments, **constants)
+        launch(kernel, self.backend.device, len(chunks), *where, *arguments, **constants)
 
 
 def launch(
