@@ -4,6 +4,7 @@ This module holds what all frameworks share. Each framework has a module of its 
 ``gradgate.torch`` or ``gradgate.numpy``, and nothing else imports it.
 """
 
+from gradgate._core import pickles as _pickles
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError
 from gradgate._core.report import Report
 from gradgate._core.schedule import Schedule
@@ -32,3 +33,6 @@ __all__ = [
     "Value",
     "ZClip",
 ]
+
+_pickles.publish(__name__)
+_pickles.keep_old_modules()

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from gradgate._core import checks
-from gradgate._core.chain import Clip
-from gradgate._core.engine import RuleEngine, nonfinite_error
+from gradgate._core.engine import RuleEngine
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
+from gradgate._core.skips import nonfinite_error
+from gradgate._rules.clip import Clip, as_rules
 
 _FORMAT, _VERSION = "gradgate.Clipper", 1
+_PICKLE_FORMAT, _PICKLE_VERSION = "gradgate.Clipper.pickle", 2
 
 
 class BaseClipper:
@@ -21,20 +24,21 @@ class BaseClipper:
     _engine_type = RuleEngine
 
     def __init__(self, clip: Clip, *, on_nonfinite: Literal["raise", "skip"] = "raise") -> None:
-        self._raises = checks.choice("on_nonfinite", on_nonfinite, "raise", "skip") == "raise"
-        self._engine = self._engine_type(clip)
+        self._on_nonfinite = checks.choice("on_nonfinite", on_nonfinite, "raise", "skip")
+        self._engine = self._engine_type(as_rules(clip))
 
     def _clip(self, names: Names, gradients: Gradients) -> Report:
         return self._checked(self._apply(names, gradients))
 
     def _apply(self, names: Names, gradients: Gradients) -> Report:
-        outcome, pending = self._engine.decide(names, gradients)
-        with pending.backend.quiet():
+        with gradients.kernels.backend.quiet():
+            pending = PendingGradients(gradients)
+            outcome = self._engine.decide(names, pending)
             pending.write()
         return outcome.report()
 
     def _checked(self, report: Report) -> Report:
-        if self._raises and report.nonfinite:
+        if self._on_nonfinite == "raise" and report.nonfinite:
             raise nonfinite_error(report)
         return report
 
@@ -45,3 +49,31 @@ class BaseClipper:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         checks.stored(state_dict, _FORMAT, _VERSION, "step", "rules", "names")
         self._engine.load(state_dict)
+
+    def __repr__(self) -> str:
+        options = f"{list(self._engine.rules) or None}, on_nonfinite={self._on_nonfinite!r}"
+        return f"{type(self).__name__}({options})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """``attributes`` holds what a subclass or the user has added."""
+        ours = ("_engine", "_on_nonfinite")
+        return {
+            "format": _PICKLE_FORMAT,
+            "version": _PICKLE_VERSION,
+            "clip": list(self._engine.rules),
+            "on_nonfinite": self._on_nonfinite,
+            "state": self.state_dict(),
+            "attributes": {name: value for name, value in vars(self).items() if name not in ours},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_runner" in state:  # version 1: the attributes as they were
+            attributes = dict(state)
+            self._engine = attributes.pop("_runner")
+            self._on_nonfinite = "raise" if attributes.pop("_raises") else "skip"
+        else:
+            checks.stored(state, _PICKLE_FORMAT, _PICKLE_VERSION, "clip", "state", "attributes")
+            BaseClipper.__init__(self, state["clip"], on_nonfinite=state["on_nonfinite"])
+            self.load_state_dict(state["state"])
+            attributes = state["attributes"]
+        vars(self).update(attributes)

@@ -21,7 +21,7 @@ import gradgate.torch as gg
 from gradgate import GlobalNorm, Value
 from gradgate.torch import optim
 from gradgate.torch._kernels.triton import kernels, passes, steps
-from gradgate.torch.optim import _factors
+from gradgate.torch._update import decide
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -85,7 +85,7 @@ def main(target):
         get_current_target=lambda: TARGETS[target],
     )
     triton.runtime.driver.set_active(driver)
-    kernels.DEVICE_TYPE, _factors.READS_FREELY = "cpu", set()
+    kernels.DEVICE_TYPE, decide.READS_FREELY = "cpu", set()
     builds, run = {}, triton.JITFunction.run
 
     def build_only(kernel, *arguments, grid, warmup, **options):

@@ -3,41 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from gradgate._core import checks
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients, RuleScope
+from gradgate._core.record import Record, skip_reason
 from gradgate._core.rule import Rule, State
-from gradgate._rules.global_norm import GlobalNorm
-
-Clip: TypeAlias = Rule | float | Sequence[Rule | float] | None
-"""What ``clip=`` takes."""
-
-
-def as_rules(clip: Any) -> tuple[Rule, ...]:
-    if clip is None:
-        return ()
-    return tuple(map(_as_rule, clip if isinstance(clip, (list, tuple)) else [clip]))
-
-
-def _as_rule(item: Any) -> Rule:
-    if isinstance(item, Rule):
-        return item
-    try:
-        max_norm = checks.limit("clip", item)
-    except TypeError:
-        raise TypeError(
-            "clip takes a positive number, a rule such as gradgate.GlobalNorm(1.0), a list of "
-            f"rules, or None for no clipping; not {item!r}."
-        ) from None
-    if max_norm == 0:
-        raise ValueError(
-            "clip=0 is ambiguous, as other tools read it as 'off'. Pass None for no clipping, or "
-            "gradgate.GlobalNorm(0) to zero the gradients."
-        )
-    return GlobalNorm(max_norm)
 
 
 class Decision(NamedTuple):
@@ -50,19 +22,29 @@ class Decision(NamedTuple):
     tensor_norms: Array
     nonfinite: Array
 
-    def fields(self, names: Sequence[str], present: Sequence[bool]) -> dict[str, Any]:
-        """The fields of a ``Report``, from a decision that has been fetched to the host."""
-        bad = self.nonfinite.nonzero()[0]
+    def record(
+        self,
+        step: int,
+        names: Sequence[str],
+        present: Sequence[bool],
+        *,
+        weight: float | None = None,
+        overflowed: bool = False,
+    ) -> Record:
+        """The record of a decision that has been fetched, with the reason for a skip."""
         rows = zip(names, self.tensor_norms.tolist(), present, strict=True)
-        return {
-            "norm": float(self.norm),
-            "norm_after": float(self.norm_after),
-            "clipped": bool(self.clipped),
-            "skipped": bool(self.skipped),
-            "reason": ("nonfinite" if len(bad) else "spike") if self.skipped else None,
-            "tensor_norms": {name: norm for name, norm, there in rows if there},
-            "nonfinite": tuple(names[index] for index in bad if present[index]),
-        }
+        record = Record(
+            step=step,
+            norm=float(self.norm),
+            norm_after=float(self.norm_after),
+            clipped=bool(self.clipped),
+            skipped=bool(self.skipped),
+            tensor_norms={name: norm for name, norm, there in rows if there},
+            nonfinite=tuple(names[i] for i in self.nonfinite.nonzero()[0] if present[i]),
+            weight=weight,
+        )
+        record.reason = skip_reason(record, overflowed=overflowed)
+        return record
 
 
 class RuleChain:

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
-from gradgate._core.chain import Clip, Decision, RuleChain, as_rules
-from gradgate._core.errors import NonFiniteGradientError, listing
-from gradgate._core.interface import Gradients
+from gradgate._core.chain import Decision, RuleChain
 from gradgate._core.names import Names
-from gradgate._core.pending import PendingGradients, Unscale
+from gradgate._core.pending import PendingGradients
+from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule, State
+from gradgate._core.schema import INTEGER, NUMBER
 
 
 class Outcome(NamedTuple):
@@ -26,8 +27,8 @@ class Outcome(NamedTuple):
     present: Sequence[bool] | Array
     decision: Decision
 
-    def fetch(self, *others: Array) -> tuple[dict[str, Any], list[Any]]:
-        """The fields of the report and the values of ``others``, in one wait for the device."""
+    def fetch(self, *others: Array) -> tuple[Outcome, list[Any]]:
+        """This outcome and the values of ``others`` in NumPy, in one wait for the device."""
         counted = [] if isinstance(self.step, int) else [self.step]
         arrays, present = [*self.decision, *others, *counted], self.present
         if isinstance(present, Sequence):
@@ -36,24 +37,35 @@ class Outcome(NamedTuple):
             *values, present = self.backend.fetch([*arrays, present])
         step = int(values.pop()) if counted else self.step
         decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
-        return {"step": step, **decision.fields(self.names, present)}, rest
+        return Outcome(step, NUMPY, self.names, present, decision), rest
+
+    def record(self, *, weight: float | None = None, overflowed: bool = False) -> Record:
+        """For an outcome that has been fetched."""
+        return self.decision.record(
+            self.step, self.names, self.present, weight=weight, overflowed=overflowed
+        )
+
+    def fetch_record(self) -> Record:
+        return self.fetch()[0].record()
 
     def report(self) -> Report:
-        return Report(lambda: self.fetch()[0])
+        """A report that waits for the device only when it is read."""
+        return Report(lambda: self.fetch_record())
 
 
-def nonfinite_error(report: Report) -> NonFiniteGradientError:
-    return NonFiniteGradientError(
-        f"NaN or inf in the gradients of {listing(report.nonfinite)}, at step {report.step}. They "
-        'are left as found. To skip such updates and go on, pass on_nonfinite="skip".'
-    )
+STATE_SCHEMA = {
+    "step": INTEGER,
+    "rules": [{"rule": str, "state": schema.Values(NUMBER | list | tuple)}],
+    "names": [str],
+}
+"""What ``RuleEngine.state`` returns. Every format that holds the rules' state has these keys."""
 
 
 class RuleEngine:
     """Runs rules, and keeps their state where the gradients' norms are."""
 
-    def __init__(self, clip: Clip) -> None:
-        self.rules = as_rules(clip)
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = tuple(rules)
         self.step = 0
         self._chain: RuleChain | None = None
         # The state is laid out for these names, in this backend.
@@ -74,17 +86,19 @@ class RuleEngine:
             self._chain = RuleChain(self.rules, names)
         return self._chain
 
-    def decide(
-        self, names: Names, gradients: Gradients, unscale: Unscale | None = None
-    ) -> tuple[Outcome, PendingGradients]:
-        """Measure and run the rules. The caller writes the factors, or hands them on."""
-        chain, backend = self.bind(names), gradients.kernels.backend
-        states = self._enter(names.first, backend)
-        with backend.quiet():
-            pending = PendingGradients(gradients, unscale)
-            states, decision = chain.run(states, pending)
-            step = self._leave(states)
-        return Outcome(step, backend, names.first, gradients.present, decision), pending
+    def decide(self, names: Names, pending: PendingGradients) -> Outcome:
+        """Run the rules. The caller writes the factors that they leave, or hands them on."""
+        chain, backend = self.bind(names), pending.backend
+        states, decision = chain.run(self._enter(names.first, backend), pending)
+        step = self._leave(states)
+        return Outcome(step, backend, names.first, pending.gradients.present, decision)
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """What ``restore`` needs to take a decision back. It copies and reads nothing."""
+        return self.step, self._names, self._backend, self._states
+
+    def restore(self, snapshot: tuple[Any, ...]) -> None:
+        self.step, self._names, self._backend, self._states = snapshot
 
     def _enter(self, names: tuple[str, ...], backend: ArrayBackend) -> list[State]:
         """The state before a decision, as arrays of ``backend``."""
@@ -100,7 +114,7 @@ class RuleEngine:
         if names == self._names and backend == self._backend:
             return
         self._states = [
-            _restore(rule, saved, self._names, names, backend)
+            _laid_out(rule, saved, self._names, names, backend)
             for rule, saved in zip(self.rules, self._saved(), strict=True)
         ]
         self._names, self._backend = names, backend
@@ -125,7 +139,8 @@ class RuleEngine:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Take over what ``state`` returned, or raise and change nothing."""
-        stateful = [i for i, own in enumerate(self._states) if own]
+        schema.check(state, STATE_SCHEMA)
+        stateful = [i for i, rule_state in enumerate(self._states) if rule_state]
         ours = [type(self.rules[i]).__name__ for i in stateful]
         if (theirs := [entry["rule"] for entry in state["rules"]]) != ours:
             raise ValueError(
@@ -135,13 +150,13 @@ class RuleEngine:
         saved = {i: entry["state"] for i, entry in zip(stateful, state["rules"], strict=True)}
         step, names = int(state["step"]), tuple(state["names"])
         self._states = [
-            _restore(rule, saved.get(i, {}), names, names, NUMPY)
+            _laid_out(rule, saved.get(i, {}), names, names, NUMPY)
             for i, rule in enumerate(self.rules)
         ]
         self.step, self._names, self._backend = step, names, NUMPY
 
 
-def _restore(
+def _laid_out(
     rule: Rule,
     saved: Mapping[str, Any],
     old: Sequence[str],

@@ -6,19 +6,29 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
+from gradgate._core import checks
+from gradgate._core.record import Record
+
 T = TypeVar("T")
 
-_WITHOUT_A_GATE = {"loss": None, "weight": None, "loss_scale": None, "nonfinite_batches": ()}
+_FORMAT, _VERSION = "gradgate.Report", 2
+"""Of a pickle. Version 1 had no header, and gave the constructor the ``copy`` of a dict."""
+_PICKLED = (
+    *("step", "norm", "norm_after", "clipped", "skipped", "reason", "tensor_norms", "nonfinite"),
+    *("loss", "weight", "loss_scale", "nonfinite_batches"),
+)
 
 
 class _Field(Generic[T]):
+    """A read-only view of the record's field of the same name."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, report: Report, owner: type | None = None) -> T:
         if report is None:
             return self
-        value: Any = report._fields()[self._name]
+        value: Any = getattr(report._record(), self._name)
         return MappingProxyType(value) if isinstance(value, dict) else value  # type: ignore[return-value]
 
     def __set__(self, report: Report, value: T) -> None:
@@ -32,7 +42,7 @@ class Report:
     wait; no read starts a collective.
     """
 
-    __slots__ = ("_fetch", "_values")
+    __slots__ = ("_fetch", "_fetched")
 
     step = _Field[int]()
     """The number of decisions made before this one."""
@@ -57,24 +67,29 @@ class Report:
     nonfinite_batches = _Field[tuple[int, ...]]()
     """From a gate: the positions in this rank's window whose loss was not finite."""
 
-    def __init__(self, fetch: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, fetch: Callable[[], Record | dict[str, Any]]) -> None:
         """Reports are made by the library; ``fetch`` is no part of the public interface."""
-        self._fetch: Callable[[], dict[str, Any]] | None = fetch
-        self._values: dict[str, Any] = {}
+        self._fetch: Callable[[], Record | dict[str, Any]] | None = fetch
 
-    def _fields(self) -> dict[str, Any]:
+    def _record(self) -> Record:
         if (fetch := self._fetch) is not None:
-            self._values, self._fetch = {**_WITHOUT_A_GATE, **fetch()}, None
-        return self._values
+            fetched = fetch()
+            self._fetched = fetched if isinstance(fetched, Record) else Record(**fetched)
+            self._fetch = None
+        return self._fetched
 
     def as_dict(self) -> dict[str, Any]:
         """All fields, in a new dict of numbers, strings, lists and dicts."""
-        values = self._fields()
-        names = [name for name, field in vars(Report).items() if isinstance(field, _Field)]
-        return {name: _copy(values[name]) for name in names}
+        return {name: _copy(value) for name, value in vars(self._record()).items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Report, (self._fields().copy,)
+        record = self._record()
+        fields = {name: getattr(record, name) for name in _PICKLED}
+        return Report, (dict,), {"format": _FORMAT, "version": _VERSION, "fields": fields}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        checks.stored(state, _FORMAT, _VERSION, "fields")
+        self._fetched, self._fetch = Record(**state["fields"]), None
 
     def __repr__(self) -> str:
         shown = [f"step={self.step}", f"norm={self.norm:.6g}", f"norm_after={self.norm_after:.6g}"]
@@ -90,3 +105,10 @@ def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return dict(value)
     return list(value) if isinstance(value, tuple) else value
+
+
+def report_of(record: Record) -> Report:
+    """The report of a record that needs no fetching."""
+    report = Report(lambda: record)
+    report._record()
+    return report

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from gradgate._core import checks
+from gradgate._core.windows import FixedLength, WindowPolicy
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -50,8 +51,18 @@ class Schedule:
         object.__setattr__(self, "start", start)
 
     def __repr__(self) -> str:
-        lengths = {count + self.start: length for count, length in self._changes}
-        return f"Schedule({lengths}, unit={self.unit!r}, start={self.start})"
+        return f"Schedule({self._lengths()}, unit={self.unit!r}, start={self.start})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the arguments. Those of gradgate 0.1 hold the three fields above."""
+        return type(self), (self._lengths(), self.unit, self.start)
+
+    def _lengths(self) -> dict[int, int]:
+        return {count + self.start: length for count, length in self._changes}
+
+    def _policy(self, epochs: int, updates: int) -> WindowPolicy:
+        """When a window ends that opens after this many epochs and updates."""
+        return FixedLength(self._length(epochs, updates))
 
     def _length(self, epochs: int, updates: int) -> int:
         """The window's length once this many epochs are finished and updates applied."""

@@ -1,4 +1,4 @@
-"""What follows a skipped update: counting it, saying so, and giving up."""
+"""What follows a skipped update: counting it, warning of it, and giving up."""
 
 from __future__ import annotations
 
@@ -10,36 +10,64 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradgate._core import checks
-from gradgate._core.engine import nonfinite_error
-from gradgate._core.errors import TooManySkipsError, listing
+from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError, listing
 from gradgate._core.report import Report
+from gradgate._core.schema import INTEGER
 
 _logger = logging.getLogger("gradgate")
 
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
+STATE_SCHEMA = {"total": INTEGER, "in_a_row": INTEGER}
+"""What ``SkipPolicy.state`` returns."""
+
+
+class RateLimitedLog:
+    """Warnings to the ``gradgate`` logger, at most one a minute of each kind.
+
+    Each kind has a clock of its own, so that routine overflows cannot hide a NaN batch.
+    """
+
+    def __init__(self) -> None:
+        self._warned_at: dict[str, float] = {}
+        self._suppressed: Counter[str] = Counter()
+
+    def warn(self, kind: str, message: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -math.inf) < _SECONDS_BETWEEN_WARNINGS:
+            self._suppressed[kind] += 1
+            return
+        self._warned_at[kind] = now
+        if suppressed := self._suppressed.pop(kind, 0):
+            message += f" This happened {suppressed} more times since the last warning."
+        _logger.warning(message)
+
 
 class SkipPolicy:
-    def __init__(
-        self, on_nonfinite: str, most: int | None, on_skip: Callable[[Report], object] | None
-    ) -> None:
-        self._raises = checks.choice("on_nonfinite", on_nonfinite, "skip", "raise") == "raise"
-        self._most = None if most is None else checks.integer("max_consecutive_skips", most, 0)
-        if on_skip is not None and not callable(on_skip):
-            raise TypeError(f"on_skip must be a function of the report, not {on_skip!r}.")
-        self._on_skip = on_skip
-        self.total = self._in_a_row = 0
-        self._warned_at: dict[str, float] = {}
-        self._unsaid: Counter[str] = Counter()
+    """Counts the skips, calls ``on_skip``, and raises where the run should not go on."""
 
-    def note(self, report: Report) -> None:
-        """Take note of a decision. Every rank has the same one, so all raise or none does."""
+    def __init__(
+        self,
+        on_nonfinite: str,
+        max_consecutive_skips: int | None,
+        on_skip: Callable[[Report], object] | None,
+    ) -> None:
+        self._on_nonfinite = checks.choice("on_nonfinite", on_nonfinite, "skip", "raise")
+        self._max_in_a_row = max_consecutive_skips
+        if max_consecutive_skips is not None:
+            self._max_in_a_row = checks.integer("max_consecutive_skips", max_consecutive_skips, 0)
+        self._on_skip = checked_callback("on_skip", on_skip)
+        self.total = self._in_a_row = 0
+        self.log = RateLimitedLog()
+
+    def apply(self, report: Report) -> None:
+        """Act on a decision. Every rank has the same one, so all raise or none does."""
         if not report.skipped:
             self._in_a_row = 0
             if report.nonfinite_batches:
-                self._warn("loss", f"Step {report.step} had finite gradients{_losses(report)}.")
+                self.log.warn("loss", f"Step {report.step} had finite gradients{_losses(report)}.")
             if not report.tensor_norms:
-                self._warn(
+                self.log.warn(
                     "idle",
                     f"Step {report.step} had no gradient at all. Remove zero_grad() from the loop, "
                     "and give the optimizer the parameters that the loss is computed from.",
@@ -50,32 +78,14 @@ class SkipPolicy:
         if self._on_skip is not None:
             self._on_skip(report)
         kind, why = _cause(report)
-        if self._raises and kind == "nonfinite":
+        if self._on_nonfinite == "raise" and kind == "nonfinite":
             raise nonfinite_error(report)
-        if self._most is not None and self._in_a_row > self._most:
+        if self._max_in_a_row is not None and self._in_a_row > self._max_in_a_row:
             raise TooManySkipsError(
                 f"{self._in_a_row} updates in a row were skipped, the last because {why}. Look at "
                 "the data, and at the weights for NaN; or raise max_consecutive_skips."
             )
-        self._warn(kind, f"Step {report.step} was skipped because {why}.")
-
-    def note_dropped(self, batches: int) -> None:
-        self._warn(
-            "dropped",
-            f"A backward pass failed, so {batches} earlier micro-batches were dropped.",
-        )
-
-    def _warn(self, kind: str, message: str) -> None:
-        """Each kind has a clock of its own, so that routine overflows cannot hide a NaN batch."""
-        now = time.monotonic()
-        if now - self._warned_at.get(kind, -math.inf) < _SECONDS_BETWEEN_WARNINGS:
-            self._unsaid[kind] += 1
-            return
-        self._warned_at[kind] = now
-        unsaid = self._unsaid.pop(kind, 0)
-        _logger.warning(
-            message + f" So it went {unsaid} more times since the last warning." * (unsaid > 0)
-        )
+        self.log.warn(kind, f"Step {report.step} was skipped because {why}.")
 
     def state(self) -> dict[str, Any]:
         return {"total": self.total, "in_a_row": self._in_a_row}
@@ -84,7 +94,21 @@ class SkipPolicy:
         self.total, self._in_a_row = state["total"], state["in_a_row"]
 
 
+def checked_callback(name: str, callback: Any) -> Callable[[Report], object] | None:
+    if callback is not None and not callable(callback):
+        raise TypeError(f"{name} must be a function of the report, not {callback!r}.")
+    return callback  # type: ignore[no-any-return]
+
+
+def nonfinite_error(report: Report) -> NonFiniteGradientError:
+    return NonFiniteGradientError(
+        f"NaN or inf in the gradients of {listing(report.nonfinite)}, at step {report.step}. They "
+        'are left as found. To skip such updates and go on, pass on_nonfinite="skip".'
+    )
+
+
 def _cause(report: Report) -> tuple[str, str]:
+    """The kind of a skip, which tells a scaler's routine overflow apart, and its wording."""
     if report.reason == "empty":
         return "empty", "its window had no weight"
     if report.reason == "spike":

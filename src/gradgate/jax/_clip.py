@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from gradgate._core.chain import Clip
+from gradgate._rules.clip import Clip
 from gradgate.jax._mesh import AxisName
 from gradgate.jax._rules import Rules, compiled
 from gradgate.jax._state import ClipState

@@ -11,8 +11,8 @@ from jax import lax
 
 from gradgate._core import checks
 from gradgate._core.arrays import Array
-from gradgate._core.chain import Clip
 from gradgate._core.schedule import Accumulate, Schedule, as_schedule
+from gradgate._rules.clip import Clip
 from gradgate.jax._kernels import current_backend
 from gradgate.jax._mesh import AxisName, varying_axes
 from gradgate.jax._rules import Rules, compiled, is_float, like

@@ -12,16 +12,17 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradgate._core.arrays import Array
-from gradgate._core.chain import Clip, Decision, RuleChain, as_rules
+from gradgate._core.chain import RuleChain
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names, named
 from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
+from gradgate._rules.clip import Clip, as_rules
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
 from gradgate.jax._kernels import Leaves, current_backend
 from gradgate.jax._mesh import AxisName, Shards, as_names
-from gradgate.jax._state import ClipState, header_for
+from gradgate.jax._state import ClipState, Decision, header_for
 
 # The ratio of this to any norm of float32 numbers is a normal float32, as is that of 1e-30 to it.
 _HALFWAY = 2.0**24
@@ -106,7 +107,7 @@ class Rules:
             results = kernels.result(pending.skip if zero else None)
         for index, result in zip(indices, results, strict=True):
             leaves[index] = result
-        new = ClipState(state.header, state.decisions + 1, _stateful(states), decision)
+        new = ClipState(state.header, state.decisions + 1, _stateful(states), Decision.of(decision))
         return jax.tree.unflatten(structure, leaves), like(new, state)
 
     def _states(self, chain: RuleChain, state: ClipState) -> list[dict[str, Array]]:

@@ -10,15 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradgate._core import chain
 from gradgate._core.arrays import Array
-from gradgate._core.chain import Decision
-from gradgate._core.report import Report
+from gradgate._core.report import Report, report_of
 from gradgate._core.rule import State
 
 _VERSION = 1
 
 
+class Decision(NamedTuple):
+    """The last decision. Like all fields in this module, these are keys in users' checkpoints."""
+
+    norm: Array
+    norm_after: Array
+    clipped: Array
+    skipped: Array
+    tensor_norms: Array
+    nonfinite: Array
+
+    @classmethod
+    def of(cls, decision: chain.Decision) -> Decision:
+        return cls(*(getattr(decision, name) for name in cls._fields))
+
+
 class ClipState(NamedTuple):
+    """The state of ``clip``."""
+
     header: Array
     """The format's version and the leaves' names, as the bytes of JSON: text cannot pass a jit."""
     decisions: Array
@@ -27,6 +44,8 @@ class ClipState(NamedTuple):
 
 
 class GateState(NamedTuple):
+    """The state of ``gate``, around that of its rules and its optimizer."""
+
     clip: ClipState
     inner: Any
     updates: Array
@@ -56,8 +75,8 @@ def report(state: Any) -> Report | None:
             f"This state holds {len(found)} of gradgate's transformations, and a report is of one. "
             "Pass the state that update() returned, or the part of it that belongs to one."
         )
-    (own,) = found
-    clip, weight = (own.clip, own.last_weight) if isinstance(own, GateState) else (own, None)
+    (ours,) = found
+    clip, weight = (ours.clip, ours.last_weight) if isinstance(ours, GateState) else (ours, None)
     if isinstance(clip.decisions, jax.core.Tracer):
         raise TypeError("A report is made of Python values. Return the state from jit, then call.")
     if np.ndim(clip.decisions):
@@ -75,9 +94,6 @@ def report(state: Any) -> Report | None:
     if not clip.decisions:
         return None
     names = header["names"]
-    fields = {"step": int(clip.decisions) - 1, **clip.last.fields(names, [True] * len(names))}
-    if weight is not None:
-        fields["weight"] = float(weight)
-        if weight == 0:
-            fields["reason"] = "empty"
-    return Report(fields.copy)
+    step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)
+    decision = chain.Decision(**clip.last._asdict())
+    return report_of(decision.record(step, names, [True] * len(names), weight=weight))

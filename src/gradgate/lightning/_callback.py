@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import torch
 
-from gradgate._core.chain import Clip, as_rules
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
+from gradgate._core.skips import SkipPolicy, checked_callback
 from gradgate._log.writer import TENSORS_EVERY
+from gradgate._rules.clip import Clip, as_rules
 from gradgate.lightning import _checkpoint, _refusals
-from gradgate.lightning._loop import Loop, estimating
+from gradgate.lightning._host import LightningHost, estimating
 from gradgate.lightning._packages import Callback, overrides
-from gradgate.torch._update.hosted import HostedGate
+from gradgate.lightning._private import TrainerInternals
 
 _LOGGED = ("norm", "norm_after", "clipped", "skipped", "loss", "weight", "loss_scale")
 
@@ -30,6 +31,10 @@ class GateCallback(Callback):
     ``trainer.global_step`` counts the updates that were applied, and step schedulers follow it.
     """
 
+    _host: LightningHost | None = None
+    _unsaveable: str | None = None
+    """Why there is no state to save, after a fit that ended in half an update."""
+
     def __init__(
         self,
         *,
@@ -39,9 +44,11 @@ class GateCallback(Callback):
         on_nonfinite: Literal["skip", "raise"] = "skip",
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
+        on_update: Callable[[Report], object] | None = None,
         log: str | os.PathLike[str] | None = None,
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
+        SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
         # Not an attribute ``log``: Lightning sets that one on every callback.
         self._options: dict[str, Any] = {
             "clip": list(as_rules(clip)) or None,
@@ -50,12 +57,12 @@ class GateCallback(Callback):
             "on_nonfinite": on_nonfinite,
             "max_consecutive_skips": max_consecutive_skips,
             "on_skip": on_skip,
+            "on_update": checked_callback("on_update", on_update),
             "log": log,
             "log_tensors_every": log_tensors_every,
         }
         self._report: Report | None = None
         self._unlogged: dict[str, float] = {}
-        self._loop: Loop | None = None
         self._patches = ExitStack()
         # While there is no gate: the state that was loaded, or else the one that the last had.
         self._state: dict[str, Any] = {}
@@ -70,16 +77,17 @@ class GateCallback(Callback):
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
         """Under manual optimization: ``Gate.backward``, in the place of ``manual_backward``."""
-        self._manual_loop("backward").backward(loss, weight=weight, **options)
+        self._manual_host("backward").loop.backward(loss, weight, options)
 
     def step(self) -> Report | None:
         """Under manual optimization: ``Gate.step``, for all of the module's optimizers."""
-        return self._manual_loop("step").step()
+        return self._manual_host("step").step_if_due()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
+            TrainerInternals(trainer)  # which checks the private names
             _refusals.check(trainer)
-            self._report, self._unlogged = None, {}
+            self._report, self._unlogged, self._unsaveable = None, {}, None
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -87,14 +95,14 @@ class GateCallback(Callback):
         self._open(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        assert self._loop is not None
-        if self._loop.optimizers != trainer.optimizers:  # configure_optimizers was run again
+        assert self._host is not None
+        if self._host.optimizers != trainer.optimizers:  # configure_optimizers was run again
             self._close()
             self._open(trainer)
-        self._loop.begin_batch()
+        self._host.begin_batch()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._loop is not None and not self._loop.stepping:
+        if self._host is not None and not self._host.stepping:
             raise RuntimeError(
                 "An optimizer was stepped past GateCallback, with nothing clipped. Under manual "
                 "optimization, call the callback's backward(loss) and step() in the place of "
@@ -102,16 +110,16 @@ class GateCallback(Callback):
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        if self._loop is not None and trainer.is_last_batch:
-            self._loop.flush()  # where training_step draws its own batches, this is known only now
+        if self._host is not None and trainer.is_last_batch:
+            self._host.flush()  # where training_step draws its own batches, this is known only now
         metrics, self._unlogged = self._unlogged, {}
         if not trainer.barebones:
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # A run that is told to stop keeps its open window, for the checkpoint.
-        if self._loop is not None and not trainer.should_stop:
-            self._loop.flush()
+        if self._host is not None and not trainer.should_stop:
+            self._host.flush()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
@@ -126,8 +134,10 @@ class GateCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The gate's state. In mid-window every rank must call this, as the Trainer does."""
-        if self._loop is not None:
-            return _checkpoint.of_all_ranks(self._loop)
+        if self._host is not None:
+            return _checkpoint.of_all_ranks(self._host)
+        if self._unsaveable is not None:
+            raise RuntimeError(self._unsaveable)
         return self._state and _checkpoint.gathered(self._state)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
@@ -135,50 +145,62 @@ class GateCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _checkpoint.check(state_dict)
-        if self._loop is not None:
-            _checkpoint.restore(self._loop, state_dict)
+        if self._host is not None:
+            _checkpoint.restore(self._host, state_dict)
         else:
             self._state, self._loaded = state_dict, True
 
+    def __repr__(self) -> str:
+        return (
+            f"GateCallback(clip={self._options['clip']}, accumulate={self._options['accumulate']})"
+        )
+
     def _open(self, trainer: Any) -> None:
         _refusals.check_wrapped(trainer)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        gate = HostedGate(trainer.model, trainer.optimizers, scaler=scaler, **self._options)
-        gate.start_at(trainer.global_step // len(trainer.optimizers))
         others = [trainer.lightning_module, *(c for c in trainer.callbacks if c is not self)]
         watched = any(overrides(other, "on_before_optimizer_step") for other in others)
         watched |= overrides(trainer.lightning_module, "optimizer_step")
-        self._loop = Loop(trainer, gate, watched, self._note)
+        self._host = LightningHost(trainer, self._options, watched, self._log_report)
         if self._loaded:
-            _checkpoint.restore(self._loop, self._state)
+            _checkpoint.restore(self._host, self._state)
         elif self._state and trainer.fit_loop.total_batch_idx >= 0:
             # The Trainer goes on with new optimizers. If they hold other parameters, start afresh.
             with suppress(ValueError):
-                _checkpoint.restore(self._loop, self._state)
+                _checkpoint.restore(self._host, self._state)
         self._state, self._loaded = {}, False
 
     def _close(self) -> None:
-        loop, self._loop = self._loop, None
-        if loop is not None:
-            try:
-                self._state = _checkpoint.of_this_rank(loop)
-            finally:
-                loop.close()
+        host, self._host = self._host, None
+        if host is None:
+            return
+        try:
+            if (update := host.loop.pipeline.unfinished) is not None and update.has_begun:
+                self._unsaveable = update.torn or (
+                    "The fit ended with only some optimizers stepped, so a checkpoint saved now "
+                    "would not resume rightly. Resume from the last one."
+                )
+                return
+            if update is not None:
+                host.loop.pipeline.abandon()
+                host.updated_at = None
+            self._state = _checkpoint.of_this_rank(host)
+        finally:
+            host.loop.shut_down()
 
-    def _manual_loop(self, method: str) -> Loop:
-        if self._loop is None or self._loop.trainer.lightning_module.automatic_optimization:
+    def _manual_host(self, method: str) -> LightningHost:
+        if self._host is None or self._host.trainer.lightning_module.automatic_optimization:
             raise RuntimeError(
                 f"GateCallback.{method}() is for the training_step of a module that has "
                 "automatic_optimization = False, in a Trainer that has this callback. Under "
                 "automatic optimization, return the loss."
             )
-        return self._loop
+        return self._host
 
-    def _note(self, report: Report) -> None:
-        assert self._loop is not None
-        trainer, self._report = self._loop.trainer, report
+    def _log_report(self, report: Report) -> None:
+        assert self._host is not None
+        trainer, self._report = self._host.trainer, report
         values = {name: getattr(report, name) for name in _LOGGED}
-        values["skips"] = self._loop.gate.skips
+        values["skips"] = self._host.loop.skips.total
         self._unlogged = {f"gate/{k}": float(v) for k, v in values.items() if v is not None}
         if report.skipped:  # the Trainer logs only with an update
             for logger in trainer.loggers:

@@ -9,18 +9,25 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradgate._core import checks
-from gradgate.lightning._loop import Loop
+from gradgate._core import checks, schema
+from gradgate.lightning._host import LightningHost
+from gradgate.torch._update import state as gate_state
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
+# Where the ranks have saved one mean, only the first has gradients.
+_WINDOW = {
+    **gate_state.WINDOW_SCHEMA,
+    "gradients": schema.OrNone(gate_state.WINDOW_SCHEMA["gradients"]),
+}
+_SCHEMA = {"gate": Mapping, "windows": [_WINDOW], "updated_at": schema.OrNone(schema.INTEGER)}
 
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""
 
 
-def of_this_rank(loop: Loop) -> dict[str, Any]:
+def of_this_rank(host: LightningHost) -> dict[str, Any]:
     """``windows`` holds this rank's open window alone, until it is ``gathered``."""
-    gate = loop.gate.state_dict()
+    gate = gate_state.save(host.loop)
     if (window := gate["window"]) is not None:
         for packed in window["gradients"].values():
             packed["values"] = packed["values"].cpu()
@@ -29,20 +36,20 @@ def of_this_rank(loop: Loop) -> dict[str, Any]:
         "version": _VERSION,
         "gate": {**gate, "window": None},
         "windows": [] if window is None else [window],
-        "updated_at": loop.updated_at,
+        "updated_at": host.updated_at,
     }
 
 
-def of_all_ranks(loop: Loop) -> dict[str, Any]:
-    trainer = loop.trainer
+def of_all_ranks(host: LightningHost) -> dict[str, Any]:
+    trainer = host.trainer
     shared = (
-        loop.gate.has_window
+        host.has_window
         and isinstance(trainer.model, DistributedDataParallel)
-        and trainer.world_size * _trained_bytes(trainer.model) > MOST_BYTES
+        and trainer.world_size * _trained_bytes(trainer.model) > MAX_BYTES
     )
     if shared:
-        loop.gate.even_out()
-    state = of_this_rank(loop)
+        host.loop.source.average_now()
+    state = of_this_rank(host)
     if shared and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None
     return gathered(state)
@@ -62,14 +69,16 @@ def gathered(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(state: Mapping[str, Any]) -> None:
-    checks.stored(state, _FORMAT, _VERSION, "gate", "windows", "updated_at")
+    checks.stored(state, _FORMAT, _VERSION, *_SCHEMA)
+    schema.check(state, _SCHEMA)
+    gate_state.check(state["gate"])
 
 
-def restore(loop: Loop, state: Mapping[str, Any]) -> None:
+def restore(host: LightningHost, state: Mapping[str, Any]) -> None:
     window = None
     if windows := state["windows"]:
-        place = [loop.trainer.global_rank, loop.trainer.world_size]
-        window = next((own for own in windows if own["place"] == place), None)
+        place = [host.trainer.global_rank, host.trainer.world_size]
+        window = next((saved for saved in windows if saved["place"] == place), None)
         if window is None:
             raise ValueError(
                 f"This checkpoint holds an open window of {windows[0]['place'][1]} ranks, and this "
@@ -78,8 +87,8 @@ def restore(loop: Loop, state: Mapping[str, Any]) -> None:
             )
         if window["gradients"] is None:
             window = {**window, "gradients": windows[0]["gradients"]}
-    loop.gate.load_state_dict({**state["gate"], "window": window})
-    loop.updated_at = state["updated_at"]
+    gate_state.load(host.loop, {**state["gate"], "window": window})
+    host.updated_at = state["updated_at"]
 
 
 def _trained_bytes(model: torch.nn.Module) -> int:

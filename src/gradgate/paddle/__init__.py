@@ -1,5 +1,6 @@
 """gradgate for PaddlePaddle: clips for an optimizer's ``grad_clip=``, dynamic or static."""
 
+from gradgate._core import pickles as _pickles
 from gradgate._core.errors import needs_extra
 
 with needs_extra("paddle"):
@@ -7,3 +8,5 @@ with needs_extra("paddle"):
     from gradgate.paddle._dropins import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 
 __all__ = ["ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue", "Clipper"]
+
+_pickles.publish(__name__)

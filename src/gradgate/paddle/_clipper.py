@@ -8,13 +8,13 @@ import paddle
 from paddle.nn.clip import ClipGradBase
 
 from gradgate._clipper import BaseClipper
-from gradgate._core.chain import Clip
 from gradgate._core.errors import warn
 from gradgate._core.names import Names, as_list, named, without_wrappers
 from gradgate._core.report import Report
-from gradgate.paddle._caller import Caller, find_caller
-from gradgate.paddle._engines import Graph, GroupRuleEngine
+from gradgate._rules.clip import Clip
+from gradgate.paddle._engines import GraphDecision, GroupRuleEngine
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
+from gradgate.paddle._private import Caller, check_private_names, find_caller
 
 _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
 
@@ -40,12 +40,13 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         super().__init__(clip, on_nonfinite=on_nonfinite)
         if not isinstance(model, paddle.nn.Layer | None):
             raise TypeError(f"model must be a paddle.nn.Layer, not a {type(model).__name__}.")
+        check_private_names()
         self._model = model
         self._report: Report | None = None
-        self._graph: Graph | None = None
+        self._graph: GraphDecision | None = None
 
     def __str__(self) -> str:
-        return f"Clipper({list(self._engine.own_rules)})"
+        return f"Clipper({list(self._engine.given_rules)})"
 
     @property
     def report(self) -> Report | None:
@@ -68,9 +69,9 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
                 "Parameters in a static graph hold no gradients. Give the Clipper to the optimizer "
                 "as grad_clip=."
             )
-        names, own = named(parameters, is_tensor)
-        pairs = [(parameter, _gradient(parameter)) for parameter in own]
-        if own and all(g is None and p.stop_gradient and not p.persistable for p, g in pairs):
+        names, distinct = named(parameters, is_tensor)
+        pairs = [(parameter, _gradient(parameter)) for parameter in distinct]
+        if pairs and all(g is None and p.stop_gradient and not p.persistable for p, g in pairs):
             warn(
                 "None of these tensors has or needs a gradient, so nothing is clipped. If they are "
                 "the gradients themselves, pass their parameters instead."
@@ -83,7 +84,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        before, self._engine = self._engine, GroupRuleEngine(self._engine.own_rules)
+        before, self._engine = self._engine, GroupRuleEngine(self._engine.given_rules)
         try:
             super().load_state_dict(state_dict)
             if self._graph is not None:
@@ -91,6 +92,17 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         except Exception:
             self._engine = before
             raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        for name in ("_model", "_report", "_graph"):
+            del state["attributes"][name]
+        rules = list(self._engine.given_rules)
+        return {**state, "clip": rules, "model": self._model, "report": self.report}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._model, self._report, self._graph = state.get("model"), state.get("report"), None
+        super().__setstate__(state)
 
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
         caller = find_caller(self) or _NO_OPTIMIZER
@@ -124,7 +136,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
             return []
         names = self._names(params_grads, find_caller(self) or _NO_OPTIMIZER)
         self._engine.arrange(())
-        self._graph = Graph(self._engine, names, self._collect(names, params_grads))
+        self._graph = GraphDecision(self._engine, names, self._collect(names, params_grads))
         return self._graph.results
 
     def _static_clip(self, params_grads: Pairs) -> Pairs:
@@ -138,7 +150,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
             self._graph.save_to(self._engine)
             self._graph = None
         members = [set(map(id, group)) for group in caller.groups]
-        self._engine.arrange(tuple(tuple(id(p) in own for p, _ in pairs) for own in members))
+        self._engine.arrange(tuple(tuple(id(p) in ids for p, _ in pairs) for ids in members))
         with paddle.no_grad():
             collected = self._collect(names, pairs)
             self._report = report = self._apply(names, collected.gradients)
@@ -165,16 +177,16 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         tokens = [object() for _ in pairs]
         keyed = [
             (name, token)
-            for own, token in zip(labels, tokens, strict=True)
-            for name in aliases.get(own, [own])
+            for paddle_name, token in zip(labels, tokens, strict=True)
+            for name in aliases.get(paddle_name, [paddle_name])
         ]
         names, _ = named(keyed, lambda item: type(item) is object)
         others = [p.name for p in caller.parameters if p.name not in aliases]
-        return replace(names, outside=(*others, *(n for own in aliases.values() for n in own)))
+        return replace(names, outside=(*others, *(n for known in aliases.values() for n in known)))
 
     def _refuse_skips(self, reason: str) -> None:
-        skipping = [repr(rule) for rule in self._engine.own_rules if rule._skips]
-        if culprits := skipping + ([] if self._raises else ['on_nonfinite="skip"']):
+        skipping = [repr(rule) for rule in self._engine.given_rules if rule._skips]
+        if culprits := skipping + ['on_nonfinite="skip"'] * (self._on_nonfinite == "skip"):
             raise ValueError(
                 f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode "
                 "call the Clipper on the model and step only if its report is not skipped."

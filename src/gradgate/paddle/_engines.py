@@ -11,11 +11,12 @@ from paddle.static.nn.control_flow import Assert
 from paddle.static.pir_io import set_var
 
 from gradgate._core.arrays import NUMPY
-from gradgate._core.chain import Clip, Decision, RuleChain
+from gradgate._core.chain import Decision, RuleChain
 from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
+from gradgate._core.rule import Rule
 from gradgate.paddle._arrays import Operand, current_backend, split
 from gradgate.paddle._gradients import Collected, Pairs
 
@@ -25,20 +26,20 @@ Masks = tuple[tuple[bool, ...], ...]
 class GroupRuleEngine(RuleEngine):
     """Each group has its own copy of the rules and their state. All make one decision together."""
 
-    def __init__(self, clip: Clip) -> None:
-        super().__init__(clip)
-        self.own_rules = self.rules
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        super().__init__(rules)
+        self.given_rules = self.rules
         self._per_group = sum(map(bool, self._states))
         self._groups: Masks = ()
 
     def arrange(self, groups: Masks) -> None:
         """Say which tensors are in each group. No groups is as one that has them all."""
-        wanted = self.own_rules * max(1, len(groups))
+        wanted = self.given_rules * max(1, len(groups))
         if groups == self._groups and len(wanted) == len(self.rules):
             return
         if self._per_group and self.step and len(wanted) < len(self.rules):
             raise ValueError(
-                f"This Clipper holds the state of {len(self.rules) // len(self.own_rules)} "
+                f"This Clipper holds the state of {len(self.rules) // len(self.given_rules)} "
                 f"parameter groups, but now sees {max(1, len(groups))}. Give the optimizer the "
                 "groups that it had, and each optimizer a Clipper of its own."
             )
@@ -48,7 +49,7 @@ class GroupRuleEngine(RuleEngine):
     def bind(self, names: Names) -> RuleChain:
         before, chain = self._chain, super().bind(names)
         if chain is not before and self._groups:
-            chain.narrow([mask for mask in self._groups for _ in self.own_rules])
+            chain.narrow([mask for mask in self._groups for _ in self.given_rules])
         return chain
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -58,7 +59,7 @@ class GroupRuleEngine(RuleEngine):
         super().load(state)
 
     def _repeat(self, copies: int) -> None:
-        self.rules, self._chain = self.own_rules * copies, None
+        self.rules, self._chain = self.given_rules * copies, None
         fresh = [rule._start(self._backend, len(self._names)) for rule in self.rules]
         self._states = [*self._states, *fresh[len(self._states) :]][: len(self.rules)]
 
@@ -76,7 +77,7 @@ class GroupRuleEngine(RuleEngine):
         return [{key: next(remaining) for key in state} for state in self._states]
 
 
-class Graph:
+class GraphDecision:
     """One decision, as operators in the graph that is being built.
 
     The step, the rules' state and the last decision are one persistable vector, which the startup

@@ -3,9 +3,12 @@
 from importlib import import_module
 from types import ModuleType
 
+from gradgate._core import pickles as _pickles
 from gradgate._core.errors import needs_extra
 
 with needs_extra("torch"):
+    from torch.serialization import add_safe_globals as _add_safe_globals
+
     from gradgate.torch._clipper import Clipper
     from gradgate.torch._dropins import (
         clip_grad_norm_,
@@ -23,6 +26,10 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
 ]
+
+_pickles.publish(__name__)
+# weights_only=True allows a class by its present name. These hold nothing but numbers and text.
+_add_safe_globals(list(_pickles.old_names()))
 
 
 def __getattr__(name: str) -> ModuleType:

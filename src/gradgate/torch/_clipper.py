@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import torch
 
 from gradgate._clipper import BaseClipper
-from gradgate._core.chain import Clip
 from gradgate._core.report import Report
+from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.collect import collect, grads_of, named_parameters
 from gradgate.torch._gradients.stages import Pipeline
 from gradgate.torch._replay import ReplayableRuleEngine
@@ -33,6 +33,7 @@ class Clipper(BaseClipper):
     """
 
     _engine_type = ReplayableRuleEngine
+    _pipeline: Pipeline | None = None
 
     def __init__(
         self,
@@ -45,7 +46,8 @@ class Clipper(BaseClipper):
         super().__init__(clip, on_nonfinite=on_nonfinite)
         if tied and pipeline_group is None:
             raise ValueError("tied= is for pipeline stages, and needs pipeline_group=.")
-        self._pipeline = None if pipeline_group is None else Pipeline(pipeline_group, tied)
+        if pipeline_group is not None:
+            self._pipeline = Pipeline(pipeline_group, tied)
 
     def __call__(self, parameters: Parameters) -> Report:
         """Clip a module, parameters, (name, parameter) pairs or a dict of them."""

@@ -21,7 +21,7 @@ def prepare_once(engine: Any, first: Any, further: Any, outside: Any, device: An
 
 class TracedOutcome(Outcome):
     def report(self) -> Report:
-        return _UntracedReport(lambda: self.fetch()[0])
+        return _UntracedReport(lambda: self.fetch_record())
 
 
 class _UntracedReport(Report):
@@ -29,4 +29,4 @@ class _UntracedReport(Report):
 
     __slots__ = ()
 
-    _fields = torch.compiler.disable(Report._fields)
+    _record = torch.compiler.disable(Report._record)

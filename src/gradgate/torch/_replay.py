@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
-from gradgate._core.chain import Clip
 from gradgate._core.engine import Outcome, RuleEngine
-from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
-from gradgate._core.pending import PendingGradients, Unscale
+from gradgate._core.pending import PendingGradients
+from gradgate._core.record import Record
 from gradgate._core.report import Report
-from gradgate._core.rule import State
+from gradgate._core.rule import Rule, State
 from gradgate.torch._kernels.arrays import as_tensor, backend_on, hold_for_graph, is_capturing
 
 
@@ -24,8 +23,8 @@ class ReplayableRuleEngine(RuleEngine):
     While only the native kernels have run, there are no tensors and it is a plain ``RuleEngine``.
     """
 
-    def __init__(self, clip: Clip) -> None:
-        super().__init__(clip)
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        super().__init__(rules)
         self._made_in_trace = torch.compiler.is_compiling()
         self._count: torch.Tensor | None = None
         """The step. While this is a tensor, ``step`` is out of date."""
@@ -33,20 +32,15 @@ class ReplayableRuleEngine(RuleEngine):
         """The memory of ``_states``, with one more axis: compiled code loses a write to a 0-d
         float64 tensor on the CPU."""
 
-    def decide(
-        self, names: Names, gradients: Gradients, unscale: Unscale | None = None
-    ) -> tuple[Outcome, PendingGradients]:
+    def decide(self, names: Names, pending: PendingGradients) -> Outcome:
         if not torch.compiler.is_compiling():
-            outcome, pending = super().decide(names, gradients, unscale)
-            return (_CapturedOutcome(*outcome) if _capturing(pending.backend) else outcome), pending
+            outcome = super().decide(names, pending)
+            return _CapturedOutcome(*outcome) if _capturing(pending.backend) else outcome
         from gradgate.torch._compiled import TracedOutcome, prepare_once
 
         if not self._made_in_trace:
-            prepare_once(
-                self, names.first, names.further, names.outside, gradients.kernels.backend.device
-            )
-        outcome, pending = super().decide(names, gradients, unscale)
-        return TracedOutcome(*outcome), pending
+            prepare_once(self, names.first, names.further, names.outside, pending.backend.device)
+        return TracedOutcome(*super().decide(names, pending))
 
     def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
         """Do what only a first call does.
@@ -54,7 +48,7 @@ class ReplayableRuleEngine(RuleEngine):
         So the first call has the same graph as the later ones, and is the only one to compile.
         """
         self.bind(Names(first, further, outside))
-        self._lodge(first, backend_on(device))
+        self._keep_in_tensors(first, backend_on(device))
 
     def state(self) -> dict[str, Any]:
         if self._count is not None:
@@ -81,9 +75,9 @@ class ReplayableRuleEngine(RuleEngine):
         if torch.compiler.is_compiling():
             return self._views()
         if backend is NUMPY:
-            self._lodge(names, backend_on(torch.device("cpu")))
-            return [{key: value.numpy() for key, value in own.items()} for own in self._states]
-        self._lodge(names, backend)
+            self._keep_in_tensors(names, backend_on(torch.device("cpu")))
+            return [{key: value.numpy() for key, value in state.items()} for state in self._states]
+        self._keep_in_tensors(names, backend)
         if _capturing(backend):
             hold_for_graph(self._count, self._kept)
         return self._states
@@ -96,7 +90,7 @@ class ReplayableRuleEngine(RuleEngine):
         self._count.add_(1)
         return step
 
-    def _lodge(self, names: tuple[str, ...], backend: ArrayBackend) -> None:
+    def _keep_in_tensors(self, names: tuple[str, ...], backend: ArrayBackend) -> None:
         """Have the state in tensors of ``backend``, laid out for ``names``."""
         if self._count is not None and backend == self._backend:
             if not any(rule._per_tensor for rule in self.rules):
@@ -110,18 +104,23 @@ class ReplayableRuleEngine(RuleEngine):
             )
         with torch.inference_mode(False):
             self._move(names, backend)
-            self._kept = [{key: own[key][None].clone() for key in own} for own in self._states]
+            self._kept = [
+                {key: state[key][None].clone() for key in state} for state in self._states
+            ]
             self._states = self._views()
             count = self.step if self._count is None else self._count
             self._count = backend.array(count, torch.int64)
 
     def _views(self) -> list[State]:
-        return [{key: tensor[0] for key, tensor in own.items()} for own in self._kept]
+        return [{key: tensor[0] for key, tensor in kept.items()} for kept in self._kept]
 
     def _overwrite(self, states: list[State]) -> None:
-        for own, new in zip(self._kept, states, strict=True):
-            for key, tensor in own.items():
+        for kept, new in zip(self._kept, states, strict=True):
+            for key, tensor in kept.items():
                 tensor.copy_(as_tensor(new[key]))
+
+
+ReplayableRunner = ReplayableRuleEngine  # as pickles of gradgate 0.1 name it
 
 
 def _capturing(backend: ArrayBackend) -> bool:
@@ -131,8 +130,10 @@ def _capturing(backend: ArrayBackend) -> bool:
 
 
 class _CapturedOutcome(Outcome):
+    """The outcome of a call in a CUDA graph, which has no values until a replay."""
+
     def report(self) -> Report:
-        return _ReplayedReport(lambda: self.fetch()[0])
+        return _ReplayedReport(lambda: self.fetch_record())
 
 
 class _ReplayedReport(Report):
@@ -140,6 +141,6 @@ class _ReplayedReport(Report):
 
     __slots__ = ()
 
-    def _fields(self) -> dict[str, Any]:
+    def _record(self) -> Record:
         assert self._fetch is not None
-        return Report(self._fetch)._fields()
+        return Report(self._fetch)._record()

@@ -1,5 +1,6 @@
 """gradgate for the Transformers ``Trainer``."""
 
+from gradgate._core import pickles as _pickles
 from gradgate._core.errors import needs_extra
 
 with needs_extra("transformers", "transformers", "accelerate", "torch"):
@@ -10,3 +11,5 @@ with needs_extra("transformers", "transformers", "accelerate", "torch"):
     from gradgate.transformers._callback import GateCallback
 
 __all__ = ["GateCallback"]
+
+_pickles.publish(__name__)

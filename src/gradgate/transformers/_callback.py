@@ -2,24 +2,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 from transformers import TrainerCallback
 
 from gradgate._core import checks
-from gradgate._core.chain import Clip, as_rules
-from gradgate._core.errors import warn
 from gradgate._core.report import Report
-from gradgate._core.skips import SkipPolicy
-from gradgate._log.writer import TENSORS_EVERY, LogWriter
-from gradgate.torch._update.optimizers import Optimizers
-from gradgate.transformers._host import calling_trainer, check
+from gradgate._core.skips import SkipPolicy, checked_callback
+from gradgate._log.writer import TENSORS_EVERY
+from gradgate._rules.clip import Clip, as_rules
+from gradgate.transformers._private import calling_trainer, check
 from gradgate.transformers._run import Run
-
-# The format is also the key in ``trainer_state.json``. Under the name of the class, the Trainer
-# would replace the callback by one rebuilt from JSON, without its rules.
-_FORMAT, _VERSION = "gradgate.GateCallback", 1
 
 
 class GateCallback(TrainerCallback):  # type: ignore[misc]
@@ -41,14 +34,20 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         on_nonfinite: Literal["skip", "raise"] = "skip",
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
+        on_update: Callable[[Report], object] | None = None,
         log: str | os.PathLike[str] | None = None,
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
-        self._rules = as_rules(clip)
-        self._new_skips = partial(SkipPolicy, on_nonfinite, max_consecutive_skips, on_skip)
-        self._skips = self._new_skips()
-        self._path = log
-        self._tensors_every = checks.integer("log_tensors_every", log_tensors_every, 1)
+        SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
+        self._options: dict[str, Any] = {
+            "clip": as_rules(clip),
+            "on_nonfinite": on_nonfinite,
+            "max_consecutive_skips": max_consecutive_skips,
+            "on_skip": on_skip,
+            "on_update": checked_callback("on_update", on_update),
+            "log": log,
+            "log_tensors_every": checks.integer("log_tensors_every", log_tensors_every, 1),
+        }
         self._report: Report | None = None
         self._run: Run | None = None
 
@@ -66,55 +65,38 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
                 "The Trainer has more than one GateCallback. Keep one, and give it all the rules: "
                 "GateCallback(clip=[first, second])."
             )
-        optimizers = Optimizers(trainer.model, trainer.optimizer, None, self._rules)
-        if optimizers.engine.rules and not self._rules:
-            raise ValueError(
-                "The optimizer has clip= of its own, and would skip where the Trainer cannot hold "
-                "its schedule. Give the rules to GateCallback alone."
-            )
-        self._skips, self._report = self._new_skips(), None
-        self._resume(optimizers, state)
-        log = None
-        if self._path is not None and state.is_world_process_zero:
-            log = LogWriter(self._path, tensors_every=self._tensors_every)
-        self._run = Run(trainer, self, optimizers, self._skips, log)
+        self._report = None
+        self._run = Run(trainer, self, self._options)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self._running()
-        self._report = report = run.decide()
-        try:
-            self._skips.note(report)
-        except BaseException:
-            self._end()
-            raise
-        # No event comes just before every save, so the state is kept ready for one.
-        state.stateful_callbacks[_FORMAT] = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "clip": run.optimizers.engine.state(),
-            "skips": self._skips.state(),
-        }
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._running().host.carry_on()
+        if self._run is None:
+            raise RuntimeError("GateCallback was added during training. Add it before train().")
+        self._report = self._run.pipeline.run(until_step=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()
 
-    def _resume(self, optimizers: Optimizers, state: Any) -> None:
-        engine = optimizers.engine
-        if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
-            checks.stored(stored, _FORMAT, _VERSION, "clip", "skips")
-            engine.load(stored["clip"])
-            self._skips.load(stored["skips"])
-        elif state.global_step and engine.state()["rules"]:
-            warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
-        engine.step = state.global_step
+    def __repr__(self) -> str:
+        return f"GateCallback(clip={list(self._options['clip']) or None})"
 
-    def _running(self) -> Run:
-        if self._run is None:
-            raise RuntimeError("GateCallback was added during training. Add it before train().")
-        return self._run
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" in state:
+            self.__dict__.update(state)
+            return
+        on_nonfinite, max_skips, on_skip = state["_new_skips"].args  # a pickle of gradgate 0.1
+        GateCallback.__init__(
+            self,
+            clip=state["_rules"],
+            on_nonfinite=on_nonfinite,
+            max_consecutive_skips=max_skips,
+            on_skip=on_skip,
+            log=state["_path"],
+            log_tensors_every=state["_tensors_every"],
+        )
+        self._report = state["_report"]
 
     def _end(self) -> None:
         run, self._run = self._run, None

@@ -1,95 +1,125 @@
-"""One call of ``Trainer.train``: its decisions, and what its logs say of them."""
+"""One call of ``Trainer.train``, as the pipeline's source of gradients and its host."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from gradgate._core.errors import listing
-from gradgate._core.report import Report
+from gradgate._core.engine import Outcome
+from gradgate._core.report import Report, report_of
 from gradgate._core.skips import SkipPolicy
-from gradgate._log.writer import LogWriter
 from gradgate.torch._gradients.collect import collect, grads_of
 from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch._update.optimizers import Optimizers
-from gradgate.transformers._host import Host
+from gradgate.torch._private import has_unscaled
+from gradgate.torch._update.accelerate import AccelerateHost
+from gradgate.torch._update.loss_scale import LossScale
+from gradgate.torch._update.observe import OnUpdate, Reporter
+from gradgate.torch._update.parameters import ParameterSet
+from gradgate.torch._update.pipeline import Pipeline
+from gradgate.torch._update.source import GradientSource
+from gradgate.torch._update.step import OptimizerStepper
+from gradgate.torch._update.update import Update
+from gradgate.transformers import _checkpoint
+from gradgate.transformers._logs import TrainerLogs
+from gradgate.transformers._private import TrainerPatches
 
 
-@dataclass
-class _Interval:
-    """The decisions since the Trainer last logged."""
+class TrainerHost(AccelerateHost):
+    """The Trainer accumulates and unscales by itself, and what is put in ``.grad`` is seen."""
 
-    last: Report | None = None
-    losses: list[float] = field(default_factory=list)
-    clipped: int = 0
-    nonfinite: dict[str, None] = field(default_factory=dict)
+    reads_gradients = True
 
-    def add(self, report: Report) -> None:
-        assert report.loss is not None
-        self.last = report
-        self.losses.append(report.loss)
-        self.clipped += report.clipped
-        self.nonfinite.update(dict.fromkeys(report.nonfinite))
+    def verify(self) -> None:
+        """Accelerate may have unscaled: here that is the Trainer's job."""
+
+    def _check_accumulation(self) -> None:
+        """And so is accumulating."""
 
 
-class Run:
-    def __init__(
-        self,
-        trainer: Any,
-        callback: Any,
-        optimizers: Optimizers,
-        skips: SkipPolicy,
-        log: LogWriter | None,
-    ) -> None:
-        self.optimizers, self._skips, self._log = optimizers, skips, log
-        self._model, self._filters = trainer.model, trainer.args.logging_nan_inf_filter
-        self._interval = _Interval()
-        self.host = Host(trainer, callback, self._add_to_logs)
+class Run(GradientSource):
+    """Decides when the Trainer announces its optimizer's step, and steps when it makes it."""
 
-    def decide(self) -> Report:
-        """Run the rules on the gradients, and tell the Trainer whether to step."""
-        names, parameters = self.optimizers.refresh()
-        self.host.unscale()
-        with torch.no_grad():
-            gradients = collect(parameters, grads_of(parameters), self._model)
-            outcome, pending = self.optimizers.engine.decide(names, gradients)
-            with pending.backend.quiet():
-                pending.write()
-            extras = [to_backend(outcome.backend, values) for values in self.host.take_losses()]
-            fields, (losses, loss) = outcome.fetch(*extras)
-        fields["loss"] = float(loss)
-        fields["loss_scale"] = self.host.loss_scale()
-        fields["nonfinite_batches"] = tuple(np.flatnonzero(~np.isfinite(losses)).tolist())
-        report = Report(fields.copy)
-        self.host.announce(report.skipped)
-        self._interval.add(report)
-        if self._log is not None:
-            self._log.write(report)
-        return report
+    def __init__(self, trainer: Any, callback: Any, options: Mapping[str, Any]) -> None:
+        self._trainer = trainer
+        self._host = host = TrainerHost([trainer.optimizer])
+        stepper = OptimizerStepper(trainer.optimizer, host)
+        self._parameters = ParameterSet(trainer.model, stepper.optimizers)
+        engine = stepper.engine_for(options["clip"])
+        if engine.rules and not options["clip"]:
+            raise ValueError(
+                "The optimizer has clip= of its own, and would skip where the Trainer cannot hold "
+                "its schedule. Give the rules to GateCallback alone."
+            )
+        engine.bind(self._parameters.names)
+        self._scaler = host.scaler(None)
+        scale = LossScale(self._scaler, self._parameters)
+        skips = SkipPolicy(
+            options["on_nonfinite"], options["max_consecutive_skips"], options["on_skip"]
+        )
+        checkpoint = _checkpoint.StateKeeper(trainer.state, engine, skips)
+        logs = TrainerLogs(skips, trainer.args.logging_nan_inf_filter)
+        log = options["log"] if trainer.state.is_world_process_zero else None
+        reporter = Reporter(skips, log, options["log_tensors_every"])
+        observers = [host, scale, logs, reporter, checkpoint, OnUpdate(options["on_update"])]
+        self.pipeline = Pipeline(self, engine, stepper, observers)
 
-    def _add_to_logs(self, logs: dict[str, Any]) -> None:
-        interval, self._interval = self._interval, _Interval()
-        if interval.last is None:
-            return
-        finite = list(filter(math.isfinite, interval.losses))
-        if self._filters and len(finite) < len(interval.losses):
-            # The Trainer's filter puts the earlier losses in a NaN's place, or 0.0 if it has none.
-            logs["loss"] = math.fsum(finite) / len(finite) if finite else math.nan
-        logs["grad_norm"] = interval.last.norm
-        logs["gradgate/norm_after"] = interval.last.norm_after
-        logs["gradgate/clipped"] = interval.clipped / len(interval.losses)
-        logs["gradgate/skips"] = self._skips.total
-        if interval.last.loss_scale is not None:
-            logs["gradgate/loss_scale"] = interval.last.loss_scale
-        if interval.nonfinite:
-            logs["gradgate/nonfinite"] = listing(list(interval.nonfinite))
+        self._losses: list[torch.Tensor] = []
+        self._stepping = False
+        self._patches = TrainerPatches(trainer, callback, on_release=self.close)
+        self._patches.apply(self._training_step, self._unscale, self._optimizer_step, logs.add_to)
+
+    def accumulate(self) -> Update:
+        self._parameters.refresh()
+        self._unscale()
+        parameters = self._parameters.tensors
+        return Update(self._parameters.names, parameters, grads_of(parameters))
+
+    def reduce(self, update: Update) -> None:
+        update.gradients = collect(update.parameters, update.grads, self._parameters.model)
+
+    def report(self, update: Update, outcome: Outcome) -> Report:
+        # Each is a micro-batch's share of this rank's loss.
+        shares, self._losses = torch.stack(self._losses), []
+        mean = self._trainer.accelerator.reduce(shares.sum(), "mean")
+        outcome, (each, loss) = outcome.fetch(
+            *(to_backend(outcome.backend, x) for x in (shares, mean))
+        )
+        record = outcome.record()
+        record.add_losses(float(loss), each.tolist())
+        record.loss_scale = self._scaler and self._scaler.get_scale()
+        return report_of(record)
 
     def close(self) -> None:
-        self.host.carry_on()
-        self.host.release()
-        if self._log is not None:
-            self._log.close()
+        if self._patches.release():
+            self._host.mark_skipped(False)
+            if self._is_unscaled():  # an exception came between the decision and the step
+                self._scaler.update(self._scaler.get_scale())
+            for observer in self.pipeline.observers:
+                observer.close()
+
+    def _training_step(self, training_step: Callable[[], torch.Tensor]) -> torch.Tensor:
+        loss = training_step()
+        self._losses.append(loss.detach().float().reshape(()))
+        return loss
+
+    def _optimizer_step(self, step: Callable[[], object]) -> None:
+        if self._stepping:  # the pipeline's own call
+            step()
+            return
+        self._stepping = True
+        try:
+            self.pipeline.run()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._stepping = False
+
+    def _is_unscaled(self) -> bool:
+        return bool(self._scaler) and has_unscaled(self._scaler, self._parameters.optimizers[0])
+
+    def _unscale(self) -> None:
+        if self._scaler and not self._is_unscaled():
+            self._scaler.unscale_(self._parameters.optimizers[0])

@@ -2,7 +2,10 @@
 
 import math
 import os
+import sys
 import warnings
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -241,6 +244,27 @@ def test_accumulation_that_is_switched_on_later_is_refused_before_the_update():
     with pytest.raises(ValueError, match="accumulated twice"):
         gate.step()
     assert toy.w.item() == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        *(("optimizer", n) for n in ("_is_overflow", "scaler", "accelerator_state")),
+        *(("optimizer.gradient_state", n) for n in ("sync_gradients", "num_steps")),
+        *(("scheduler", n) for n in ("step_with_optimizer", "split_batches")),
+        ("module", "AcceleratedOptimizer"),
+        ("loader", "end_of_dataloader"),
+    ],
+)
+def test_a_missing_private_name_is_an_error_at_set_up(monkeypatch, path, name):
+    accelerator = start()
+    _, model, optimizer, scheduler = prepared_toy(accelerator)
+    loader, module = accelerator.prepare(DataLoader([1.0])), sys.modules["accelerate.optimizer"]
+    parts = SimpleNamespace(optimizer=optimizer, scheduler=scheduler, module=module, loader=loader)
+    owner = attrgetter(path)(parts)
+    monkeypatch.delattr(next(o for o in (owner, *type(owner).__mro__) if name in vars(o)), name)
+    with pytest.raises(RuntimeError, match=rf"{name}, which Accelerate \d.* Accelerate 1\."):
+        Gate(model, optimizer, scheduler=scheduler).epoch(loader)
 
 
 def test_a_second_scaler_is_refused():

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import adaptive
+from support.pickles import old_and_new
 from support.reference import assert_same_bits, close
 
 from gradgate import AdaGC, AutoClip, Schedule, SkipSpikes, ZClip
@@ -220,3 +221,14 @@ def update_with(state_of=1, **options):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_pickled_state_of_the_first_release_goes_on():
+    """It has applied [3, 4], and holds [6, 8] in an open window of 2."""
+    transformation = gate(optax.sgd(1.0), clip=AutoClip(100, 4), accumulate=2)
+    params = {"w": jnp.zeros(2)}
+    for state in old_and_new("jax"):
+        assert jax.tree.structure(state) == jax.tree.structure(transformation.init(params))
+        assert report(state).norm == 5
+        updates, state = transformation.update({"w": jnp.zeros(2)}, state, params)
+        assert (updates["w"].tolist(), report(state).step) == ([-3, -4], 1)

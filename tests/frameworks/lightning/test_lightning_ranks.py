@@ -167,19 +167,19 @@ def _resume(rank, name, folder, most_bytes):
         if module.current_epoch == 0:
             module.trainer.save_checkpoint(folder / f"{index}.ckpt")
 
-    usual, _checkpoint.MOST_BYTES = _checkpoint.MOST_BYTES, most_bytes
+    usual, _checkpoint.MAX_BYTES = _checkpoint.MAX_BYTES, most_bytes
     clip = gradgate.AutoClip(30)
     try:
         runs = [fit(rank, name, clip=clip), fit(rank, name, clip=clip, after_batch=save)]
         runs += [fit(rank, name, clip=clip, start=folder / f"{i}.ckpt") for i in (2, 4)]
     finally:
-        _checkpoint.MOST_BYTES = usual
+        _checkpoint.MAX_BYTES = usual
     return [run["weights"] for run in runs]
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp2"])
 def test_a_resume_is_exact_between_windows_and_within_one(two, name, tmp_path):
-    first, second = two.run(_resume, name, tmp_path, _checkpoint.MOST_BYTES)
+    first, second = two.run(_resume, name, tmp_path, _checkpoint.MAX_BYTES)
     assert first == second == [first[0]] * 4
 
 
@@ -194,7 +194,7 @@ def test_a_large_model_saves_one_copy_of_its_open_sums(two, tmp_path):
 
 @pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
 def test_another_number_of_ranks_can_resume_only_between_windows(two, tmp_path):
-    two.run(_resume, "ddp", tmp_path, _checkpoint.MOST_BYTES)
+    two.run(_resume, "ddp", tmp_path, _checkpoint.MAX_BYTES)
 
     def resume(index):
         own = trainer(GateCallback(clip=gradgate.AutoClip(30), accumulate=3))

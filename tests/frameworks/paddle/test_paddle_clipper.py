@@ -333,3 +333,10 @@ def test_a_graph_refuses_what_it_cannot_keep(clipper, message):
 def test_a_model_in_a_graph_cannot_be_clipped_by_a_call():
     with graph(), pytest.raises(RuntimeError, match="as grad_clip="):
         Clipper(1.0)(Dial(PAIR))
+
+
+@pytest.mark.parametrize("name", ["_apply_optimize", "apply_gradients", "_get_auxiliary_var"])
+def test_a_missing_private_name_is_an_error_at_set_up(monkeypatch, name):
+    monkeypatch.delattr(paddle.optimizer.Optimizer, name)
+    with pytest.raises(RuntimeError, match=rf"{name}, which Paddle \d.* supports Paddle 3\."):
+        Clipper(1.0)

@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from support import ranks
+from support.pickles import old_and_new
 from support.programs import ROOT, run_example, run_python
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
@@ -263,7 +265,6 @@ def test_a_norm_beyond_float32_is_clipped(tmp_path):
 
 
 def test_the_trainer_does_not_measure_as_well(tmp_path, monkeypatch):
-    """This fails when the Trainer renames `_get_grad_norm`."""
     rig, calls = Rig(tmp_path, GateCallback(), max_steps=1), []
     monkeypatch.setattr(rig.accelerator, "clip_grad_norm_", lambda *_: calls.append(1))
     rig.run()
@@ -473,6 +474,52 @@ def test_an_optimizer_that_steps_in_backward_is_refused(tmp_path):
 def test_bad_options_fail_at_once(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         GateCallback(**options)
+
+
+@pytest.mark.parametrize("name", ["_get_grad_norm", "training_step", "log"])
+def test_a_missing_name_of_the_trainers_is_an_error_at_set_up(tmp_path, monkeypatch, name):
+    rig = Rig(tmp_path, GateCallback())
+    monkeypatch.delattr(Trainer, name)
+    with pytest.raises(RuntimeError, match=rf"{name}, which Transformers \d.* Transformers 5\."):
+        rig.run()
+    assert weights(rig.model) == weights(llama())
+
+
+def test_on_update_follows_applied_updates_alone(tmp_path):
+    seen = []
+    callback = GateCallback(on_update=lambda r: seen.append((r.step, weights(rig.model))))
+    rig = Rig(tmp_path, callback, spoil={1: math.nan}, max_steps=3)
+    rig.run()
+    assert [step for step, _ in seen] == [0, 2]
+    assert seen[-1][1] == weights(rig.model) != seen[0][1]
+
+
+def test_a_sigint_waits_for_the_optimizers_step(tmp_path):
+    rig = Rig(tmp_path, GateCallback(clip=LIMIT), lr_scheduler_type="constant")
+    rig.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        rig.run()
+    assert weights(rig.model) == reference(4, rows(4))[0]
+
+
+def test_a_scaled_run_that_was_interrupted_before_its_step_trains_again(tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            raise KeyboardInterrupt
+
+    rig = scaled(tmp_path, GateCallback(clip=LIMIT), Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        rig.run()
+    rig.remove_callback(Interrupt)
+    assert rig.run().logged("grad_norm") == reference(4)[1]
+
+
+def test_a_pickle_of_the_first_release_trains(tmp_path):
+    for callback in old_and_new("transformers"):
+        assert weights(Rig(tmp_path, callback).run().model) == reference(4)[0]
+        assert repr(callback) == "GateCallback(clip=[GlobalNorm(max_norm=0.25, ord=2.0)])"
+        with pytest.raises(gradgate.TooManySkipsError, match="2 updates in a row"):
+            Rig(tmp_path, callback, spoil={0: math.nan, 1: math.nan}).run()
 
 
 def test_outside_a_trainer_the_callback_points_to_the_gate():

@@ -1,7 +1,4 @@
-"""DDP, FSDP1 and FSDP2 wrappers, and the groups over which each averages gradients.
-
-FSDP has no public way to ask, so the private names that say it are all in this file.
-"""
+"""DDP, FSDP1 and FSDP2 wrappers, and the groups over which each averages gradients."""
 
 from __future__ import annotations
 
@@ -15,18 +12,22 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core.errors import listing
+from gradgate.torch._private import (
+    check_ddp,
+    fsdp1_groups,
+    fsdp2_shards,
+    fsdp2_units,
+    is_flat_shard,
+)
 
 
 class Wrapper(NamedTuple):
+    """A module that averages the gradients of these parameters."""
+
     module: Any
     groups: list[Any]
     """Their product is the wrapper's ranks. Of hybrid sharding's two, the last one shards."""
     parameters: list[torch.Tensor]
-
-
-def is_flat_shard(parameter: torch.Tensor) -> bool:
-    """Whether this is FSDP1's: it looks like a plain tensor, but is a piece of one or more."""
-    return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
 def refuse_deepspeed(parameters: Iterable[torch.Tensor]) -> None:
@@ -42,30 +43,14 @@ def fsdp1(model: torch.nn.Module) -> Iterator[Wrapper]:
     """Outer wrappers come first, and list their inner ones' parameters too."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in fsdp.FullyShardedDataParallel.fsdp_modules(model) if fsdp else ():
-        across = getattr(module, "_inter_node_pg", None)
-        groups = [module.process_group] if across is None else [across, module.process_group]
-        yield Wrapper(module, groups, list(filter(is_flat_shard, module.parameters())))
-
-
-def _fsdp2_units(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if fsdp else ():
-        if fsdp and isinstance(module, fsdp.FSDPModule):
-            state = module._get_fsdp_state()
-            units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            yield from ((module, unit) for unit in units if unit is not None)
+        yield Wrapper(
+            module, fsdp1_groups(module), list(filter(is_flat_shard, module.parameters()))
+        )
 
 
 def _fsdp2(model: torch.nn.Module) -> Iterator[Wrapper]:
-    for module, unit in _fsdp2_units(model):
-        own = [parameter.sharded_param for parameter in unit.fsdp_params]
-        yield Wrapper(module, unit.mesh_info.mesh.get_all_groups(), own)
-
-
-def gathered(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tensor]:
-    """The whole parameters that FSDP2 puts into a module in forward, each with its shard."""
-    every = (parameter for _, unit in _fsdp2_units(model) for parameter in unit.fsdp_params)
-    return {p._unsharded_param: p.sharded_param for p in every if hasattr(p, "_unsharded_param")}
+    for module, unit in fsdp2_units(model):
+        yield Wrapper(module, unit.mesh_info.mesh.get_all_groups(), fsdp2_shards(unit))
 
 
 def note_that_none_was_found(model: torch.nn.Module) -> None:
@@ -82,6 +67,7 @@ def note_that_none_was_found(model: torch.nn.Module) -> None:
 def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
+            check_ddp(module)
             named = {name: p for name, p in module.module.named_parameters() if id(p) in held}
             if ignored := [name for name in named if name in module.parameters_to_ignore]:
                 raise ValueError(

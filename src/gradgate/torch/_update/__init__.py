@@ -1,1 +1,1 @@
-"""``Gate``, and the parts that it is made of."""
+"""The update pipeline, with a file for each stage. Start with ``pipeline``."""

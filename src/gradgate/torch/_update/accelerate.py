@@ -1,22 +1,31 @@
 """What ``accelerator.prepare`` returns: wrappers that would each do a part of the gate's work.
 
-Accelerate is never imported here. Unless the user has imported it, nothing can be prepared.
+Accelerate is never imported here. Unless the user has imported it, nothing can be prepared. All
+its private names that gradgate uses stand in this file.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from gradgate._core.errors import warn
+from gradgate._core.support import ACCELERATE
+from gradgate.torch._private import has_unscaled
+from gradgate.torch._update.host import Host, replaced
+from gradgate.torch._update.update import Update
 
 # These reduce the gradients, or keep them, where only their own step can get at them.
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
 
-def _is(item: Any, module: str, name: str) -> bool:
-    return isinstance(item, getattr(sys.modules.get(f"accelerate.{module}"), name, ()))
+def _is(item: Any, module_name: str, name: str) -> bool:
+    if (module := sys.modules.get(f"accelerate.{module_name}")) is None:
+        return False
+    ACCELERATE.require(module, name)
+    return isinstance(item, getattr(module, name))
 
 
 def _is_optimizer(item: Any) -> bool:
@@ -32,86 +41,72 @@ def is_loader(item: Any) -> bool:
     return _is(item, "data_loader", "DataLoaderStateMixin")
 
 
-def unwrapped(item: Any) -> Any:
-    """The optimizer or scheduler that was prepared. Anything else is returned as it is."""
-    if _is_optimizer(item):
-        return unwrapped(item.optimizer)
-    return unwrapped(item.scheduler) if _is_scheduler(item) else item
+def host_for(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Host:
+    prepared = list(filter(_is_optimizer, optimizers)), list(filter(_is_scheduler, schedulers))
+    return AccelerateHost(*prepared) if any(prepared) else Host()
 
 
-def step(optimizer: Any) -> None:
-    """Step on gradients that are already unscaled.
+class AccelerateHost(Host):
+    """Steps prepared optimizers, and keeps Accelerate from accumulating or unscaling as well."""
 
-    The call goes through the wrapper, since a scheduler that was built on it watches for that.
-    """
-    if not _is_optimizer(optimizer):
-        optimizer.step()
-        return
-    shared = optimizer.gradient_state
-    found = optimizer.scaler, shared.sync_gradients
-    optimizer.scaler, shared.sync_gradients = None, True
-    try:
-        optimizer.step()
-    finally:
-        optimizer.scaler, shared.sync_gradients = found
-
-
-def mark_skipped(optimizer: Any, skipped: bool) -> None:
-    """Set what ``accelerator.optimizer_step_was_skipped`` says. It has no public setter."""
-    optimizer._is_overflow = skipped
-
-
-def is_unscaled(optimizer: Any) -> bool:
-    """Whether the scaler has unscaled these gradients since its last update. It cannot be asked."""
-    return id(unwrapped(optimizer)) in getattr(optimizer.scaler, "_per_optimizer_states", ())
-
-
-def check_engine(optimizer: Any) -> None:
-    if engine := _ENGINES.get(optimizer.accelerator_state.distributed_type.name):
-        raise ValueError(
-            f"Under {engine} the true gradients exist only inside its own step, where gradgate "
-            f"cannot measure them or skip. Use DDP or FSDP, or leave the clipping to {engine}."
-        )
-
-
-class Prepared:
-    """Those of a gate's optimizers and schedulers that Accelerate has wrapped: often none."""
-
-    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
-        self._optimizers = list(filter(_is_optimizer, optimizers))
-        self._schedulers = list(filter(_is_scheduler, schedulers))
-        for optimizer in self._optimizers:
-            check_engine(optimizer)
+    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any] = ()) -> None:
+        self._optimizers, self._schedulers = optimizers, schedulers
+        for optimizer in optimizers:
+            ACCELERATE.require(optimizer, "_is_overflow", "optimizer", "scaler")
+            ACCELERATE.require(optimizer, "accelerator_state", "gradient_state")
+            ACCELERATE.require(optimizer.gradient_state, "sync_gradients", "num_steps")
+            _check_engine(optimizer)
+        for scheduler in schedulers:
+            ACCELERATE.require(scheduler, "scheduler", "step_with_optimizer", "split_batches")
         self._check_accumulation()
-        if any(item.step_with_optimizer and not item.split_batches for item in self._schedulers):
+        if any(item.step_with_optimizer and not item.split_batches for item in schedulers):
             _warn_of_pace(sys.modules["accelerate.state"].PartialState().num_processes)
 
+    def unwrap(self, item: Any) -> Any:
+        if _is_optimizer(item):
+            return self.unwrap(item.optimizer)
+        return self.unwrap(item.scheduler) if _is_scheduler(item) else super().unwrap(item)
+
+    def step(self, optimizer: Any) -> None:
+        """The call goes through the wrapper, since a scheduler built on it watches for that."""
+        with ExitStack() as stack:
+            wrapper = optimizer
+            while _is_optimizer(wrapper):  # preparing an optimizer twice wraps it twice
+                stack.enter_context(replaced(wrapper, "scaler", None))
+                stack.enter_context(replaced(wrapper.gradient_state, "sync_gradients", True))
+                wrapper = wrapper.optimizer
+            optimizer.step()
+
     def scaler(self, given: Any) -> Any:
-        """The one scaler for the gate to drive: Accelerate's, if it has one."""
-        own = [item.scaler for item in self._optimizers if item.scaler is not None]
-        if not (own := [scaler for scaler in own if scaler.is_enabled()]):
+        """Accelerate's, if it has one."""
+        scalers = [item.scaler for item in self._optimizers if item.scaler is not None]
+        if not (scalers := [scaler for scaler in scalers if scaler.is_enabled()]):
             return given
-        if any(other is not None and other is not own[0] for other in (given, *own)):
+        if any(other is not None and other is not scalers[0] for other in (given, *scalers)):
             raise ValueError(
                 "The prepared optimizer has Accelerate's loss scaler, and with a second one the "
                 "gradients would be unscaled twice. Leave scaler= out, as the gate drives "
                 "accelerator.scaler, and prepare all optimizers with one Accelerator."
             )
-        return own[0]
+        return scalers[0]
 
-    def check(self) -> None:
-        """Before an update: that Accelerate has done none of it."""
+    def verify(self) -> None:
         self._check_accumulation()
-        if any(map(is_unscaled, self._optimizers)):
+        scaler = self.scaler(None)
+        if scaler and any(has_unscaled(scaler, self.unwrap(item)) for item in self._optimizers):
             raise RuntimeError(
                 "Accelerate has unscaled these gradients, and the gate would unscale them twice. "
                 "Remove accelerator.clip_grad_norm_, clip_grad_value_ and unscale_gradients from "
                 "the loop, and give the gate clip=."
             )
 
-    def note(self, skipped: bool) -> None:
+    def before_step(self, update: Update) -> None:
+        self.mark_skipped(update.report.skipped)
+
+    def mark_skipped(self, skipped: bool) -> None:
+        """Set what ``accelerator.optimizer_step_was_skipped`` says. It has no public setter."""
         for optimizer in self._optimizers:
-            mark_skipped(optimizer, skipped)
+            optimizer._is_overflow = skipped
 
     def _check_accumulation(self) -> None:
         for item in (*self._optimizers, *self._schedulers):
@@ -121,6 +116,14 @@ class Prepared:
                     "gradients would be accumulated twice. Set it to 1 (in `accelerate config` "
                     f"too), and give the gate accumulate={steps}."
                 )
+
+
+def _check_engine(optimizer: Any) -> None:
+    if engine := _ENGINES.get(optimizer.accelerator_state.distributed_type.name):
+        raise ValueError(
+            f"Under {engine} the true gradients exist only inside its own step, where gradgate "
+            f"cannot measure them or skip. Use DDP or FSDP, or leave the clipping to {engine}."
+        )
 
 
 def _warn_of_pace(processes: int) -> None:
@@ -142,6 +145,7 @@ def check_loader(loader: Any) -> None:
     """Refuse, on every rank alike, a loader that would leave some ranks waiting for the others."""
     if not is_loader(loader):
         return
+    ACCELERATE.require(loader, "end_of_dataloader")
     shard = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
     while shard is not None and not _is(shard, "data_loader", "BatchSamplerShard"):
         shard = getattr(shard, "batch_sampler", None)  # skip_first_batches wraps it

@@ -2,52 +2,78 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from gradgate._core import schema
 from gradgate._core.arrays import ArrayBackend
-from gradgate._core.interface import Gradients
+from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
 from gradgate.torch._gradients.aliases import distinct_kernels
-from gradgate.torch._gradients.collect import collect
 from gradgate.torch._gradients.dtensors import pack, unpack
 from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch._update.optimizers import Optimizers
-from gradgate.torch._update.reduce import Replicas
+from gradgate.torch._update.parameters import ParameterSet
+from gradgate.torch._update.update import Observer, Update
+
+_grad = operator.attrgetter("grad")
 
 
-class Sums:
-    def __init__(self, model: torch.nn.Module, optimizers: Optimizers, dtype: Any) -> None:
+class GradientAccumulator(Observer):
+    """Holds the sums of a window's gradients on this rank."""
+
+    def __init__(self, parameters: ParameterSet, dtype: Any) -> None:
         if dtype not in (None, torch.float32, torch.float64):
             raise TypeError(
                 f"accumulate_dtype must be torch.float32, torch.float64 or None, not {dtype!r}."
             )
-        self._model, self._optimizers, self._dtype = model, optimizers, dtype
+        self._parameters, self._dtype = parameters, dtype
         self._buffers: dict[torch.Tensor, torch.Tensor] = {}
         self._stale: set[torch.Tensor] = set()
-        """Parameters whose gradients are not this window's sums. If one joins, it sits it out."""
-        self.widens = any(map(self._widened, optimizers.parameters))
-        self.in_place = True
-        """Whether each parameter's ``.grad`` was itself among the gradients last collected."""
+        """Parameters outside the optimizers whose ``.grad`` is not this window's sum. One that is
+        added to an optimizer in mid-window is left out of that window's update."""
+        self._without_gradient: list[torch.Tensor] = []
+        self._listed: list[torch.Tensor] | None = None
+        self.widens = any(map(self._widened, parameters.tensors))
+
+    def after_update(self, update: Update) -> None:
+        # If the skip has raised, the gradients stay for a post-mortem.
+        if not (update.skip and update.error):
+            self.clear()
 
     def clear(self) -> None:
-        for parameter in self._optimizers.parameters:
+        for parameter in self._parameters.tensors:
             if parameter.grad is not None:
                 parameter.grad = None
         self._buffers = {}
 
-    def open(self) -> None:
+    def start(self) -> None:
+        """Begin a window with no sums, or begin the same window again."""
         self.clear()
-        self._stale = self._others_with_gradients()
+        self._stale, self._listed = self._others_with_gradients(), None
+
+    def separate_new_gradients(self) -> None:
+        """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
+        if self._listed is not (tensors := self._parameters.tensors):
+            self._listed = tensors
+            self._without_gradient = tensors + [
+                p for p in self._parameters.others if p.requires_grad
+            ]
+        before = self._without_gradient
+        self._without_gradient = [p for p in before if p.grad is None]
+        if len(before) - len(self._without_gradient) > 1:
+            new = [p for p in before if p.grad is not None]
+            with torch.no_grad():
+                distinct_kernels([p.grad for p in new], new)
 
     def absorb(self) -> None:
         """Take in what a backward pass has left."""
         if self._dtype is not None:
             with torch.no_grad():
-                for parameter in self._optimizers.parameters:
+                for parameter in self._parameters.tensors:
                     if parameter.grad is not None and self._widened(parameter):
                         self._add(parameter)
 
@@ -58,70 +84,71 @@ class Sums:
                 kernels.scale(kernels.backend.array(factor))
             self._stale |= self._others_with_gradients()
 
-    def collect(self, replicas: Replicas) -> Gradients:
-        """The window's gradients, averaged over the ranks."""
-        parameters = self._optimizers.parameters
-        for parameter in self._stale.intersection(parameters) if self._stale else ():
+    def sums(self) -> list[torch.Tensor | None]:
+        """Each parameter's sum over the window."""
+        for parameter in self._stale.intersection(self._parameters.tensors) if self._stale else ():
             parameter.grad = None
             self._buffers.pop(parameter, None)
         self.absorb()
-        sums = replicas.average(parameters, self._current(), self._summing_dtype)
+        return self._current()
+
+    def keep(self, sums: Sequence[torch.Tensor | None]) -> bool:
+        """Take over any sums that were replaced. Says whether each is its parameter's ``.grad``."""
+        parameters = self._parameters.tensors
+        if all(map(operator.is_, map(_grad, parameters), sums)):
+            return True
         for parameter, total in zip(parameters, sums, strict=True):
             self._keep(parameter, total)
-        grads = list(sums)
-        gradients = collect(parameters, grads, self._model)
-        if any(new is not old for new, old in zip(grads, sums, strict=True)):
-            for parameter, new in zip(parameters, grads, strict=True):
-                self._keep(parameter, new)
-        self.in_place = all(p.grad is g for p, g in zip(parameters, grads, strict=True))
-        return gradients
+        return all(map(operator.is_, map(_grad, parameters), sums))
 
     def unscale(self, factor: torch.Tensor, backend: ArrayBackend) -> Unscale:
-        parameters = self._optimizers.parameters
-        final = tuple(_most(_grad_dtype(parameter)) for parameter in parameters)
-        stored = tuple(_most(self._summing_dtype(p)) for p in parameters) if self._dtype else final
+        parameters = self._parameters.tensors
+        final = tuple(_max_value(_grad_dtype(parameter)) for parameter in parameters)
+        stored = (
+            tuple(_max_value(self.summing_dtype(p)) for p in parameters) if self._dtype else final
+        )
         return Unscale(
             to_backend(backend, factor), backend.constant(stored), backend.constant(final)
         )
 
     def deliver(self) -> None:
         """Put the buffers into ``.grad``, where optimizers and hooks look."""
-        while self._buffers:
-            parameter, buffer = self._buffers.popitem()
-            parameter.grad = buffer.to(_grad_dtype(parameter))
+        for parameter in list(self._buffers):
+            parameter.grad = self._buffers[parameter].to(_grad_dtype(parameter))
+            del self._buffers[parameter]
 
-    def state(self) -> dict[str, Any]:
-        """The gradients of the model's other parameters are not saved, which makes them stale."""
-        stale = self._stale | self._others_with_gradients()
-        rows = zip(
-            self._optimizers.names.first, self._optimizers.parameters, self._current(), strict=True
+    def packed(self) -> tuple[dict[str, Any], list[str]]:
+        """A copy of the sums, and the stale parameters: the model's others are not saved."""
+        stale, parameters = self._stale | self._others_with_gradients(), self._parameters
+        rows = zip(parameters.names.first, parameters.tensors, self._current(), strict=True)
+        return (
+            {name: pack(g) for name, p, g in rows if g is not None and p not in stale},
+            [name for name, p in parameters.by_name().items() if p in stale],
         )
-        return {
-            "gradients": {name: pack(g) for name, p, g in rows if g is not None and p not in stale},
-            "stale": [name for name, p in self._optimizers.by_name().items() if p in stale],
-        }
 
-    def restored(self, state: Mapping[str, Any]) -> dict[torch.Tensor, torch.Tensor]:
-        named = self._optimizers.by_name()
+    def unpacked(self, packed: Mapping[str, Any]) -> dict[torch.Tensor, torch.Tensor]:
+        named = self._parameters.by_name()
+        if unknown := [name for name in packed if name not in named]:
+            raise schema.damaged(f"its window has gradients for {listing(unknown)}")
         return {
-            named[name]: unpack(packed, named[name], self._summing_dtype(named[name]))
-            for name, packed in state.items()
+            named[name]: unpack(values, named[name], self.summing_dtype(named[name]))
+            for name, values in packed.items()
         }
 
     def replace(self, sums: Mapping[torch.Tensor, torch.Tensor], stale: Sequence[str]) -> None:
-        self.open()
-        named = self._optimizers.by_name()
+        self.start()
+        named = self._parameters.by_name()
         self._stale.update(named[name] for name in stale if name in named)
         for parameter, total in sums.items():
             self._keep(parameter, total)
 
     def _others_with_gradients(self) -> set[torch.Tensor]:
-        return {other for other in self._optimizers.others if other.grad is not None}
+        return {other for other in self._parameters.others if other.grad is not None}
 
     def _current(self) -> list[torch.Tensor | None]:
         if not self._buffers:
-            return [parameter.grad for parameter in self._optimizers.parameters]
-        return [self._buffers.get(p, p.grad) for p in self._optimizers.parameters]
+            return [parameter.grad for parameter in self._parameters.tensors]
+        return [self._buffers.get(p, p.grad) for p in self._parameters.tensors]
 
     def _keep(self, parameter: torch.Tensor, total: torch.Tensor | None) -> None:
         if total is None or total is parameter.grad:
@@ -149,7 +176,7 @@ class Sums:
             self._dtype and dtype.is_floating_point and dtype.itemsize < self._dtype.itemsize
         )
 
-    def _summing_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+    def summing_dtype(self, parameter: torch.Tensor) -> torch.dtype:
         return self._dtype if self._widened(parameter) else _grad_dtype(parameter)
 
 
@@ -158,5 +185,5 @@ def _grad_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 @cache
-def _most(dtype: torch.dtype) -> float:
+def _max_value(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.is_floating_point or dtype.is_complex else torch.inf

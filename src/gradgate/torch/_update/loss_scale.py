@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from gradgate._core.errors import listing
-from gradgate._core.names import Names
+from gradgate.torch._private import check_scaler
+from gradgate.torch._update.parameters import ParameterSet
+from gradgate.torch._update.update import Observer, Update
 
 
-class LossScale:
-    def __init__(self, scaler: Any) -> None:
+class LossScale(Observer):
+    """Gives each window its scale, and afterwards lets the scale grow or back off."""
+
+    def __init__(self, scaler: Any, parameters: ParameterSet) -> None:
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"scaler must be a torch.amp.GradScaler or None, not {scaler!r}.")
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._device = torch.device("cpu")
+        self._parameters = parameters
+        if self._scaler is not None:
+            check_scaler(scaler)
+        self.verify()
 
-    def check(self, names: Names, parameters: Sequence[torch.Tensor]) -> None:
+    def verify(self) -> None:
         if self._scaler is None:
             return
-        self._device = parameters[0].device
-        pairs = zip(names.first, parameters, strict=True)
+        pairs = zip(self._parameters.names.first, self._parameters.tensors, strict=True)
         if halves := [name for name, p in pairs if p.dtype == torch.float16 and p.requires_grad]:
             raise ValueError(
                 f"{listing(halves)}: float16 parameters cannot be trained with a scaler, as "
@@ -31,17 +36,19 @@ class LossScale:
                 "use torch.autocast, or use bfloat16, or drop the scaler."
             )
 
-    def current(self, device: torch.device) -> torch.Tensor | None:
+    def current(self) -> torch.Tensor | None:
         if self._scaler is None:
             return None
+        device = self._parameters.tensors[0].device
         return self._scaler.scale(torch.ones((), dtype=torch.float32, device=device))
 
-    def update(self, overflow: bool) -> None:
-        """Let the scale grow or back off, by showing the scaler one number that says which."""
-        if self._scaler is None:
+    def after_update(self, update: Update) -> None:
+        """Show the scaler one gradient, inf or 0, in place of the real ones."""
+        if self._scaler is None or update.report.reason == "empty":
             return
-        stand_in = self.current(self._device)  # which also starts a scaler that was only loaded
+        stand_in = self.current()  # which also starts a scaler that was only loaded
         assert stand_in is not None
+        overflow = update.report.reason == "nonfinite"
         stand_in.grad = torch.full_like(stand_in, torch.inf if overflow else 0.0)
         optimizer: Any = SimpleNamespace(param_groups=[{"params": [stand_in]}])
         self._scaler.unscale_(optimizer)

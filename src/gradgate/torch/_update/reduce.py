@@ -1,4 +1,4 @@
-"""The data-parallel ranks of a gate. In one process there are none, and nothing communicates."""
+"""The reduce stage, over the data-parallel ranks. In one process nothing communicates."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch._private import fsdp2_gathered, is_flat_shard
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 
 
-class Replicas:
+class DataParallel:
     """Wrappers average the gradients when they are asked to. Whatever they leave is done here."""
 
     def __init__(
@@ -46,12 +47,13 @@ class Replicas:
         self._started = self.synced = False
 
         spanned = [*self.groups, *layout.distinct_groups(layout.rounds(parameters, model))]
+        self.spans_ranks = bool(spanned)
         self.leads = all(dist.get_rank(group) == 0 for group in spanned)
         self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
         if not spanned and layout.running() and dist.get_world_size() > 1:
             wrappers.note_that_none_was_found(model)
 
-    def expect(self, closing: bool) -> None:
+    def set_ddp_sync(self, closing: bool) -> None:
         for module in self._ddp:
             # A static graph is recorded in the first backward pass, which must be a synced one.
             recording = module.static_graph and not self._started
@@ -76,7 +78,7 @@ class Replicas:
         """The ranks' mean weight. It is asked for only until there is one."""
         return self._exchange(weight, asking=True, has_window=True)[2]
 
-    def roll_call(self, has_window: bool) -> tuple[bool, float | None]:
+    def any_has_window(self, has_window: bool) -> tuple[bool, float | None]:
         """Whether any rank has a window, and any weight that they agreed on meanwhile."""
         agreed = None
         while self.groups:
@@ -90,11 +92,11 @@ class Replicas:
         self, weight: float, asking: bool, has_window: bool
     ) -> tuple[bool, bool, float | None]:
         """One collective for both questions, so a rank with no batch at all can answer either."""
-        own = backend_on(self.device).array([weight, weight > 0, asking, has_window])
-        total, having, asked, windows = self.sum(own).tolist()
+        local_values = backend_on(self.device).array([weight, weight > 0, asking, has_window])
+        total, having, asked, windows = self.sum(local_values).tolist()
         return asked > 0, windows > 0, total / having if having else None
 
-    def backward_for_nothing(
+    def backward_with_zeros(
         self, loss: torch.Tensor, parameters: Sequence[torch.Tensor], options: Mapping[str, Any]
     ) -> None:
         """Run the backward pass that a wrapper's other ranks wait for, but add zeros.
@@ -104,7 +106,7 @@ class Replicas:
         if not (self.groups and loss.requires_grad):
             return
         # Reentrant checkpointing hides parameters from the graph.
-        known = [*parameters, *wrappers.gathered(self._model)]
+        known = [*parameters, *fsdp2_gathered(self._model)]
         leaves = {*_leaves(loss), *(p for p in known if p.requires_grad)}
         hooks = [leaf.register_hook(_zeros) for leaf in leaves]
         try:
@@ -125,7 +127,7 @@ class Replicas:
         left = [
             index
             for index, parameter in enumerate(parameters if self.groups else ())
-            if id(parameter) not in done and not wrappers.is_flat_shard(parameter)
+            if id(parameter) not in done and not is_flat_shard(parameter)
         ]
         if not left:
             return sums

@@ -1,4 +1,4 @@
-"""The micro-batches of one update: their weights and losses, and the factor that they add up to."""
+"""The micro-batches of one update: their weights, their losses and their shares."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradgate._core import checks
-from gradgate._core.engine import Outcome
-from gradgate._core.report import Report
+from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gradients.dtensors import whole
-from gradgate.torch._kernels.arrays import backend_on, to_backend
-from gradgate.torch._update.reduce import Replicas
+
+_MAX_SHORTFALL = 64
+"""A first weight this many times below the usual one starts a new guess. Up to there, a gradient
+loses at most 6 of the 30 powers of two that float16 spans."""
 
 
 def checked_weight(weight: Any) -> float:
@@ -72,7 +72,7 @@ class Window:
     the gradients at the size that a loss scale is tuned for, and an exact one saves a write pass.
     """
 
-    length: int
+    policy: WindowPolicy
     expected: int
     """The length, or what is left of the epoch if that is less."""
     weighted: bool
@@ -82,14 +82,16 @@ class Window:
     weights: list[float] = field(default_factory=list)
     losses: list[float | torch.Tensor] = field(default_factory=list)
     awaits_step: bool = False
+    """Whether ``step`` has yet to be called for the last micro-batch."""
     due: bool = False
+    """Whether that call makes an update."""
 
     def admit(self, weighted: bool) -> None:
-        if len(self.weights) >= self.length:
+        if self.policy.is_full(self.weights):
             raise RuntimeError(
-                f"The window of {self.length} is full. Call step() after each backward(), also "
-                "after loading a state that was saved between the two, and add up the losses of "
-                "one batch before passing them."
+                f"The window of {len(self.weights)} is full. Call step() after each backward(), "
+                "also after loading a state that was saved between the two, and add up the "
+                "losses of one batch before passing them."
             )
         if weighted != self.weighted:
             raise ValueError(
@@ -97,16 +99,16 @@ class Window:
                 "them, or to none."
             )
 
-    def weigh(self, weight: float, usual: float | None, fixed: bool) -> float:
+    def settle_divisor(self, weight: float, usual: float | None, shared: bool) -> float:
         """Settle the divisor for this weight. Returns the factor that the sums so far then need.
 
-        Ranks add their gradients together, so among them it is ``fixed`` by what all of them know.
+        Ranks add their gradients together, so theirs is ``shared`` and never changes.
         """
         before = self.divisor
         if not before:
-            fits = fixed or (self.expected > 1 and weight >= (usual or 0) / 64)
+            fits = shared or (self.expected > 1 and weight >= (usual or 0) / _MAX_SHORTFALL)
             self.divisor = self.expected * (usual if usual and fits and self.weighted else weight)
-        if not fixed and weight > 2 * self.divisor:
+        if not shared and weight > 2 * self.divisor:
             self.divisor = self.expected * weight
         return before / self.divisor if before else 1.0
 
@@ -121,73 +123,4 @@ class Window:
         self.weights.append(weight)
         self.losses.append(value)
         self.awaits_step = True
-        self.due = last or len(self.weights) >= self.length
-
-    def state(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "scale": None if self.scale is None else self.scale.item(),
-            "weights": list(self.weights),
-            "losses": [float(loss) for loss in self.losses],
-        }
-
-    @classmethod
-    def restored(cls, state: Mapping[str, Any], device: torch.device) -> Window:
-        window = cls(**{name: state[name] for name in cls.__dataclass_fields__})
-        window.weights, window.losses = list(window.weights), list(window.losses)
-        if state["scale"] is not None:
-            window.scale = torch.tensor(state["scale"], dtype=torch.float32, device=device)
-        return window
-
-
-class Totals:
-    """A window summed over the data-parallel ranks, on the device."""
-
-    def __init__(self, window: Window, replicas: Replicas) -> None:
-        backend = backend_on(replicas.device)
-        self._scale = None if window.scale is None else backend.array(window.scale)
-        if all(isinstance(loss, float) for loss in window.losses):
-            self._losses = backend.array(window.losses)
-        else:
-            self._losses = torch.stack([backend.array(loss).reshape(()) for loss in window.losses])
-        batches, counted = len(window.weights), window.divisor > 0
-        own = [
-            math.fsum(window.weights),
-            window.divisor,
-            counted,
-            batches,
-            batches * window.weighted,
-        ]
-        loss = (self._losses * backend.array(window.weights)).sum()
-        self._sums = replicas.sum(torch.cat([loss[None], backend.array(own)]))
-        self.usual_weight: float | None = None
-
-        # The ranks' gradients are averaged. Those with any weight all used the same divisor.
-        _, weight, divisors, having, everywhere, weighted = self._sums
-        factor = divisors / having * replicas.size / weight
-        if self._scale is not None:
-            factor = factor / self._scale
-        # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
-        usable = factor <= torch.finfo(torch.float32).max
-        usable &= (weighted == 0) | (weighted == everywhere)
-        self.factor = torch.where(usable, factor, math.inf)
-
-    def report(self, outcome: Outcome) -> Report:
-        extras = [self._sums, self._losses] + ([] if self._scale is None else [self._scale])
-        fields, (sums, losses, *scale) = outcome.fetch(
-            *(to_backend(outcome.backend, x) for x in extras)
-        )
-        loss, weight, _, _, batches, weighted = sums.tolist()
-        if 0 < weighted < batches:
-            raise ValueError(
-                "Some ranks gave weight= in this window and others did not, so it has no mean and "
-                "was dropped. Give weight= on all ranks, or on none."
-            )
-        self.usual_weight = weight / batches if weighted else None
-        fields["weight"] = weight
-        fields["loss"] = loss / weight if weight else None
-        fields["loss_scale"] = float(scale[0]) if scale else None
-        fields["nonfinite_batches"] = tuple(np.flatnonzero(~np.isfinite(losses)).tolist())
-        if not weight:  # the factor was inf, which is what made the rules skip
-            fields.update(reason="empty", norm=0.0, norm_after=0.0, nonfinite=(), tensor_norms={})
-        return Report(fields.copy)
+        self.due = last or self.policy.is_full(self.weights)

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks
 from gradgate._core.arrays import Array
-from gradgate._core.chain import Clip
+from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.wrappers import is_flat_shard
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Adaptive

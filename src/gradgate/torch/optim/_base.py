@@ -12,17 +12,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradgate._core import checks
+from gradgate._core import checks, schema
 from gradgate._core.arrays import Array, ArrayBackend
-from gradgate._core.chain import Clip
 from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
+from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._gradients.collect import grads_of, named_parameters
-from gradgate.torch._handover import TakesFactors
-from gradgate.torch.optim import _factors, _state
+from gradgate.torch._update.pipeline import Pipeline
+from gradgate.torch._update.step import FactorTaker, take_update, takes_update, torn
+from gradgate.torch._update.update import Update
+from gradgate.torch.optim import _state
+from gradgate.torch.optim._factors import factors_for
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._plan import Part, moved, plan
+from gradgate.torch.optim._source import OptimizerSource
 
 Group: TypeAlias = dict[str, Any]
 
@@ -41,7 +45,23 @@ class _Layout(NamedTuple):
     """For each group, the places of its parameters."""
 
 
-class Optimizer(TakesFactors):
+class _Stepper(NamedTuple):
+    """The pipeline's way to step, where an optimizer runs the pipeline itself."""
+
+    apply: Callable[[Update], None]
+    engine: RuleEngine
+
+    def takes_factors(self) -> bool:
+        # After a rule that writes, .grad would be left with the work of only some of the rules.
+        return not any(rule._writes for rule in self.engine.rules)
+
+    def step(self, update: Update) -> None:
+        if update.skip is not True:
+            with torch.no_grad():
+                self.apply(update)
+
+
+class Optimizer(FactorTaker):
     """A subclass gives ``_formula`` and ``_check``, and may give ``_trust``."""
 
     _takes_sparse: ClassVar[bool] = False
@@ -52,7 +72,7 @@ class Optimizer(TakesFactors):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: ParamsT, defaults: Group, clip: Clip) -> None:
-        self._engine = RuleEngine(clip)
+        self._engine = RuleEngine(as_rules(clip))
         self._check(defaults)
         super().__init__(params, defaults)
         self.param_groups[0][_KEY] = None
@@ -89,6 +109,7 @@ class Optimizer(TakesFactors):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
+    @takes_update
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Measure the gradients, run the rules, and update the weights unless the rules skip.
@@ -99,38 +120,38 @@ class Optimizer(TakesFactors):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            layout = self._current_layout()
-            formulas = [self._formula(group) for group in self.param_groups]
-            verdict = self._decide(layout)
-            self.report = verdict.report
-            if verdict.skip is not True:
-                self._update(layout, formulas, verdict)
+        layout = self._current_layout()
+        formulas = [self._formula(group) for group in self.param_groups]
+        stepper = _Stepper(partial(self._apply, layout, formulas), self._engine)
+        check = partial(self._check_layouts, layout.names)
+        if (update := take_update(self)) is not None:  # a gate has decided already
+            check(grads_of(layout.parameters))
+            stepper.step(update)
+            return loss
+        scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        source = OptimizerSource(layout.names, layout.parameters, *scaling, check)
+        pipeline = Pipeline(source, self._engine, stepper)
+        try:
+            pipeline.run()
+        finally:
+            if pipeline.unfinished is not None and not pipeline.unfinished.has_begun:
+                pipeline.abandon()
+            self.report = pipeline.report or self.report
         return loss
 
-    def _decide(self, layout: _Layout) -> _factors.Verdict:
-        names, parameters = layout.names, layout.parameters
-        grads = grads_of(parameters)
-        check = partial(self._check_layouts, names)
-        if self._handover is not None:
-            check(grads)
-            return _factors.handed(self._handover, parameters, grads)
-        scaling = _factors.Scaling(vars(self).get("grad_scale"), vars(self).get("found_inf"))
-        return _factors.decided(self._engine, names, parameters, grads, scaling, check)
-
-    def _update(
-        self, layout: _Layout, formulas: Sequence[Formula], verdict: _factors.Verdict
-    ) -> None:
+    def _apply(self, layout: _Layout, formulas: Sequence[Formula], update: Update) -> None:
+        all_grads = grads_of(layout.parameters)
+        all_factors = factors_for(update, layout.parameters, all_grads)
         parts = []
         written: list[Tensor] = []
         for group, formula, members in zip(
             self.param_groups, formulas, layout.members, strict=True
         ):
-            indices, parameters, grads = _present(members, layout.parameters, verdict.grads)
+            indices, parameters, grads = _present(members, layout.parameters, all_grads)
             if not indices:
                 continue
             rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"])
-            factors = -verdict.factors if group.get("maximize") else verdict.factors
+            factors = -all_factors if group.get("maximize") else all_factors
             for part in plan(formula, rows, indices, layout.names.first):
                 parts.append((group, part, part.share(factors)))
             written += parameters
@@ -139,11 +160,16 @@ class Optimizer(TakesFactors):
         # it would differentiate through stale values.
         torch.autograd.graph.increment_version(written)
         trusts = self._trust(layout.parameters, parts)
-        for (group, part, factors), trust in zip(parts, trusts, strict=True):
-            backend = part.steps.backend
-            rate = _rate(group["lr"], backend)
-            skip = None if verdict.skip is False else moved(verdict.skip, backend) != 0
-            part.steps.step(factors, rate if trust is None else rate * trust, skip)
+        try:
+            for (group, part, factors), trust in zip(parts, trusts, strict=True):
+                backend = part.steps.backend
+                rate = _rate(group["lr"], backend)
+                skip = None if update.skip is False else moved(update.skip, backend) != 0
+                part.steps.step(factors, rate if trust is None else rate * trust, skip)
+        except BaseException:
+            update.torn = torn(type(self).__name__, update, written)
+            raise
+        update.stepped_parameters += written  # in case a hook or a wrapper fails after this
 
     def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
         if self._takes_sparse:
@@ -162,11 +188,11 @@ class Optimizer(TakesFactors):
             names, parameters = named_parameters(list(self._listed()))
             ends = [0]
             seen: set[int] = set()
-            for own in listed:
-                seen.update(map(id, own))
+            for held in listed:
+                seen.update(map(id, held))
                 ends.append(len(seen))
             members = list(map(range, ends, ends[1:]))
-            self._layout = _Layout([list(own) for own in listed], names, parameters, members)
+            self._layout = _Layout(list(map(list, listed)), names, parameters, members)
         return self._layout
 
     def _listed(self) -> Iterator[Tensor | tuple[str, Tensor]]:
@@ -177,22 +203,35 @@ class Optimizer(TakesFactors):
 
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's, with the state of the rules under ``"gradgate"`` in the first group."""
-        self.param_groups[0][_KEY] = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            **self._engine.state(),
-        }
+        self.param_groups[0][_KEY] = self._saved_rules()
         try:
             return super().state_dict()
         finally:
             self.param_groups[0][_KEY] = None
 
+    def _saved_rules(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "version": _VERSION, **self._engine.state()}
+
+    def _load_rules(self, saved: Any) -> None:
+        checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
+        self._engine.load(saved)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}clip: {list(self._engine.rules) or None}\n)"
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engine": self._engine}
+        ours = {**self._saved_rules(), "clip": list(self._engine.rules)}
+        return {**super().__getstate__(), _KEY: ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The last step of ``load_state_dict``, and of unpickling or copying."""
-        if "_engine" not in state:
+        state = dict(state)
+        if _KEY in state:
+            self._engine = RuleEngine(state[_KEY]["clip"])
+            self._load_rules(state.pop(_KEY))
+        elif "_runner" in state:  # a pickle of gradgate 0.1
+            self._engine = state.pop("_runner")
+        else:
             self._adopt(state)
         self._layout = None
         super().__setstate__(state)
@@ -212,12 +251,13 @@ class Optimizer(TakesFactors):
             moments = set(self._formula(group).moments[:2])  # AMSGrad's third may be yet to come
             for parameter in group["params"]:
                 if parameter in loaded["state"]:
-                    own = loaded["state"][parameter] = _state.adopted(loaded["state"][parameter])
-                    if 0 < len(moments.intersection(own)) < len(moments):
+                    entry = loaded["state"][parameter] = _state.adopted(loaded["state"][parameter])
+                    if 0 < len(moments.intersection(entry)) < len(moments):
                         raise foreign
+                    if "exp_avg" in entry and _state.COUNT not in entry:
+                        raise schema.damaged("a parameter has moments but no 'step'")
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
-            checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
-            self._engine.load(saved)
+            self._load_rules(saved)
 
 
 def at_least_zero(name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks
-from gradgate._core.chain import Clip
+from gradgate._rules.clip import Clip
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Momentum
 from gradgate.torch.optim._state import COUNT

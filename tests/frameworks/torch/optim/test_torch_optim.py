@@ -34,7 +34,7 @@ def backend(request, monkeypatch):
     """On the last two the host does not learn of a skip, as on an accelerator."""
     paths.force(request.param, monkeypatch)
     if request.param not in paths.COMMON:
-        monkeypatch.setattr("gradgate.torch.optim._factors.READS_FREELY", set())
+        monkeypatch.setattr("gradgate.torch._update.decide.READS_FREELY", set())
     return request.param
 
 

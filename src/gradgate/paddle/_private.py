@@ -7,17 +7,22 @@ routine overflow from a fault, a clip must look at its caller.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
 
+from gradgate._core.support import PADDLE
+
 _CALLERS = ("_apply_optimize", "apply_gradients")
 _MOST_FRAMES = 8  # room for a subclass and its decorators
 
 
 class Caller(NamedTuple):
+    """What a clip needs to know of the optimizer that calls it."""
+
     parameters: list[Any]
     """All of the optimizer's. In a graph it may have been given none."""
     groups: list[list[Any]]
@@ -26,6 +31,14 @@ class Caller(NamedTuple):
     """Whether a ``GradScaler`` has found inf, so that the optimizer will skip this step itself."""
     can_skip: bool
     """Whether the optimizer takes an empty list of gradients."""
+
+
+def check_private_names() -> None:
+    optimizer = paddle.optimizer.Optimizer
+    PADDLE.require(optimizer, *_CALLERS, "_get_auxiliary_var")
+    for name in _CALLERS:
+        if "params_grads" not in inspect.signature(getattr(optimizer, name)).parameters:
+            raise PADDLE.lacks(f"the argument params_grads of Optimizer.{name}")
 
 
 def find_caller(clip: object) -> Caller | None:
@@ -42,6 +55,7 @@ def find_caller(clip: object) -> Caller | None:
 
 
 def _describe(clip: object, optimizer: Any, given: Any) -> Caller:
+    PADDLE.require(optimizer, "_param_groups", "_use_multi_tensor")
     parameters = list(optimizer._param_groups or ())
     groups = []
     if parameters and isinstance(parameters[0], dict):

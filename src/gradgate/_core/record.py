@@ -1,0 +1,42 @@
+"""The record of one update: the fields behind a ``Report``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Record:
+    """Plain Python values, which ``Report`` documents. Each stage fills in those that it knows.
+
+    A new field needs a default here, a line in ``Report``, and a key in its pickle.
+    """
+
+    step: int = 0
+    norm: float = 0.0
+    norm_after: float = 0.0
+    clipped: bool = False
+    skipped: bool = False
+    reason: str | None = None
+    tensor_norms: dict[str, float] = field(default_factory=dict)
+    nonfinite: tuple[str, ...] = ()
+    loss: float | None = None
+    weight: float | None = None
+    loss_scale: float | None = None
+    nonfinite_batches: tuple[int, ...] = ()
+
+    def add_losses(self, mean: float | None, each: Sequence[float]) -> None:
+        """The window's loss over all ranks, and that of each micro-batch on this one."""
+        self.loss = mean
+        self.nonfinite_batches = tuple(i for i, loss in enumerate(each) if not math.isfinite(loss))
+
+
+def skip_reason(record: Record, *, overflowed: bool = False) -> str | None:
+    """Why an update was skipped. ``overflowed`` says that a loss scaler saw NaN or inf."""
+    if not record.skipped:
+        return None
+    if record.weight == 0:
+        return "empty"
+    return "nonfinite" if record.nonfinite or overflowed else "spike"

@@ -1,0 +1,101 @@
+"""Every private name of Lightning's that gradgate uses, and the check that each is there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from gradgate._core.support import LIGHTNING
+from gradgate.lightning._packages import package_of
+from gradgate.torch._update.host import replaced
+
+
+class TrainerInternals:
+    """A Trainer's loops, under plain names. Making one raises if Lightning has changed them."""
+
+    def __init__(self, trainer: Any) -> None:
+        package = package_of(trainer)
+        require = LIGHTNING._replace(package=package.__name__.partition(".")[0]).require
+        require(trainer.fit_loop, "epoch_loop")
+        self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
+        require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
+        require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
+        require(self._epoch, "_num_ready_batches_reached", "_batches_that_stepped")
+        require(self._epoch.manual_optimization, "optim_step_progress")
+        self._automatic = self._epoch.automatic_optimization
+        require(self._automatic, "run", "_training_step", "_skip_backward", "_optimizer_step")
+        require(self._automatic, "_on_before_zero_grad", "_optimizer_zero_grad")
+        require(package.trainer, "call")
+        self._call = package.trainer.call
+        require(self._call, "_call_callback_hooks", "_call_lightning_module_hook")
+        require(trainer.strategy, "lr_scheduler_configs")
+        scaling = package.plugins.MixedPrecision, package.plugins.FSDPPrecision
+        if isinstance(trainer.precision_plugin, scaling):
+            require(trainer.precision_plugin, "scaler")
+        self._update_lr_schedulers = self._epoch.update_lr_schedulers
+
+    def take_over(
+        self,
+        run_batch: Callable[..., Any],
+        accumulates: Callable[[], bool],
+        after_batch: Callable[..., None],
+    ) -> ExitStack:
+        """Put these in the place of three methods of the loops, until the result is closed."""
+        stack = ExitStack()
+        stack.enter_context(replaced(self._automatic, "run", run_batch))
+        stack.enter_context(replaced(self._epoch, "_should_accumulate", accumulates))
+        stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
+        return stack
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def without_scaler(self) -> AbstractContextManager[None]:
+        return replaced(self._trainer.precision_plugin, "scaler", None)
+
+    @property
+    def batch_in_epoch(self) -> int:
+        return int(self._epoch.batch_idx)
+
+    @property
+    def batch_in_run(self) -> int:
+        return int(self._epoch.total_batch_idx)
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return bool(self._epoch._num_ready_batches_reached())
+
+    @property
+    def skips_backward(self) -> bool:
+        """As weight averaging asks, to measure batch norm's statistics."""
+        return bool(self._automatic._skip_backward)
+
+    def training_step(self, arguments: Any) -> Any:
+        return self._automatic._training_step(arguments)
+
+    def zero_grad(self, batch_index: int, optimizer: Any) -> None:
+        self._automatic._on_before_zero_grad(optimizer)
+        self._automatic._optimizer_zero_grad(batch_index, optimizer)
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+        """Step by way of Lightning's hooks and counters."""
+        if self._trainer.lightning_module.automatic_optimization:
+            self._automatic._optimizer_step(self._epoch.batch_idx, closure)
+        else:
+            progress = self._epoch.manual_optimization.optim_step_progress
+            progress.increment_ready()
+            self._trainer.strategy.optimizer_step(optimizer, closure)
+            progress.increment_completed()
+
+    def step_schedulers(self, configs: list[Any], interval: str, plateau: bool) -> None:
+        with replaced(self._trainer.strategy, "lr_scheduler_configs", configs):
+            self._update_lr_schedulers(interval, plateau)
+
+    def advance_loggers_step(self) -> None:
+        self._epoch._batches_that_stepped += 1
+
+    def call_hook(self, hook: str, *arguments: Any) -> None:
+        self._call._call_callback_hooks(self._trainer, hook, *arguments)
+        self._call._call_lightning_module_hook(self._trainer, hook, *arguments)

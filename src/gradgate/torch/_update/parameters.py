@@ -1,0 +1,79 @@
+"""The parameters that a gate updates, and their names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradgate._core.errors import listing
+from gradgate._core.names import Names
+from gradgate.torch._gradients.collect import named_parameters
+from gradgate.torch._gradients.wrappers import refuse_deepspeed
+from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+
+
+class ParameterSet:
+    """The distinct parameters that the optimizers hold, under the names that the model gives."""
+
+    names: Names
+    tensors: list[torch.Tensor]
+    others: list[torch.Tensor]
+    """The model's parameters that none of these optimizers holds."""
+
+    def __init__(self, model: Any, optimizers: Sequence[Any]) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, not a {type(model).__name__}. Put several "
+                "models into a torch.nn.ModuleDict."
+            )
+        refuse_deepspeed(model.parameters())  # its optimizer holds flat copies, with no mark
+        self.model, self.optimizers = model, optimizers
+        self._held: list[int] = []
+        self.refresh()
+
+    def refresh(self, only_if_grown: bool = False) -> None:
+        """Read the parameters anew: groups can be added at any time."""
+        groups = [group["params"] for item in self.optimizers for group in item.param_groups]
+        if not (only_if_grown and sum(map(len, groups)) == len(self._held)):
+            listed = [parameter for group in groups for parameter in group]
+            if not listed:
+                raise ValueError("The gate has no parameters. Pass an optimizer that holds some.")
+            if (held := list(map(id, listed))) != self._held:
+                self._name(listed)
+                self._held = held
+
+    def _name(self, listed: list[torch.Tensor]) -> None:
+        """The model's parameters come first, in its order. Any other is named by its position."""
+        held = {id(parameter) for parameter in listed}
+        shards = fsdp2_gathered(self.model)
+        found = self.model.named_parameters(remove_duplicate=False)
+        pairs = [(name, shards.get(parameter, parameter)) for name, parameter in found]
+        known = {id(parameter) for _, parameter in pairs}
+        ours = [(name, p) for name, p in pairs if id(p) in held]
+        ours += [(str(i), p) for i, p in enumerate(listed) if id(p) not in known]
+        names, parameters = named_parameters(ours)
+        outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])
+        names = Names(names.first, names.further, outside.first)
+        self.names, self.tensors, self.others = names, parameters, others
+
+    def by_name(self) -> dict[str, torch.Tensor]:
+        """The optimizers' parameters, and then the model's others."""
+        names = (*self.names.first, *self.names.outside)
+        return dict(zip(names, self.tensors + self.others, strict=True))
+
+    def signature(self) -> dict[str, list[int]]:
+        """Names and shapes, by which a state dict is told from another model's."""
+        pairs = zip(self.names.first, self.tensors, strict=True)
+        return {name: [] if is_flat_shard(p) else list(p.shape) for name, p in pairs}
+
+    def check_signature(self, saved: Mapping[str, list[int]]) -> None:
+        here = self.signature()
+        if differing := [name for name in {**here, **saved} if here.get(name) != saved.get(name)]:
+            first = differing[0]
+            raise ValueError(
+                f"This state dict is of another model: {listing(differing)} differ ({first!r} is "
+                f"{saved.get(first, 'absent')} there, and {here.get(first, 'absent')} here). Build "
+                "the model and the optimizer's groups as they were when it was saved."
+            )

@@ -1,0 +1,71 @@
+"""An optimizer's gradients as they stand, for when no gate has decided on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.engine import Outcome
+from gradgate._core.names import Names
+from gradgate._core.pending import Unscale
+from gradgate._core.record import Record
+from gradgate._core.report import Report
+from gradgate._kernels.native import NativeKernels
+from gradgate.torch._gradients.collect import collect, grads_of
+from gradgate.torch._update.source import GradientSource
+from gradgate.torch._update.update import Update
+from gradgate.torch.optim._plan import moved
+
+
+class OptimizerSource(GradientSource):
+    """``scale`` and ``found_inf`` are what a ``GradScaler`` leaves on an optimizer for its step.
+
+    ``check`` gets gradients that may not all be dense, and may refuse them.
+    """
+
+    waits = False
+
+    def __init__(
+        self,
+        names: Names,
+        parameters: Sequence[torch.Tensor],
+        scale: torch.Tensor | None,
+        found_inf: torch.Tensor | None,
+        check: Callable[[Sequence[torch.Tensor | None]], None],
+    ) -> None:
+        self._names, self._parameters, self._check = names, parameters, check
+        self._scale, self._found_inf = scale, found_inf
+
+    def accumulate(self) -> Update:
+        return Update(self._names, self._parameters, grads_of(self._parameters))
+
+    def reduce(self, update: Update) -> None:
+        update.gradients = collect(update.parameters, update.grads)
+        if not isinstance(update.gradients.kernels, NativeKernels):
+            self._check(update.grads)
+        if self._scale is not None or self._found_inf is not None:
+            backend = update.gradients.kernels.backend
+            greatest = tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in update.grads)
+            limits = backend.constant(greatest)
+            overflowed = _number(self._found_inf, 0.0, backend) != 0
+            factor = 1 / _number(self._scale, 1.0, backend)
+            update.unscale = Unscale(factor, limits, limits, overflowed)
+
+    def report(self, update: Update, outcome: Outcome) -> Report:
+        if update.unscale is None:
+            return outcome.report()
+        found_by_scaler = update.unscale.overflowed
+
+        def fetch() -> Record:
+            fetched, (overflowed,) = outcome.fetch(found_by_scaler)
+            return fetched.record(overflowed=bool(overflowed))
+
+        return Report(fetch)
+
+
+def _number(value: torch.Tensor | None, absent: float, backend: ArrayBackend) -> Array:
+    if not isinstance(value, torch.Tensor):  # with no gradients, a scaler's sum of flags is 0
+        return backend.full((), absent)
+    return moved(value.reshape(()), backend)

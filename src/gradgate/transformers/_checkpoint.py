@@ -1,0 +1,38 @@
+"""The format of the callback's state in ``trainer_state.json``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradgate._core import checks, engine, schema, skips
+from gradgate._core.errors import warn
+from gradgate.torch._update.update import Observer, Update
+
+# The format is also the key in that file. Under the name of the class, the Trainer would replace
+# the callback by one rebuilt from JSON, without its rules.
+_FORMAT, _VERSION = "gradgate.GateCallback", 1
+_SCHEMA = {"clip": engine.STATE_SCHEMA, "skips": skips.STATE_SCHEMA}
+
+
+class StateKeeper(Observer):
+    """Loads the state that the Trainer has resumed with, and keeps it up to date there."""
+
+    def __init__(self, state: Any, rules: engine.RuleEngine, policy: skips.SkipPolicy) -> None:
+        self._state, self._rules, self._policy = state, rules, policy
+        if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
+            checks.stored(stored, _FORMAT, _VERSION, *_SCHEMA)
+            schema.check(stored, _SCHEMA)
+            rules.load(stored["clip"])
+            policy.load(stored["skips"])
+        elif state.global_step and rules.state()["rules"]:
+            warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
+        rules.step = state.global_step
+
+    def after_update(self, update: Update) -> None:
+        """No event comes just before every save, so the state is kept ready for one."""
+        self._state.stateful_callbacks[_FORMAT] = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "clip": self._rules.state(),
+            "skips": self._policy.state(),
+        }

@@ -1,0 +1,49 @@
+"""What the Trainer's logs say of the updates."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradgate._core.errors import listing
+from gradgate._core.report import Report
+from gradgate._core.skips import SkipPolicy
+from gradgate.torch._update.update import Observer, Update
+
+
+class TrainerLogs(Observer):
+    """Sums up the decisions since the Trainer last logged."""
+
+    def __init__(self, skips: SkipPolicy, filters_nan: bool) -> None:
+        self._skips, self._filters_nan = skips, filters_nan
+        self._start_interval()
+
+    def _start_interval(self) -> None:
+        self._last: Report | None = None
+        self._losses: list[float] = []
+        self._clipped = 0
+        self._nonfinite: dict[str, None] = {}
+
+    def after_update(self, update: Update) -> None:
+        self._last = report = update.report
+        assert report.loss is not None
+        self._losses.append(report.loss)
+        self._clipped += report.clipped
+        self._nonfinite.update(dict.fromkeys(report.nonfinite))
+
+    def add_to(self, logs: dict[str, Any]) -> None:
+        if (last := self._last) is None:
+            return
+        finite = list(filter(math.isfinite, self._losses))
+        if self._filters_nan and len(finite) < len(self._losses):
+            # The Trainer's filter puts the earlier losses in a NaN's place, or 0.0 if it has none.
+            logs["loss"] = math.fsum(finite) / len(finite) if finite else math.nan
+        logs["grad_norm"] = last.norm
+        logs["gradgate/norm_after"] = last.norm_after
+        logs["gradgate/clipped"] = self._clipped / len(self._losses)
+        logs["gradgate/skips"] = self._skips.total
+        if last.loss_scale is not None:
+            logs["gradgate/loss_scale"] = last.loss_scale
+        if self._nonfinite:
+            logs["gradgate/nonfinite"] = listing(list(self._nonfinite))
+        self._start_interval()

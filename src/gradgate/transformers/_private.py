@@ -1,0 +1,98 @@
+"""All that the callback needs of a ``Trainer`` beyond its events, private names included."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from transformers import Trainer
+
+from gradgate._core.support import TRANSFORMERS
+from gradgate.torch._update import accelerate
+
+
+def calling_trainer() -> Any:
+    """The Trainer that is sending the present event, which does not say who sent it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+        frame = frame.f_back
+    raise RuntimeError(
+        "GateCallback works only in a Trainer: Trainer(..., callbacks=[GateCallback(...)]). In a "
+        "loop of your own, use gradgate.torch.Gate."
+    )
+
+
+def check(trainer: Any) -> None:
+    """Refuse a Trainer that changes the gradients, or the weights, before a callback is asked."""
+    args = trainer.args
+    TRANSFORMERS.require(trainer, "_get_grad_norm", "training_step", "log", "callback_handler")
+    TRANSFORMERS.require(trainer.state, "stateful_callbacks")
+    if (args.max_grad_norm or 0) > 0:
+        raise ValueError(
+            f"The Trainer has max_grad_norm={args.max_grad_norm} (1.0 is its default), and would "
+            "clip before GateCallback sees the gradients. Pass TrainingArguments(max_grad_norm=0), "
+            f"and for the same limit GateCallback(clip={args.max_grad_norm})."
+        )
+    optimizer = accelerate.AccelerateHost([]).unwrap(trainer.optimizer)
+    if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo"):
+        raise ValueError(
+            f"{type(optimizer).__name__} changes the weights during the backward pass, before "
+            "anything can be clipped or skipped. Choose an optim= that is not LOMO or layerwise."
+        )
+
+
+class TrainerPatches:
+    """Shadows three methods of a Trainer and its optimizer's ``step``, until ``release``."""
+
+    def __init__(self, trainer: Any, callback: Any, on_release: Callable[[], None]) -> None:
+        self._trainer, self._callback, self._on_release = trainer, callback, on_release
+        self._shadows: list[tuple[Any, str, Any, Any]] = []
+
+    def apply(
+        self,
+        training_step: Callable[[Callable[[], Any]], Any],
+        unscale: Callable[[], None],
+        optimizer_step: Callable[[Callable[[], Any]], None],
+        add_to_logs: Callable[[dict[str, Any]], None],
+    ) -> None:
+        def log(call: partial[Any]) -> Any:
+            logs = call.args[0] if call.args else call.keywords["logs"]
+            if "loss" in logs and "learning_rate" in logs:  # so not an evaluation's, or the user's
+                add_to_logs(logs)
+            return call()
+
+        self._shadow(self._trainer, "training_step", training_step)
+        # It measures by clipping to inf: a needless pass at best, and where the factor is written,
+        # one NaN spreads to every gradient. It is left only its other duty, unscaling.
+        self._shadow(self._trainer, "_get_grad_norm", lambda _: unscale())
+        # The event on_log would be too late: the history and the trackers have their logs by then.
+        self._shadow(self._trainer, "log", log)
+        self._shadow(self._trainer.optimizer, "step", optimizer_step)
+
+    def release(self) -> bool:
+        """Says whether there was anything to release."""
+        shadows, self._shadows = self._shadows, []
+        for owner, name, found, shadow in shadows:
+            if vars(owner).get(name) is shadow:
+                delattr(owner, name)
+                if found is not None:
+                    setattr(owner, name, found)
+        return bool(shadows)
+
+    def _shadow(self, owner: Any, name: str, replacement: Callable[[partial[Any]], Any]) -> None:
+        method = getattr(owner, name)
+
+        @wraps(method)
+        def shadow(*arguments: Any, **options: Any) -> Any:
+            call = partial(method, *arguments, **options)
+            if self._shadows and self._callback in self._trainer.callback_handler.callbacks:
+                return replacement(call)
+            self._on_release()  # the callback was removed after a run that ended in an exception
+            return call()
+
+        self._shadows.append((owner, name, vars(owner).get(name), shadow))
+        setattr(owner, name, shadow)
