@@ -55,5 +55,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"gradgate: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # 128 + SIGINT, as shells report it
     return 0

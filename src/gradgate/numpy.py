@@ -42,16 +42,18 @@ class Clipper(BaseClipper):
             _check(name, array)
         kernels = _kernels(arrays)
         if not (isinstance(kernels, NativeKernels) and kernels.table.disjoint()):
-            arrays = _count_once(names, arrays)
+            arrays = _drop_duplicate_views(names, arrays)
             kernels = _kernels(arrays)
 
         def weights() -> Weights:
             keys = {id(array): key for key, array in reversed(keyed)}
-            own = [None if a is None else _weight(keys[id(a)], a, found) for a in arrays]
-            ndims = [0 if array is None else array.ndim for array in own]
-            return Weights(_kernels(own), ndims, [0] * len(own))
+            weight_arrays = [
+                None if a is None else _weight(keys[id(a)], a, params_by_key) for a in arrays
+            ]
+            ndims = [0 if array is None else array.ndim for array in weight_arrays]
+            return Weights(_kernels(weight_arrays), ndims, [0] * len(weight_arrays))
 
-        found = None if params is None else dict(_keyed(params))
+        params_by_key = None if params is None else dict(_keyed(params))
         present = [array is not None for array in arrays]
         return self._clip(names, Gradients(kernels, present, weights))
 
@@ -96,8 +98,8 @@ def _weight(key: Any, gradient: _Array, params: Mapping[Any, Any] | None) -> _Ar
     return weight
 
 
-def _count_once(names: Names, arrays: Sequence[_Array | None]) -> list[_Array | None]:
-    """The arrays, without those that are another view of an earlier one."""
+def _drop_duplicate_views(names: Names, arrays: Sequence[_Array | None]) -> list[_Array | None]:
+    """The arrays, with None for each that views the same elements as an earlier one."""
     views = [
         overlap.View(a.ctypes.data, a.shape, a.strides, a.itemsize, a.dtype)
         if a is not None and a.size

@@ -85,7 +85,7 @@ def test_every_rule_under_shard_map(check_vma):
 
 
 def test_agc_under_shard_map_asks_for_the_specs():
-    with pytest.raises(ValueError, match="which dimension of 'both' is cut"):
+    with pytest.raises(ValueError, match="which dimension of 'both' is sharded"):
         mapped(clip(AGC(), axis_name=AXES))(draw(0))
 
 

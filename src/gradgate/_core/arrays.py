@@ -1,4 +1,4 @@
-"""Where the small vectors live: norms, factors, masks and the rules' state."""
+"""The array library and device that hold the small vectors: norms, factors and rule state."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 from array_api_compat import numpy as numpy_namespace
 
 Array: TypeAlias = Any
-"""An array of some namespace of the array API standard."""
+"""An array of any library that follows the array API standard."""
 
 
 @dataclass(frozen=True)
 class ArrayBackend:
-    """An array namespace, a device, and the widest float that the device has.
+    """An array API namespace, a device, and the widest float dtype that the device supports.
 
-    This class serves NumPy. A framework that keeps the vectors on its own device overrides it.
+    This class works for NumPy. A framework that keeps the vectors on its own device subclasses it.
     """
 
     xp: Any
@@ -26,11 +26,11 @@ class ArrayBackend:
     device: Any = None
 
     def array(self, values: Any, dtype: Any = None) -> Array:
-        """Python numbers, or an array from any backend, as an array here."""
+        """Convert Python numbers, or an array of any backend, to an array of this one."""
         return self.xp.asarray(values, dtype=self.dtype if dtype is None else dtype)
 
     def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
-        """As ``array``, for values that recur and are never written to: a device may keep them."""
+        """Like ``array``, for read-only values that recur, so that a device may cache them."""
         return self.array(values, dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
@@ -38,11 +38,11 @@ class ArrayBackend:
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
 
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
-        """The values of arrays of at most one axis, as NumPy arrays, in one wait for the device."""
+        """Copy 0-d and 1-d arrays to NumPy, synchronizing with the device only once."""
         return [np.asarray(array) for array in arrays]
 
     def quiet(self) -> AbstractContextManager[Any]:
-        """Silence floating-point warnings: with no branches, both sides of a choice are run."""
+        """Silence floating-point warnings, since ``where`` also computes the side it discards."""
         return np.errstate(all="ignore")
 
 

@@ -1,4 +1,4 @@
-"""Checks of arguments. Each returns the value in its plain Python form."""
+"""Argument validation. Each check returns the value as a plain Python type."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def number(name: str, value: Any) -> float:
 
 
 def limit(name: str, value: Any) -> float:
+    """A clipping threshold: 0 or more, where inf never clips."""
     result = number(name, value)
     if result < 0:
         raise ValueError(f"{name} must be 0 or more, not {result}. To never clip, pass inf.")
@@ -61,6 +62,7 @@ def bounds(lower: Any, upper: Any) -> tuple[float, float]:
 
 
 def order(name: str, value: Any) -> float:
+    """The order of a norm: a number above 0, inf, or the string ``"inf"``."""
     result = math.inf if isinstance(value, str) and value == "inf" else number(name, value)
     if result <= 0:
         raise ValueError(f"{name} must be above 0, or inf, not {result}. The usual norm is 2.")
@@ -86,7 +88,7 @@ def choice(name: str, value: T, *options: T) -> T:
 
 
 def stored(state: Any, kind: str, version: int, *keys: str) -> None:
-    """Check that ``state`` is a whole state dict of this ``kind``, in a format that we know."""
+    """Check that ``state`` is a complete state dict of this ``kind``, in a supported version."""
     found = state.get("format") if isinstance(state, Mapping) else None
     if found != kind:
         what = f"one of a {found}" if found else "something else"

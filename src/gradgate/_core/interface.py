@@ -10,7 +10,11 @@ from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 
 Axes: TypeAlias = Sequence[int | None]
-"""For each tensor, the axis along which its units lie: ``WHOLE`` for one unit, None for none."""
+"""For each tensor, the axis that indexes its units.
+
+A unit is a slice that ``AGC`` clips separately, such as one output row of a weight matrix.
+``WHOLE`` makes the whole tensor one unit, and None leaves the tensor out.
+"""
 
 WHOLE = -1
 
@@ -21,10 +25,11 @@ def units_of(shape: Sequence[int], axis: int | None) -> int:
 
 
 class Kernels(Protocol):
-    """Passes over a list of tensors, in which an absent gradient counts as an empty tensor.
+    """Operations on a list of tensors. A missing gradient counts as an empty tensor.
 
-    Vectors are arrays of ``backend``, with one entry for each tensor. Where an argument is the same
-    for all tensors it may be 0-d, and a bound may be a float. No method waits for a device.
+    Vector arguments and results are arrays of ``backend``, with one entry per tensor. An argument
+    that is the same for all tensors may be 0-d, and a bound may be a float. No method synchronizes
+    with a device.
     """
 
     @property
@@ -36,10 +41,10 @@ class Kernels(Protocol):
         """Each tensor's norm, which also says whether the tensor is finite."""
 
     def scale(self, factors: Array) -> None:
-        """Multiply in place. A factor of 1 keeps the bits."""
+        """Multiply in place. A factor of 1 leaves the tensor bitwise unchanged."""
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
-        """For each tensor, whether ``clamp`` has anything to do."""
+        """For each tensor, whether any element is outside the bounds."""
 
     def clamp(self, lower: Array, upper: Array) -> None:
         """Clamp in place, the two parts of a complex number separately. NaN stays NaN."""
@@ -53,19 +58,19 @@ class Kernels(Protocol):
 
 @dataclass
 class Weights:
-    """The parameters beside their gradients, absent where the gradient is."""
+    """The parameters, in the order of their gradients. One with no gradient counts as empty."""
 
     kernels: Kernels
     ndims: Sequence[int]
     output_axes: Sequence[int]
-    """For each, the axis along which the framework lays out a layer's outputs."""
+    """For each parameter, the axis that indexes a layer's outputs in this framework."""
 
 
 @dataclass
 class Gradients:
-    """One gradient for each parameter, as a framework's module hands them over."""
+    """One gradient per parameter, in the form that every framework passes to the rules."""
 
     kernels: Kernels
     present: Sequence[bool] | Array
     weights: Callable[[], Weights]
-    """Called only for rules that need it, and before any write, so it may raise."""
+    """Called only if a rule needs the weights. That is before any write, so it is safe to raise."""

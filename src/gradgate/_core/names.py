@@ -1,4 +1,4 @@
-"""What parameters are called, and which of them a pattern selects."""
+"""Parameter names, and matching them against the patterns of ``only=`` and ``exclude=``."""
 
 from __future__ import annotations
 
@@ -23,10 +23,13 @@ class Names:
     further: tuple[tuple[int, str], ...] = ()
     """(index, name) for the other names of tied tensors."""
     outside: tuple[str, ...] = ()
-    """Parameters that are not in the list. A pattern that matches only these is no typo."""
+    """Names of parameters that are not in the list. A pattern may match only these."""
 
     def select(self, only: Sequence[str] | None, exclude: Sequence[str]) -> tuple[bool, ...] | None:
-        """For each tensor, whether a name of it is in ``only`` and none in ``exclude``."""
+        """For each tensor, whether one of its names matches ``only`` and none ``exclude``.
+
+        Returns None if there are no patterns, which selects every tensor.
+        """
         if only is None and not exclude:
             return None
         included = set(range(len(self.first))) if only is None else self._matches("only", only)
@@ -48,6 +51,7 @@ class Names:
 
 
 def without_wrappers(name: str) -> str:
+    """Remove the parts that DDP, FSDP, ``torch.compile`` and the like add to a name."""
     if "_mod" not in name and "module." not in name:
         return name
     *path, last = name.split(".")
@@ -70,10 +74,10 @@ def as_list(source: Any, is_tensor: Callable[[Any], bool]) -> list[Any]:
 
 
 def named(source: Any, is_tensor: Callable[[Any], bool]) -> tuple[Names, list[Any]]:
-    """The distinct tensors of one tensor, a dict, or an iterable of tensors or (name, tensor)."""
+    """Name and deduplicate a tensor, a dict, or an iterable of tensors or (name, tensor) pairs."""
     items = list(source.items()) if isinstance(source, Mapping) else as_list(source, is_tensor)
-    owners: dict[str, int] = {}
-    indices: dict[int, int] = {}
+    index_by_name: dict[str, int] = {}
+    index_by_id: dict[int, int] = {}
     first: list[str] = []
     further: list[tuple[int, str]] = []
     tensors: list[Any] = []
@@ -84,14 +88,14 @@ def named(source: Any, is_tensor: Callable[[Any], bool]) -> tuple[Names, list[An
                 f"Item {position if is_tensor(key) else key!r} is a {type(tensor).__name__}"
                 f"{' pair' * is_tensor(key)}. Pass tensors, (name, tensor) pairs or a flat dict."
             )
-        index = len(tensors) if tensor is None else indices.get(id(tensor), len(tensors))
+        index = len(tensors) if tensor is None else index_by_id.get(id(tensor), len(tensors))
         name = without_wrappers(str(key))
-        if owners.get(name, index) != index:
+        if index_by_name.get(name, index) != index:
             # A model's own child may be called "module", and two models may use the same names.
-            name = str(key) if str(key) not in owners else f"{name}#{position}"
-        owners[name] = index
+            name = str(key) if str(key) not in index_by_name else f"{name}#{position}"
+        index_by_name[name] = index
         if index == len(tensors):
-            indices[id(tensor)] = index
+            index_by_id[id(tensor)] = index
             first.append(name)
             tensors.append(tensor)
         else:

@@ -12,20 +12,20 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 
 
 class Norms:
-    """An array of norms, each held as ``scale × ratio`` so that it need not fit a float.
+    """An array of norms, each stored as ``scale × ratio`` so that it may exceed the float range.
 
-    ``scale`` is of the order of the greatest element. It is NaN or inf exactly where an element is,
-    and ``ratio`` is then 1.
+    ``scale`` has the order of magnitude of the largest element. It is NaN or inf exactly when an
+    element is, and ``ratio`` is then 1.
     """
 
-    # Not a named tuple, whose properties PyTorch 2.10 cannot compile.
+    # A plain class, because torch.compile in PyTorch 2.10 fails on a named tuple's properties.
     def __init__(self, xp: Any, scale: Array, ratio: Array) -> None:
         self.xp, self.scale, self.ratio = xp, scale, ratio
 
     @classmethod
-    def of(cls, xp: Any, sizes: Array, ord: float, axis: Axis = None) -> Norms:
-        """The norm of ``sizes``, which are magnitudes, along ``axis``."""
-        return cls(xp, sizes, None).joint(ord, axis)
+    def of(cls, xp: Any, magnitudes: Array, ord: float, axis: Axis = None) -> Norms:
+        """The norm along ``axis`` of ``magnitudes``, which must not be negative."""
+        return cls(xp, magnitudes, None).joint(ord, axis)
 
     @classmethod
     def stack(cls, xp: Any, parts: Sequence[Norms]) -> Norms:
@@ -41,7 +41,7 @@ class Norms:
 
     @property
     def finite(self) -> Array:
-        """Whether the elements were finite. ``value`` may still be too great for a float."""
+        """Whether all elements were finite. ``value`` may overflow to inf even so."""
         return self.xp.isfinite(self.scale)
 
     def times(self, factors: Array) -> Norms:
@@ -55,29 +55,30 @@ class Norms:
         return self.xp.where(scale * self.ratio <= limit, 1.0, factor)
 
     def joint(self, ord: float, axis: Axis = None) -> Norms:
-        """The norm of these norms along ``axis``, which is that of all their elements together."""
+        """Combine norms along ``axis`` into the total norm of all the elements behind them."""
         xp = self.xp
         if 0 in self.scale.shape:
-            nothing = xp.sum(self.scale, axis=axis)
-            return Norms(xp, nothing, nothing + 1)
+            zeros = xp.sum(self.scale, axis=axis)
+            return Norms(xp, zeros, zeros + 1)
         scale = xp.max(self.scale, axis=axis)
-        sizes = self.scale / _spread(xp, scale, axis)
+        magnitudes = self.scale / _unsqueeze(xp, scale, axis)
         if self.ratio is not None:
-            sizes = sizes * self.ratio
+            magnitudes = magnitudes * self.ratio
         if ord == 2:
-            ratio = xp.sqrt(xp.sum(sizes**2, axis=axis))  # MegEngine's tracer unscales x * x
+            # Not x * x: MegEngine's tracer rewrites that product and undoes the scaling above.
+            ratio = xp.sqrt(xp.sum(magnitudes**2, axis=axis))
         elif ord == 1:
-            ratio = xp.sum(sizes, axis=axis)
+            ratio = xp.sum(magnitudes, axis=axis)
         else:
-            ratio = xp.max(sizes, axis=axis)
+            ratio = xp.max(magnitudes, axis=axis)
             if ord != math.inf:
-                powers = (sizes / _spread(xp, ratio, axis)) ** ord
+                powers = (magnitudes / _unsqueeze(xp, ratio, axis)) ** ord
                 ratio = ratio * xp.sum(powers, axis=axis) ** (1 / ord)
         return Norms(xp, scale, xp.where((scale > 0) & (scale < math.inf), ratio, 1.0))
 
 
-def _spread(xp: Any, reduced: Array, axis: Axis) -> Array:
-    """Put back, with length 1, the axes that a reduction took away."""
+def _unsqueeze(xp: Any, reduced: Array, axis: Axis) -> Array:
+    """Restore the axes that a reduction removed, as ``keepdims=True`` would have."""
     if axis is None:
         return reduced
     for index in (axis,) if isinstance(axis, int) else axis:

@@ -1,4 +1,4 @@
-"""The gradients on their way through the rules."""
+"""Gradients while the rules run on them, with the scaling that has not been written yet."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ from gradgate._core.norms import Norms
 
 
 class Unscale(NamedTuple):
-    """How the stored gradients relate to the true ones."""
+    """How to turn the stored gradients, which may carry a loss scale, into the true ones."""
 
     factor: Array
     """true = factor × stored."""
     stored_max: Array
-    """For each tensor, the greatest number of its dtype."""
+    """For each tensor, the largest finite value of its dtype."""
     final_max: Array
     """The same for the dtype in which the optimizer will get it."""
     overflowed: Array | None = None
-    """Whether a loss scaler saw NaN or inf: on another rank, say, or before a clamp hid it."""
+    """Whether a loss scaler saw NaN or inf, such as on another rank or before a clamp hid it."""
 
 
 class PendingGradients:
-    """Gradients together with the factors that the rules have asked for and nobody has written.
+    """Gradients, and the scaling factors that rules have requested but that are not applied yet.
 
-    Scaling only multiplies small vectors. Memory is written by ``write``, and by the operations on
-    elements, which need the factors applied first. Once ``skip`` holds, every write is void.
+    ``scale`` only multiplies the small vector of pending factors. The gradients themselves change
+    in ``write``, and in the element-wise operations, which apply the pending factors first. Once
+    ``skip`` is true, all of these leave the gradients unchanged.
     """
 
     def __init__(self, gradients: Gradients, unscale: Unscale | None = None) -> None:
@@ -38,7 +39,7 @@ class PendingGradients:
         self.xp = self.backend.xp
         self.weights: Weights | None = None
         self.written = False
-        """Whether a write has begun, after which the gradients cannot be decided on again."""
+        """Whether a write has begun. After that, the rules cannot be rerun on these gradients."""
         self._unscale = unscale
         self._factors: Array | None = unscale.factor if unscale else None
         self._measured: dict[float, Norms] = {}
@@ -50,7 +51,7 @@ class PendingGradients:
         self.clipped = self.backend.full((), False, self.xp.bool)
 
     def norms(self, ord: float) -> Norms:
-        """Each tensor's norm, as the rules so far have left it."""
+        """Each tensor's norm, with the pending factors taken into account."""
         if ord not in self._measured:
             self._measured[ord] = self.kernels.measure(ord)
         stored = self._measured[ord]
@@ -68,24 +69,25 @@ class PendingGradients:
             low, high = self.xp.where(mask, low, -math.inf), self.xp.where(mask, high, math.inf)
         exceeding = self.kernels.exceeds(low, high)
         self.kernels.clamp(*self._bounds(exceeding, lower, upper))
-        self._changed(self.xp.any(exceeding))
+        self._record_change(self.xp.any(exceeding))
 
     def limit_units(self, axes: Axes, limits: Array) -> None:
         self.write()
         self.written = True
         factors = self.kernels.measure_units(axes).factor_to(limits)
-        self._changed(self.kernels.scale_units(axes, self.xp.where(self.skip, 1.0, factors)))
+        self._record_change(self.kernels.scale_units(axes, self.xp.where(self.skip, 1.0, factors)))
 
     def settle(self) -> Array | None:
         """Make ``skip`` final, and return the factors still to be applied, if any."""
         if self._factors is None:
             return None
         if self._unscale is not None:
-            self._refuse_overflow(self._unscale)
+            self._skip_on_overflow(self._unscale)
             self._unscale = None  # from here on, factors only shrink the gradients
         return self.xp.where(self.skip, 1.0, self._factors)
 
     def write(self) -> None:
+        """Multiply the pending factors into the gradients."""
         factors = self.settle()
         if factors is not None:
             self.written = True
@@ -93,9 +95,10 @@ class PendingGradients:
             self._measured = {ord: norms.times(factors) for ord, norms in self._measured.items()}
             self._factors = None
 
-    def _refuse_overflow(self, unscale: Unscale) -> None:
-        """Skip if finite gradients might become inf on being unscaled, or narrowed afterwards."""
-        # Both the norm and the stored dtype's range are bounds on the greatest element.
+    def _skip_on_overflow(self, unscale: Unscale) -> None:
+        """Skip if unscaling, or a later cast to a narrower dtype, could overflow to inf."""
+        # The norm and the stored dtype's range each bound the largest element, so an overflow is
+        # possible only if both are too large.
         overflow = (self.norms(2).value > unscale.final_max) & (
             self._factors * unscale.stored_max > unscale.final_max
         )
@@ -103,19 +106,20 @@ class PendingGradients:
         self.skip = self.skip | self.xp.any(overflow)
 
     def _bounds(self, active: Array, lower: float, upper: float) -> tuple[Array, Array]:
+        """The bounds where ``active`` is true, and elsewhere ±inf, which clamp nothing."""
         low, high = self.backend.full((), lower), self.backend.full((), upper)
         return self.xp.where(active, low, -math.inf), self.xp.where(active, high, math.inf)
 
-    def _changed(self, changed: Array) -> None:
+    def _record_change(self, changed: Array) -> None:
         self.clipped = self.clipped | changed
         self._measured = {}
 
 
 @dataclass(frozen=True)
 class RuleScope:
-    """The gradients that one rule's ``only=`` and ``exclude=`` select: all that a rule sees.
+    """One rule's view of the gradients: those that its ``only=`` and ``exclude=`` select.
 
-    Vectors keep an entry for every tensor; those outside the scope have norm 0 and never change.
+    Vectors keep an entry for every tensor. Those outside the scope have norm 0 and never change.
     """
 
     pending: PendingGradients

@@ -1,4 +1,4 @@
-"""The private protocol between a rule and whatever runs it."""
+"""The base class of the rules, and the private methods that ``RuleChain`` calls on them."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 @dataclass(frozen=True, repr=False)
 class Rule:
-    """An immutable description of something to do to the gradients.
+    """An immutable description of a way to clip gradients, or to skip an update.
 
-    A rule's methods use the array API and never branch on a value, so that one text runs on NumPy,
-    on a device without waiting for it, and under a tracing compiler. State is a dict of arrays in
-    the backend's dtype, whose shapes never change. Methods return a new one, and the engine
-    discards it if the gradients turn out not to be finite.
+    A rule's methods use the array API and never branch on an array's value, so the same code runs
+    on NumPy, on a device without synchronizing, and under a tracing compiler. State is a dict of
+    arrays in the backend's dtype, whose shapes never change. Methods return a new dict, which the
+    engine discards if the gradients turn out not to be finite.
     """
 
     only: Patterns = field(default=None, kw_only=True)
     exclude: Patterns = field(default=None, kw_only=True)
 
     _skips: ClassVar[bool] = False
-    """Whether the rule has ``_veto`` in place of ``_apply``."""
+    """Whether the rule skips updates, and so implements ``_veto`` instead of ``_apply``."""
     _needs_weights: ClassVar[bool] = False
     _writes: ClassVar[bool] = False
-    """Whether the rule changes elements, which no factor for a whole tensor can stand for."""
+    """Whether the rule changes individual elements, rather than scaling whole tensors."""
     _per_tensor: ClassVar[tuple[str, ...]] = ()
     """The keys of the state that have one entry for each tensor."""
 
@@ -47,21 +47,23 @@ class Rule:
         return f"{type(self).__name__}({shown})"
 
     def _set(self, **checked: Any) -> None:
+        """Assign validated fields, which a frozen dataclass does not allow directly."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
+        """The initial state, for this number of tensors."""
         return {}
 
     def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
-        """Refuse weights that the rule cannot work with. Runs before anything is written."""
+        """Raise if the rule cannot work with these weights. Runs before anything is written."""
 
     def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
-        """Whether to skip the update. Runs before any ``_apply``, so it sees raw gradients."""
+        """The new state, and whether to skip. Runs before any ``_apply``, on raw gradients."""
         raise NotImplementedError
 
     def _apply(self, state: State, scope: RuleScope) -> State:
-        """Change the gradients, as the rules before this one have left them."""
+        """Clip the output of the rules before this one, and return the new state."""
         raise NotImplementedError
 
 

@@ -1,1 +1,1 @@
-"""Implementations of ``_interface.Kernels``, and the choice between them."""
+"""Implementations of ``_core.interface.Kernels``, and the choice between them."""

@@ -4,6 +4,8 @@ from typing import Any
 def instruction_sets() -> list[str]: ...
 
 class Table:
+    """The addresses, shapes and dtypes of a list of CPU tensors, and the kernels over them."""
+
     def __init__(
         self,
         tensors: Sequence[Any],
@@ -28,11 +30,15 @@ class Table:
     def scale_units(self, axes: Sequence[int | None], factors: Any, /) -> None: ...
 
 class Momentum:
+    """The hyperparameters of an SGD step."""
+
     def __init__(
         self, momentum: float, dampening: float, weight_decay: float, nesterov: bool, /
     ) -> None: ...
 
 class Adaptive:
+    """The hyperparameters of a step of Adam and its variants."""
+
     def __init__(
         self,
         beta1: float,
@@ -45,6 +51,8 @@ class Adaptive:
     ) -> None: ...
 
 class Steps:
+    """Weights, gradients and optimizer state on the CPU, and the fused step over them."""
+
     def __init__(
         self,
         weights: Sequence[Any],

@@ -11,6 +11,8 @@ from gradgate._core import checks
 
 
 class Choice(NamedTuple):
+    """The kernel path in use, the reason for it, and the native instruction set, if any."""
+
     path: str
     why: str
     isa: str = ""
@@ -56,7 +58,7 @@ def _choose(path: str, isa: str) -> Choice:
 
 def default_threads() -> int:
     """For a framework with no setting of its own: ``OMP_NUM_THREADS``, or every usable core."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return int(requested)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -19,11 +19,14 @@ class PartKernels(Kernels, Protocol):
 
 
 class Part(NamedTuple):
+    """Some of a list's tensors, by their positions in it, and the kernels that handle them."""
+
     indices: tuple[int, ...]
     kernels: PartKernels
 
 
 def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[int, ...]]:
+    """The indices grouped by ``key``, in their original order."""
     groups: dict[K, list[int]] = {}
     for index in indices:
         groups.setdefault(key(index), []).append(index)
@@ -31,22 +34,27 @@ def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[in
 
 
 class MixedKernels:
-    """``count`` tensors, each in one of ``parts`` or absent. A later part overrules an earlier."""
+    """Kernels over ``count`` tensors, which pass each operation on to the tensor's ``Part``.
+
+    A tensor that is in no part counts as missing. If it is in several, the last one gives its
+    result.
+    """
 
     def __init__(self, count: int, parts: Sequence[Part], backend: ArrayBackend) -> None:
         self.parts = parts
         self.backend = backend
         self.xp = backend.xp
-        # Where each tensor's entry lies, in the parts' vectors end to end after one for the absent.
-        places, start = [0] * count, 1
+        # Each tensor's position in the concatenation of the parts' results. Position 0 is an extra
+        # entry that holds the value for missing tensors.
+        positions, start = [0] * count, 1
         for part in parts:
             for offset, index in enumerate(part.indices):
-                places[index] = start + offset
+                positions[index] = start + offset
             start += len(part.indices)
-        self._places = tuple(places)
+        self._positions = tuple(positions)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._positions)
 
     def measure(self, ord: float) -> Norms:
         norms = [part.kernels.measure(ord) for part in self.parts]
@@ -66,26 +74,26 @@ class MixedKernels:
             part.kernels.clamp(self.share(lower, part), self.share(upper, part))
 
     def count_units(self, axes: Axes) -> int:
-        return sum(kernels.count_units(own) for kernels, own in self._runs(axes))
+        return sum(kernels.count_units(part_axes) for kernels, part_axes in self._runs(axes))
 
     def measure_units(self, axes: Axes) -> Norms:
-        runs = [kernels.measure_units(own) for kernels, own in self._runs(axes)]
+        runs = [kernels.measure_units(part_axes) for kernels, part_axes in self._runs(axes)]
         moved = [
             Norms(self.xp, self.backend.array(n.scale), self.backend.array(n.ratio)) for n in runs
         ]
-        nothing = self.backend.full((0,), 0.0)
-        return Norms.concat(self.xp, [Norms(self.xp, nothing, nothing), *moved])
+        empty = self.backend.full((0,), 0.0)
+        return Norms.concat(self.xp, [Norms(self.xp, empty, empty), *moved])
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
-        for kernels, own in self._runs(axes):
-            end = start + kernels.count_units(own)
-            kernels.scale_units(own, kernels.backend.array(factors[start:end]))
+        for kernels, part_axes in self._runs(axes):
+            end = start + kernels.count_units(part_axes)
+            kernels.scale_units(part_axes, kernels.backend.array(factors[start:end]))
             start = end
         return self.xp.any(factors != 1)
 
     def share(self, values: Any, part: Part) -> Array:
-        """A part's entries of an argument, in its own backend."""
+        """The entries of a per-tensor argument that belong to ``part``, in its backend."""
         if isinstance(values, float):
             return values
         if values.ndim:
@@ -93,13 +101,14 @@ class MixedKernels:
         return part.kernels.backend.array(values)
 
     def _gather(self, vectors: Sequence[Array], absent: float) -> Array:
+        """Merge the parts' results into list order, with ``absent`` for missing tensors."""
         joined = self.xp.concat(
             [self.backend.full((1,), absent), *map(self.backend.array, vectors)]
         )
-        return self.xp.take(joined, self.backend.constant(self._places, self.xp.int64))
+        return self.xp.take(joined, self.backend.constant(self._positions, self.xp.int64))
 
     def _runs(self, axes: Axes) -> list[tuple[PartKernels, Axes]]:
-        """The axes cut into runs of neighbours from one part, so that units come out in order."""
+        """Split ``axes`` into runs of consecutive tensors of one part, to keep units in order."""
         owners = {i: (part, offset) for part in self.parts for offset, i in enumerate(part.indices)}
         runs: list[tuple[PartKernels, list[int | None]]] = []
         for index, axis in enumerate(axes):

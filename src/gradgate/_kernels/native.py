@@ -1,4 +1,4 @@
-"""The C++ kernels, for dense tensors in host memory."""
+"""The C++ kernels, for dense tensors in CPU memory."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ def _table_type() -> Any:
 
 
 class NativeKernels:
-    """Kernels over None, DLPack capsules, and objects of exactly the given ``types``.
+    """Kernels over a list of None, DLPack capsules and objects of exactly the given ``types``.
 
-    What it cannot take (another device, a layout with gaps, another dtype) is listed in
-    ``table.rejected`` and counts as empty. ``openmp`` is the address of ``GOMP_parallel`` in the
-    framework's own OpenMP runtime, if its threads are to do the work.
+    A tensor that the C++ code does not support (another device or dtype, or a layout with gaps) is
+    listed in ``table.rejected`` and counts as empty. To run on the framework's OpenMP threads, pass
+    the address of ``GOMP_parallel`` in its OpenMP runtime as ``openmp``.
     """
 
     backend = NUMPY
@@ -56,7 +56,7 @@ class NativeKernels:
         return norms
 
     def joint(self, ord: float) -> Norms:
-        """``measure(ord).joint(ord)`` in one call, which for small tensors is much the quicker."""
+        """``measure(ord).joint(ord)`` in one native call, which is faster for small tensors."""
         return Norms(NUMPY.xp, *map(np.float64, self.table.joint(ord)))
 
     def scale(self, factors: Array) -> None:
@@ -101,4 +101,4 @@ class NativeKernels:
         return vector
 
     def _wrote(self, which: Array | None) -> None:
-        """For a framework that must be told which tensors (None: all) were written to."""
+        """A hook that tells a subclass which tensors were modified. None means all."""

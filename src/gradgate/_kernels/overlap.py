@@ -1,4 +1,4 @@
-"""Finding tensors that share memory. Addresses are only compared, so any device's will do."""
+"""Finding tensors that share memory. Addresses are never read, so any device is supported."""
 
 from __future__ import annotations
 
@@ -22,27 +22,30 @@ class View(NamedTuple):
     device: Any = None
 
     def span(self) -> tuple[int, int]:
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        start = self.address + sum(reach for reach in reaches if reach < 0)
-        return start, start + sum(map(abs, reaches)) + self.itemsize
+        """The lowest address of the view, and the one just past its highest."""
+        extents = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.address + sum(extent for extent in extents if extent < 0)
+        return start, start + sum(map(abs, extents)) + self.itemsize
 
     def same_elements(self, other: View) -> bool:
         """Whether both cover the same numbers, in whatever order and shape."""
         return (self.span(), self._axes(), self[3:]) == (other.span(), other._axes(), other[3:])
 
     def overlaps(self, other: View) -> bool:
-        return self.device == other.device and np.shares_memory(self._ghost(), other._ghost())
+        return self.device == other.device and np.shares_memory(
+            self._address_only_array(), other._address_only_array()
+        )
 
     def overlaps_itself(self) -> bool:
         covered = self.itemsize
         for stride, length in self._axes():
             if stride < covered:
-                return self._repeats()
+                return self._has_repeated_element()
             covered += (length - 1) * stride
         return False
 
     def _axes(self) -> list[tuple[int, int]]:
-        """(stride, length) from the fastest axis on, with those that continue each other joined."""
+        """(stride, length) of each axis by increasing stride, with contiguous axes merged."""
         axes: list[tuple[int, int]] = []
         for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if axes and stride == axes[-1][0] * axes[-1][1]:
@@ -51,16 +54,19 @@ class View(NamedTuple):
                 axes.append((stride, length))
         return axes
 
-    def _repeats(self) -> bool:
-        """Two elements that collide differ first in some axis: try each as that axis."""
-        ghost = self._ghost()
+    def _has_repeated_element(self) -> bool:
+        """Whether two indices have the same address.
+
+        Two such indices have a first axis on which they differ, so each axis is tried as that one.
+        """
+        array = self._address_only_array()
         for _ in self.shape:
-            if np.shares_memory(ghost[:1], ghost[1:]):
+            if np.shares_memory(array[:1], array[1:]):
                 return True
-            ghost = ghost[0, ...]
+            array = array[0, ...]
         return False
 
-    def _ghost(self) -> Array:
+    def _address_only_array(self) -> Array:
         """An array at this address, for NumPy's overlap solver. It must never be read."""
         interface = {
             "version": 3,
@@ -73,23 +79,23 @@ class View(NamedTuple):
 
 
 def disjoint(starts: Array, ends: Array) -> bool:
-    """Whether no two ranges meet: the usual case, and quick to establish."""
+    """Whether no two address ranges intersect. This is a fast check for the usual case."""
     return bool((np.sort(starts)[1:] >= np.sort(ends)[:-1]).all())
 
 
 def collisions(views: Sequence[View | None]) -> Iterator[tuple[int, int]]:
     """(i, j) for each view j that shares memory with itself (i = j) or with an earlier view i.
 
-    A view that has been reported is taken to be dealt with, and collides with nothing further.
+    A view is reported as j at most once, and is left out of the comparisons after that.
     """
     spans = sorted((view.span(), index) for index, view in enumerate(views) if view)
     clusters: list[list[tuple[int, View]]] = []
-    reach = -1
+    cluster_end = -1
     for (start, end), index in spans:
-        if start >= reach:
+        if start >= cluster_end:
             clusters.append([])
         clusters[-1].append((index, views[index]))  # type: ignore[arg-type]
-        reach = max(reach, end)
+        cluster_end = max(cluster_end, end)
     for cluster in clusters:
         kept: list[tuple[int, View]] = []
         for index, view in sorted(cluster, key=lambda member: member[0]):
@@ -103,7 +109,7 @@ def collisions(views: Sequence[View | None]) -> Iterator[tuple[int, int]]:
 
 
 def repeats(views: Sequence[View | None], names: Sequence[str], remedy: str) -> set[int]:
-    """The views that have the same elements as an earlier one. Any other overlap is refused."""
+    """The indices of views with the same elements as an earlier one. Other overlaps raise."""
     found = set()
     for i, j in collisions(views):
         first, second = views[i], views[j]

@@ -11,28 +11,29 @@ from gradgate._core.interface import WHOLE, Axes
 from gradgate._core.norms import Axis, Norms
 
 
-def blocks(tensor: Any, most: int) -> Iterator[Any]:
-    """Views of at most ``most`` elements that cover ``tensor``, cut by its shape alone."""
+def blocks(tensor: Any, max_elements: int) -> Iterator[Any]:
+    """Views of at most ``max_elements`` that cover ``tensor``. They depend only on its shape."""
     size = math.prod(tensor.shape)
-    if size <= most:
+    if size <= max_elements:
         yield tensor
-    elif rows := most // (size // tensor.shape[0]):
+    elif rows := max_elements // (size // tensor.shape[0]):
         for start in range(0, tensor.shape[0], rows):
             yield tensor[start : start + rows]
     else:
         for row in range(tensor.shape[0]):
-            yield from blocks(tensor[row], most)
+            yield from blocks(tensor[row], max_elements)
 
 
 class PortableKernels:
-    """Kernels over tensors of the array API, none of them empty or 0-d, and all on one device.
+    """Kernels over array API tensors that are all on one device, and neither empty nor 0-d.
 
-    Arithmetic is in the backend's dtype and goes block by block, so no temporary is as large as a
-    big tensor. A framework overrides the private hooks where it strays from the standard, and the
-    kernels for which it has something faster.
+    Arithmetic is in the backend's dtype and goes block by block, which bounds the size of
+    temporaries. A framework overrides the private hooks where it differs from the standard, and any
+    kernel for which it has something faster.
     """
 
     block: int = 1 << 16
+    """Elements per block. A float64 temporary of this size takes 512 KiB."""
 
     def __init__(self, tensors: Sequence[Any], backend: ArrayBackend) -> None:
         self.tensors = list(tensors)
@@ -83,11 +84,11 @@ class PortableKernels:
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
         for rows in self._unit_rows(axes):
-            own = factors[start : start + rows.shape[0]]
+            unit_factors = factors[start : start + rows.shape[0]]
             start += rows.shape[0]
             for block in self._real_blocks(rows) if rows.shape[0] == 1 else self._reals(rows):
-                by = self.xp.reshape(own, (-1,) + (1,) * (block.ndim - 1))
-                self._store(block, self._widen(block) * by)
+                broadcast_factors = self.xp.reshape(unit_factors, (-1,) + (1,) * (block.ndim - 1))
+                self._store(block, self._widen(block) * broadcast_factors)
         return self.xp.any(factors != 1)
 
     def _measure_tensor(self, tensor: Any, ord: float) -> Norms:
@@ -95,14 +96,14 @@ class PortableKernels:
         return parts[0] if len(parts) == 1 else Norms.stack(self.xp, parts).joint(ord)
 
     def _measure_block(self, block: Any, ord: float, axis: Axis = None) -> Norms:
-        sizes = [self.xp.abs(self._widen(part)) for part in self._reals(block)]
-        if len(sizes) == 1:
-            return Norms.of(self.xp, sizes[0], ord, axis)
-        # A complex number's modulus is the 2-norm of its parts, and can overflow as any other.
-        return Norms.of(self.xp, self.xp.stack(sizes), 2, 0).joint(ord, axis)
+        magnitudes = [self.xp.abs(self._widen(part)) for part in self._reals(block)]
+        if len(magnitudes) == 1:
+            return Norms.of(self.xp, magnitudes[0], ord, axis)
+        # A complex modulus is the 2-norm of two parts, so it needs the same guard against overflow.
+        return Norms.of(self.xp, self.xp.stack(magnitudes), 2, 0).joint(ord, axis)
 
     def _unit_rows(self, axes: Axes) -> Iterator[Any]:
-        """Views of two or more axes, in which each row is a unit: a block's worth, or one row."""
+        """Views with one unit per row. Each has as many rows as fit a block, and at least one."""
         for tensor, axis in zip(self.tensors, axes, strict=True):
             if axis is None:
                 continue

@@ -9,39 +9,44 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate._log.run import Flags, Floats, Ints, Run, Skip
-from gradgate._log.spikes import SpikeWatch
+from gradgate._log.spikes import SpikeDetector
 
-_RECENT_ROWS = 16  # that give a tensor's usual norm at an event
-_SAMPLED_NORMS = 2_000_000  # that give the tensors' usual norms over the whole run
-_MOVERS = 3
-_LEAST_MOVE = 1.1
+_RECENT_ROWS = 16  # at an event, a tensor's usual norm is the median of this many earlier records
+_SAMPLED_NORMS = 2_000_000  # bounds the memory for the medians over the whole run
+_MAX_RISES = 3  # the number of tensors listed for an event
+_MIN_RISE = 1.1  # a tensor is listed only if its norm is above this multiple of its usual norm
+_MAX_LIMITS = 12  # roughly the number of rows in the table of candidate limits
 
 
-class Mover(NamedTuple):
+class TensorRise(NamedTuple):
+    """A tensor whose gradient norm rose at some update."""
+
     name: str
-    times: float
+    ratio: float
     """Its norm over its usual norm; inf if it usually has none."""
 
 
 class Event(NamedTuple):
-    """A spike, a skip or both. ``times`` is its norm over the usual one, or NaN if no spike."""
+    """A spike, a skip or both. ``ratio`` is its norm over the usual one, or NaN if no spike."""
 
     update: int
-    times: float
+    ratio: float
     skip: Skip | None
 
 
 class Analysis:
+    """The statistics of a ``Run`` that the findings and the charts are made from."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
-        watch = SpikeWatch()
+        detector = SpikeDetector()
         norms = enumerate(run.norm.tolist())
-        self.spikes = {i: norm / usual for i, norm in norms if (usual := watch.see(norm))}
+        self.spikes = {i: norm / usual for i, norm in norms if (usual := detector.update(norm))}
         """For each update that is a spike, its norm over the usual norm."""
         self.spiked = self._flags(list(self.spikes))
         self.skipped = self._flags(list(run.skips))
         recorded = np.array(list(run.rows), np.int64)
-        self.calm: Ints = recorded[~(self.spiked | self.skipped)[recorded]]
+        self.ordinary: Ints = recorded[~(self.spiked | self.skipped)[recorded]]
         """The updates with tensor norms that are neither a spike nor a skip."""
         empty = [update for update, skip in run.skips.items() if skip.reason == "empty"]
         self.norms: Floats = run.norm[np.isfinite(run.norm) & ~self._flags(empty)]
@@ -53,32 +58,36 @@ class Analysis:
         return flags
 
     def events(self) -> list[Event]:
-        """All of them: the spikes from the greatest down, and the other skips in turn with them."""
+        """All events by priority: spikes, largest first, alternating with the other skips."""
         skips = self.run.skips
         spikes = sorted(self.spikes, key=self.spikes.__getitem__, reverse=True)
         others = [update for update in skips if update not in self.spikes]
         ranked = sorted([*enumerate(spikes), *enumerate(others)])
         return [Event(i, self.spikes.get(i, math.nan), skips.get(i)) for _, i in ranked]
 
-    def moves(self, update: int) -> Floats:
-        """Each tensor's norm over its own of the calm updates just before, or 0 if it has none."""
-        if update not in self.run.rows or not len(self.calm):
+    def norm_ratios(self, update: int) -> Floats:
+        """Each tensor's norm over its median in the ordinary updates just before, or 0."""
+        if update not in self.run.rows or not len(self.ordinary):
             return np.zeros(len(self.run.names))
-        end = int(np.searchsorted(self.calm, update)) or _RECENT_ROWS
-        usual = _median(self.run.norms_at(self.calm[max(0, end - _RECENT_ROWS) : end]))
+        end = int(np.searchsorted(self.ordinary, update)) or _RECENT_ROWS
+        usual = _median(self.run.norms_at(self.ordinary[max(0, end - _RECENT_ROWS) : end]))
         (norms,) = self.run.norms_at([update])
         return np.where(np.isfinite(norms) & (norms > 0), norms / usual, 0)
 
-    def movers(self, update: int) -> list[Mover]:
-        """The few tensors that rose most."""
-        times = self.moves(update)
-        most = np.argsort(-times, kind="stable")[:_MOVERS]
-        return [Mover(self.run.names[i], float(times[i])) for i in most if times[i] > _LEAST_MOVE]
+    def top_rises(self, update: int) -> list[TensorRise]:
+        """The few tensors whose norms rose most at this update."""
+        ratios = self.norm_ratios(update)
+        largest = np.argsort(-ratios, kind="stable")[:_MAX_RISES]
+        return [
+            TensorRise(self.run.names[i], float(ratios[i]))
+            for i in largest
+            if ratios[i] > _MIN_RISE
+        ]
 
     @cached_property
     def usual(self) -> Floats:
         """Each tensor's median norm over the run, or 0 if it never has one."""
-        updates = self.calm if len(self.calm) else np.array(list(self.run.rows), np.int64)
+        updates = self.ordinary if len(self.ordinary) else np.array(list(self.run.rows), np.int64)
         stride = 1 + len(updates) * len(self.run.names) // _SAMPLED_NORMS
         return _median(self.run.norms_at(updates[::stride]))
 
@@ -95,17 +104,19 @@ class Analysis:
         positive = self.norms[self.norms > 0]
         if not len(positive):
             return {}
+        # Ignore outliers, and offer limits from about a third of the low end of the norms
+        # (10**-0.5) to about six times the high end (10**0.8). The common limit 1 is always shown.
         low, high = np.log10(np.clip(np.quantile(positive, [0.02, 0.995]), 1e-30, 1e30))
         decades = range(math.floor(low) - 1, math.ceil(high) + 2)
         digits = (1, 2, 5) if high - low < 3 else (1,)
         rounds = [float(f"{digit}e{decade}") for decade in decades for digit in digits]
         near = [limit for limit in rounds if low - 0.5 <= math.log10(limit) <= high + 0.8]
-        chosen = sorted({1.0, *near[:: 1 + len(near) // 12]})
+        chosen = sorted({1.0, *near[:: 1 + len(near) // _MAX_LIMITS]})
         return {limit: float(np.mean(self.norms > limit)) for limit in chosen}
 
 
 def _median(matrix: Floats) -> Floats:
-    """Of each column, leaving out what is 0 or not finite. 0 if that leaves nothing."""
+    """The median of each column's finite, positive entries, or 0 if it has none."""
     if not len(matrix):
         return np.zeros(matrix.shape[1])
     good = np.isfinite(matrix) & (matrix > 0)

@@ -17,7 +17,8 @@ LEFT, RIGHT = 0.25, 0.98
 """The ends of the time axis, as shares of the page's width. The heat map has the same."""
 NONFINITE, NO_GRADIENT = "#111111", "#a3a9b1"
 
-_COLUMNS = 1500
+_COLUMNS = 1500  # a long run is reduced to this many positions on the time axis, to bound the SVG
+_MAX_PLOTTED = 1e100  # values are clamped to this, so that axis arithmetic cannot overflow
 _INK, _BEFORE, _AFTER, _CLIP, _SPIKE = "#30363d", "#9db4cf", "#1f5fa8", "#e3a008", "#c62f2f"
 _HEAT = colormaps["RdBu_r"]
 _METADATA = ("Creator", "Date", "Format", "Type")
@@ -46,7 +47,7 @@ def envelope(run: Run, values: Floats) -> tuple[Floats, Floats]:
 
 
 def marks(run: Run, chosen: Flags, values: Floats) -> tuple[Floats, Floats]:
-    """Steps and values of the chosen updates: of those that share a column, the greatest."""
+    """Steps and values of the chosen updates, keeping only the largest in each column."""
     updates = np.flatnonzero(chosen)
     updates = updates[np.argsort(-values[updates], kind="stable")]
     updates = updates[np.unique(run.columns(_COLUMNS)[updates], return_index=True)[1]]
@@ -59,7 +60,7 @@ def timeline(analysis: Analysis) -> str:
     panels = [(_norm, 2.0), (_decisions, 0.5)]
     if np.isfinite(run.loss).any():
         panels.insert(0, (_loss, 1.5))
-    if run.span > _COLUMNS / 2 and run.clipped.any():  # from here on, the marks run together
+    if run.span > _COLUMNS / 2 and run.clipped.any():  # too dense to tell the marks apart
         panels.append((_share_clipped, 0.8))
     if np.isfinite(run.loss_scale).any():
         panels.append((_loss_scale, 0.8))
@@ -89,7 +90,7 @@ def ticks(run: Run) -> list[int]:
 
 
 def _title(axes: Axes, title: str, legend: bool = False) -> None:
-    """In the margin that the heat map needs for its names."""
+    """Put the title in the left margin, which lines up with the heat map's layer names."""
     left = -LEFT / (RIGHT - LEFT)
     axes.text(left, 1, title, transform=axes.transAxes, va="top", size=10, weight="bold", c=_INK)
     if legend:
@@ -102,12 +103,12 @@ def _line(axes: Axes, run: Run, values: Floats, **look: object) -> None:
 
 
 def _logarithmic(axes: Axes, *series: Floats) -> list[Floats]:
-    """Make the axis logarithmic. Values a millionfold from the median are drawn at that edge."""
+    """Make the axis logarithmic, and clamp the values to within 1e6 times the median."""
     series = tuple(np.where((values > 0) & (values < np.inf), values, np.nan) for values in series)
     known = series[0][np.isfinite(series[0])]
     if not len(known):
         return list(series)
-    middle = float(np.clip(np.median(known), 1e-100, 1e100))
+    middle = float(np.clip(np.median(known), 1 / _MAX_PLOTTED, _MAX_PLOTTED))
     drawn = [np.clip(values, middle / 1e6, middle * 1e6) for values in series]
     low, high = np.nanmin(drawn) / 1.3, np.nanmax(drawn) * 1.5
     axes.set_yscale("log")
@@ -121,8 +122,8 @@ def _logarithmic(axes: Axes, *series: Floats) -> list[Floats]:
 
 def _loss(axes: Axes, analysis: Analysis) -> None:
     loss = analysis.run.loss
-    loss = np.where(np.isfinite(loss), np.clip(loss, -1e100, 1e100), np.nan)
-    if 0 < 20 * np.nanmin(loss) < np.nanmax(loss):
+    loss = np.where(np.isfinite(loss), np.clip(loss, -_MAX_PLOTTED, _MAX_PLOTTED), np.nan)
+    if 0 < 20 * np.nanmin(loss) < np.nanmax(loss):  # a wide range reads better on a log axis
         (loss,) = _logarithmic(axes, loss)
     _line(axes, analysis.run, loss, color=_INK, gid="loss")
     _title(axes, "Loss")
@@ -152,11 +153,11 @@ def _decisions(axes: Axes, analysis: Analysis) -> None:
 
 
 def _share_clipped(axes: Axes, analysis: Analysis) -> None:
-    run, stretches = analysis.run, 75
-    columns = run.columns(stretches)
-    counts = np.bincount(columns, minlength=stretches)
-    shares = np.bincount(columns, run.clipped, stretches) / np.maximum(counts, 1)
-    edges = run.steps[0] - 0.5 + np.linspace(0, run.span, stretches + 1)
+    run, bins = analysis.run, 75
+    columns = run.columns(bins)
+    counts = np.bincount(columns, minlength=bins)
+    shares = np.bincount(columns, run.clipped, bins) / np.maximum(counts, 1)
+    edges = run.steps[0] - 0.5 + np.linspace(0, run.span, bins + 1)
     axes.stairs(shares, edges, fill=True, color=_CLIP, zorder=2, gid="share-clipped")
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     _title(axes, "Share clipped")
@@ -173,11 +174,11 @@ def _loss_scale(axes: Axes, analysis: Analysis) -> None:
     _title(axes, "Loss scale")
 
 
-def heat_png(times: Floats) -> bytes:
+def heat_png(ratios: Floats) -> bytes:
     """One pixel for each cell, from blue at a tenth of the usual norm to red at ten times."""
-    colors = _HEAT(0.5 + 0.45 * np.clip(np.log10(times), -1, 1))
-    colors[times == 0] = to_rgba(NO_GRADIENT)
-    colors[times == np.inf] = to_rgba(NONFINITE)
+    colors = _HEAT(0.5 + 0.45 * np.clip(np.log10(ratios), -1, 1))
+    colors[ratios == 0] = to_rgba(NO_GRADIENT)
+    colors[ratios == np.inf] = to_rgba(NONFINITE)
     data = io.BytesIO()
     image.imsave(data, colors, format="png", origin="upper", metadata={"Software": "gradgate"})
     return data.getvalue()

@@ -29,7 +29,7 @@ def report(log: Path, output: Path) -> None:
 
     size = log.stat().st_size or None
     bar = tqdm(desc="reading", total=size, unit="B", unit_scale=True, leave=False, delay=0.5)
-    # A log holds NaN, inf and 0 as a matter of course.
+    # NaN, inf and 0 are normal in a log, so NumPy's warnings about them are silenced.
     with bar, log.open("rb") as file, np.errstate(all="ignore"):
         try:
             run = read(file, bar.update)

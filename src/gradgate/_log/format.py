@@ -21,14 +21,14 @@ def encode(record: dict[str, Any]) -> bytes:
     try:
         text = _encode(record)
     except ValueError:
-        text = _encode(_spelt_out(record))
+        text = _encode(_nonfinite_to_strings(record))
     return text.encode() + b"\n"
 
 
-def _spelt_out(value: Any) -> Any:
+def _nonfinite_to_strings(value: Any) -> Any:
     """JSON has no NaN or inf, so they become strings that Python and JavaScript convert back."""
     if isinstance(value, dict):
-        return {key: _spelt_out(item) for key, item in value.items()}
+        return {key: _nonfinite_to_strings(item) for key, item in value.items()}
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -36,7 +36,7 @@ HEADER = encode({"format": FORMAT, "version": VERSION})
 
 
 def check_header(line: bytes) -> None:
-    """Raise a ``ValueError`` that gives the cause, unless ``line`` starts a log that we know."""
+    """Raise a ``ValueError`` with the cause, unless ``line`` is a supported log header."""
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
         raise ValueError("the file is in UTF-16, and a log is in UTF-8. Convert it back.")
     if line.startswith(b"\x1f\x8b"):
@@ -44,6 +44,7 @@ def check_header(line: bytes) -> None:
     if b"}\r{" in line:
         raise ValueError("the lines end in a bare CR. Convert them to LF or CRLF.")
     try:
+        # A header is one short line, so there is no need to parse all of a long one.
         header = json.loads(line.removeprefix(codecs.BOM_UTF8)[:1000].decode())
     except (ValueError, RecursionError):
         header = None

@@ -10,15 +10,18 @@ import numpy as np
 from gradgate._log.analysis import Analysis
 from gradgate._log.run import Floats
 
-# Fewer columns than the page has pixels, so that no browser scales one away.
+# Fewer columns than the image is wide in pixels, so that a browser's scaling cannot drop one.
 _COLUMNS = 480
-_MOST_LAYERS, _LEAST_LAYERS = 160, 16
-_GREATEST = 1e100
-# A cell is the mean of its calm records, unless one of them is this many times the usual norm.
-_STANDS_OUT = 4
+_MAX_LAYERS, _MIN_LAYERS = 160, 16
+_MAX_RATIO = 1e100  # keeps sums of ratios finite, since inf marks a non-finite gradient
+_MAX_MODULE_DEPTH = 12  # bounds the search for a level of modules to group the tensors by
+# A cell shows the mean of its ordinary records, or their peak if that is above this ratio.
+_PEAK_RATIO = 4
 
 
 class Heat(NamedTuple):
+    """The heat map's row labels, and each cell's norm over the layer's usual norm."""
+
     layers: list[str]
     times: Floats
     """Layers by columns, with inf for NaN or inf, 0 for no gradient and NaN for no record."""
@@ -33,34 +36,34 @@ def heat(analysis: Analysis) -> Heat:
     sums, counts = np.zeros((width, len(layers))), np.zeros((width, 1))
     peaks = np.full((width, len(layers)), np.nan)
     for update, row in run.rows.items():
-        finite = np.fmin(row.norms / analysis.usual[row.tensors], _GREATEST) * (row.norms > 0)
-        times, column = np.zeros(len(layers)), columns[update]
-        np.maximum.at(times, layer_of[row.tensors], np.where(row.norms < np.inf, finite, np.inf))
+        finite = np.fmin(row.norms / analysis.usual[row.tensors], _MAX_RATIO) * (row.norms > 0)
+        ratios, column = np.zeros(len(layers)), columns[update]
+        np.maximum.at(ratios, layer_of[row.tensors], np.where(row.norms < np.inf, finite, np.inf))
         if not is_event[update]:
-            sums[column] += times
+            sums[column] += ratios
             counts[column] += 1
-        shows = is_event[update] or times > _STANDS_OUT
-        np.fmax(peaks[column], times, out=peaks[column], where=shows)
-    # A calm record stands for the updates until the next one; a spike or a skip only for itself.
-    held = np.maximum.accumulate(np.where(counts[:, 0], np.arange(width), 0))
+        is_peak = is_event[update] or ratios > _PEAK_RATIO
+        np.fmax(peaks[column], ratios, out=peaks[column], where=is_peak)
+    # An ordinary record fills the columns up to the next one. A spike or a skip fills just one.
+    last_filled = np.maximum.accumulate(np.where(counts[:, 0], np.arange(width), 0))
     means = sums / np.where(counts, counts, np.nan)
-    return Heat(layers, np.fmax(means[held], peaks).T)
+    return Heat(layers, np.fmax(means[last_filled], peaks).T)
 
 
 def _layers(names: list[str]) -> tuple[list[str], list[int]]:
-    """Labels for runs of neighbouring tensors, and where each run starts.
+    """Group consecutive tensors into rows. Returns each row's label and first tensor.
 
-    A run is one tensor if there is room, or else the smallest kind of module that fits.
+    A row is one tensor if they all fit, or else a module at the deepest level that fits.
     """
-    if len(names) <= _MOST_LAYERS:
+    if len(names) <= _MAX_LAYERS:
         return names, list(range(len(names)))
     paths = [name.split(".") for name in names]
-    for depth in range(min(12, max(map(len, paths))), 0, -1):
+    for depth in range(min(_MAX_MODULE_DEPTH, max(map(len, paths))), 0, -1):
         modules = [".".join(path[:-1][:depth] or path) for path in paths]
         runs = [(module, len(list(members))) for module, members in groupby(modules)]
-        if _LEAST_LAYERS <= len(runs) <= _MOST_LAYERS:
+        if _MIN_LAYERS <= len(runs) <= _MAX_LAYERS:
             starts = np.cumsum([0] + [size for _, size in runs[:-1]]).tolist()
             return [module for module, _ in runs], starts
-    size = -(-len(names) // _MOST_LAYERS)
+    size = -(-len(names) // _MAX_LAYERS)
     starts = list(range(0, len(names), size))
     return [f"{names[i]} +{len(names[i : i + size]) - 1}" for i in starts], starts

@@ -14,7 +14,7 @@ from gradgate._log.analysis import Analysis, Event
 from gradgate._log.findings import count, figure, findings, headline, percent, shown, why
 from gradgate._log.heat import heat
 
-# The tables' shares of a page that stays under 10 MB.
+# Size budgets for the two long tables, which keep the page under 10 MB.
 _EVENT_BYTES, _TENSOR_BYTES = 5_000_000, 2_000_000
 _MOST_EVENTS = 10_000
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -65,7 +65,7 @@ def _row(*cells: str) -> str:
     return "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>\n"
 
 
-def _within(budget: int, rows: Iterable[str]) -> Iterator[str]:
+def _take_within_bytes(budget: int, rows: Iterable[str]) -> Iterator[str]:
     for row in rows:
         if (budget := budget - len(row.encode())) < 0:
             return
@@ -76,9 +76,9 @@ def _heat(analysis: Analysis) -> str:
     run = analysis.run
     if not run.names:
         return "<p>This log holds no norms of single tensors.</p>"
-    layers, times = heat(analysis)
+    layers, ratios = heat(analysis)
     labels = (f'<div title="{_text(name)}"><bdi>{_text(name)}</bdi></div>' for name in layers)
-    png = base64.b64encode(charts.heat_png(times)).decode()
+    png = base64.b64encode(charts.heat_png(ratios)).decode()
     shares = {step: (step - run.steps[0] + 0.5) / run.span for step in charts.ticks(run)}
     ticks = (f'<span style="left:{share:.2%}">{step:,}</span>' for step, share in shares.items())
     merged = " A row shows the greatest of its tensors." * (len(layers) < len(run.names))
@@ -102,7 +102,7 @@ def _tensors(analysis: Analysis) -> str:
         _row(f"<code>{_text(name)}</code>", figure(usual), f"{run.steps[last]}" * (last >= 0))
         for name, usual, last in each
     )
-    kept = list(_within(_TENSOR_BYTES, rows))
+    kept = list(_take_within_bytes(_TENSOR_BYTES, rows))
     table = _table("tensors", ("tensor", "median norm", "last gradient on record"), kept)
     summary = f"The norms of {count(len(kept), 'tensor')}"
     return f"<details><summary>{summary}</summary>{table}</details>"
@@ -111,10 +111,12 @@ def _tensors(analysis: Analysis) -> str:
 def _events(analysis: Analysis) -> str:
     if not (events := analysis.events()):
         return "<p>There were none.</p>"
-    rows = _within(_EVENT_BYTES, (_event(analysis, e) for e in islice(events, _MOST_EVENTS)))
+    rows = _take_within_bytes(
+        _EVENT_BYTES, (_event(analysis, e) for e in islice(events, _MOST_EVENTS))
+    )
     listed = sorted(zip((event.update for event in events), rows, strict=False))
     note = (
-        "A spike is a norm far above those just before it. Each tensor is set against its own "
+        "A spike is a norm far above those just before it. Each tensor is compared with its "
         "recent norms."
     )
     if len(listed) < len(events):
@@ -138,13 +140,12 @@ def _event(analysis: Analysis, event: Event) -> str:
             tensors[-1] += f" and {more:,} more"
     else:
         tensors = [
-            f"<code>{_text(name)}</code> "
-            + (f"{figure(times)}×" if times < math.inf else "from nothing")
-            for name, times in analysis.movers(update)
+            f"<code>{_text(name)}</code> " + (f"{figure(ratio)}×" if ratio < math.inf else "from 0")
+            for name, ratio in analysis.top_rises(update)
         ]
-    times, loss = ("" if math.isnan(x) else figure(x) for x in (event.times, run.loss[update]))
+    ratio, loss = ("" if math.isnan(x) else figure(x) for x in (event.ratio, run.loss[update]))
     norm = figure(run.norm[update])
-    return _row(f"{run.steps[update]}", what, norm, times, loss, "<br>".join(tensors))
+    return _row(f"{run.steps[update]}", what, norm, ratio, loss, "<br>".join(tensors))
 
 
 def _limits(analysis: Analysis) -> str:

@@ -16,11 +16,11 @@ from gradgate._log.format import DEEPEST_LINE, LONGEST_LINE, check_header
 from gradgate._log.run import Ints, Row, Run, Skip
 
 _NUMBERS = ("norm", "norm_after", "loss", "loss_scale")
-_SPELT_OUT = ("NaN", "Infinity", "-Infinity")
+_NONFINITE_STRINGS = ("NaN", "Infinity", "-Infinity")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_LAST_STEP = 2**48
+_LAST_STEP = 2**48  # well within the integers that a float64, and so a chart's axis, holds exactly
 _PROGRESS_BYTES = 2**20
-# Without the wrappers of json.loads, whose time adds up over a million short lines.
+# Bypass json.loads, whose overhead per call adds up over a million short lines.
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -29,26 +29,26 @@ def read(file: BinaryIO, progress: Callable[[int], object] = lambda size: None) 
 
     ``progress`` is told the number of bytes read since its last call.
     """
-    builder, started = _Builder(), False
-    torn: ValueError | None = None
+    builder, started = _RunBuilder(), False
+    truncation_error: ValueError | None = None
     for number, line in _lines(file, progress):
         try:
             record = _parse(line) if started else None
         except json.JSONDecodeError as error:
             broken = ValueError(f"line {number}: not JSON ({error.msg}, at column {error.colno}).")
-            if torn or not _is_torn(line):
-                raise torn or broken from None
-            torn = broken
+            if truncation_error or not _is_truncated(line):
+                raise truncation_error or broken from None
+            truncation_error = broken
             continue
         except ValueError as error:
-            raise torn or ValueError(f"line {number}: {error}") from None
+            raise truncation_error or ValueError(f"line {number}: {error}") from None
         is_header = record is None or "format" in record
-        if torn and not is_header:
-            raise torn
+        if truncation_error and not is_header:
+            raise truncation_error
         try:
             if record is None or is_header:
                 check_header(line)
-                started, torn = True, None
+                started, truncation_error = True, None
             else:
                 builder.add(record)
         except ValueError as error:
@@ -62,21 +62,21 @@ def read(file: BinaryIO, progress: Callable[[int], object] = lambda size: None) 
 
 def _lines(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers."""
-    number = untold = 0
+    number = unreported_bytes = 0
     while line := file.readline(LONGEST_LINE + 1):
         number += 1
         if len(line) > LONGEST_LINE:
             raise ValueError(
                 f"line {number}: longer than the limit of {LONGEST_LINE // 2**20} MiB, so this is "
-                "no gradgate log, or a damaged one."
+                "not a gradgate log, or is a damaged one."
             )
-        untold += len(line)
-        if untold >= _PROGRESS_BYTES:
-            progress(untold)
-            untold = 0
+        unreported_bytes += len(line)
+        if unreported_bytes >= _PROGRESS_BYTES:
+            progress(unreported_bytes)
+            unreported_bytes = 0
         if line := line.removeprefix(codecs.BOM_UTF8).strip():
             yield number, line
-    progress(untold)
+    progress(unreported_bytes)
 
 
 def _parse(line: bytes) -> dict[str, Any]:
@@ -91,8 +91,8 @@ def _parse(line: bytes) -> dict[str, Any]:
     return record
 
 
-def _is_torn(line: bytes) -> bool:
-    """A killed run leaves the start of a record, or the zeros of a block that was never written."""
+def _is_truncated(line: bytes) -> bool:
+    """Whether a killed run could have left this line: a partial record, or zero bytes."""
     brackets = _brackets(line)
     return line[0] == 0 or (line.startswith(b"{") and brackets.count(b"{") > brackets.count(b"}"))
 
@@ -116,18 +116,22 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 40 else text[:40] + "..."
 
 
-def _wrong(field: str, wanted: str, value: Any) -> ValueError:
+def _field_error(field: str, wanted: str, value: Any) -> ValueError:
     return ValueError(f"{field} must be {wanted}, not {_brief(value)}.")
 
 
 def _number(field: str, value: Any) -> float:
-    if type(value) is float or value in _SPELT_OUT or (type(value) is int and abs(value) < 1e308):
+    if (
+        type(value) is float
+        or value in _NONFINITE_STRINGS
+        or (type(value) is int and abs(value) < 1e308)
+    ):
         return float(value)
-    raise _wrong(field, "a number", value)
+    raise _field_error(field, "a number", value)
 
 
-class _Builder:
-    """Checks records and keeps them by column: a million dicts would take a gigabyte."""
+class _RunBuilder:
+    """Validates records and stores them by column, which takes far less memory than dicts."""
 
     def __init__(self) -> None:
         self.steps = array("q")
@@ -138,14 +142,14 @@ class _Builder:
         self._rows: dict[int, Row] = {}
         self._layouts: dict[bytes, Ints] = {}
         self._last: tuple[list[str], Ints] = ([], np.zeros(0, np.int64))
-        self._numbered: dict[str, int] = {}
+        self._index_by_name: dict[str, int] = {}
 
     def add(self, record: dict[str, Any]) -> None:
         step = record.get("step")
         if type(step) is not int or not 0 <= step <= _LAST_STEP:
-            raise _wrong("step", "a whole number from 0 to 2^48", step)
+            raise _field_error("step", "a whole number from 0 to 2^48", step)
         if (norm := _number("norm", record.get("norm"))) < 0:
-            raise _wrong("norm", "0 or more", norm)
+            raise _field_error("norm", "0 or more", norm)
         for field, column in self._numbers.items():
             value = record.get(field)
             if type(value) is not float:
@@ -153,7 +157,7 @@ class _Builder:
             column.append(value)
         clipped, skipped = record.get("clipped", False), record.get("skipped", False)
         if type(clipped) is not bool or type(skipped) is not bool:
-            raise _wrong("clipped and skipped", "true or false", [clipped, skipped])
+            raise _field_error("clipped and skipped", "true or false", [clipped, skipped])
         self._clipped.append(clipped)
         if skipped:
             self._skips[len(self.steps)] = self._skip(record)
@@ -164,51 +168,57 @@ class _Builder:
     def _skip(self, record: dict[str, Any]) -> Skip:
         reason, names = record.get("reason"), record.get("nonfinite", [])
         if type(reason) is not str:
-            raise _wrong("the reason of a skip", "a string", reason)
+            raise _field_error("the reason of a skip", "a string", reason)
         if type(names) is not list or not all(type(name) is str for name in names):
-            raise _wrong("nonfinite", "a list of names", names)
+            raise _field_error("nonfinite", "a list of names", names)
         skip = Skip(reason, tuple(names))
         return self._distinct_skips.setdefault(skip, skip)
 
     def _row(self, norms: Any) -> Row:
         if type(norms) is not dict:
-            raise _wrong("tensor_norms", "an object", norms)
+            raise _field_error("tensor_norms", "an object", norms)
         values = list(norms.values())
         if set(map(type, values)) != {float}:
             values = [_number("a tensor's norm", value) for value in values]
         if (names := list(norms)) != self._last[0]:
-            numbers = [self._numbered.setdefault(name, len(self._numbered)) for name in names]
+            numbers = [
+                self._index_by_name.setdefault(name, len(self._index_by_name)) for name in names
+            ]
             layout = np.array(numbers, np.int64)
             self._last = names, self._layouts.setdefault(layout.tobytes(), layout)
         return Row(self._last[1], np.array(values, np.float64))
 
     def finish(self) -> Run:
-        # The first of each step from the end, which is the last that was written.
+        # A resumed run may repeat steps. Keep the last record of each.
         steps, from_end = np.unique(np.array(self.steps)[::-1], return_index=True)
         kept = len(self.steps) - 1 - from_end
         numbers = {field: np.array(column)[kept] for field, column in self._numbers.items()}
 
-        def thinned(by_record: dict[int, Any]) -> dict[int, Any]:
+        def by_update(by_record: dict[int, Any]) -> dict[int, Any]:
             updates = np.flatnonzero(np.isin(kept, list(by_record)))
             pairs = zip(updates.tolist(), kept[updates].tolist(), strict=True)
             return {update: by_record[record] for update, record in pairs}
 
-        order, names = self._model_order(), list(self._numbered)
+        order, names = self._model_order(), list(self._index_by_name)
         positions = np.argsort(order)
         for layout in self._layouts.values():
             layout[:] = positions[layout]
         return Run(
             steps=steps,
             clipped=np.array(self._clipped, bool)[kept],
-            skips=thinned(self._skips),
-            rows=thinned(self._rows),
+            skips=by_update(self._skips),
+            rows=by_update(self._rows),
             names=[names[number] for number in order],
             replaced=len(self.steps) - len(steps),
             **numbers,
         )
 
     def _model_order(self) -> list[int]:
-        """A record lacks the tensors that had no gradient. Each goes after one that it followed."""
+        """Recover the order of the model's tensors from records that each list only some.
+
+        A record omits tensors with no gradient. Starting from the longest record, each new tensor
+        is inserted after the one that precedes it in its record.
+        """
         following: dict[int, int | None] = {-1: None}
         for layout in sorted(self._layouts.values(), key=len, reverse=True):
             previous = -1

@@ -23,13 +23,18 @@ class Row(NamedTuple):
 
 
 class Skip(NamedTuple):
+    """Why an update was skipped, and the names of the gradients that held NaN or inf."""
+
     reason: str
     nonfinite: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Run:
-    """The dicts are keyed by position in the arrays, ascending. A missing number is NaN."""
+    """A parsed log. Each array has one entry per update, and a missing number is NaN.
+
+    ``skips`` and ``rows`` are keyed by position in the arrays, in ascending order.
+    """
 
     steps: Ints
     norm: Floats
@@ -42,7 +47,7 @@ class Run:
     names: list[str]
     """In the model's order."""
     replaced: int
-    """The number of records that gave way to a later one of the same step."""
+    """The number of records that were replaced by a later one of the same step."""
 
     def norms_at(self, updates: Sequence[int] | Ints) -> Floats:
         """Updates by tensors, with 0 for an absent gradient."""
@@ -58,6 +63,6 @@ class Run:
         return int(self.steps[-1] - self.steps[0]) + 1
 
     def columns(self, count: int) -> Ints:
-        """For each update, the one of ``count`` equal stretches of the steps in which it lies."""
+        """Divide the steps into ``count`` equal bins, and return each update's bin."""
         share = (self.steps - self.steps[0] + 0.5) / self.span
         return np.asarray(np.minimum(share * count, count - 1), np.int64)

@@ -1,4 +1,4 @@
-"""What the log calls a spike. The writer and the report both go by this."""
+"""The log's definition of a spike, shared by the writer and the report."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from bisect import bisect_left, insort
 from collections import deque
 
 WINDOW = 32
-_LEAST = 5
-_TIMES_THE_MEDIAN = 2
-_QUARTILE_RANGES = 5
+_MIN_HISTORY = 5  # with fewer norms than this, nothing counts as a spike
+_MEDIAN_MULTIPLE = 2
+_IQR_MULTIPLE = 5
 
 
-class SpikeWatch:
+class SpikeDetector:
     """Finds norms above twice the median of the last 32, and five interquartile ranges above it.
 
-    The first condition keeps a smooth run from being all spikes, and the second a noisy one.
+    The first condition prevents false alarms in a very smooth run, and the second in a noisy one.
     """
 
     def __init__(self) -> None:
@@ -24,19 +24,19 @@ class SpikeWatch:
 
     @property
     def full(self) -> bool:
-        """Whether the answers no longer depend on when the watch began."""
+        """Whether the window is full, so that results no longer depend on where it started."""
         return len(self._recent) == WINDOW
 
-    def see(self, norm: float) -> float | None:
-        """Take in the next norm. If it is a spike, return the usual norm."""
+    def update(self, norm: float) -> float | None:
+        """Add the next norm. Returns the recent median if the norm is a spike, else None."""
         if not 0 < norm < math.inf:
             return None
-        ordered, count, usual = self._sorted, len(self._sorted), None
-        if count >= _LEAST and norm > _TIMES_THE_MEDIAN * (median := ordered[count // 2]):
-            spread = ordered[3 * count // 4] - ordered[count // 4]
-            usual = median if norm > median + _QUARTILE_RANGES * spread else None
+        ordered, count, baseline = self._sorted, len(self._sorted), None
+        if count >= _MIN_HISTORY and norm > _MEDIAN_MULTIPLE * (median := ordered[count // 2]):
+            iqr = ordered[3 * count // 4] - ordered[count // 4]
+            baseline = median if norm > median + _IQR_MULTIPLE * iqr else None
         if count == WINDOW:
             del ordered[bisect_left(ordered, self._recent.popleft())]
         self._recent.append(norm)
         insort(ordered, norm)
-        return usual
+        return baseline

@@ -13,10 +13,12 @@ from gradgate._core import checks
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
 from gradgate._log.format import HEADER, LONGEST_LINE, check_header, encode
-from gradgate._log.spikes import SpikeWatch
+from gradgate._log.spikes import SpikeDetector
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
+
+_HEADER_SEARCH_BYTES = 4096  # far more than a header takes
 
 
 class LogWriter:
@@ -31,7 +33,7 @@ class LogWriter:
             raise TypeError(f"log must be the path of a file, such as 'run.jsonl', not {path!r}.")
         self._path = os.fspath(path)
         try:
-            self._continues = os.path.isfile(path) and _prepare(self._path)
+            self._resumed = os.path.isfile(path) and _prepare(self._path)
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise type(error)(
@@ -39,18 +41,19 @@ class LogWriter:
                 "directory that exists and can be written to."
             ) from None
         self._close = weakref.finalize(self, self._file.close)
-        self._watch = SpikeWatch()
+        self._spike_detector = SpikeDetector()
         self._failing = False
-        # What must be written before the next record, for the file to be a log of whole lines.
-        self._owed = b"" if self._continues else HEADER
+        # Bytes that must precede the next record: the header, or the rest of a partial line.
+        self._unwritten = b"" if self._resumed else HEADER
         self._append(b"")
 
     def write(self, report: Report) -> None:
         record = report.as_dict()
-        # The report looks for spikes across a resume, with earlier norms that this watch lacks.
-        unsure = self._continues and not self._watch.full
-        spike = self._watch.see(record["norm"]) is not None
-        if not (spike or unsure or record["skipped"] or record["step"] % self._every == 0):
+        # After a resume, the report judges spikes by earlier norms that this detector has not
+        # seen. Until its window is full, keep the per-tensor norms of every update.
+        may_be_spike = self._resumed and not self._spike_detector.full
+        spike = self._spike_detector.update(record["norm"]) is not None
+        if not (spike or may_be_spike or record["skipped"] or record["step"] % self._every == 0):
             del record["tensor_norms"]
         self._append(encode(record))
 
@@ -62,7 +65,7 @@ class LogWriter:
             self._warn(error)
 
     def _append(self, line: bytes) -> None:
-        data, written = self._owed + line, 0
+        data, written = self._unwritten + line, 0
         try:
             while written < len(data):
                 written += self._file.write(data[written:])
@@ -71,11 +74,11 @@ class LogWriter:
                 with contextlib.suppress(OSError):
                     self._file.truncate(self._file.tell() - written)
                     written = 0
-            # What could not be taken back is completed, as soon as there is room.
-            self._owed = data[written:] if written else self._owed
+            # If the partial line could not be truncated away, the next write completes it.
+            self._unwritten = data[written:] if written else self._unwritten
             self._warn(error)
         else:
-            self._owed, self._failing = b"", False
+            self._unwritten, self._failing = b"", False
 
     def _warn(self, error: OSError) -> None:
         if not self._failing:
@@ -87,9 +90,9 @@ class LogWriter:
 
 
 def _prepare(path: str) -> bool:
-    """Make an existing file end in a whole line, and say whether it holds a log or nothing."""
+    """Make an existing file end in a complete line. Returns whether it already holds a log."""
     with open(path, "r+b") as file:
-        start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+        start = file.read(_HEADER_SEARCH_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
         if len(start) < len(HEADER) and HEADER.startswith(start) and not file.read(1):
             file.truncate(0)
             return False
@@ -99,11 +102,12 @@ def _prepare(path: str) -> bool:
             raise ValueError(
                 f"Cannot append to {path!r}: {error} To start a new log, give log= another path."
             ) from None
-        _mend_last_line(file)
+        _repair_last_line(file)
     return True
 
 
-def _mend_last_line(file: BinaryIO) -> None:
+def _repair_last_line(file: BinaryIO) -> None:
+    """End the last line if it is valid JSON, and remove it if it was cut off."""
     size = file.seek(0, os.SEEK_END)
     file.seek(size - 1)
     if file.read(1) == b"\n":

@@ -1,1 +1,1 @@
-"""The rules, one to a file. ``base.Rule`` is what they have in common."""
+"""The rules, one per file. Their base class is ``_core.rule.Rule``."""

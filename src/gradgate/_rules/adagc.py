@@ -6,7 +6,7 @@ from gradgate._core import checks
 from gradgate._core.arrays import ArrayBackend
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
-from gradgate._rules.history import at_most, counted, telling
+from gradgate._rules.history import clamp_max, increment_up_to, is_informative
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +25,7 @@ class AdaGC(Rule):
     warmup: int = 100
     max_norm: float = 1.0
 
-    _per_tensor = ("usual",)
+    _per_tensor = ("usual",)  # the key under which checkpoints store γ
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,16 +40,18 @@ class AdaGC(Rule):
         return {"count": backend.full((), 0.0), "usual": backend.full((tensors,), 0.0)}
 
     def _apply(self, state: State, scope: RuleScope) -> State:
-        xp, norms, usual = scope.backend.xp, scope.norms(), state["usual"]
-        warming, known = state["count"] < self.warmup, usual > 0
-        own = norms.factor_to(xp.where(known, self.ratio * usual, self.max_norm))
-        factors = xp.where(warming, norms.joint(2).factor_to(self.max_norm), own)
+        xp, norms, gamma = scope.backend.xp, scope.norms(), state["usual"]
+        in_warmup, has_gamma = state["count"] < self.warmup, gamma > 0
+        tensor_factors = norms.factor_to(xp.where(has_gamma, self.ratio * gamma, self.max_norm))
+        factors = xp.where(in_warmup, norms.joint(2).factor_to(self.max_norm), tensor_factors)
         scope.scale(factors)
 
         clipped = norms.times(factors).value
-        running = usual + (1 - self.beta) * (clipped - usual)
-        learnt = xp.where(known, xp.where(warming, at_most(xp, usual, clipped), running), clipped)
+        running = gamma + (1 - self.beta) * (clipped - gamma)
+        new_gamma = xp.where(
+            has_gamma, xp.where(in_warmup, clamp_max(xp, gamma, clipped), running), clipped
+        )
         return {
-            "count": counted(xp, state["count"], self.warmup),
-            "usual": xp.where(telling(clipped), learnt, usual),
+            "count": increment_up_to(xp, state["count"], self.warmup),
+            "usual": xp.where(is_informative(clipped), new_gamma, gamma),
         }

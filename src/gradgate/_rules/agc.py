@@ -53,10 +53,12 @@ class AGC(Rule):
             self._axis(weights, index) if scope.includes(index) else None
             for index in range(len(weights.ndims))
         ]
-        sizes = weights.kernels.measure_units(axes)
-        # Weights that are not finite get the least limit, so that they spoil no gradient.
-        above = sizes.finite & (sizes.value > self.eps)
-        limits = sizes.xp.where(above, sizes.times(self.ratio).value, self.ratio * self.eps)
+        weight_norms = weights.kernels.measure_units(axes)
+        # Non-finite weights get the smallest limit, so that NaN does not spread to their gradient.
+        above_eps = weight_norms.finite & (weight_norms.value > self.eps)
+        limits = weight_norms.xp.where(
+            above_eps, weight_norms.times(self.ratio).value, self.ratio * self.eps
+        )
         scope.limit_units(axes, scope.backend.array(limits))
         return state
 

@@ -8,7 +8,7 @@ from gradgate._core import checks
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
-from gradgate._rules.history import at_most, counted, pushed, telling
+from gradgate._rules.history import clamp_max, increment_up_to, is_informative, shift_in
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +31,8 @@ class AutoClip(Rule):
         )
 
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
-        # The norms by age and by size, which spares a sort at each update. Unused places hold 0.
+        # The norms are kept both in order of arrival and sorted, which avoids a sort at each
+        # update. Unused entries are 0, and so come first in both.
         return {
             "count": backend.full((), 0.0),
             "recent": backend.full((self.history,), 0.0),
@@ -41,11 +42,15 @@ class AutoClip(Rule):
     def _apply(self, state: State, scope: RuleScope) -> State:
         xp, joint = scope.backend.xp, scope.joint()
         norm, oldest = joint.value, state["recent"][0]
-        tells = telling(norm)
+        informative = is_informative(norm)
         new = {
-            "count": xp.where(tells, counted(xp, state["count"], self.history), state["count"]),
-            "recent": xp.where(tells, pushed(xp, state["recent"], norm), state["recent"]),
-            "sorted": _replaced(xp, state["sorted"], oldest, xp.where(tells, norm, oldest)),
+            "count": xp.where(
+                informative, increment_up_to(xp, state["count"], self.history), state["count"]
+            ),
+            "recent": xp.where(informative, shift_in(xp, state["recent"], norm), state["recent"]),
+            "sorted": _replace_in_sorted(
+                xp, state["sorted"], oldest, xp.where(informative, norm, oldest)
+            ),
         }
         limit = self._percentile(scope.backend, new["sorted"], new["count"])
         scope.scale(joint.factor_to(xp.where(new["count"] > 0, limit, math.inf)))
@@ -53,15 +58,17 @@ class AutoClip(Rule):
 
     def _percentile(self, backend: ArrayBackend, ordered: Array, count: Array) -> Array:
         xp = backend.xp
-        wanted = (count - 1) * self.percentile / 100
-        rank = xp.floor(wanted)
-        places = (self.history - count) + xp.stack([rank, rank + 1])
-        around = xp.take(ordered, xp.astype(at_most(xp, places, self.history - 1.0), xp.int64))
-        low, high = around[0], around[1]
-        return low + (high - low) * (wanted - rank)
+        fractional_rank = (count - 1) * self.percentile / 100
+        rank = xp.floor(fractional_rank)
+        indices = (self.history - count) + xp.stack([rank, rank + 1])
+        neighbours = xp.take(
+            ordered, xp.astype(clamp_max(xp, indices, self.history - 1.0), xp.int64)
+        )
+        low, high = neighbours[0], neighbours[1]
+        return low + (high - low) * (fractional_rank - rank)
 
 
-def _replaced(xp: Any, ordered: Array, old: Array, new: Array) -> Array:
+def _replace_in_sorted(xp: Any, ordered: Array, old: Array, new: Array) -> Array:
     """The ascending vector ``ordered``, with one of its entries ``old`` replaced by ``new``."""
     rest = xp.where(ordered[:-1] < old, ordered[:-1], ordered[1:])
     one = xp.reshape(new, (1,))

@@ -7,10 +7,11 @@ from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
-from gradgate._rules.history import counted, learnt, pushed
+from gradgate._rules.history import increment_up_to, shift_in, update_if_informative
 
-# The least deviation, as a share of the mean. After equal norms, any rise would be a spike.
-_FLOOR = 0.01
+# A floor on the standard deviation, as a fraction of the mean. Without one, the slightest rise
+# after a run of equal norms would count as a spike.
+_MIN_RELATIVE_DEVIATION = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +39,7 @@ class SkipSpikes(Rule):
         )
 
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
-        # Unused places hold 0.
+        # Unused entries of "recent" are 0.
         return {"count": backend.full((), 0.0), "recent": backend.full((self.history,), 0.0)}
 
     def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
@@ -47,10 +48,10 @@ class SkipSpikes(Rule):
         spike = (state["count"] >= self.warmup) & (norm > threshold)
         remembered = xp.where(spike, threshold, norm)
         new = {
-            "count": counted(xp, state["count"], max(self.warmup, self.history)),
-            "recent": pushed(xp, state["recent"], remembered),
+            "count": increment_up_to(xp, state["count"], max(self.warmup, self.history)),
+            "recent": shift_in(xp, state["recent"], remembered),
         }
-        return learnt(xp, remembered, new, state), spike
+        return update_if_informative(xp, remembered, new, state), spike
 
     def _threshold(self, backend: ArrayBackend, state: State) -> Array:
         xp, recent = backend.xp, state["recent"]
@@ -58,4 +59,5 @@ class SkipSpikes(Rule):
         mean = xp.sum(recent / used)
         gaps = xp.where(recent > 0, xp.abs(recent - mean), 0.0)
         deviation = Norms.of(xp, gaps / xp.sqrt(used), 2).value
-        return mean + self.sigma * xp.where(deviation > _FLOOR * mean, deviation, _FLOOR * mean)
+        floor = _MIN_RELATIVE_DEVIATION * mean
+        return mean + self.sigma * xp.where(deviation > floor, deviation, floor)

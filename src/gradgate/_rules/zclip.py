@@ -8,9 +8,9 @@ from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
-from gradgate._rules.history import at_most, counted, learnt
+from gradgate._rules.history import clamp_max, increment_up_to, update_if_informative
 
-_EPS = 1e-6
+_EPS = 1e-6  # keeps the z-score finite when the deviation is 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,7 @@ class ZClip(Rule):
         )
 
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
-        # The deviation is kept, not the variance, which would overflow and underflow far sooner.
+        # Store the standard deviation, since the variance would overflow and underflow far sooner.
         return {key: backend.full((), 0.0) for key in ("count", "mean", "deviation")}
 
     def _apply(self, state: State, scope: RuleScope) -> State:
@@ -47,23 +47,23 @@ class ZClip(Rule):
         norm, mean, deviation = joint.value, state["mean"], state["deviation"]
         score = (norm - mean) / (deviation + _EPS)
         spike = (state["count"] >= self.warmup) & (score > self.z)
-        pulled = mean + deviation * (self.z * self.z / score)
-        limit = at_most(xp, xp.where(spike, pulled, math.inf), self.max_norm)
+        spike_target = mean + deviation * (self.z * self.z / score)
+        limit = clamp_max(xp, xp.where(spike, spike_target, math.inf), self.max_norm)
         scope.scale(joint.factor_to(limit))
-        return self._learn(scope.backend, state, xp.where(spike, pulled, norm))
+        return self._update_statistics(scope.backend, state, xp.where(spike, spike_target, norm))
 
-    def _learn(self, backend: ArrayBackend, state: State, target: Array) -> State:
-        """One step of the running averages, or in the warm-up of Welford's exact ones."""
+    def _update_statistics(self, backend: ArrayBackend, state: State, target: Array) -> State:
+        """Update the moving averages, or during warm-up the exact ones by Welford's method."""
         xp, count = backend.xp, state["count"]
-        warming = count < self.warmup
-        rate = xp.where(warming, 1 / (count + 1), 1 - self.alpha)
+        in_warmup = count < self.warmup
+        rate = xp.where(in_warmup, 1 / (count + 1), 1 - self.alpha)
         gap = target - state["mean"]
-        # σ² ← (1 − rate) (σ² + share × gap²), where the gap is to the old mean.
-        share = xp.where(warming, rate, rate * self.alpha)
-        sides = xp.stack([state["deviation"], xp.sqrt(share) * xp.abs(gap)])
+        # σ² ← (1 − rate) (σ² + gap_weight × gap²), where gap is measured from the old mean.
+        gap_weight = xp.where(in_warmup, rate, rate * self.alpha)
+        terms = xp.stack([state["deviation"], xp.sqrt(gap_weight) * xp.abs(gap)])
         new = {
-            "count": counted(xp, count, self.warmup),
+            "count": increment_up_to(xp, count, self.warmup),
             "mean": state["mean"] + rate * gap,
-            "deviation": Norms.of(xp, sides, 2).times(xp.sqrt(1 - rate)).value,
+            "deviation": Norms.of(xp, terms, 2).times(xp.sqrt(1 - rate)).value,
         }
-        return learnt(xp, target, new, state)
+        return update_if_informative(xp, target, new, state)

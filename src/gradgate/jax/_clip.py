@@ -6,7 +6,7 @@ import optax
 
 from gradgate._core.chain import Clip
 from gradgate.jax._mesh import AxisName
-from gradgate.jax._rules import Rules, compiled
+from gradgate.jax._rules import PytreeRules, jit_when_eager
 from gradgate.jax._state import ClipState
 
 
@@ -21,7 +21,7 @@ def clip(
     Under ``shard_map``, ``axis_name`` names the axes along which leaves are sharded. ``specs`` are
     the leaves' ``PartitionSpec``s, needed only for ``AGC`` and with ``check_vma=False``.
     """
-    rules = Rules(clip, axis_name, specs)
+    rules = PytreeRules(clip, axis_name, specs)
     for rule in rules.rules:
         if rule._skips:
             raise ValueError(
@@ -29,7 +29,7 @@ def clip(
                 "it. Use gradgate.jax.gate(optimizer, clip=...)."
             )
 
-    @compiled
+    @jit_when_eager
     def run(updates: Any, state: ClipState, params: Any) -> tuple[Any, ClipState]:
         return rules.run(state, updates, params, zero=True)
 

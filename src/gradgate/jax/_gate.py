@@ -15,7 +15,7 @@ from gradgate._core.chain import Clip
 from gradgate._core.schedule import Accumulate, Schedule, as_schedule
 from gradgate.jax._kernels import current_backend
 from gradgate.jax._mesh import AxisName, varying_axes
-from gradgate.jax._rules import Rules, compiled, is_float, like
+from gradgate.jax._rules import PytreeRules, cast_like, is_float, jit_when_eager
 from gradgate.jax._state import GateState
 
 
@@ -46,15 +46,19 @@ def gate(
             "A gate in JAX sees batches and never an epoch's end, so it cannot follow a schedule "
             'by epoch. Pass gradgate.Schedule({...}, unit="update").'
         )
-    own = _Gate(optax.with_extra_args_support(optimizer), Rules(clip, axis_name, specs), schedule)
-    return optax.GradientTransformationExtraArgs(own.init, own.update)
+    transformation = _Gate(
+        optax.with_extra_args_support(optimizer), PytreeRules(clip, axis_name, specs), schedule
+    )
+    return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)
 
 
 class _Gate:
-    def __init__(self, optimizer: Any, rules: Rules, schedule: Schedule) -> None:
+    """The ``init`` and ``update`` functions of the transformation that ``gate`` returns."""
+
+    def __init__(self, optimizer: Any, rules: PytreeRules, schedule: Schedule) -> None:
         self._optimizer, self._rules, self._schedule = optimizer, rules, schedule
         self._accumulates = any(length > 1 for _, length in schedule._changes)
-        self._step = compiled(self._add)
+        self._step = jit_when_eager(self._accumulate_and_step)
 
     def init(self, params: Any) -> GateState:
         backend = current_backend()
@@ -83,9 +87,9 @@ class _Gate:
             raise ValueError(
                 "The state was made for another accumulate=. Pass the saved run's, or call init()."
             )
-        return self._step(updates, state, params, self._checked(weight), flush, extra)
+        return self._step(updates, state, params, self._checked_weight(weight), flush, extra)
 
-    def _checked(self, weight: Any) -> Array:
+    def _checked_weight(self, weight: Any) -> Array:
         if weight is None:
             return 1.0
         if np.ndim(weight):
@@ -101,53 +105,61 @@ class _Gate:
             )
         return weight
 
-    def _add(
+    def _accumulate_and_step(
         self, grads: Any, state: GateState, params: Any, weight: Array, flush: Array, extra: Any
     ) -> tuple[Any, GateState]:
         weight = jnp.asarray(weight, state.weight.dtype)
-        # A traced weight cannot be refused, so a bad one spoils its window.
+        # A traced weight cannot raise. An invalid one becomes NaN, which skips its window.
         weight = jnp.where((weight >= 0) & (weight < math.inf), weight, math.nan)
         state = state._replace(batches=state.batches + 1, weight=state.weight + weight)
-        idle = self._no_updates(grads, state, params, extra)
+        zero_updates = self._zero_updates_factory(grads, state, params, extra)
 
         def close(state: GateState) -> tuple[Any, GateState]:
             sums, total = state.sums, state.weight
-            mean = _mean(grads, sums, total) if self._accumulates else _only(grads, weight)
-            updates, state = self._decide(mean, _handed(grads, params), state, params, extra, idle)
+            mean = (
+                _mean(grads, sums, total)
+                if self._accumulates
+                else _single_batch_mean(grads, weight)
+            )
+            updates, state = self._clip_and_step(
+                mean, _optimizer_dtypes(grads, params), state, params, extra, zero_updates
+            )
             batches, total, sums = jax.tree.map(jnp.zeros_like, (state.batches, total, sums))
             return updates, state._replace(batches=batches, weight=total, sums=sums)
 
         if not self._accumulates:
             return close(state)
-        state = state._replace(sums=_added(state.sums, grads, weight))
-        closes = (state.batches >= self._window(state.updates)) | flush
-        return lax.cond(closes, close, lambda state: (idle(), state), state)  # type: ignore[no-any-return]
+        state = state._replace(sums=_add_weighted(state.sums, grads, weight))
+        closes = (state.batches >= self._window_length(state.updates)) | flush
+        return lax.cond(closes, close, lambda state: (zero_updates(), state), state)  # type: ignore[no-any-return]
 
-    def _decide(
-        self, mean: Any, dtypes: Any, state: GateState, params: Any, extra: Any, idle: Any
+    def _clip_and_step(
+        self, mean: Any, dtypes: Any, state: GateState, params: Any, extra: Any, zero_updates: Any
     ) -> tuple[Any, GateState]:
-        clipped, clip = self._rules.run(state.clip, mean, params, void=state.weight == 0)
+        clipped, clip = self._rules.run(state.clip, mean, params, force_skip=state.weight == 0)
 
         def step() -> tuple[Any, Any]:
             updates, inner = self._optimizer.update(
-                like(clipped, dtypes), state.inner, params, **extra
+                cast_like(clipped, dtypes), state.inner, params, **extra
             )
-            return updates, like(inner, state.inner)
+            return updates, cast_like(inner, state.inner)
 
         skipped = clip.last.skipped
-        updates, inner = lax.cond(skipped, lambda: (idle(), state.inner), step)
+        updates, inner = lax.cond(skipped, lambda: (zero_updates(), state.inner), step)
         applied = state.updates + ~skipped
         return updates, state._replace(
             clip=clip, inner=inner, updates=applied, last_weight=state.weight
         )
 
-    def _no_updates(self, grads: Any, state: GateState, params: Any, extra: Any) -> Any:
-        """A function that makes zeros in the form of the optimizer's updates."""
-        handed = like(grads, _handed(grads, params))
-        forms = jax.eval_shape(lambda: self._optimizer.update(handed, state.inner, params, **extra))
-        return lambda: jax.tree.map(jnp.zeros_like, forms[0])
+    def _zero_updates_factory(self, grads: Any, state: GateState, params: Any, extra: Any) -> Any:
+        """A function that makes zeros with the shapes and dtypes of the optimizer's updates."""
+        optimizer_grads = cast_like(grads, _optimizer_dtypes(grads, params))
+        shapes = jax.eval_shape(
+            lambda: self._optimizer.update(optimizer_grads, state.inner, params, **extra)
+        )
+        return lambda: jax.tree.map(jnp.zeros_like, shapes[0])
 
-    def _window(self, updates: Array) -> Array:
+    def _window_length(self, updates: Array) -> Array:
         length: Array = 1
         for first, following in self._schedule._changes:
             length = jnp.where(updates >= first, following, length)
@@ -160,35 +172,37 @@ def _widened(leaf: Any) -> Array:
     return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
 
 
-def _floats(change: Any, tree: Any, *others: Any) -> Any:
+def _map_floats(change: Any, tree: Any, *others: Any) -> Any:
     """``jax.tree.map`` over the float leaves."""
     return jax.tree.map(lambda a, *rest: change(a, *rest) if is_float(a) else a, tree, *others)
 
 
-def _added(sums: Any, grads: Any, weight: Array) -> Any:
+def _add_weighted(sums: Any, grads: Any, weight: Array) -> Any:
     def add(total: Array, grad: Array) -> Array:
-        part = jnp.where(weight == 0, 0, weight * _widened(grad))  # weight 0 silences a NaN
+        part = jnp.where(weight == 0, 0, weight * _widened(grad))  # 0 × NaN would be NaN
         return total + part.astype(total.dtype)
 
-    return _floats(add, sums, grads)
+    return _map_floats(add, sums, grads)
 
 
 def _mean(grads: Any, sums: Any, weight: Array) -> Any:
     divisor = jnp.where(weight == 0, 1, weight)
-    return _floats(lambda _, total: (total / divisor).astype(total.dtype), grads, sums)
+    return _map_floats(lambda _, total: (total / divisor).astype(total.dtype), grads, sums)
 
 
-def _only(grads: Any, weight: Array) -> Any:
-    """The mean of one batch: itself, or 0 or NaN if that is its weight."""
-    return _floats(lambda g: jnp.where(weight > 0, _widened(g), weight.astype("float32")), grads)
+def _single_batch_mean(grads: Any, weight: Array) -> Any:
+    """The weighted mean of one batch: its gradients, or 0 or NaN if the weight is 0 or NaN."""
+    return _map_floats(
+        lambda g: jnp.where(weight > 0, _widened(g), weight.astype("float32")), grads
+    )
 
 
-def _handed(grads: Any, params: Any) -> Any:
+def _optimizer_dtypes(grads: Any, params: Any) -> Any:
     """The dtypes in which the optimizer gets the gradients: theirs, or the parameters' if wider."""
 
-    def form(*leaves: Any) -> Any:
+    def dtype_of(*leaves: Any) -> Any:
         return jax.ShapeDtypeStruct((), jnp.result_type(*leaves))
 
     structure: Any = jax.tree.structure(grads)
     same = params is not None and structure == jax.tree.structure(params)
-    return _floats(form, grads, *([params] if same else []))
+    return _map_floats(dtype_of, grads, *([params] if same else []))

@@ -1,7 +1,8 @@
-"""The kernels over immutable arrays: a write makes new ones, and XLA fuses the steps.
+"""The kernels for JAX's immutable arrays: a write makes new arrays, and XLA fuses the steps.
 
-Without x64 there is no wider type to sum in, and XLA on the CPU reads and writes a subnormal number
-as 0. It may divide by multiplying with the reciprocal, which for the greatest floats is subnormal.
+Three limits shape this code. Without x64 there is no float64 to sum in. XLA on the CPU flushes
+subnormal numbers to 0. And XLA may divide by multiplying with the reciprocal, which for the largest
+floats is subnormal.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from gradgate.jax._mesh import Shards, replicated
 
 
 class _Namespace:
-    """``jax.numpy``, where ``int64`` is the widest integer that is switched on."""
+    """``jax.numpy``, except that ``int64`` means int32 unless x64 is enabled."""
 
     def __getattr__(self, name: str) -> Any:
         return jax.dtypes.canonicalize_dtype(np.int64) if name == "int64" else getattr(jnp, name)
@@ -36,8 +37,8 @@ def current_backend() -> ArrayBackend:
     return ArrayBackend(_Namespace(), jax.dtypes.canonicalize_dtype(np.float64))
 
 
-class Leaves:
-    """Kernels over a list of arrays. ``result`` gives what has become of them."""
+class JaxKernels:
+    """Kernels over a list of JAX arrays. ``result`` returns the arrays with all writes applied."""
 
     def __init__(self, arrays: Sequence[Array], shards: Shards) -> None:
         self.backend = current_backend()
@@ -48,12 +49,17 @@ class Leaves:
         return len(self._arrays)
 
     def result(self, zero: Array | None = None) -> list[Array]:
-        """The arrays as the writes have left them, or zeros if ``zero`` holds."""
+        """The arrays with all writes applied, or zeros if ``zero`` is true."""
         factors, self._factors = self._factors, []
         if factors or zero is not None:
-            same = reduce(operator.and_, [own == 1 for own in factors], True)
+            unchanged = reduce(operator.and_, [factor == 1 for factor in factors], True)
             self._arrays = [
-                _scaled(array, [entry(own, index) for own in factors], entry(same, index), zero)
+                _scaled(
+                    array,
+                    [entry(factor, index) for factor in factors],
+                    entry(unchanged, index),
+                    zero,
+                )
                 for index, array in enumerate(self._arrays)
             ]
         return self._arrays
@@ -84,24 +90,24 @@ class Leaves:
         for index, array, axis, count in self._units(axes):
             others = tuple(other for other in range(array.ndim) if other != axis)
             local = [replicated(part).reshape(count) for part in _norms(array, 2, others)]
-            position, pieces = self._shards.place(index, axis)
-            if pieces > 1:
-                mine = (jnp.arange(pieces) == position)[:, None]
-                local = [jnp.where(mine, part, 0).ravel() for part in local]
+            position, shard_count = self._shards.shard_position(index, axis)
+            if shard_count > 1:
+                this_device = (jnp.arange(shard_count) == position)[:, None]
+                local = [jnp.where(this_device, part, 0).ravel() for part in local]
             parts.append(self._shards.joint(Norms(jnp, *local), 2, index))
         return Norms.concat(jnp, parts)
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
         for index, array, axis, count in self._units(axes):
-            position, pieces = self._shards.place(index, axis)
-            own = replicated(factors[start : start + pieces * count].reshape(pieces, count))[
-                position
-            ]
+            position, shard_count = self._shards.shard_position(index, axis)
+            unit_factors = replicated(
+                factors[start : start + shard_count * count].reshape(shard_count, count)
+            )[position]
             shape = [count if other == axis else 1 for other in range(array.ndim)]
-            own = own.reshape(shape)
-            self._arrays[index] = _scaled(array, [own], own == 1, None)
-            start += pieces * count
+            unit_factors = unit_factors.reshape(shape)
+            self._arrays[index] = _scaled(array, [unit_factors], unit_factors == 1, None)
+            start += shard_count * count
         return jnp.any(factors != 1)
 
     def _units(self, axes: Axes) -> list[tuple[int, Array, int, int]]:
@@ -113,84 +119,96 @@ class Leaves:
 
 
 def _two_norms(arrays: Sequence[Array]) -> Norms:
-    """One pass of plain squares, and a rescaled one only where some sum has left the range.
+    """Each array's 2-norm: one pass of plain squares, redone with scaling if a sum is out of range.
 
-    A branch for each leaf would be slow to compile. Leaves of a like size share one, so that a bias
-    whose gradient is zero does not have the matrices read again.
+    A ``cond`` for each leaf would be slow to compile. Leaves of similar size (within a factor of
+    16) share one, so that a bias whose gradient is zero does not cause the matrices to be read
+    again.
     """
     backend = current_backend()
     info = jnp.finfo(backend.dtype)
-    # With this shift no square of a normal number is lost, and no sum of 2**40 of them overflows.
+    # 2**88 for float32. Multiplied by it, no normal number's square underflows. Divided by it,
+    # no sum of 2**40 squares overflows.
     shift = 2.0 ** (info.maxexp * 11 // 16)
     groups = grouped(range(len(arrays)), lambda i: arrays[i].size.bit_length() // 4).values()
     order = np.array([index for group in groups for index in group])
-    # Each square that was flushed to 0 is below the least normal number.
-    least = np.array([arrays[i].size for i in order]) * float(info.tiny / info.eps**1.25)
+    # Flushing loses less than ``tiny`` per element. For a sum above this bound, that is a relative
+    # error below eps**1.25, which is less than the rounding of the sum itself.
+    underflow_bound = np.array([arrays[i].size for i in order]) * float(info.tiny / info.eps**1.25)
 
     def sums_of(group: Sequence[int], factor: Array | None) -> Array:
         return jnp.stack([_squares(arrays[index], factor) for index in group])
 
     plain = jnp.concatenate([sums_of(group, None) for group in groups])
-    factors = jnp.where(plain == math.inf, 1 / shift, jnp.where(plain < least, shift, 1.0))
+    factors = jnp.where(
+        plain == math.inf, 1 / shift, jnp.where(plain < underflow_bound, shift, 1.0)
+    )
 
-    def again(sums: Array, factor: Array) -> tuple[Array, None]:
+    def remeasure(sums: Array, factor: Array) -> tuple[Array, None]:
         wanted, parts, start = factors == factor, [], 0
         for group in groups:
-            own = slice(start, start := start + len(group))
+            group_slice = slice(start, start := start + len(group))
             measure = partial(sums_of, group, factor)
-            parts.append(lax.cond(jnp.any(wanted[own]), measure, partial(jnp.copy, sums[own])))
+            parts.append(
+                lax.cond(
+                    jnp.any(wanted[group_slice]), measure, partial(jnp.copy, sums[group_slice])
+                )
+            )
         return jnp.where(wanted, jnp.concatenate(parts), sums), None
 
-    sums, _ = lax.scan(again, plain, backend.array([1 / shift, shift]))
-    back = np.argsort(order)
-    return _split(jnp.sqrt(sums)[back], 1 / factors[back])
+    sums, _ = lax.scan(remeasure, plain, backend.array([1 / shift, shift]))
+    inverse_order = np.argsort(order)
+    return _as_norms(jnp.sqrt(sums)[inverse_order], 1 / factors[inverse_order])
 
 
-def _split(sizes: Array, unit: Array = 1.0) -> Norms:
+def _as_norms(sizes: Array, unit: Array = 1.0) -> Norms:
     """``sizes × unit`` as norms, whose ``scale`` has a normal reciprocal."""
-    most = 2.0 ** (jnp.finfo(sizes.dtype).maxexp - 8)
-    great = (sizes * unit > most) & (sizes < math.inf)
-    scale = jnp.where(great, most, sizes * unit)
-    return Norms(jnp, scale, jnp.where(great, sizes * (unit / most), 1.0))
+    # 2**120 for float32. The reciprocal of a number above 2**126 would be flushed to 0.
+    max_scale = 2.0 ** (jnp.finfo(sizes.dtype).maxexp - 8)
+    too_large = (sizes * unit > max_scale) & (sizes < math.inf)
+    scale = jnp.where(too_large, max_scale, sizes * unit)
+    return Norms(jnp, scale, jnp.where(too_large, sizes * (unit / max_scale), 1.0))
 
 
-def _parts(array: Array) -> list[Array]:
+def _real_parts(array: Array) -> list[Array]:
     """The real and the imaginary part, or the array itself if it is real."""
     return [array.real, array.imag] if jnp.iscomplexobj(array) else [array]
 
 
-def _wide(part: Array) -> Array:
+def _widen(part: Array) -> Array:
     return part.astype(current_backend().dtype)
 
 
 def _each_part(change: Callable[[Array], Array], array: Array) -> Array:
-    parts = [change(part) for part in _parts(array)]
+    parts = [change(part) for part in _real_parts(array)]
     return parts[0] if len(parts) == 1 else lax.complex(*parts)
 
 
-# Each function below is traced once for a shape, however many leaves have it.
+# The functions below are jitted so that each is traced once per shape, not once per leaf.
 
 
 @jax.jit
 def _squares(array: Array, factor: Array | None) -> Array:
-    parts = [_wide(part) if factor is None else _wide(part) * factor for part in _parts(array)]
+    parts = [
+        _widen(part) if factor is None else _widen(part) * factor for part in _real_parts(array)
+    ]
     sums = [jnp.sum(part * part) for part in parts]
     return sums[0] if len(sums) == 1 else sums[0] + sums[1]
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _norms(array: Array, ord: float, axis: Axis) -> tuple[Any, ...]:
-    parts = [_split(jnp.abs(_wide(part))) for part in _parts(array)]
+    parts = [_as_norms(jnp.abs(_widen(part))) for part in _real_parts(array)]
     sizes = parts[0] if len(parts) == 1 else Norms.stack(jnp, parts).joint(2, 0)
     joint = sizes.joint(ord, axis)
     return joint.scale, joint.ratio
 
 
 @jax.jit
-def _scaled(array: Array, factors: Sequence[Array], same: Array, zero: Array | None) -> Array:
+def _scaled(array: Array, factors: Sequence[Array], unchanged: Array, zero: Array | None) -> Array:
     def change(part: Array) -> Array:
-        scaled = reduce(operator.mul, factors, _wide(part)).astype(part.dtype)
-        kept = jnp.where(same, part, scaled)  # a product with 1 would flush subnormal numbers
+        scaled = reduce(operator.mul, factors, _widen(part)).astype(part.dtype)
+        kept = jnp.where(unchanged, part, scaled)  # a product with 1 would flush subnormal numbers
         return kept if zero is None else jnp.where(zero, 0, kept)
 
     return _each_part(change, array)
@@ -198,14 +216,14 @@ def _scaled(array: Array, factors: Sequence[Array], same: Array, zero: Array | N
 
 @jax.jit
 def _exceeds(array: Array, lower: Array, upper: Array) -> Array:
-    outside = [jnp.any((wide < lower) | (wide > upper)) for wide in map(_wide, _parts(array))]
+    outside = [jnp.any((wide < lower) | (wide > upper)) for wide in map(_widen, _real_parts(array))]
     return outside[0] | outside[-1]
 
 
 @jax.jit
 def _clamped(array: Array, lower: Array, upper: Array) -> Array:
     def change(part: Array) -> Array:
-        wide = _wide(part)
+        wide = _widen(part)
         clamped = jnp.where(wide < lower, lower, jnp.where(wide > upper, upper, wide))
         return jnp.where(clamped == wide, part, clamped.astype(part.dtype))  # keeps subnormals
 

@@ -1,4 +1,4 @@
-"""Leaves of which each device holds a part: under ``shard_map``, or any map with a named axis."""
+"""Reducing norms across devices, under ``shard_map`` or any other map with a named axis."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def varying_axes(array: Array) -> frozenset[Any]:
 
 
 def replicated(array: Array) -> Array:
-    """A small vector on every device, so that joining it to others passes no sharding on."""
+    """Replicate a small vector, so that concatenating it does not propagate its sharding."""
     sharding: Any = jax.typeof(array).sharding
     whole = sharding.update(spec=jax.sharding.PartitionSpec())
     if any(sharding.spec):
@@ -38,37 +38,43 @@ def replicated(array: Array) -> Array:
 
 
 class Shards:
-    """How a list of leaves is cut along the named axes. With no axes, each is whole."""
+    """How each leaf is sharded along the named axes. With no axes, every leaf is whole."""
 
     def __init__(
         self, axes: tuple[Any, ...], names: Sequence[str], leaves: Sequence[Array], specs: Any
     ) -> None:
         self._axes, self._names = axes, names
-        # For each leaf: the axes that cut each of its dimensions, where that is known.
+        # For each leaf: the mesh axes that shard each of its dimensions, if specs are given.
         self._dimensions = None if specs is None else [list(map(as_names, s)) for s in specs]
         if self._dimensions is not None:
-            self._cuts = [{axis for own in leaf for axis in own} for leaf in self._dimensions]
+            self._sharded_axes = [
+                {axis for mesh_axes in leaf for axis in mesh_axes} for leaf in self._dimensions
+            ]
             return
         try:
-            # Where JAX does not track what varies, every leaf is taken for a shard.
+            # Where JAX does not track what varies, every leaf is assumed to be sharded.
             untracked = {axis for axis in axes if axis not in varying_axes(lax.axis_index(axis))}
         except NameError as error:
             raise ValueError(
                 f"axis_name has {axes}, but update() was not called under a shard_map with these "
                 "axes. Sharded arrays under jit need no axis_name."
             ) from error
-        self._cuts = [untracked | (varying_axes(leaf) if axes else set()) for leaf in leaves]
+        self._sharded_axes = [
+            untracked | (varying_axes(leaf) if axes else set()) for leaf in leaves
+        ]
 
     def joint(self, local: Norms, ord: float, index: int | None = None) -> Norms:
-        """Norms of all devices' parts together: of each leaf, or of the units of leaf ``index``."""
+        """Combine the devices' norms: those of each leaf, or of the units of leaf ``index``."""
         for axis in self._axes:
-            cuts = self._cuts if index is None else [self._cuts[index]]
+            sharded_axes = self._sharded_axes if index is None else [self._sharded_axes[index]]
             rank = lax.axis_index(axis)
-            counts = jnp.array([axis in cut for cut in cuts]) | (rank == 0)  # a copy counts once
-            mine = (jnp.arange(lax.axis_size(axis)) == rank)[:, None] & counts
-            # A sum with zeros is exact in any order, so every device gets the very same bits.
+            # A replicated leaf is counted once, on the first device.
+            contributes = jnp.array([axis in leaf_axes for leaf_axes in sharded_axes]) | (rank == 0)
+            this_device = (jnp.arange(lax.axis_size(axis)) == rank)[:, None] & contributes
+            # This psum is an all-gather: each device fills one row and leaves the others 0. Adding
+            # zeros is exact in any order, so all devices get bitwise identical results.
             scale, ratio = lax.psum(
-                [jnp.where(mine, part, 0) for part in (local.scale, local.ratio)], axis
+                [jnp.where(this_device, part, 0) for part in (local.scale, local.ratio)], axis
             )
             local = Norms(jnp, scale, ratio).joint(ord, 0)
         return local
@@ -76,15 +82,17 @@ class Shards:
     def any(self, flags: Array) -> Array:
         return self.joint(Norms(jnp, flags * 1.0, jnp.ones(flags.shape)), 1).scale > 0
 
-    def place(self, index: int, dimension: int) -> tuple[Any, int]:
-        """This device's position among the parts of a leaf's units, and the number of parts."""
-        if dimension == WHOLE or not self._cuts[index].intersection(self._axes):
+    def shard_position(self, index: int, dimension: int) -> tuple[Any, int]:
+        """This device's index among the shards of a leaf's units, and the number of shards."""
+        if dimension == WHOLE or not self._sharded_axes[index].intersection(self._axes):
             return 0, 1
         if self._dimensions is None:
             raise ValueError(
-                f"AGC must know which dimension of {self._names[index]!r} is cut between devices. "
+                f"AGC must know which dimension of {self._names[index]!r} is sharded. "
                 "Pass specs=, as you pass in_specs= to shard_map."
             )
-        cutting = self._dimensions[index][dimension : dimension + 1]
-        axes = tuple(axis for own in cutting for axis in own if axis in self._axes)
+        dimension_axes = self._dimensions[index][dimension : dimension + 1]
+        axes = tuple(
+            axis for mesh_axes in dimension_axes for axis in mesh_axes if axis in self._axes
+        )
         return (lax.axis_index(axes), lax.axis_size(axes)) if axes else (0, 1)

@@ -19,12 +19,13 @@ from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
-from gradgate.jax._kernels import Leaves, current_backend
+from gradgate.jax._kernels import JaxKernels, current_backend
 from gradgate.jax._mesh import AxisName, Shards, as_names
 from gradgate.jax._state import ClipState, header_for
 
-# The ratio of this to any norm of float32 numbers is a normal float32, as is that of 1e-30 to it.
-_HALFWAY = 2.0**24
+# See _with_underflow_guard. Both of its factors are normal float32 numbers (2**-126 or more) for
+# norms up to 2**150, far beyond the largest float32, and for limits down to 2**-102, about 2e-31.
+_INTERMEDIATE_NORM = 2.0**24
 
 
 def is_float(leaf: Any) -> bool:
@@ -34,8 +35,11 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function`` under ``jit`` where it can be: outside one, each branch is compiled anew."""
+def jit_when_eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Jit ``function`` for calls with concrete arrays, and call it directly under a trace.
+
+    Without ``jit``, each ``lax.cond`` in it would be compiled again on every call.
+    """
     jitted = jax.jit(function)
 
     def call(*arguments: Any) -> Any:
@@ -51,15 +55,15 @@ def _is_concrete(leaf: Any) -> bool:
     return numeric and not isinstance(leaf, jax.core.Tracer)
 
 
-class Rules:
-    """Rules, and how the trees that they will see are spread over named axes."""
+class PytreeRules:
+    """Runs the rules over a pytree of gradients, which may be sharded along named axes."""
 
     def __init__(self, clip: Clip, axis_name: AxisName, specs: Any) -> None:
         self.rules = as_rules(clip)
         self.axes, self._specs = as_names(axis_name), specs
         if specs is not None and not self.axes:
             raise ValueError("specs= is for use under shard_map. Pass its axis_name= too.")
-        self._steps = [step for rule in self.rules for step in _in_steps(rule)]
+        self._guarded_rules = [step for rule in self.rules for step in _with_underflow_guard(rule)]
 
     def start(self, params: Any) -> ClipState:
         backend, names = current_backend(), _names(params)
@@ -72,9 +76,18 @@ class Rules:
         return ClipState(header_for(names.first), jnp.int32(0), _stateful(states), last)
 
     def run(
-        self, state: ClipState, grads: Any, params: Any, *, zero: bool = False, void: Any = False
+        self,
+        state: ClipState,
+        grads: Any,
+        params: Any,
+        *,
+        zero: bool = False,
+        force_skip: Any = False,
     ) -> tuple[Any, ClipState]:
-        """The clipped gradients. ``void`` forces a skip, and a skip gives zeros if ``zero``."""
+        """Return the clipped gradients and the new state.
+
+        ``force_skip`` skips whatever the gradients hold. With ``zero``, a skip returns zeros.
+        """
         names, (leaves, structure) = _names(grads), jax.tree.flatten(grads)
         indices = [index for index, leaf in enumerate(leaves) if is_float(leaf)]
         if state.last.tensor_norms.shape != (len(indices),):
@@ -89,25 +102,29 @@ class Rules:
             if params is None:
                 raise ValueError("AGC needs the weights. Call update(grads, state, params).")
             matching = structure.flatten_up_to(params)  # type: ignore[attr-defined]
-            own = [jnp.asarray(matching[index]) for index in indices]
-            for name, weight, grad in zip(names.first, own, arrays, strict=True):
+            weight_arrays = [jnp.asarray(matching[index]) for index in indices]
+            for name, weight, grad in zip(names.first, weight_arrays, arrays, strict=True):
                 if weight.shape != grad.shape:
                     raise ValueError(
                         f"{name!r} has shape {weight.shape}, and its gradient {grad.shape}. Pass "
                         "the params that the gradients belong to."
                     )
-            return Weights(Leaves(own, shards), [weight.ndim for weight in own], [-1] * len(own))
+            return Weights(
+                JaxKernels(weight_arrays, shards),
+                [weight.ndim for weight in weight_arrays],
+                [-1] * len(weight_arrays),
+            )
 
-        kernels, chain = Leaves(arrays, shards), RuleChain(self._steps, names)
+        kernels, chain = JaxKernels(arrays, shards), RuleChain(self._guarded_rules, names)
         with kernels.backend.quiet():
-            pending = _Stepwise(Gradients(kernels, [True] * len(arrays), weights))
-            pending.skip = pending.skip | void
+            pending = _UnmergedFactors(Gradients(kernels, [True] * len(arrays), weights))
+            pending.skip = pending.skip | force_skip
             states, decision = chain.run(self._states(chain, state), pending)
             results = kernels.result(pending.skip if zero else None)
         for index, result in zip(indices, results, strict=True):
             leaves[index] = result
         new = ClipState(state.header, state.decisions + 1, _stateful(states), decision)
-        return jax.tree.unflatten(structure, leaves), like(new, state)
+        return jax.tree.unflatten(structure, leaves), cast_like(new, state)
 
     def _states(self, chain: RuleChain, state: ClipState) -> list[dict[str, Array]]:
         fresh = jax.eval_shape(lambda: chain.start(current_backend()))
@@ -117,7 +134,7 @@ class Rules:
                 "saved run, or call init() again."
             )
         saved = iter(state.rules)
-        return [next(saved) if own else {} for own in fresh]
+        return [next(saved) if rule_state else {} for rule_state in fresh]
 
     def _leaf_specs(self, grads: Any, indices: Sequence[int]) -> list[PartitionSpec] | None:
         if self._specs is None:
@@ -128,27 +145,35 @@ class Rules:
         return [specs[index] for index in indices]
 
 
-class _Stepwise(PendingGradients):
-    """Hands each factor to the kernels as it comes. They write nothing until the end anyway."""
+class _UnmergedFactors(PendingGradients):
+    """Passes each factor on to the kernels separately, since their product could underflow.
+
+    That costs no extra pass over memory: ``JaxKernels.scale`` only records the factor.
+    """
 
     def scale(self, factors: Array) -> None:
         super().scale(factors)
         self.write()
 
 
-def _in_steps(rule: Rule) -> Iterator[Rule]:
-    """Clip to a far greater limit first: the same result, by two factors that do not underflow."""
-    if isinstance(rule, GlobalNorm | TensorNorm) and 0 < rule.max_norm < _HALFWAY:
-        yield replace(rule, max_norm=_HALFWAY)
+def _with_underflow_guard(rule: Rule) -> Iterator[Rule]:
+    """Precede a norm clip by one to a much larger limit, so that neither factor underflows.
+
+    Other frameworks compute the factor in float64 and split it with ``split_for_float32`` in
+    ``_core/factors.py``. Without x64 JAX has no float64, so a factor that small would already be 0
+    before it could be split. Clipping twice gives the same result, and never forms that factor.
+    """
+    if isinstance(rule, GlobalNorm | TensorNorm) and 0 < rule.max_norm < _INTERMEDIATE_NORM:
+        yield replace(rule, max_norm=_INTERMEDIATE_NORM)
     yield rule
 
 
-def like(new: Any, old: Any) -> Any:
+def cast_like(new: Any, old: Any) -> Any:
     """``new`` in the dtypes of ``old``, so that a state can be scanned and donated."""
 
-    def cast(leaf: Any, model: Any) -> Any:
-        typed = hasattr(model, "dtype") and is_float(model)
-        return jnp.asarray(leaf, model.dtype) if typed else leaf
+    def cast(leaf: Any, reference: Any) -> Any:
+        typed = hasattr(reference, "dtype") and is_float(reference)
+        return jnp.asarray(leaf, reference.dtype) if typed else leaf
 
     return jax.tree.map(cast, new, old)
 
@@ -167,7 +192,8 @@ def _names(tree: Any) -> Names:
         (jax.tree_util.keystr(path, simple=True, separator=".") or "0", is_float(leaf))
         for path, leaf in jax.tree.leaves_with_path(tree)
     ]
-    # One array in two places is two parameters, so each gets a token of its own.
+    # named() merges identical objects, but in a pytree one array in two places is two parameters.
+    # So it gets a distinct placeholder for each leaf.
     tokens = [(name, object()) for name, kept in paths if kept]
     names, _ = named(tokens, lambda item: type(item) is object)
     return replace(names, outside=tuple(name for name, kept in paths if not kept))

@@ -25,7 +25,7 @@ Parameters: TypeAlias = (
     Module | Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 )
 
-_EPS = 1e-6
+_EPS = 1e-6  # what MegEngine's clip_grad_norm adds to the norm
 _FLOATS = ("float16", "pybfloat16", "float32")
 
 
@@ -44,11 +44,11 @@ class Clipper(BaseClipper):
                 "on every call and so cannot skip a step. Use clip_grad_norm there, or call the "
                 "Clipper and the optimizer outside the traced function."
             )
-        names, own, grads = _collect(parameters)
+        names, params, grads = _collect(parameters)
 
         def weights() -> Weights:
-            beside = [None if g is None else p for p, g in zip(own, grads, strict=True)]
-            return Weights(kernels_for(beside), [p.ndim for p in own], [0] * len(own))
+            with_grad = [None if g is None else p for p, g in zip(params, grads, strict=True)]
+            return Weights(kernels_for(with_grad), [p.ndim for p in params], [0] * len(params))
 
         with _private.plain_shapes():
             present = [grad is not None for grad in grads]
@@ -69,19 +69,23 @@ def clip_grad_norm(
     if not grads:
         return Tensor(0.0)
     with _private.plain_shapes():
-        kernels, home = kernels_for(grads), backend_of(grads[0])
+        kernels, device_backend = kernels_for(grads), backend_of(grads[0])
         backend = kernels.backend
         with backend.quiet():
             if ord > 0:
                 total = kernels.measure(ord).joint(ord)
             else:
-                # These orders give no norm, so there is no right value other than MegEngine's.
-                each = [home.array(F.norm(grad.flatten(), ord)) for grad in grads]
-                value = each[0] if len(each) == 1 else F.norm(home.xp.stack(each), ord)
+                # An order of 0 or less is not a true norm, so just reproduce MegEngine's result.
+                tensor_norms = [device_backend.array(F.norm(grad.flatten(), ord)) for grad in grads]
+                value = (
+                    tensor_norms[0]
+                    if len(tensor_norms) == 1
+                    else F.norm(device_backend.xp.stack(tensor_norms), ord)
+                )
                 total = Norms(backend.xp, backend.array(value), 1.0)
             factor = total.factor_to(max_norm, _EPS)
             kernels.scale(backend.xp.where(factor < 1, factor, 1.0))
-            return home.array(total.value)
+            return device_backend.array(total.value)
 
 
 def clip_grad_value(
@@ -103,7 +107,7 @@ def clip_grad_value(
 
 
 def _collect(source: Any) -> tuple[Names, list[Tensor], list[Tensor | None]]:
-    """The distinct parameters with their names, and a gradient object of its own for each."""
+    """The names, the distinct parameters and their gradients, of which none is shared."""
     if isinstance(source, Module):
         source = list(source.named_parameters())
     names, parameters = named(source, lambda item: isinstance(item, Tensor))
@@ -126,7 +130,7 @@ def _check(names: Names, parameters: Sequence[Tensor]) -> None:
         kind = np.dtype(grad.dtype).name if isinstance(grad, Tensor) else None
         if kind not in _FLOATS:
             raise TypeError(
-                f"The gradient of {name!r} is {f'of dtype {kind}' if kind else 'no Tensor'}. "
+                f"The gradient of {name!r} is {f'of dtype {kind}' if kind else 'not a Tensor'}. "
                 "Make it a Tensor of float32, float16 or bfloat16."
             )
     if parameters and not any(p.grad is not None or isinstance(p, Parameter) for p in parameters):

@@ -16,6 +16,7 @@ from megengine import Tensor
 from megengine.utils.dlpack import to_dlpack
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
+from gradgate._core.factors import split_for_float32
 from gradgate._core.interface import WHOLE, Axes
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
@@ -25,7 +26,6 @@ from gradgate._kernels.portable import PortableKernels, entry
 from gradgate.megengine import _private, _xp
 
 CPU_TYPES = {"cpu", "multithread"}
-_LEAST_FACTOR = 2.0**-126  # the least normal float32
 
 
 class DeviceBackend(ArrayBackend):
@@ -42,10 +42,10 @@ def backend_of(tensor: Tensor) -> DeviceBackend:
     return DeviceBackend(_xp, np.float32, tensor.device.logical_name)
 
 
-class Operators(PortableKernels):
-    """Tensors on one device, in MegEngine's operators alone. Nothing here waits for it."""
+class DeviceKernels(PortableKernels):
+    """Kernels for tensors on one device, in MegEngine's operators. None synchronizes with it."""
 
-    block = 1 << 23
+    block = 1 << 23  # 32 MiB of float32; large, because each block costs several operator launches
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors, backend_of(tensors[0]))
@@ -54,16 +54,16 @@ class Operators(PortableKernels):
         for index, tensor in enumerate(self.tensors):
             wide = self._widen(tensor)
             # F.clip turns NaN into a bound and F.where -0 into 0, so NaN is put back as 0 / 0.
-            number = (wide == wide).astype(np.float32).reshape(wide.shape)
+            not_nan = (wide == wide).astype(np.float32).reshape(wide.shape)
             clamped = F.clip(wide, entry(lower, index), entry(upper, index))
-            self._store(tensor, clamped * (number / number))
+            self._store(tensor, clamped * (not_nan / not_nan))
 
     def count_units(self, axes: Axes) -> int:
         return sum(math.prod(shape) for _, shape, _ in _units(self.tensors, axes))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
-        for tensor, shape, own in _units(self.tensors, axes):
-            _multiply(tensor, factors[own].reshape(shape))
+        for tensor, shape, unit_slice in _units(self.tensors, axes):
+            _multiply(tensor, factors[unit_slice].reshape(shape))
         return _xp.any(factors != 1)
 
     def _unit_rows(self, axes: Axes) -> Iterator[Any]:
@@ -72,10 +72,10 @@ class Operators(PortableKernels):
                 yield tensor.reshape(1, -1)
             elif axis is not None:
                 order = (axis, *(other for other in range(tensor.ndim) if other != axis))
-                yield _plain(tensor).transpose(order).reshape(tensor.shape[axis], -1)
+                yield _contiguous(tensor).transpose(order).reshape(tensor.shape[axis], -1)
 
     def _real_blocks(self, tensor: Any) -> Iterator[Any]:
-        yield tensor  # a slice is no view: nothing less than a whole tensor can be replaced
+        yield tensor  # slices are copies in MegEngine, so only a whole tensor can be replaced
 
     def _widen(self, block: Any) -> Array:
         return block.detach().astype(np.float32)
@@ -84,21 +84,26 @@ class Operators(PortableKernels):
         _private.replace(block, values)
 
 
-class OnHost:
-    """Tensors on the CPU. Decisions are taken in float64, and only what changes is replaced."""
+class CpuKernels:
+    """Kernels for CPU tensors. Norms and factors are NumPy float64, and so cheap to branch on.
+
+    Only the tensors that change are replaced.
+    """
 
     backend = NUMPY
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
-        self._reading: PartKernels | None = None
+        self._cached_reader: PartKernels | None = None
 
     @property
     def _reader(self) -> PartKernels:
-        """Kernels over the tensors' present buffers, which it keeps alive."""
-        if self._reading is None:
-            self._reading = _native(self._tensors) or _operators(self._tensors, NUMPY)
-        return self._reading
+        """Read-only kernels over the tensors' current buffers, which they keep alive."""
+        if self._cached_reader is None:
+            self._cached_reader = _native_kernels(self._tensors) or _device_kernels(
+                self._tensors, NUMPY
+            )
+        return self._cached_reader
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -117,8 +122,8 @@ class OnHost:
         for index, tensor in enumerate(self._tensors):
             low, high = float(entry(lower, index)), float(entry(upper, index))
             if (low, high) != (-math.inf, math.inf):
-                self._reading = None
-                # The rules clamp only finite tensors, so it is no matter that this drops a NaN.
+                self._cached_reader = None
+                # The rules clamp only finite tensors, so F.clip has no NaN to lose here.
                 _private.replace(tensor, F.clip(tensor.astype(np.float32), low, high))
 
     def count_units(self, axes: Axes) -> int:
@@ -128,36 +133,37 @@ class OnHost:
         return self._reader.measure_units(axes)
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
-        for tensor, shape, own in _units(self._tensors, axes):
-            self._scale(tensor, factors[own].reshape(shape))
+        for tensor, shape, unit_slice in _units(self._tensors, axes):
+            self._scale(tensor, factors[unit_slice].reshape(shape))
         return (factors != 1).any()
 
     def _scale(self, tensor: Tensor, factors: Array) -> None:
         if (factors == 1).all():
             return
-        self._reading = None  # first, so that each old buffer is freed as soon as it is replaced
-        steps = [factors]
-        if ((factors > 0) & (factors < _LEAST_FACTOR)).any():
-            steps = [np.sqrt(factors)] * 2
-        for step in steps:
-            _multiply(tensor, backend_of(tensor).array(step))
+        # Drop the reader first, so that each old buffer is freed as soon as it is replaced.
+        self._cached_reader = None
+        first, second = split_for_float32(NUMPY.xp, factors)
+        _multiply(tensor, backend_of(tensor).array(first))
+        if (second != 1).any():
+            _multiply(tensor, backend_of(tensor).array(second))
 
 
 def _multiply(tensor: Tensor, factors: Tensor) -> None:
-    # Given a broadcast tensor and factors along another axis, the CPU's product reads astray.
-    values = _plain(tensor) if factors.ndim else tensor
+    # On the CPU, MegEngine reads the wrong elements when it multiplies a broadcast tensor by
+    # factors along another axis.
+    values = _contiguous(tensor) if factors.ndim else tensor
     _private.replace(tensor, values.astype(np.float32) * factors)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """The tensor with its memory in the order of its shape, unlike a broadcast or NHWC one's."""
+def _contiguous(tensor: Tensor) -> Tensor:
+    """The tensor in row-major memory, which a broadcast or NHWC tensor is not."""
     return tensor.reshape(-1).reshape(tensor.shape) if tensor.ndim > 1 else tensor
 
 
 def _units(
     tensors: Sequence[Tensor], axes: Axes
 ) -> Iterator[tuple[Tensor, tuple[int, ...], slice]]:
-    """Each tensor that has units, a shape that lines factors up with them, and which factors."""
+    """For each tensor with units: the tensor, the shape for its factors, and their slice."""
     start = 0
     for tensor, axis in zip(tensors, axes, strict=True):
         if axis is not None:
@@ -167,38 +173,43 @@ def _units(
 
 
 def kernels_for(tensors: Sequence[Tensor | None]) -> PartKernels:
-    """Kernels that decide on the host for tensors on the CPU, and else where the tensors are."""
-    there = {i: t for i, t in enumerate(tensors) if t is not None and 0 not in t.shape}
-    # A trace records operators alone: it would take numbers from the host for constants.
+    """Kernels that keep norms and factors in NumPy for CPU tensors, and else on the device."""
+    present = {i: t for i, t in enumerate(tensors) if t is not None and 0 not in t.shape}
+    # A trace records only MegEngine's operators, and would freeze NumPy's results as constants.
     traced = _private.is_tracing()
-    parts, home = [], NUMPY
-    for on_host, indices in grouped(there, lambda i: not traced and _on_cpu(there[i])).items():
-        own = [there[i] for i in indices]
-        if on_host:
-            parts.append(Part(indices, OnHost(own)))
+    parts, backend = [], NUMPY
+    for on_cpu, indices in grouped(present, lambda i: not traced and _on_cpu(present[i])).items():
+        group = [present[i] for i in indices]
+        if on_cpu:
+            parts.append(Part(indices, CpuKernels(group)))
         else:
-            home = backend_of(own[0])
-            parts.append(Part(indices, _operators(own, home)))
-    return _joined(len(tensors), parts, home)
+            backend = backend_of(group[0])
+            parts.append(Part(indices, _device_kernels(group, backend)))
+    return _combine(len(tensors), parts, backend)
 
 
-def _native(tensors: Sequence[Tensor]) -> NativeKernels | None:
+def _native_kernels(tensors: Sequence[Tensor]) -> NativeKernels | None:
     if not choice().native:
         return None
-    native = NativeKernels([to_dlpack(_plain(tensor)) for tensor in tensors])
+    native = NativeKernels([to_dlpack(_contiguous(tensor)) for tensor in tensors])
     _private.wait()
     return None if native.table.rejected else native
 
 
-def _operators(tensors: Sequence[Tensor], home: ArrayBackend) -> PartKernels:
+def _device_kernels(tensors: Sequence[Tensor], backend: ArrayBackend) -> PartKernels:
     by_device = grouped(range(len(tensors)), lambda i: tensors[i].device.logical_name)
-    parts = [Part(own, Operators([tensors[i] for i in own])) for own in by_device.values()]
-    return _joined(len(tensors), parts, home)
+    parts = [
+        Part(indices, DeviceKernels([tensors[i] for i in indices]))
+        for indices in by_device.values()
+    ]
+    return _combine(len(tensors), parts, backend)
 
 
-def _joined(count: int, parts: Sequence[Part], home: ArrayBackend) -> PartKernels:
-    whole = len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.backend == home
-    return parts[0].kernels if whole else MixedKernels(count, parts, home)
+def _combine(count: int, parts: Sequence[Part], backend: ArrayBackend) -> PartKernels:
+    whole = (
+        len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.backend == backend
+    )
+    return parts[0].kernels if whole else MixedKernels(count, parts, backend)
 
 
 def _on_cpu(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ __all__ = ["is_tracing", "plain_shapes", "replace", "wait"]
 
 
 def wait() -> None:
-    """Let the engine finish its queue. Exporting a tensor's address does not."""
+    """Wait for MegEngine's queued operators, which exporting a tensor by DLPack does not do."""
     megengine._full_sync()
 
 
@@ -24,7 +24,7 @@ def replace(tensor: megengine.Tensor, values: megengine.Tensor) -> None:
 
 @contextmanager
 def plain_shapes() -> Iterator[None]:
-    """Have ``shape`` be a tuple under ``jit.trace`` too. A parameter's never changes."""
+    """Make ``shape`` a tuple under ``jit.trace`` too. That is safe, as parameters keep theirs."""
     before = set_symbolic_shape(False)
     try:
         yield

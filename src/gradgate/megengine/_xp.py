@@ -39,7 +39,7 @@ def concat(arrays: Sequence[Tensor]) -> Tensor:
 
 
 def stack(arrays: Sequence[Tensor]) -> Tensor:
-    """``F.stack`` makes a matrix of scalars."""
+    """Stack along a new first axis. ``F.stack`` would turn scalars into a matrix, not a vector."""
     return concat([array.reshape((1, *array.shape)) for array in arrays])
 
 

@@ -13,8 +13,8 @@ from gradgate._core.arrays import Array, ArrayBackend
 
 
 @contextmanager
-def neutral() -> Iterator[None]:
-    """Set aside the caller's modes: nothing is recorded, and shapes may be () or hold a 0."""
+def autograd_paused_with_np_shapes() -> Iterator[None]:
+    """Stop autograd's recording, and allow 0-d and empty arrays, whatever the caller has set."""
     with mx.autograd.pause(), mx.util.np_shape(True):
         yield
 
@@ -41,6 +41,8 @@ _XP = _Namespace()
 
 
 class ContextBackend(ArrayBackend):
+    """Keeps the small vectors as ``mx.np`` arrays on one MXNet context."""
+
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         if isinstance(values, mx.np.ndarray):
@@ -48,7 +50,7 @@ class ContextBackend(ArrayBackend):
         return mx.np.array(np.asarray(values, dtype), dtype=dtype, ctx=self.device)
 
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
-        with neutral():
+        with autograd_paused_with_np_shapes():
             return [array.asnumpy() for array in arrays]
 
 

@@ -19,7 +19,7 @@ from gradgate._core.interface import Gradients, Kernels, Weights
 from gradgate._core.names import Names, as_list, named
 from gradgate._core.norms import Norms
 from gradgate._core.report import Report
-from gradgate.mxnet._arrays import neutral
+from gradgate.mxnet._arrays import autograd_paused_with_np_shapes
 from gradgate.mxnet._kernels import Copies, kernels_for
 
 Parameters: TypeAlias = (
@@ -40,16 +40,16 @@ class Clipper(BaseClipper):
 
     def __call__(self, parameters: Parameters) -> Report:
         """Clip a block, parameters, (name, parameter) pairs or a dict of them."""
-        names, own, grads = _collect(parameters)
+        names, params, grads = _collect(parameters)
 
         def weights() -> Weights:
-            beside = [
-                _classic(p.list_data()[:1]) if g else [] for p, g in zip(own, grads, strict=True)
+            with_grad = [
+                _as_nd(p.list_data()[:1]) if g else [] for p, g in zip(params, grads, strict=True)
             ]
-            ndims = [len(parameter.shape or ()) for parameter in own]
-            return Weights(kernels_for(beside), ndims, [0] * len(own))
+            ndims = [len(parameter.shape or ()) for parameter in params]
+            return Weights(kernels_for(with_grad), ndims, [0] * len(params))
 
-        with neutral():
+        with autograd_paused_with_np_shapes():
             present = [bool(copies) for copies in grads]
             return self._clip(names, Gradients(kernels_for(grads), present, weights))
 
@@ -60,8 +60,8 @@ def grad_global_norm(parameters: Parameters) -> float:
     With several contexts, call ``trainer.allreduce_grads()`` first: one copy stands for all.
     """
     grads = _collect(parameters)[2]
-    with neutral(), NUMPY.quiet():
-        return float(_total(kernels_for([copies[:1] for copies in grads])).value)
+    with autograd_paused_with_np_shapes(), NUMPY.quiet():
+        return float(_total_norm(kernels_for([copies[:1] for copies in grads])).value)
 
 
 def clip_grad_global_norm(
@@ -74,9 +74,9 @@ def clip_grad_global_norm(
     """
     max_norm = checks.limit("max_norm", max_norm)
     grads = _collect(parameters)[2]
-    with neutral(), NUMPY.quiet():
+    with autograd_paused_with_np_shapes(), NUMPY.quiet():
         kernels = kernels_for(grads)
-        total = _total(kernels)
+        total = _total_norm(kernels)
         finite, factor = bool(total.finite), total.factor_to(max_norm)
         if not finite and max_norm == math.inf:
             factor = np.float64(math.nan)  # inf / inf
@@ -91,8 +91,8 @@ def clip_grad_global_norm(
         return float(total.value), float(ratio), finite
 
 
-def _total(kernels: Kernels) -> Norms:
-    """The joint 2-norm, on the host."""
+def _total_norm(kernels: Kernels) -> Norms:
+    """The total 2-norm, as NumPy scalars."""
     total = kernels.measure(2).joint(2)
     return Norms(NUMPY.xp, *kernels.backend.fetch([total.scale, total.ratio]))
 
@@ -101,7 +101,7 @@ def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:
     """The distinct parameters with their names, and each one's gradient on all of its contexts."""
     if isinstance(source, Block):
         source = source.collect_params()
-    if hasattr(source, "items"):  # MXNet 1's ParameterDict is no Mapping
+    if hasattr(source, "items"):  # MXNet 1's ParameterDict is not a Mapping
         source = list(source.items())
     items = as_list(source, lambda item: isinstance(item, Parameter | NDArray))
     if any(isinstance(item, NDArray) for item in items):
@@ -109,7 +109,7 @@ def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:
             "Expected Gluon parameters, not arrays. Pass the block, or its collect_params()."
         )
     names, parameters = named(items, lambda item: isinstance(item, Parameter))
-    grads = [[] if p.grad_req == "null" else _classic(p.list_grad()) for p in parameters]
+    grads = [[] if p.grad_req == "null" else _as_nd(p.list_grad()) for p in parameters]
     for name, copies in zip(names.first, grads, strict=True):
         if copies and (dtype := np.dtype(copies[0].dtype)).kind != "f":
             raise TypeError(
@@ -119,6 +119,6 @@ def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:
     return names, parameters, grads
 
 
-def _classic(arrays: Sequence[NDArray]) -> Copies:
+def _as_nd(arrays: Sequence[NDArray]) -> Copies:
     """``mx.nd`` views, whichever of the two interfaces the arrays have."""
     return [array.as_nd_ndarray() if isinstance(array, ndarray) else array for array in arrays]

@@ -26,19 +26,28 @@ def kernels_for(tensors: Sequence[Copies]) -> PartKernels:
     """Kernels that measure each tensor once, and write all of its copies."""
 
     def kind(index: int) -> tuple[Any, ...]:
+        """Dense tensors on the same contexts share a group. Each sparse one gets its own."""
         copies = tensors[index]
         return tuple(copy.context for copy in copies), copies[0].stype != "default" and 1 + index
 
     parts = []
-    there = [index for index, copies in enumerate(tensors) if copies and 0 not in copies[0].shape]
-    for (_, sparse), indices in grouped(there, kind).items():
+    present = [index for index, copies in enumerate(tensors) if copies and 0 not in copies[0].shape]
+    for (_, sparse), indices in grouped(present, kind).items():
         by_context = zip(*(tensors[index] for index in indices), strict=True)
-        each = [RowSparse(arrays[0]) if sparse else _dense(arrays) for arrays in by_context]
-        parts.append(Part(indices, each[0] if len(each) == 1 else Replicas(each)))
+        per_context = [
+            RowSparseKernels(arrays[0]) if sparse else _dense(arrays) for arrays in by_context
+        ]
+        parts.append(
+            Part(
+                indices, per_context[0] if len(per_context) == 1 else ReplicatedKernels(per_context)
+            )
+        )
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
     backends = (part.kernels.backend for part in parts)
-    return MixedKernels(len(tensors), parts, next((s for s in backends if s is not NUMPY), NUMPY))
+    return MixedKernels(
+        len(tensors), parts, next((backend for backend in backends if backend is not NUMPY), NUMPY)
+    )
 
 
 def _dense(arrays: Sequence[NDArray]) -> PartKernels:
@@ -47,23 +56,25 @@ def _dense(arrays: Sequence[NDArray]) -> PartKernels:
         native = NativeKernels([_capsule(array) for array in arrays])
         if not native.table.rejected:
             return native
-    return Operators(arrays)
+    return DeviceKernels(arrays)
 
 
 def _capsule(array: NDArray) -> Any:
-    """The array's memory, once all that reads or writes it in the engine's queue is done."""
+    """Export the array by DLPack, after all queued operators that use it have finished."""
     try:
         return array.to_dlpack_for_write()
     except mx.MXNetError as error:
         if "DNN" not in str(error):
             raise
-        return NotImplemented  # an inference leaves weights in oneDNN's layout, which has no export
+        # Inference leaves weights in oneDNN's layout, which cannot be exported. The native kernels
+        # reject this value, and MXNet's operators are used instead.
+        return NotImplemented
 
 
-class Operators(PortableKernels):
-    """Dense arrays on one context, in MXNet's operators alone. Nothing here waits for it."""
+class DeviceKernels(PortableKernels):
+    """Kernels for dense arrays on one context, in MXNet's operators. None waits for the engine."""
 
-    block = 1 << 23
+    block = 1 << 23  # 64 MiB of float64; large, because each block costs several operator launches
 
     def __init__(self, arrays: Sequence[NDArray]) -> None:
         # Flat, because only the slices of an array's first axis are views.
@@ -72,20 +83,20 @@ class Operators(PortableKernels):
         super().__init__(flat, backend_on(arrays[0].context))
 
     def count_units(self, axes: Axes) -> int:
-        return sum(cube.shape[1] for cube in self._cubes(axes))
+        return sum(view.shape[1] for view in self._views_3d(axes))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
-        for cube in self._cubes(axes):
-            own = factors[start : start + cube.shape[1]]
-            self._store(cube, self._widen(cube) * own.reshape(1, -1, 1))
-            start += cube.shape[1]
+        for view in self._views_3d(axes):
+            unit_factors = factors[start : start + view.shape[1]]
+            self._store(view, self._widen(view) * unit_factors.reshape(1, -1, 1))
+            start += view.shape[1]
         return self.xp.any(factors != 1)
 
     def _unit_rows(self, axes: Axes) -> Iterator[Any]:
-        return (cube.swapaxes(0, 1) for cube in self._cubes(axes))
+        return (view.swapaxes(0, 1) for view in self._views_3d(axes))
 
-    def _cubes(self, axes: Axes) -> Iterator[Array]:
+    def _views_3d(self, axes: Axes) -> Iterator[Array]:
         """Views of three axes, with the units along the middle one."""
         for flat, shape, axis in zip(self.tensors, self._shapes, axes, strict=True):
             if axis is not None:
@@ -96,8 +107,8 @@ class Operators(PortableKernels):
         values.astype(block.dtype, copy=False).copyto(block)
 
 
-class RowSparse:
-    """One row-sparse array, by way of a dense copy of its stored rows."""
+class RowSparseKernels:
+    """Kernels for one row-sparse array, which work on a dense copy of its stored rows."""
 
     def __init__(self, array: NDArray) -> None:
         self._array = array
@@ -105,9 +116,9 @@ class RowSparse:
 
     def _load(self) -> None:
         self._rows = self._array.data
-        # With no rows stored, a zero that is never saved stands in for them.
-        stand_in = mx.nd.zeros((1,), ctx=self._array.context)
-        self._kernels = _dense([self._rows if self._rows.size else stand_in])
+        # If no rows are stored, the kernels get a single zero that is never written back.
+        placeholder = mx.nd.zeros((1,), ctx=self._array.context)
+        self._kernels = _dense([self._rows if self._rows.size else placeholder])
         self.backend = self._kernels.backend
 
     def __len__(self) -> int:
@@ -133,7 +144,7 @@ class RowSparse:
         return units_of(self._array.shape, axis)
 
     def measure_units(self, axes: Axes) -> Norms:
-        # Whoever measures units reads the dense weights too, so this costs no more than that.
+        # AGC also reads the dense weights, so a dense copy adds only a cost of the same order.
         return _dense([self._array.tostype("default")]).measure_units(axes)
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
@@ -151,37 +162,37 @@ class RowSparse:
             mx.nd.sparse.row_sparse_array((rows, array.indices), **layout).copyto(array)
 
 
-class Replicas:
+class ReplicatedKernels:
     """The same tensors on several contexts. The first context's are read, and all are written."""
 
-    def __init__(self, each: Sequence[PartKernels]) -> None:
-        self._each = each
-        self.backend = each[0].backend
+    def __init__(self, per_context: Sequence[PartKernels]) -> None:
+        self._per_context = per_context
+        self.backend = per_context[0].backend
 
     def __len__(self) -> int:
-        return len(self._each[0])
+        return len(self._per_context[0])
 
     def measure(self, ord: float) -> Norms:
-        return self._each[0].measure(ord)
+        return self._per_context[0].measure(ord)
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
-        return self._each[0].exceeds(lower, upper)
+        return self._per_context[0].exceeds(lower, upper)
 
     def count_units(self, axes: Axes) -> int:
-        return self._each[0].count_units(axes)
+        return self._per_context[0].count_units(axes)
 
     def measure_units(self, axes: Axes) -> Norms:
-        return self._each[0].measure_units(axes)
+        return self._per_context[0].measure_units(axes)
 
     def scale(self, factors: Array) -> None:
-        for kernels in self._each:
+        for kernels in self._per_context:
             kernels.scale(kernels.backend.array(factors))
 
     def clamp(self, lower: Array, upper: Array) -> None:
-        for kernels in self._each:
+        for kernels in self._per_context:
             kernels.clamp(kernels.backend.array(lower), kernels.backend.array(upper))
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
-        for kernels in self._each:
+        for kernels in self._per_context:
             kernels.scale_units(axes, kernels.backend.array(factors))
         return self.backend.xp.any(factors != 1)

@@ -1,4 +1,4 @@
-"""Paddle's operators as the part of the array API that the rules use, dynamic or static.
+"""The subset of the array API that the rules use, in Paddle's dynamic or static operators.
 
 Paddle's own arithmetic cannot be used as it is: in a graph, and in ``where`` and ``pow``, it rounds
 a Python number to float32 whatever the tensor's dtype. Here each number first becomes a tensor.
@@ -20,6 +20,8 @@ from gradgate._core.norms import Axis
 
 # Kinds of device that are known to compute in float64. The others get float32 throughout.
 HAS_FLOAT64 = {"cpu", "gpu"}
+# A float32 sum is taken as a tree with this many terms per node, so that its rounding error grows
+# with the logarithm of the length.
 _FAN_IN = 32
 
 
@@ -45,7 +47,7 @@ def _tensor(value: Any, dtype: Any) -> Any:
 
 
 class Operand:
-    """A ``paddle.Tensor``, or a value in a graph."""
+    """Wraps a ``paddle.Tensor``, or a value in a graph, to give it the array API's operators."""
 
     __slots__ = ("tensor",)
 
@@ -104,8 +106,8 @@ class Namespace:
         dtype = next((side.dtype for side in (x, y) if isinstance(side, Operand)), self._default)
         tensors = [condition.tensor, _tensor(x, dtype), _tensor(y, dtype)]
         shape = np.broadcast_shapes(*(tuple(tensor.shape) for tensor in tensors))
-        spread = [t if tuple(t.shape) == shape else paddle.expand(t, shape) for t in tensors]
-        return Operand(paddle.where(*spread))
+        broadcast = [t if tuple(t.shape) == shape else paddle.expand(t, shape) for t in tensors]
+        return Operand(paddle.where(*broadcast))
 
     def sum(self, x: Operand, axis: Axis = None) -> Operand:
         if x.dtype != "float32" or 0 in x.shape or not x.ndim:
@@ -129,15 +131,15 @@ class Namespace:
         return Operand(paddle.min(x.tensor, axis))
 
     def max(self, x: Operand, axis: Axis = None) -> Operand:
-        # The search for NaN rests on this, so it is not left to each device's kernel.
+        # Detecting NaN gradients relies on max propagating NaN, so do not leave that to the device.
         return self.where(self.any(x != x, axis), math.nan, Operand(paddle.max(x.tensor, axis)))
 
     def stack(self, parts: Sequence[Operand]) -> Operand:
         return Operand(paddle.stack([part.tensor for part in parts]))
 
     def concat(self, parts: Sequence[Operand]) -> Operand:
-        filled = [part.tensor for part in parts if 0 not in part.shape]
-        return Operand(paddle.concat(filled)) if filled else parts[0]
+        nonempty = [part.tensor for part in parts if 0 not in part.shape]
+        return Operand(paddle.concat(nonempty)) if nonempty else parts[0]
 
     def take(self, x: Operand, indices: Operand) -> Operand:
         return Operand(paddle.gather(x.tensor, indices.tensor)) if indices.shape[0] else x[:0]
@@ -158,21 +160,21 @@ class PaddleBackend(ArrayBackend):
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = dtype or self.dtype
         if not isinstance(values, Operand):
-            host = np.asarray(values, dtype)
-            if not host.size:
-                return self.full(host.shape, 0, dtype)
-            # In a graph, to_tensor would go by way of float32.
+            numpy_values = np.asarray(values, dtype)
+            if not numpy_values.size:
+                return self.full(numpy_values.shape, 0, dtype)
+            # In a graph, to_tensor would round the values to float32.
             make = paddle.to_tensor if paddle.in_dynamic_mode() else paddle.assign
-            values = Operand(make(host))
+            values = Operand(make(numpy_values))
         return self.xp.astype(values, dtype)
 
     def join(self, arrays: Sequence[Array]) -> Array:
-        """The arrays end to end, in one vector of floats."""
+        """Flatten and concatenate the arrays into one vector of floats."""
         return self.xp.concat([self.xp.reshape(self.array(a), (-1,)) for a in arrays if _size(a)])
 
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
-        filled = any(map(_size, arrays))
-        flat = np.asarray(self.join(arrays)) if filled else np.zeros(0)
+        nonempty = any(map(_size, arrays))
+        flat = np.asarray(self.join(arrays)) if nonempty else np.zeros(0)
         return split(np, flat, [array.shape for array in arrays])
 
     def quiet(self) -> AbstractContextManager[Any]:
@@ -192,9 +194,9 @@ def split(xp: Any, flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array
     return arrays
 
 
-_SPACES = {dtype: PaddleBackend(Namespace(dtype), dtype) for dtype in ("float32", "float64")}
+_BACKENDS = {dtype: PaddleBackend(Namespace(dtype), dtype) for dtype in ("float32", "float64")}
 
 
 def current_backend() -> PaddleBackend:
     kind = paddle.get_device().partition(":")[0]
-    return _SPACES["float64" if kind in HAS_FLOAT64 else "float32"]
+    return _BACKENDS["float64" if kind in HAS_FLOAT64 else "float32"]

@@ -1,7 +1,8 @@
-"""Paddle's three clips, with exact norms and the native kernels.
+"""Drop-in replacements for Paddle's three clips, with exact norms and the native kernels.
 
-Each is a subclass of its namesake. Paddle's distributed optimizers know a global-norm clip by its
-class and put their own in its place, and the legacy graph format runs the inherited code.
+Each subclasses the Paddle class of the same name, for two reasons: Paddle's distributed optimizers
+recognize a global-norm clip by its class and substitute their own, and the legacy graph format runs
+the inherited code.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from gradgate.paddle._gradients import Collected, Pairs, is_distributed, label
 
 
 class _DropIn:
+    """Overrides Paddle's clip hooks. Gradients that are sharded over ranks go to Paddle's code."""
+
     def _apply(self, kernels: Kernels) -> None:
         raise NotImplementedError
 
@@ -56,7 +59,7 @@ class ClipGradByGlobalNorm(_DropIn, paddle.nn.ClipGradByGlobalNorm):  # type: ig
     def _apply(self, kernels: Kernels) -> None:
         norm = kernels.measure(2).joint(2)
         factor = norm.factor_to(checks.limit("clip_norm", self.clip_norm))
-        if self.auto_skip_clip:  # Paddle then asks whether N is above the limit, and NaN is not
+        if self.auto_skip_clip:  # Paddle then clips only if N > limit, which is false for NaN
             factor = norm.xp.where(factor < 1, factor, 1.0)
         kernels.scale(factor)
 

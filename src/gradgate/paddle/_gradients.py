@@ -1,4 +1,4 @@
-"""From Paddle's parameters and gradients to what the rules take, and back."""
+"""Collecting Paddle's gradients for the rules, and returning the results to Paddle."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradgate._kernels import overlap
 from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
 from gradgate._kernels.native import NativeKernels
 from gradgate.paddle._arrays import Operand
-from gradgate.paddle._kernels import Rows, kernels_for
+from gradgate.paddle._kernels import SparseRowKernels, kernels_for
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 """(parameter, gradient), as an optimizer hands them to its clip and takes them back."""
@@ -40,7 +40,7 @@ class Collected:
         self._names, self._pairs = names, pairs
         self._merged: dict[int, Any] = {}
         self._operands = [self._operand(index, *pair) for index, pair in enumerate(pairs)]
-        self._owners = self._first_holders()
+        self._owners = self._deduplicate()
         self.gradients = Gradients(
             self._kernels(), [operand is not None for operand in self._operands], self._weights
         )
@@ -50,12 +50,12 @@ class Collected:
         return bool(self._merged)
 
     def store_sparse(self) -> None:
-        """The kernels work on copies of sparse gradients. Put those in the originals' place."""
+        """Copy the sparse gradients back, since the kernels work on merged copies."""
         for index, merged in self._merged.items():
             self._pairs[index][1].copy_(merged, False)
 
     def results(self) -> Pairs:
-        """The pairs that have a gradient. In a graph, it is the last that the kernels made."""
+        """The pairs that have a gradient. In a static graph, it is the kernels' output."""
         pairs = []
         for (parameter, grad), owner in zip(self._pairs, self._owners, strict=True):
             if not paddle.in_dynamic_mode() and (operand := self._operands[owner]) is not None:
@@ -79,8 +79,8 @@ class Collected:
         self._merged[index] = merge_selected_rows(grad)
         return Operand(self._merged[index]._get_tensor_from_selected_rows())
 
-    def _first_holders(self) -> list[int]:
-        """For each pair, the first that has the very same gradient. The others give theirs up."""
+    def _deduplicate(self) -> list[int]:
+        """Drop repeats of a gradient object. Returns the first index of each pair's gradient."""
         seen: dict[int, int] = {}
         owners = list(range(len(self._pairs)))
         for index, (_, grad) in enumerate(self._pairs):
@@ -93,23 +93,23 @@ class Collected:
 
     def _kernels(self) -> PartKernels:
         kernels = self._dense_kernels()
-        apart = isinstance(kernels, NativeKernels) and kernels.disjoint()
-        if paddle.in_dynamic_mode() and not apart and self._drop_views():
+        disjoint = isinstance(kernels, NativeKernels) and kernels.disjoint()
+        if paddle.in_dynamic_mode() and not disjoint and self._drop_duplicate_views():
             kernels = self._dense_kernels()
         if not self._merged:
             return kernels
         parts = [Part(tuple(range(len(self._pairs))), kernels)]
         for index, merged in self._merged.items():
             height = self._pairs[index][0].shape[0]
-            rows = Rows(kernels_for([self._operands[index]]), merged.rows(), height)
+            rows = SparseRowKernels(kernels_for([self._operands[index]]), merged.rows(), height)
             parts.append(Part((index,), rows))
         return MixedKernels(len(self._pairs), parts, kernels.backend)
 
     def _dense_kernels(self) -> PartKernels:
         return kernels_for([None if i in self._merged else o for i, o in enumerate(self._operands)])
 
-    def _drop_views(self) -> bool:
-        """Leave out each gradient that is another view of an earlier one. Says if there was one."""
+    def _drop_duplicate_views(self) -> bool:
+        """Drop gradients that view the same elements as an earlier one. Returns whether any did."""
         views = [None if operand is None else _view(operand) for operand in self._operands]
         repeats = overlap.repeats(views, self._names, remedy="Pass a .clone().")
         for index in repeats:
@@ -118,13 +118,13 @@ class Collected:
 
     def _weights(self) -> Weights:
         parameters = [parameter for parameter, _ in self._pairs]
-        own = [
+        weights = [
             None if operand is None or 0 in operand.shape else Operand(parameter)
             for parameter, operand in zip(parameters, self._operands, strict=True)
         ]
         ndims = [len(parameter.shape) for parameter in parameters]
         # A linear layer's weights are [in, out], and a convolution's [out, in, ...].
-        return Weights(kernels_for(own), ndims, [int(ndim == 2) for ndim in ndims])
+        return Weights(kernels_for(weights), ndims, [int(ndim == 2) for ndim in ndims])
 
 
 def _view(operand: Operand) -> overlap.View | None:

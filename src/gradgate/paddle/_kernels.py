@@ -1,4 +1,4 @@
-"""The right kernels for a list of Paddle's tensors."""
+"""Kernels for Paddle tensors, and the choice between them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from gradgate._core.arrays import Array
+from gradgate._core.factors import split_for_float32
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.choice import choice
@@ -18,11 +19,12 @@ from gradgate._kernels.native import NativeKernels
 from gradgate._kernels.portable import PortableKernels, entry
 from gradgate.paddle._arrays import Operand, current_backend
 
-# A factor is applied in two halves, of which the first is at least this. Each then fits a float32.
-_LEAST_HALF = 2.0**-100
+# Blocks are larger than NumPy's because each one costs several operator launches. A float64
+# temporary of this size takes 64 MiB.
+_BLOCK_ELEMENTS = 1 << 23
 
 
-class Operators(PortableKernels):
+class PaddleKernels(PortableKernels):
     """The portable kernels, for any device and for graphs.
 
     A slice of a tensor is not a view on every device, so a write computes the whole new tensor. In
@@ -31,21 +33,19 @@ class Operators(PortableKernels):
 
     def __init__(self, tensors: Sequence[Operand]) -> None:
         super().__init__(tensors, current_backend())
-        self.block = 1 << 23 if paddle.in_dynamic_mode() else sys.maxsize
+        self.block = _BLOCK_ELEMENTS if paddle.in_dynamic_mode() else sys.maxsize
 
     def scale(self, factors: Array) -> None:
-        xp = self.xp
-        first = xp.where(factors < _LEAST_HALF, _LEAST_HALF, factors)
-        halves = first, factors / first
-        narrow = [xp.astype(half, "float32") for half in halves]
+        # float32 tensors are multiplied as they are, without a float64 copy.
+        first, second = (self.xp.astype(f, "float32") for f in split_for_float32(self.xp, factors))
         for index, tensor in enumerate(self.tensors):
             if tensor.dtype != "float32":
                 self._rewrite(tensor, partial(Operand.__mul__, other=entry(factors, index)))
             elif paddle.in_dynamic_mode():
-                for half in narrow:
-                    tensor.tensor.multiply_(entry(half, index).tensor)
+                tensor.tensor.multiply_(entry(first, index).tensor)
+                tensor.tensor.multiply_(entry(second, index).tensor)
             else:
-                tensor.tensor = (tensor * entry(narrow[0], index) * entry(narrow[1], index)).tensor
+                tensor.tensor = (tensor * entry(first, index) * entry(second, index)).tensor
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
         found = []
@@ -70,8 +70,8 @@ class Operators(PortableKernels):
         start = 0
         for tensor, axis, count in self._units(axes):
             shape = tuple(count if other == axis else 1 for other in range(tensor.ndim))
-            own = self.xp.reshape(factors[start : start + count], shape)
-            self._rewrite(tensor, partial(Operand.__mul__, other=own))
+            unit_factors = self.xp.reshape(factors[start : start + count], shape)
+            self._rewrite(tensor, partial(Operand.__mul__, other=unit_factors))
             start += count
         return self.xp.any(factors != 1)
 
@@ -100,8 +100,8 @@ class Operators(PortableKernels):
             tensor.tensor = new
 
 
-class Rows(MixedKernels):
-    """A sparse gradient: the ``values`` of some distinct ``rows``, out of ``height``."""
+class SparseRowKernels(MixedKernels):
+    """Kernels for one sparse gradient: the ``values`` of distinct ``rows``, out of ``height``."""
 
     def __init__(self, values: PartKernels, rows: Sequence[int], height: int) -> None:
         super().__init__(1, [Part((0,), values)], values.backend)
@@ -114,9 +114,9 @@ class Rows(MixedKernels):
         stored = super().measure_units(axes)
         if axes[0] != 0:
             return stored
-        places = {row: 1 + place for place, row in enumerate(self._rows)}
+        positions = {row: 1 + place for place, row in enumerate(self._rows)}
         order = self.backend.array(
-            [places.get(row, 0) for row in range(self._height)], self.xp.int64
+            [positions.get(row, 0) for row in range(self._height)], self.xp.int64
         )
         absent = Norms(self.xp, self.backend.full((1,), 0.0), self.backend.full((1,), 1.0))
         both = Norms.concat(self.xp, [absent, stored])
@@ -130,8 +130,8 @@ class Rows(MixedKernels):
 
 def kernels_for(operands: Sequence[Operand | None]) -> PartKernels:
     """Native kernels if all are on the CPU and without gaps, else Paddle's operators."""
-    own = {index: operand for index, operand in enumerate(operands) if operand is not None}
-    tensors = [operand.tensor for operand in own.values()]
+    present = {index: operand for index, operand in enumerate(operands) if operand is not None}
+    tensors = [operand.tensor for operand in present.values()]
     if (
         paddle.in_dynamic_mode()
         and choice().native
@@ -141,10 +141,10 @@ def kernels_for(operands: Sequence[Operand | None]) -> PartKernels:
         native = NativeKernels(listed, tuple({type(tensor) for tensor in tensors}))
         if not native.table.rejected:
             return native
-    filled = {index: operand for index, operand in own.items() if 0 not in operand.shape}
-    kernels = Operators(list(filled.values()))
-    if filled and len(filled) == len(operands):
+    nonempty = {index: operand for index, operand in present.items() if 0 not in operand.shape}
+    kernels = PaddleKernels(list(nonempty.values()))
+    if nonempty and len(nonempty) == len(operands):
         return kernels
     return MixedKernels(
-        len(operands), [Part(tuple(filled), kernels)] if filled else [], kernels.backend
+        len(operands), [Part(tuple(nonempty), kernels)] if nonempty else [], kernels.backend
     )
