@@ -25,31 +25,35 @@ struct ExchangeApi {
 
 namespace {
 
-constexpr int kHost = 1;
+// DLPack's codes for a device and for the kinds of number.
+constexpr int kCpu = 1;
 constexpr int kFloat = 2, kBFloat = 4, kComplex = 5;
-constexpr int kMostAxes = 64;
+constexpr int kMaxAxes = 64;
+// Multipliers of the layout's hash: 2^64 over the golden ratio, and a prime above kMaxAxes.
+constexpr uint64_t kShapeHash = 0x9e3779b97f4a7c15, kOrderHash = 67;
 
 std::optional<Description> from_dlpack(const DlTensor& tensor, int64_t axis) {
-  if (tensor.device_type != kHost || tensor.lanes != 1 || tensor.ndim > kMostAxes) return {};
+  if (tensor.device_type != kCpu || tensor.lanes != 1 || tensor.ndim > kMaxAxes) return {};
   Description result;
   Buffer& buffer = result.buffer;
   buffer.complex = tensor.code == kComplex;
   const int parts = buffer.complex ? 2 : 1, bits = tensor.bits / parts;
   if (tensor.code == kBFloat && bits == 16) {
     buffer.dtype = kBFloat16;
-  } else if ((tensor.code == kFloat || buffer.complex) && (bits == 16 || bits == 32 || bits == 64)) {
+  } else if ((tensor.code == kFloat || buffer.complex) &&
+             (bits == 16 || bits == 32 || bits == 64)) {
     buffer.dtype = bits == 16 ? kFloat16 : bits == 32 ? kFloat32 : kFloat64;
   } else {
     return {};
   }
 
-  int64_t strides[kMostAxes], size = 1;
+  int64_t strides[kMaxAxes], size = 1;
   bool row_major = true;
   for (int i = tensor.ndim - 1; i >= 0; --i) {
     strides[i] = tensor.strides ? tensor.strides[i] : size;
     row_major &= tensor.shape[i] == 1 || strides[i] == size;
     size *= tensor.shape[i];
-    result.layout = (result.layout + tensor.shape[i]) * 0x9e3779b97f4a7c15;
+    result.layout = (result.layout + tensor.shape[i]) * kShapeHash;
   }
   if (!row_major && size > 0) {
     // Dense in another order, if some axis starts where all the faster ones end, and so on.
@@ -58,7 +62,7 @@ std::optional<Description> from_dlpack(const DlTensor& tensor, int64_t axis) {
       while (i < tensor.ndim && (tensor.shape[i] == 1 || strides[i] != covered)) ++i;
       if (i == tensor.ndim) return {};
       covered *= tensor.shape[i];
-      result.layout = result.layout * 67 + i + 1;
+      result.layout = result.layout * kOrderHash + i + 1;
     }
   }
   if (size > 0 && !tensor.data) return {};
@@ -79,14 +83,14 @@ std::optional<Description> from_buffer(PyObject* object, int64_t axis) {
   const char* format = view.format + (view.format[0] == '=');
   const bool complex = format[0] == 'Z';
   format += complex;
-  bool usable = format[0] && !format[1] && std::strchr("efd", format[0]) && view.ndim <= kMostAxes;
-  int64_t shape[kMostAxes], strides[kMostAxes];
+  bool usable = format[0] && !format[1] && std::strchr("efd", format[0]) && view.ndim <= kMaxAxes;
+  int64_t shape[kMaxAxes], strides[kMaxAxes];
   for (int i = 0; usable && i < view.ndim; ++i) {
     shape[i] = view.shape[i];
     strides[i] = view.strides[i] / view.itemsize;
     usable = view.strides[i] % view.itemsize == 0;
   }
-  DlTensor tensor{view.buf, kHost, 0, view.ndim, uint8_t(complex ? kComplex : kFloat),
+  DlTensor tensor{view.buf, kCpu, 0, view.ndim, uint8_t(complex ? kComplex : kFloat),
                   uint8_t(view.itemsize * 8), 1, shape, strides, 0};
   PyBuffer_Release(&view);
   return usable ? from_dlpack(tensor, axis) : std::nullopt;

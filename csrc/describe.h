@@ -32,19 +32,22 @@ class Describer {
   // else by its memory, or have none.
   explicit Describer(PyObject* types) : types_(types) {}
 
-  // Nothing, unless `object` is None (an empty buffer) or a dense float tensor in host memory.
+  // Nothing, unless `object` is None (an empty buffer) or a dense float tensor in CPU memory.
   std::optional<Description> operator()(PyObject* object, int64_t axis = kNoUnits);
 
   // Ask the cache for what describing a later item of `tuple` will read, which saves a quarter of
   // the time when none of it is there, as after a backward pass. An extension type's first field
   // tends to point at its native object, and a wrong guess is harmless.
-  static void expect_after(PyObject* tuple, Py_ssize_t index) {
-    if (index + 4 >= PyTuple_GET_SIZE(tuple)) return;
-    PyObject* object = PyTuple_GET_ITEM(tuple, index + 4);
+  static void prefetch_after(PyObject* tuple, Py_ssize_t index) {
+    constexpr int kItemsAhead = 4, kCacheLines = 4;
+    if (index + kItemsAhead >= PyTuple_GET_SIZE(tuple)) return;
+    PyObject* object = PyTuple_GET_ITEM(tuple, index + kItemsAhead);
     uintptr_t native;
     if (size_t(Py_TYPE(object)->tp_basicsize) < sizeof(PyObject) + sizeof native) return;
     std::memcpy(&native, object + 1, sizeof native);
-    for (int i = 0; i < 4; ++i) __builtin_prefetch(reinterpret_cast<void*>(native + 64 * i));
+    for (int line = 0; line < kCacheLines; ++line) {
+      __builtin_prefetch(reinterpret_cast<void*>(native + 64 * line));
+    }
   }
 
  private:

@@ -24,11 +24,11 @@ template <class F, class Term>
 double sum(const char* x, int64_t n, Term term) {
   using Vec = typename F::Vec;
   constexpr int kRun = 8 * F::kLanes;
-  const Streams<F, kMostStreams, kRun> streams(n);
+  const Streams<F, kMaxStreams, kRun> streams(n);
   const int64_t done = streams.end();
-  Doubles totals[kMostStreams] = {};
+  Doubles totals[kMaxStreams] = {};
   for (int64_t round = 0; round < streams.rounds; ++round) {
-    for (int stream = 0; stream < kMostStreams; ++stream) {
+    for (int stream = 0; stream < kMaxStreams; ++stream) {
       const int64_t i = streams.start(round, stream);
       Vec run{};
       for (int j = 0; j < kRun; j += F::kLanes) {
@@ -54,14 +54,16 @@ double peak(const char* x, int64_t n) {
   using Vec = typename F::Vec;
   // As integers, magnitudes keep their order and NaN lies above inf.
   using Bits = decltype(Vec{} < Vec{});
-  Bits most{};
+  Bits greatest{};
   sweep<F>(n, [&](int64_t i, int count) GRADGATE_INLINE {
     Bits bits = (Bits)magnitude(load<F>(x, i, count));
-    most = bits > most ? bits : most;
+    greatest = bits > greatest ? bits : greatest;
   }, x);
   int best = 0;
-  for (int lane = 1; lane < F::kLanes; ++lane) best = most[lane] > most[best] ? lane : best;
-  return ((Vec)most)[best];
+  for (int lane = 1; lane < F::kLanes; ++lane) {
+    if (greatest[lane] > greatest[best]) best = lane;
+  }
+  return ((Vec)greatest)[best];
 }
 
 // Call visit(|element| / unit) for each element.
@@ -82,15 +84,17 @@ template <class F>
 Norm measure_rescaled(const char* x, int64_t n, double ord, bool complex) {
   double scale = peak<F>(x, n);
   if (!(scale > 0 && scale < kInf)) return {scale, 1};
-  double most = 1;
-  if (complex) each_size<F>(x, n, true, scale, [&](double s) { most = s > most ? s : most; });
-  if (ord == kInf) return {scale, most};
+  double greatest = 1;
+  if (complex) {
+    each_size<F>(x, n, true, scale, [&](double s) { greatest = s > greatest ? s : greatest; });
+  }
+  if (ord == kInf) return {scale, greatest};
   long double total = 0;
   each_size<F>(x, n, complex, scale, [&](double s) {
-    s /= most;
+    s /= greatest;
     total += ord == 2 ? s * s : __builtin_pow(s, ord);
   });
-  return {scale, most * __builtin_pow(double(total), 1 / ord)};
+  return {scale, greatest * __builtin_pow(double(total), 1 / ord)};
 }
 
 template <class F>
@@ -100,17 +104,10 @@ Norm measure(const char* x, int64_t n, double ord, bool complex) {
   if (ord == 2 || (ord == 1 && !complex)) {
     double total = ord == 2 ? sum<In>(x, n, [](Vec v) { return v * v; })
                             : sum<In>(x, n, [](Vec v) { return magnitude(v); });
-    constexpr double kLeast = sizeof(typename In::Real) == 8 ? kLeastSafeSum : 1e-28;
+    constexpr double kLeast = sizeof(typename In::Real) == 8 ? kLeastSafeSum : kLeastSafeFloatSum;
     if (total >= kLeast && total < kInf) return {ord == 2 ? __builtin_sqrt(total) : total, 1};
   }
   return measure_rescaled<F>(x, n, ord, complex);
-}
-
-// Whether a factor keeps its precision as a Real.
-template <class Real>
-bool fits(double factor) {
-  bool beyond_float = (factor > 0 && factor < 0x1p-126) || factor > 0x1p127;
-  return sizeof(Real) == 8 || !beyond_float;
 }
 
 // x[i] *= factor(i), with the product taken in double precision.
@@ -138,7 +135,9 @@ void scale_pairs(char* x, int64_t n, float by) {
 template <class F>
 void scale(char* x, int64_t n, double factor) {
   using Real = typename F::Real;
-  if (!fits<Real>(factor)) return scale_in_double<F>(x, n, [=](int64_t) { return factor; });
+  if (!keeps_precision<Real>(factor)) {
+    return scale_in_double<F>(x, n, [=](int64_t) { return factor; });
+  }
   if (__is_same(F, BFloat16) && factor == factor) {
     scale_pairs(x, n / 2, factor);
     x += n / 2 * 4;

@@ -47,5 +47,7 @@ const InstructionSet* const* supported_instruction_sets();
 
 // A sum of squares below this may have lost terms to underflow in a double.
 constexpr double kLeastSafeSum = 1e-280;
+// The same for a sum in floats.
+constexpr double kLeastSafeFloatSum = 1e-28;
 
 }  // namespace gradgate

@@ -139,10 +139,29 @@ inline GRADGATE_INLINE void store(char* x, int64_t i, int count, typename F::Vec
   __builtin_memcpy(x + i * F::kSize, &packed, count * F::kSize);
 }
 
+// Whether a factor keeps all its significant bits as a Real. The factor that clips the greatest
+// floats does not: it is below float32's normal range.
+template <class Real>
+inline bool keeps_precision(double factor) {
+  const double size = __builtin_fabs(factor);
+  return sizeof(Real) == 8 || !((size > 0 && size < 0x1p-126) || size > 0x1p127);
+}
+
+// A factor as a power of two and the rest, to multiply by in that order. The power is 1 unless the
+// factor is too small for a Real.
+template <class Real>
+struct SplitFactor {
+  Real power, rest;
+
+  explicit SplitFactor(double factor)
+      : power(keeps_precision<Real>(factor) || __builtin_fabs(factor) > 1 ? 1 : 0x1p-64),
+        rest(factor / power) {}
+};
+
 // One core reads memory faster from several places at once, each prefetched 1 KiB ahead. Reading
 // 0.5 GB took 18 ms from eight places on an Ice Lake Xeon, 22 from one, and 28 without prefetching;
 // on a Zen 5 EPYC, 14 ms from four, 15 from one, and 18 from eight.
-constexpr int kMostStreams = 4;
+constexpr int kMaxStreams = 4;
 
 // How `n` numbers are dealt to `kStreams` streams, in blocks of `kBlock`. The streams of a short
 // run would be too short to gain, so they take its blocks in turn.
@@ -151,7 +170,7 @@ struct Streams {
   int64_t rounds, apart, stride;
 
   explicit Streams(int64_t n) : rounds(n / (kStreams * kBlock)) {
-    const bool far = n * F::kSize >= 64 << 10;
+    const bool far = n * F::kSize >= 64 << 10;  // 64 KiB
     apart = far ? rounds * kBlock : kBlock;
     stride = far ? kBlock : kStreams * kBlock;
   }
@@ -171,7 +190,7 @@ template <class F, class Body, class... Arrays>
 inline GRADGATE_INLINE void sweep(int64_t n, Body body, Arrays... arrays) {
   // A step reads three or four arrays, so two streams already make six or eight places.
   constexpr int kArrays = sizeof...(arrays);
-  constexpr int kStreams = kArrays == 0 ? 1 : kArrays < 3 ? kMostStreams : 2;
+  constexpr int kStreams = kArrays == 0 ? 1 : kArrays < 3 ? kMaxStreams : 2;
   const Streams<F, kStreams, F::kLine> streams(n);
   for (int64_t round = 0; round < streams.rounds; ++round) {
     for (int stream = 0; stream < kStreams; ++stream) {

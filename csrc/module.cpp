@@ -18,7 +18,7 @@ struct PyTable : Table {
     Describer describe(types.ptr());
     buffers.reserve(objects.size());
     for (nb::handle object : objects) {
-      Describer::expect_after(objects.ptr(), buffers.size());
+      Describer::prefetch_after(objects.ptr(), buffers.size());
       auto description = describe(object.ptr());
       if (!description) rejected.push_back(buffers.size());
       buffers.push_back(description ? description->buffer : Buffer{});
@@ -87,7 +87,8 @@ NB_MODULE(_native, module) {
       })
       .def("exceeds", [](const PyTable& table, In lower, In upper, Vector<bool> result) {
         unlocked([&] {
-          table.exceeds(table.each_tensor(lower), table.each_tensor(upper), table.each_tensor(result));
+          table.exceeds(table.each_tensor(lower), table.each_tensor(upper),
+                        table.each_tensor(result));
         });
       }, "lower"_a, "upper"_a, "result"_a.noconvert())
       .def("clamp", [](const PyTable& table, In lower, In upper) {
@@ -101,7 +102,9 @@ NB_MODULE(_native, module) {
       .def("measure_units", [](const PyTable& table, const Axes& axes, Out scales, Out ratios) {
         size_t total;
         std::vector<Units> units = table.units(axes, total);
-        unlocked([&] { table.measure_units(units.data(), sized(scales, total), sized(ratios, total)); });
+        unlocked([&] {
+          table.measure_units(units.data(), sized(scales, total), sized(ratios, total));
+        });
       }, "axes"_a, "scales"_a.noconvert(), "ratios"_a.noconvert())
       .def("scale_units", [](const PyTable& table, const Axes& axes, In factors) {
         size_t total;

@@ -15,12 +15,12 @@ struct PySteps : Steps {
   size_t moments;
 
   PySteps(nb::handle tensors, nb::handle grads, const Columns& moment_columns,
-          nb::handle compensations, nb::handle counts, nb::tuple types, const char* isa, int threads,
-          uintptr_t openmp)
+          nb::handle compensations, nb::handle counts, nb::tuple types, const char* isa,
+          int threads, uintptr_t openmp)
       : Steps{{{}, instruction_set(isa), {threads, openmp}}, {}}, moments(moment_columns.size()) {
-    if (moments > kMostMoments) throw nb::value_error("too many moments");
+    if (moments > kMaxMoments) throw nb::value_error("too many moments");
     rows.resize(nb::len(tensors));
-    std::vector<Description> own(rows.size());
+    std::vector<Description> described(rows.size());
     std::vector<char> usable(rows.size(), true);
     Describer describe(types.ptr());
 
@@ -30,25 +30,29 @@ struct PySteps : Steps {
       const nb::tuple& objects = kept.emplace_back(column);
       if (objects.size() != rows.size()) throw nb::value_error("a column has the wrong length");
       for (size_t i = 0; i < rows.size(); ++i) {
-        Describer::expect_after(objects.ptr(), i);
+        Describer::prefetch_after(objects.ptr(), i);
         PyObject* object = PyTuple_GET_ITEM(objects.ptr(), i);
         if (!usable[i] || (optional && object == Py_None)) continue;
         auto found = describe(object);
         usable[i] = found && object != Py_None && !found->buffer.complex && take(i, *found);
       }
     };
-    auto beside = [&](nb::handle column, bool optional, auto place) {
+    auto read_like_weights = [&](nb::handle column, bool optional, auto place) {
       read(column, optional, [&](size_t i, const Description& found) {
         place(rows[i]) = found.buffer.data;
-        return found.like(own[i]);
+        return found.like(described[i]);
       });
     };
-    read(tensors, false, [&](size_t i, const Description& found) { return own[i] = found, true; });
-    beside(grads, false, [](Row& row) -> char*& { return row.grad; });
+    read(tensors, false, [&](size_t i, const Description& found) {
+      described[i] = found;
+      return true;
+    });
+    read_like_weights(grads, false, [](Row& row) -> char*& { return row.grad; });
     for (size_t k = 0; k < moments; ++k) {
-      beside(moment_columns[k], false, [k](Row& row) -> char*& { return row.moments[k]; });
+      read_like_weights(moment_columns[k], false,
+                        [k](Row& row) -> char*& { return row.moments[k]; });
     }
-    beside(compensations, true, [](Row& row) -> char*& { return row.compensation; });
+    read_like_weights(compensations, true, [](Row& row) -> char*& { return row.compensation; });
     read(counts, true, [&](size_t i, const Description& found) {
       rows[i].count = reinterpret_cast<float*>(found.buffer.data);
       return found.buffer.dtype == kFloat32 && found.buffer.length == 1;
@@ -56,7 +60,7 @@ struct PySteps : Steps {
 
     weights.buffers.reserve(rows.size());
     for (size_t i = 0; i < rows.size(); ++i) {
-      weights.buffers.push_back(usable[i] ? own[i].buffer : Buffer{});
+      weights.buffers.push_back(usable[i] ? described[i].buffer : Buffer{});
       if (usable[i]) continue;
       rows[i] = {};
       rejected.push_back(i);
@@ -72,7 +76,8 @@ struct PySteps : Steps {
 
 template <class Formula>
 void bind_formula(nb::class_<PySteps>& steps) {
-  steps.def("measure", [](const PySteps& self, const Formula& formula, In factors, Out scales, Out ratios) {
+  steps.def("measure", [](const PySteps& self, const Formula& formula, In factors, Out scales,
+                          Out ratios) {
     const size_t count = self.rows.size();
     unlocked([&] {
       self.measure(self.checked(formula), sized(factors, count), sized(scales, 2 * count),
@@ -89,7 +94,8 @@ void bind_formula(nb::class_<PySteps>& steps) {
 
 void bind_steps(nb::module_& module) {
   nb::class_<Momentum>(module, "Momentum").def(nb::init<double, double, double, bool>());
-  nb::class_<Adaptive>(module, "Adaptive").def(nb::init<double, double, double, double, bool, bool>());
+  nb::class_<Adaptive>(module, "Adaptive")
+      .def(nb::init<double, double, double, double, bool, bool>());
 
   nb::class_<PySteps> steps(module, "Steps");
   steps.def(nb::init<nb::handle, nb::handle, const Columns&, nb::handle, nb::handle, nb::tuple,

@@ -63,8 +63,8 @@ struct Direction<F, Adaptive> {
     put(0, mean);
     put(1, square);
     if (amsgrad) {
-      Vec most = get(2);
-      square = most > square ? most : square;
+      Vec maximum = get(2);
+      square = maximum > square ? maximum : square;
       put(2, square);
     }
     Vec direction = unbias1 * mean / (unbias2 * root(square) + eps);
@@ -79,16 +79,15 @@ inline GRADGATE_INLINE void each_direction(const Formula& formula, const Run run
   using Vec = typename F::Vec;
   using Real = typename F::Real;
   const Direction<F, Formula> direction(formula, run);
-  // In two parts, since the factor that tames the greatest floats is itself too small for a float.
-  const double shift = __builtin_fabs(run.factor) < 0x1p-100 ? 0x1p-64 : 1;
-  const Real coarse = shift, fine = run.factor / shift;
+  const SplitFactor<Real> factor(run.factor);
 
   auto body = [=](int64_t i, int count) GRADGATE_INLINE {
     auto get = [&](int k) GRADGATE_INLINE { return load<F>(run.moments[k], i, count); };
     auto put = [&](int k, Vec value) GRADGATE_INLINE {
       if (kAdvance) store<F>(run.moments[k], i, count, value);
     };
-    Vec w = load<F>(run.weights, i, count), g = load<F>(run.grad, i, count) * coarse * fine;
+    Vec w = load<F>(run.weights, i, count);
+    Vec g = load<F>(run.grad, i, count) * factor.power * factor.rest;
     use(i, count, w, direction(w, g, get, put));
   };
   if constexpr (Direction<F, Formula>::kUsualMoments == 1) {
@@ -108,7 +107,7 @@ void step(const Formula& formula, const Run& run, double rate) {
     Vec change = load<F>(compensation, i, count) - by * u;
     Vec rounded = F::unpack(F::pack(w + change)), lost = (w - rounded) + change;
     store<F>(weights, i, count, rounded);
-    store<F>(compensation, i, count, lost == lost ? lost : Vec{});  // inf − inf, at a mask
+    store<F>(compensation, i, count, lost == lost ? lost : Vec{});  // a weight of −inf gives NaN
   });
 }
 

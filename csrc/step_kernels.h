@@ -16,14 +16,14 @@ struct Adaptive {
   bool decoupled, amsgrad;
 };
 
-constexpr int kMostMoments = 3;
+constexpr int kMaxMoments = 3;
 
 // The same `length` numbers of one parameter's tensors, all of one dtype. What is absent is null.
 struct Run {
   int64_t length;
   char* weights;
   const char* grad;
-  char* moments[kMostMoments];
+  char* moments[kMaxMoments];
   char* compensation;
   double count;   // of the steps taken before this one
   double factor;  // true gradient = factor × grad

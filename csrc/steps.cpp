@@ -33,19 +33,20 @@ void Steps::measure(const Formula& formula, const double* factors, double* scale
   std::vector<Norm> of_weights(work.size()), of_directions(work.size());
   weights.each(work, [&](size_t index, const Chunk& chunk) {
     const DType dtype = weights.buffers[chunk.tensor].dtype;
-    const Kernels &stored = weights.isa->of[dtype], &wide = weights.isa->of[std::max(dtype, kFloat32)];
+    const Kernels& stored = weights.isa->of[dtype];
+    const Kernels& wide = weights.isa->of[std::max(dtype, kFloat32)];
     alignas(64) char direction[kPiece * sizeof(double)];
-    Norm own[2][kChunk / kPiece];
+    Norm weight_norms[kChunk / kPiece], direction_norms[kChunk / kPiece];
     int64_t count = 0;
     for (int64_t done = 0; done < chunk.length; done += kPiece, ++count) {
       Chunk piece{chunk.tensor, chunk.start + done, std::min(kPiece, chunk.length - done)};
       Run run = run_of(*this, piece, factors);
       kernels_of(weights, formula)[dtype].direction(formula, run, direction);
-      own[0][count] = stored.measure(run.weights, run.length, 2, false);
-      own[1][count] = wide.measure(direction, run.length, 2, false);
+      weight_norms[count] = stored.measure(run.weights, run.length, 2, false);
+      direction_norms[count] = wide.measure(direction, run.length, 2, false);
     }
-    of_weights[index] = join(own[0], count, 2);
-    of_directions[index] = join(own[1], count, 2);
+    of_weights[index] = join(weight_norms, count, 2);
+    of_directions[index] = join(direction_norms, count, 2);
   });
   weights.join_chunks(of_weights.data(), 2, scales, ratios);
   weights.join_chunks(of_directions.data(), 2, scales + rows.size(), ratios + rows.size());

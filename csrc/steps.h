@@ -9,7 +9,7 @@ namespace gradgate {
 // What goes with one parameter's weights, in their dtype and order. What is absent is null.
 struct Row {
   char* grad = nullptr;
-  char* moments[kMostMoments] = {};
+  char* moments[kMaxMoments] = {};
   char* compensation = nullptr;
   float* count = nullptr;
 };

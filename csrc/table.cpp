@@ -30,15 +30,15 @@ Norm join(const Norm* parts, int64_t count, double ord) {
   }
   if (scale == 0 || std::isinf(scale)) return {scale, 1};
   auto size = [&](int64_t i) { return parts[i].scale / scale * parts[i].ratio; };
-  double most = 0;
-  for (int64_t i = 0; i < count; ++i) most = std::max(most, size(i));
-  if (std::isinf(ord) || std::isinf(most)) return {scale, most};
+  double greatest = 0;
+  for (int64_t i = 0; i < count; ++i) greatest = std::max(greatest, size(i));
+  if (std::isinf(ord) || std::isinf(greatest)) return {scale, greatest};
   long double total = 0;
   for (int64_t i = 0; i < count; ++i) {
-    double part = size(i) / most;
+    double part = size(i) / greatest;
     total += ord == 2 ? part * part : std::pow(part, ord);
   }
-  return {scale, most * std::pow(double(total), 1 / ord)};
+  return {scale, greatest * std::pow(double(total), 1 / ord)};
 }
 
 void Table::measure(double ord, double* scales, double* ratios) const {
@@ -65,7 +65,7 @@ bool Table::disjoint() const {
   // A radix sort by address: a comparison sort's mispredicted branches would cost as much as
   // measuring small tensors does.
   using Range = std::pair<uintptr_t, uintptr_t>;
-  std::vector<Range> ranges, dealt;
+  std::vector<Range> ranges, sorted;
   ranges.reserve(buffers.size());
   uintptr_t differing = 0;
   for (const Buffer& buffer : buffers) {
@@ -73,14 +73,14 @@ bool Table::disjoint() const {
     if (buffer.length > 0) ranges.push_back({start, start + buffer.bytes()});
     if (buffer.length > 0) differing |= start ^ ranges[0].first;
   }
-  dealt.resize(ranges.size());
+  sorted.resize(ranges.size());
   for (int shift = 0; shift < int(8 * sizeof differing) && differing >> shift; shift += 8) {
     while (!(differing >> shift & 1)) ++shift;
-    size_t places[257] = {};
+    size_t places[257] = {};  // where each of a byte's 256 values starts in `sorted`
     for (Range range : ranges) ++places[(range.first >> shift & 255) + 1];
     std::partial_sum(places, places + 256, places);
-    for (Range range : ranges) dealt[places[range.first >> shift & 255]++] = range;
-    ranges.swap(dealt);
+    for (Range range : ranges) sorted[places[range.first >> shift & 255]++] = range;
+    ranges.swap(sorted);
   }
   auto meet = [](Range first, Range next) { return first.second > next.first; };
   return std::adjacent_find(ranges.begin(), ranges.end(), meet) == ranges.end();

@@ -22,7 +22,7 @@ constexpr int64_t kBytesPerPooledThread = 128 << 10;
 constexpr int64_t kBytesPerNewThread = 2 << 20;
 
 // Whether this process was forked before this library was loaded: PF_FORKNOEXEC, in field 9.
-bool born_of_fork() {
+bool started_by_fork() {
   char line[512] = {};
   if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
     line[std::fread(line, 1, sizeof line - 1, file)] = 0;
@@ -31,7 +31,8 @@ bool born_of_fork() {
   const char* after_name = std::strrchr(line, ')');
   unsigned flags = 0;
   if (after_name) std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags);
-  return flags & 0x40;
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  return flags & kForkedWithoutExec;
 }
 
 // GNU OpenMP waits for ever, in a forked child, for threads that only the parent has.
@@ -39,7 +40,7 @@ bool forked = [] {
 #ifndef _WIN32
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 #endif
-  return born_of_fork();
+  return started_by_fork();
 }();
 
 // A thread starts on the same share in every pass, as that memory is in its own cache. Once it is
@@ -57,16 +58,19 @@ struct Region {
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
 
-  int64_t home() const {
+  int64_t first_share() const {
     static std::atomic<int64_t> helpers{0};
     if (std::this_thread::get_id() == caller) return 0;
-    thread_local const int64_t seat = helpers++;
-    return 1 + seat % (shares.size() - 1);
+    thread_local const int64_t worker = helpers++;
+    return 1 + worker % (shares.size() - 1);
   }
 
   void finish(int64_t share) {
-    const int64_t count = shares.size(), first = tasks * share / count, end = tasks * (share + 1) / count;
-    for (int64_t i; (i = shares[share].taken++) < end - first;) task(backwards ? end - 1 - i : first + i);
+    const int64_t count = shares.size();
+    const int64_t first = tasks * share / count, end = tasks * (share + 1) / count;
+    for (int64_t i; (i = shares[share].taken++) < end - first;) {
+      task(backwards ? end - 1 - i : first + i);
+    }
   }
 
   static void work(void* self) {
@@ -76,8 +80,8 @@ struct Region {
     std::fegetenv(&found);
     std::fesetenv(FE_DFL_ENV);
     try {
-      const int64_t count = region.shares.size(), home = region.home();
-      for (int64_t i = 0; i < count; ++i) region.finish((home + i) % count);
+      const int64_t count = region.shares.size(), first_share = region.first_share();
+      for (int64_t i = 0; i < count; ++i) region.finish((first_share + i) % count);
     } catch (...) {
       if (!region.failed.exchange(true)) region.error = std::current_exception();
     }

@@ -33,7 +33,8 @@ void each_strip(const Table& table, const Units* units, Body body) {
   for (const Buffer& buffer : table.buffers) {
     Units all = *units++;
     if (all.count > 0 && buffer.length > 0) {
-      int64_t step = std::max({kChunk / (buffer.length / all.count), kStrip / all.width, int64_t(1)});
+      int64_t step =
+          std::max({kChunk / (buffer.length / all.count), kStrip / all.width, int64_t(1)});
       for (int64_t first = 0; first < all.count; first += step) {
         strips.push_back({&buffer, all, first, std::min(step, all.count - first), offset + first});
       }
@@ -44,7 +45,8 @@ void each_strip(const Table& table, const Units* units, Body body) {
   table.team.run(strips.size(), bytes, [&](int64_t i) { body(strips[i]); });
 }
 
-Norm measure_unit(const Kernels& kernels, const Strip& strip, int64_t unit, std::vector<Norm>& parts) {
+Norm measure_unit(const Kernels& kernels, const Strip& strip, int64_t unit,
+                  std::vector<Norm>& parts) {
   parts.clear();
   int size = kItemSize[strip.buffer->dtype];
   for (int64_t row = 0; row < strip.rows(); ++row) {
@@ -84,17 +86,18 @@ void Table::scale_units(const Units* units, const double* factors) const {
   each_strip(*this, units, [&](const Strip& strip) {
     const Kernels& run = kernels(*strip.buffer);
     const int64_t width = strip.all.width;
-    const double* own = factors + strip.offset;
-    if (std::all_of(own, own + strip.count, [](double factor) { return factor == 1; })) return;
+    const double* unit_factors = factors + strip.offset;
+    auto is_one = [](double factor) { return factor == 1; };
+    if (std::all_of(unit_factors, unit_factors + strip.count, is_one)) return;
     std::vector<double> spread(strip.narrow() ? strip.count * width : 0);
-    for (size_t i = 0; i < spread.size(); ++i) spread[i] = own[i / width];
+    for (size_t i = 0; i < spread.size(); ++i) spread[i] = unit_factors[i / width];
     for (int64_t row = 0; row < strip.rows(); ++row) {
       if (strip.narrow()) {
         run.scale_each(strip.at(row, 0), spread.size(), spread.data());
         continue;
       }
       for (int64_t unit = 0; unit < strip.count; ++unit) {
-        if (own[unit] != 1) run.scale(strip.at(row, unit), width, own[unit]);
+        if (unit_factors[unit] != 1) run.scale(strip.at(row, unit), width, unit_factors[unit]);
       }
     }
   });

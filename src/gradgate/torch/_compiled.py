@@ -20,12 +20,14 @@ def prepare_once(engine: Any, first: Any, further: Any, outside: Any, device: An
 
 
 class TracedOutcome(Outcome):
+    """The outcome of a decision that the compiler traced."""
+
     def report(self) -> Report:
         return _UntracedReport(lambda: self.fetch()[0])
 
 
 class _UntracedReport(Report):
-    """Reading it breaks the graph once. Traced, the fetch would be compiled for each new value."""
+    """A report whose read breaks the graph. A traced read would be compiled for each value."""
 
     __slots__ = ()
 

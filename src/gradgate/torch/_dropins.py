@@ -26,7 +26,7 @@ from gradgate.torch._gradients.shards import collect_shards
 from gradgate.torch._kernels.arrays import as_tensor, to_backend
 from gradgate.torch._kernels.memory import Tensors
 
-_EPS = 1e-6
+_EPS = 1e-6  # PyTorch's
 
 # A module is for FSDP1, whose parameters alone do not say how they are cut.
 _Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor] | torch.nn.Module
@@ -46,11 +46,11 @@ def clip_grad_norm_(
     inf spreads to the gradients unless ``error_if_nonfinite`` is set. ``Clipper`` prevents that.
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
-    own, grads, kernels = _gradients(parameters, for_norms=True)
+    listed, grads, kernels = _gradients(parameters, for_norms=True)
     with kernels.backend.quiet():
         total = _total(grads, kernels, ord, error_if_nonfinite)
         _scale(kernels, total, max_norm)
-        return _result(total, own if isinstance(kernels, ReducedKernels) else grads, kernels)
+        return _result(total, listed if isinstance(kernels, ReducedKernels) else grads, kernels)
 
 
 @torch.no_grad()
@@ -62,15 +62,17 @@ def get_total_norm(
 ) -> torch.Tensor:
     """The norm of all elements of ``tensors`` together, in at least float32."""
     ord = _order(norm_type)
-    own = as_list(tensors, is_tensor)
-    for index, item in enumerate(own):
+    listed = as_list(tensors, is_tensor)
+    for index, item in enumerate(listed):
         if item is not None and not is_tensor(item):
             raise TypeError(f"Item {index} is a {type(item).__name__}. Pass tensors.")
-    own = [tensor for tensor in own if tensor is not None]
-    rounds, counted = layout.rounds(own), list(own)
-    kernels = collect_shards(own, counted, rounds).kernels if rounds else distinct_kernels(counted)
+    listed = [tensor for tensor in listed if tensor is not None]
+    rounds, counted = layout.rounds(listed), list(listed)
+    kernels = (
+        collect_shards(listed, counted, rounds).kernels if rounds else distinct_kernels(counted)
+    )
     with kernels.backend.quiet():
-        return _result(_total(counted, kernels, ord, error_if_nonfinite), own, kernels)
+        return _result(_total(counted, kernels, ord, error_if_nonfinite), listed, kernels)
 
 
 @torch.no_grad()
@@ -108,11 +110,11 @@ def clip_grad_value_(
 
 def _gradients(source: Any, for_norms: bool) -> tuple[Tensors, Tensors, Kernels]:
     is_module = isinstance(source, torch.nn.Module)
-    own = list(source.parameters()) if is_module else as_list(source, is_tensor)
-    grads = grads_of(own)
-    if rounds := layout.rounds(own, source, for_norms):
-        return own, grads, collect_shards(own, grads, rounds).kernels
-    return own, grads, distinct_kernels(grads, own)
+    parameters = list(source.parameters()) if is_module else as_list(source, is_tensor)
+    grads = grads_of(parameters)
+    if rounds := layout.rounds(parameters, source, for_norms):
+        return parameters, grads, collect_shards(parameters, grads, rounds).kernels
+    return parameters, grads, distinct_kernels(grads, parameters)
 
 
 def _limit(name: str, value: Any) -> float:
@@ -134,9 +136,9 @@ def _total(tensors: Tensors, kernels: Kernels, ord: float, error_if_nonfinite: b
     elif isinstance(kernels, ReducedKernels):
         raise ValueError(f"norm_type must be above 0 for sharded gradients, not {ord}.")
     else:
-        # These orders give no norm, so there is no right value other than PyTorch's.
-        own = [tensor for tensor in tensors if tensor is not None]
-        total = _given(torch.nn.utils.get_total_norm(own, ord), kernels)
+        # An order of 0 or less is not a norm, so PyTorch's own result is the definition.
+        present = [tensor for tensor in tensors if tensor is not None]
+        total = _given(torch.nn.utils.get_total_norm(present, ord), kernels)
     if error_if_nonfinite and not total.finite:
         raise RuntimeError(
             f"The total norm of order {ord} for gradients from `parameters` is non-finite, so it "

@@ -63,7 +63,7 @@ def collect(
     kernels = distinct_kernels(grads, parameters)
 
     def weights() -> Weights:
-        own = [None if g is None else p for p, g in zip(parameters, grads, strict=True)]
-        return Weights(kernels_for(own), [p.ndim for p in parameters], [0] * len(parameters))
+        with_grads = [None if g is None else p for p, g in zip(parameters, grads, strict=True)]
+        return Weights(kernels_for(with_grads), [p.ndim for p in parameters], [0] * len(parameters))
 
     return Gradients(kernels, [grad is not None for grad in grads], weights)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._kernels.arrays import backend_on
 
-# As DDP's buckets: large enough to use the links, small enough to copy.
+# DDP's default: large enough to fill the interconnect, and small enough to copy.
 _BUCKET_BYTES = 25 << 20
 
 

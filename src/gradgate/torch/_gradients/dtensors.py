@@ -81,8 +81,8 @@ def unpack(packed: Mapping[str, Any], parameter: Any, dtype: torch.dtype) -> tor
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     placements = [
-        own if saved == "same" else Replicate() if saved == "replicate" else Partial(saved)
-        for saved, own in zip(packed["placements"], parameter.placements, strict=True)
+        placement if saved == "same" else Replicate() if saved == "replicate" else Partial(saved)
+        for saved, placement in zip(packed["placements"], parameter.placements, strict=True)
     ]
     shape, stride = parameter.shape, parameter.stride()
     return DTensor.from_local(values, parameter.device_mesh, placements, shape=shape, stride=stride)

@@ -24,7 +24,7 @@ class Round(NamedTuple):
     cut: dict[int, int]
     """The tensors that the group's ranks hold parts of, each with the axis that is cut."""
     waiting: frozenset[int] = frozenset()
-    """Those to leave alone, until their own mesh's turn. Of all others the ranks hold copies."""
+    """The tensors that a later round reduces. Of all others the ranks hold copies."""
 
 
 def running() -> bool:
@@ -32,7 +32,7 @@ def running() -> bool:
 
 
 def dtensor_type() -> Any:
-    """DTensor, or a tuple that matches nothing if nobody has paid for importing it."""
+    """DTensor, or a tuple that matches nothing if its slow module is not imported."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
@@ -55,22 +55,24 @@ def rounds(tensors: Sequence[Any], source: Any = None, for_norms: bool = True) -
         meshes.setdefault(tensors[indices[0]].device_mesh, []).extend(indices)
 
     # Each owner is the tensors of one mesh or FSDP1 group, with the rounds that sum them.
-    owners = flat + [(own, _mesh_rounds(mesh, own, tensors)) for mesh, own in meshes.items()]
-    result, waiting = [], frozenset(index for own, _ in owners for index in own)
-    for own, its_rounds in owners:
-        waiting = waiting.difference(own)
-        result += [one._replace(waiting=waiting) for one in its_rounds]
+    owners = flat + [
+        (indices, _mesh_rounds(mesh, indices, tensors)) for mesh, indices in meshes.items()
+    ]
+    result, waiting = [], frozenset(index for indices, _ in owners for index in indices)
+    for indices, owner_rounds in owners:
+        waiting = waiting.difference(indices)
+        result += [one._replace(waiting=waiting) for one in owner_rounds]
     # The earlier owners' ranks have yet to agree on the later ones' tensors.
-    result += [Round(one.group, {}) for _, its_rounds in owners[:-1] for one in its_rounds]
+    result += [Round(one.group, {}) for _, owner_rounds in owners[:-1] for one in owner_rounds]
     return result + _bridge(list(meshes))
 
 
-def distinct_groups(its_rounds: Sequence[Round]) -> list[Any]:
-    return list(dict.fromkeys(one.group for one in its_rounds))
+def distinct_groups(rounds: Sequence[Round]) -> list[Any]:
+    return list(dict.fromkeys(one.group for one in rounds))
 
 
 def copied_across(group: Any, tensors: Sequence[Any]) -> list[Any]:
-    """Those of which each rank of ``group`` has its own: all but DTensors that span those ranks."""
+    """The tensors that each rank of ``group`` has a copy of: all but DTensors that span them."""
     others = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
     meshes = {t.device_mesh for t in tensors if isinstance(t, dtensor_type())}
     spanning = {mesh for mesh in meshes if others.intersection(mesh.mesh.flatten().tolist())}
@@ -89,7 +91,7 @@ def _mesh_rounds(mesh: Any, indices: Sequence[int], tensors: Sequence[Any]) -> l
 
 
 def _bridge(meshes: Sequence[Any]) -> list[Round]:
-    """Meshes with no rank in common, and no mesh around them, meet in the group of all of them."""
+    """One more round, over all ranks, for disjoint meshes that no larger mesh contains."""
     if len(meshes) < 2:
         return []
     ranks = [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
@@ -122,11 +124,11 @@ def _flat_rounds(marked: dict[int, Any], source: Any) -> list[tuple[list[int], l
         owners.setdefault((sharded, *holders[key].groups), []).append(index)
     return [
         (
-            own,
+            indices,
             [
                 *(Round(g, {}) for g in across),
-                Round(within, dict.fromkeys(own if sharded else (), 0)),
+                Round(within, dict.fromkeys(indices if sharded else (), 0)),
             ],
         )
-        for (sharded, *across, within), own in owners.items()
+        for (sharded, *across, within), indices in owners.items()
     ]

@@ -32,9 +32,9 @@ def settle(parameters: Sequence[Any], grads: Sequence[Any], codes: Sequence[int]
     """New gradients, by index, for those that need one. ``codes`` must be the same on all ranks."""
     dtensor, changed = dtensor_type(), {}
     buckets: dict[tuple[Any, int], list[torch.Tensor]] = {}
-    for index, (parameter, grad, own) in enumerate(zip(parameters, grads, codes, strict=True)):
-        if own > 1 and parameter.device_mesh.get_coordinate() is not None:
-            changed[index] = _to_be_summed(parameter, grad, own, buckets)
+    for index, (parameter, grad, code) in enumerate(zip(parameters, grads, codes, strict=True)):
+        if code > 1 and parameter.device_mesh.get_coordinate() is not None:
+            changed[index] = _to_be_summed(parameter, grad, code, buckets)
         elif isinstance(grad, dtensor) and grad.placements != _settled(parameter.placements):
             changed[index] = grad
     for (group, kind), tensors in buckets.items():
@@ -55,13 +55,13 @@ def _settled(placements: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _to_be_summed(
-    parameter: Any, grad: Any, own: int, buckets: dict[tuple[Any, int], list[torch.Tensor]]
+    parameter: Any, grad: Any, code: int, buckets: dict[tuple[Any, int], list[torch.Tensor]]
 ) -> Any:
     """A copy of the gradient (or zeros), placed as it will be once ``buckets`` are added up."""
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
     mesh = parameter.device_mesh
-    kinds = [own >> (1 + 2 * dim) & 3 for dim in range(mesh.ndim)]
+    kinds = [code >> (1 + 2 * dim) & 3 for dim in range(mesh.ndim)]
     found = (parameter if grad is None else grad).placements
     placements = [Replicate() if kind else old for kind, old in zip(kinds, found, strict=True)]
     if grad is None:

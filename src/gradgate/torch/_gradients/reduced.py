@@ -30,21 +30,27 @@ def reduce_norms(norms: Norms, ord: float, rounds: Sequence[Round], device: torc
     # Back ends disagree on the greatest of NaN and a number, so NaN and inf travel as a code.
     code = scale.isinf() + 2.0 * scale.isnan().to(scale.dtype)
     scale = scale.nan_to_num(0.0, 0.0)
-    own = torch.stack([scale, torch.where(scale > 0, ratio, 0.0), code])
+    current = torch.stack([scale, torch.where(scale > 0, ratio, 0.0), code])
     for group, cut, waiting in rounds:
-        most = collectives.all_reduce_max(own, [group], device)
+        greatest = collectives.all_reduce_max(current, [group], device)
         if cut:
-            sizes = (own[0] / most[0] * (own[1] / most[1])).nan_to_num(0.0)
+            sizes = (current[0] / greatest[0] * (current[1] / greatest[1])).nan_to_num(0.0)
             if ord == math.inf:
                 total = collectives.all_reduce_max(sizes, [group], device)
             else:
                 total = sizes**ord
                 dist.all_reduce(total, group=group)
                 total = total ** (1 / ord)
-            most[1] *= torch.where(_mask(backend, cut, len(scale)), total, 1.0)
-        own = torch.where(_mask(backend, waiting, len(scale)), own, most) if waiting else most
-    scale = torch.where(own[2] > 1, math.nan, torch.where(own[2] > 0, math.inf, own[0]))
-    return Norms(backend.xp, scale, torch.where((own[0] > 0) & (own[2] == 0), own[1], 1.0))
+            greatest[1] *= torch.where(_mask(backend, cut, len(scale)), total, 1.0)
+        current = (
+            torch.where(_mask(backend, waiting, len(scale)), current, greatest)
+            if waiting
+            else greatest
+        )
+    scale = torch.where(current[2] > 1, math.nan, torch.where(current[2] > 0, math.inf, current[0]))
+    return Norms(
+        backend.xp, scale, torch.where((current[0] > 0) & (current[2] == 0), current[1], 1.0)
+    )
 
 
 def _mask(backend: ArrayBackend, members: Any, count: int) -> Array:

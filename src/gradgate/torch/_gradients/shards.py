@@ -42,10 +42,10 @@ def collect_shards(
                 "AGC needs each parameter's shape, which FSDP1 flattens. Use fully_shard, or "
                 "another rule."
             )
-        own = ShardKernels(
+        of_weights = ShardKernels(
             kernels_for(local_parts(parameters)), rounds, parameters, grads, parameters
         )
-        return Weights(own, [p.ndim for p in parameters], [0] * len(parameters))
+        return Weights(of_weights, [p.ndim for p in parameters], [0] * len(parameters))
 
     present = to_backend(shared_backend(device), anywhere) > 0
     return Gradients(ShardKernels(kernels, rounds, grads, grads, parameters), present, weights)

@@ -18,7 +18,7 @@ from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
 
 
 class Pipeline:
-    """The stages tell each other their names once. After that a call adds two all-reduces."""
+    """Joins the stages' gradients. Names are exchanged once; each call adds two all-reduces."""
 
     def __init__(self, group: Any, tied: Iterable[str | Sequence[str]]) -> None:
         if not isinstance(group, dist.ProcessGroup):
@@ -28,15 +28,15 @@ class Pipeline:
         self._group = group
         listed = [tied] if isinstance(tied, str) else tied
         self._tied = [(names,) if isinstance(names, str) else tuple(names) for names in listed]
-        self._own: Names | None = None
+        self._stage_names: Names | None = None
 
     def join(
         self, names: Names, parameters: Sequence[torch.Tensor], gradients: Gradients
     ) -> tuple[Names, Gradients]:
         """This stage's gradients, as a part of a list of all stages'."""
-        if self._own is None:
-            self._introduce(names, [parameter.ndim for parameter in parameters])
-        elif names != self._own:
+        if self._stage_names is None:
+            self._exchange_names(names, [parameter.ndim for parameter in parameters])
+        elif names != self._stage_names:
             raise ValueError(
                 "This stage's parameters differ from those of the first call. Pass the same ones "
                 "each time, frozen ones included, or make a new Clipper on every stage."
@@ -56,9 +56,9 @@ class Pipeline:
         present[backend.constant(self._places, backend.xp.int64)] = backend.array(gradients.present)
         return self._names, Gradients(kernels, kernels.anywhere(present), weights)
 
-    def _introduce(self, own: Names, ndims: list[int]) -> None:
+    def _exchange_names(self, stage_names: Names, ndims: list[int]) -> None:
         stages: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(stages, (own, ndims, self._tied), group=self._group)
+        dist.all_gather_object(stages, (stage_names, ndims, self._tied), group=self._group)
         ties = self._ties(stages)
         uses = Counter(name for names, _, _ in stages for name in names.first if name not in ties)
         indices: dict[str, int] = {}
@@ -83,7 +83,7 @@ class Pipeline:
                 raise ValueError(f"tied= joins two parameters of stage {stage}. Share one of them.")
             if stage == dist.get_rank(self._group):
                 self._places = tuple(places)
-        self._names, self._own = Names(tuple(indices), tuple(further)), own
+        self._names, self._stage_names = Names(tuple(indices), tuple(further)), stage_names
 
     @staticmethod
     def _ties(stages: Sequence[Any]) -> dict[str, str]:
@@ -102,7 +102,7 @@ class Pipeline:
 
 
 def _device_of(group: Any) -> torch.device:
-    """For a stage with no parameters to tell by."""
+    """The device for the collectives of a stage that has no parameters."""
     accelerator = torch.accelerator.current_accelerator()
-    on_host = accelerator is None or "gloo" in dist.get_backend(group)
-    return torch.device("cpu") if on_host or accelerator is None else accelerator
+    on_cpu = accelerator is None or "gloo" in dist.get_backend(group)
+    return torch.device("cpu") if on_cpu or accelerator is None else accelerator

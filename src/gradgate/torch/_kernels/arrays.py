@@ -17,22 +17,24 @@ from gradgate._core.arrays import Array, ArrayBackend
 # Device types that are known to compute in float64. The others get float32 throughout.
 HAS_FLOAT64 = {"cpu", "cuda", "meta"}
 
-_HELD: list[Any] = []
+_HELD_FOR_GRAPHS: list[Any] = []
 
 
 class TorchBackend(ArrayBackend):
+    """Keeps norms, factors and the rules' state in tensors on one device."""
+
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         if not isinstance(values, torch.Tensor):
             if torch.compiler.is_compiling():
                 return torch.tensor(values, dtype=dtype, device=self.device)
             return upload(torch.tensor(values, dtype=dtype, device="cpu"), self.device)
-        # A copy to the host must be waited for; one to a device is ordered by its stream.
+        # A copy to the CPU must be waited for; one to a device is ordered by its stream.
         return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
 
     def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
         if torch.compiler.is_compiling() or is_capturing(self.device):
-            # What a capture allocates has no values until a replay, so nothing else may share it.
+            # A tensor made during a capture has no values until a replay, so it cannot be cached.
             return self.array(values, dtype)
         return _constant(self, _stream(self.device), values, dtype)
 
@@ -60,7 +62,7 @@ def _stream(device: torch.device) -> int:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A tensor of the host's on ``device``, in the order of its current stream, with no wait."""
+    """A CPU tensor on ``device``, in the order of its current stream, with no wait."""
     if device.type != "cuda":
         return values.to(device, non_blocking=device.type != "cpu")
     # For pageable memory the driver may wait for the stream. PyTorch reuses pinned memory only once
@@ -81,8 +83,8 @@ def is_capturing(device: torch.device | None) -> bool:
 
 
 def hold_for_graph(*small: Any) -> None:
-    """Keep for good what a graph reads at each replay. Nothing tells us when the graph is gone."""
-    _HELD.extend(small)
+    """Keep alive what a CUDA graph reads, for ever: nothing tells us when the graph is gone."""
+    _HELD_FOR_GRAPHS.extend(small)
 
 
 def backend_on(device: torch.device) -> TorchBackend:

@@ -18,6 +18,8 @@ def kernels_for(tensors: Tensors) -> PartKernels:
 def _traced_kernels(tensors: Tensors) -> PartKernels:
     from gradgate.torch._kernels.traced import TracedKernels
 
-    left = nonempty(tensors, range(len(tensors)))
-    groups = grouped(left, lambda i: left[i].device).values()
-    return joined(tensors, [Part(own, TracedKernels([left[i] for i in own])) for own in groups])
+    present = nonempty(tensors, range(len(tensors)))
+    groups = grouped(present, lambda i: present[i].device).values()
+    return joined(
+        tensors, [Part(members, TracedKernels([present[i] for i in members])) for members in groups]
+    )

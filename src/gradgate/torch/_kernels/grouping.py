@@ -26,18 +26,18 @@ def portable_parts(
     fast: Callable[[Tensors], PartKernels | None] | None = None,
 ) -> list[Part]:
     """One part for each kind of tensor. ``for_values`` serves the values of a sparse one."""
-    left, parts = nonempty(tensors, indices), []
-    for (_, _, dense, sparse), members in grouped(left, lambda i: _kind(left[i], i)).items():
-        own = [left[i] for i in members]
-        kernels = SparseKernels(own[0], for_values) if sparse else fast(own) if fast else None
-        parts.append(Part(members, TorchPortable(own, dense) if kernels is None else kernels))
+    present, parts = nonempty(tensors, indices), []
+    for (_, _, dense, sparse), members in grouped(present, lambda i: _kind(present[i], i)).items():
+        group = [present[i] for i in members]
+        kernels = SparseKernels(group[0], for_values) if sparse else fast(group) if fast else None
+        parts.append(Part(members, TorchPortable(group, dense) if kernels is None else kernels))
     return parts
 
 
 def joined(tensors: Tensors, parts: Sequence[Part]) -> PartKernels:
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
-    return MixedKernels(len(tensors), parts, _home(parts, first_present(tensors)))
+    return MixedKernels(len(tensors), parts, _common_backend(parts, first_present(tensors)))
 
 
 def first_present(tensors: Tensors) -> torch.Tensor | None:
@@ -62,8 +62,8 @@ def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
     return tensor.device, dtype, is_dense(tensor), 0
 
 
-def _home(parts: Sequence[Part], first: torch.Tensor | None) -> ArrayBackend:
-    """Where the parts' norms meet: on an accelerator if there is one."""
+def _common_backend(parts: Sequence[Part], first: torch.Tensor | None) -> ArrayBackend:
+    """The backend in which the parts' norms are joined: an accelerator's, if there is one."""
     backends = [part.kernels.backend for part in parts]
     for backend in backends:
         if backend is not NUMPY and backend.device.type != "cpu":

@@ -25,7 +25,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def known_disjoint(kernels: PartKernels) -> bool:
-    """The native and the Triton kernels have all the addresses at hand."""
+    """Whether the kernels know that no tensors share memory. Native and Triton ones can tell."""
     return hasattr(kernels, "disjoint") and kernels.disjoint()
 
 
@@ -38,11 +38,11 @@ def sharing_memory(tensors: Tensors, kernels: PartKernels) -> list[int]:
 
 def plainly_disjoint(grads: Tensors) -> bool:
     """A quick test for the usual case: dense tensors whose address ranges do not meet."""
-    own = [grad for grad in map(_stored, grads) if has_memory(grad) and grad is not None]
-    if not all(grad.is_contiguous() or is_dense(grad) for grad in own):
+    stored = [grad for grad in map(_stored, grads) if has_memory(grad) and grad is not None]
+    if not all(grad.is_contiguous() or is_dense(grad) for grad in stored):
         return False
-    starts = np.array([grad.data_ptr() for grad in own], np.uint64)
-    return overlap.disjoint(starts, starts + np.array([grad.nbytes for grad in own], np.uint64))
+    starts = np.array([grad.data_ptr() for grad in stored], np.uint64)
+    return overlap.disjoint(starts, starts + np.array([grad.nbytes for grad in stored], np.uint64))
 
 
 def has_memory(tensor: torch.Tensor | None) -> bool:

@@ -27,6 +27,8 @@ def openmp() -> int:
 
 
 class TorchNative(NativeKernels):
+    """The native kernels over dense CPU tensors, which tell autograd of each write."""
+
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         super().__init__(views(tensors), PLAIN, threads=torch.get_num_threads(), openmp=openmp())

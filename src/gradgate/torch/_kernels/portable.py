@@ -16,6 +16,10 @@ from gradgate.torch._kernels.arrays import backend_on
 # Device types whose kernels convert dtypes as they load. The CPU's make a converted copy first.
 CONVERTS_ON_LOAD = {"cuda", "meta"}
 
+# In elements. PyTorch gives a block of the CPU's size to one thread, so the thread count cannot
+# change a sum's order. An accelerator's blocks are large enough to hide the launches.
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 23
+
 
 class TorchPortable(PortableKernels):
     """Tensors of one dtype on one device. ``dense`` says that none has gaps in its memory."""
@@ -24,9 +28,7 @@ class TorchPortable(PortableKernels):
         device, self._dtype = tensors[0].device, tensors[0].dtype
         super().__init__([t if t.ndim else t[None] for t in tensors], backend_on(device))
         self._direct = dense and device.type in CONVERTS_ON_LOAD and not self._dtype.is_complex
-        # PyTorch gives one CPU thread a block of this size, so the thread count cannot change a
-        # sum's order. An accelerator's blocks are large enough to hide the launches.
-        self.block = 1 << 15 if device.type == "cpu" else 1 << 23
+        self.block = _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
 
     def measure(self, ord: float) -> Norms:
         # No sum or square of float32 numbers overflows or underflows in float64.
@@ -37,10 +39,11 @@ class TorchPortable(PortableKernels):
             norms = _norms(self.tensors, ord)
         else:
             cut = [list(blocks(tensor, self.block)) for tensor in self.tensors]
-            each = iter(_norms([block for own in cut for block in own], ord))
-            parts = [[next(each) for _ in own] for own in cut]
+            each = iter(_norms([block for pieces in cut for block in pieces], ord))
+            parts = [[next(each) for _ in pieces] for pieces in cut]
             norms = [
-                own[0] if len(own) == 1 else _norms([torch.stack(own)], ord)[0] for own in parts
+                pieces[0] if len(pieces) == 1 else _norms([torch.stack(pieces)], ord)[0]
+                for pieces in parts
             ]
         scale = torch.stack(norms)
         return Norms(self.xp, scale, torch.ones_like(scale))

@@ -94,7 +94,7 @@ def _results(tensors: list[torch.Tensor], norms: Norms) -> tuple[torch.Tensor, t
 
 @contextmanager
 def _writing(tensors: list[torch.Tensor]) -> Iterator[PartKernels]:
-    """Kernels that change no element twice, which a trace cannot see to: it has no addresses."""
+    """Kernels that change no element twice. A trace has no addresses, so it cannot check that."""
     kernels = eager_kernels(tensors)
     copies = {index: tensors[index].clone() for index in sharing_memory(tensors, kernels)}
     if copies:

@@ -17,6 +17,8 @@ from gradgate.torch.optim._trust import trust_ratios
 
 
 class _Adaptive(Optimizer):
+    """What Adam, AdamW and Lamb share: the formula, and the checks of its options."""
+
     _needs = "betas"
 
     def _formula(self, group: Group) -> Adaptive:
@@ -174,5 +176,7 @@ class Lamb(_Adaptive):
 
         if not any(map(adapts, self.param_groups)):
             return super()._trust(parameters, parts)
-        ratios = trust_ratios(parameters, [own[1:] for own in parts if adapts(own[0])])
+        ratios = trust_ratios(
+            parameters, [(part, factors) for group, part, factors in parts if adapts(group)]
+        )
         return [part.share(ratios) if adapts(group) else None for group, part, _ in parts]

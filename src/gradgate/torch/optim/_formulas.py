@@ -69,7 +69,10 @@ class Adaptive(NamedTuple):
         return True
 
     def coefficients(self, taken: Tensor) -> list[Tensor]:
-        return [1 / _mass(self.beta1, taken + 1), 1 / _mass(self.beta2, taken + 1).sqrt()]
+        return [
+            1 / _bias_correction(self.beta1, taken + 1),
+            1 / _bias_correction(self.beta2, taken + 1).sqrt(),
+        ]
 
     def direction(
         self, w: Tensor, g: Tensor, moments: Sequence[Tensor], coefficients: Sequence[Tensor]
@@ -83,13 +86,14 @@ class Adaptive(NamedTuple):
         unbias1, unbias2 = coefficients
         direction = (unbias1 * mean).div_(new[-1].sqrt().mul_(unbias2).add_(self.eps))
         if self.weight_decay and self.decoupled:
-            direction += self.weight_decay * w.nan_to_num(0, 0, 0)  # a mask of −inf must stay one
+            # A weight of −inf, as in a mask, must not become NaN.
+            direction += self.weight_decay * w.nan_to_num(0, 0, 0)
         return direction, new
 
 
 Formula: TypeAlias = Momentum | Adaptive
 
 
-def _mass(beta: float, steps: Tensor) -> Tensor:
+def _bias_correction(beta: float, steps: Tensor) -> Tensor:
     """1 − beta^steps, without the cancellation that float32 would suffer."""
     return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))

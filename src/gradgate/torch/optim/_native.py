@@ -1,4 +1,4 @@
-"""The C++ back end, for dense tensors in host memory."""
+"""The C++ back end, for dense tensors in CPU memory."""
 
 from __future__ import annotations
 

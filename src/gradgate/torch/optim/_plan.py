@@ -64,13 +64,13 @@ def plan(formula: Formula, rows: Rows, indices: Sequence[int], names: Sequence[s
 
     seen: Counter[Hashable] = Counter()
     for members in grouped(range(len(indices)), lambda i: _kind(rows, i, seen)).values():
-        own, places = rows.take(members), [indices[i] for i in members]
-        if own.grads[0].layout != torch.strided:
-            parts.append(Part(places, SparseSteps(formula, own)))
+        group, places = rows.take(members), [indices[i] for i in members]
+        if group.grads[0].layout != torch.strided:
+            parts.append(Part(places, SparseSteps(formula, group)))
             continue
-        own, left = _natively(formula, own.real(), places, parts)
+        group, left = _natively(formula, group.real(), places, parts)
         if left:
-            parts.append(Part(left, _steps_for(formula, own)))
+            parts.append(Part(left, _steps_for(formula, group)))
     return parts
 
 

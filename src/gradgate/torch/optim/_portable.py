@@ -31,7 +31,7 @@ class _Bucket:
         self, pieces: Sequence[tuple[int, tuple[Tensor, ...]]], backend: ArrayBackend
     ) -> None:
         self.owners = tuple(owner for owner, _ in pieces)
-        self._columns = list(zip(*(own for _, own in pieces), strict=True))
+        self._columns = list(zip(*(row for _, row in pieces), strict=True))
         self.sizes = tuple(block.numel() for block in self._columns[0])
         self._wide = torch.promote_types(self._columns[0][0].dtype, torch.float32)
         self._backend = backend
@@ -39,12 +39,16 @@ class _Bucket:
     def read(self) -> list[Tensor]:
         """Each column as one vector, in at least float32. It may be the very memory."""
         flat = ([block.reshape(-1) for block in column] for column in self._columns)
-        return [(torch.cat(own) if len(own) > 1 else own[0]).to(self._wide) for own in flat]
+        return [
+            (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).to(self._wide) for pieces in flat
+        ]
 
     def write(self, column: int, values: Tensor) -> None:
-        own = list(self._columns[column])
-        parts = values.to(own[0].dtype).split_with_sizes(self.sizes)
-        torch._foreach_copy_(own, [part.view_as(b) for part, b in zip(parts, own, strict=True)])
+        targets = list(self._columns[column])
+        parts = values.to(targets[0].dtype).split_with_sizes(self.sizes)
+        torch._foreach_copy_(
+            targets, [part.view_as(b) for part, b in zip(parts, targets, strict=True)]
+        )
 
     def spread(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A number for each row, or one for all, as a vector that broadcasts to the elements."""
@@ -53,9 +57,9 @@ class _Bucket:
             return values[None]
         if len(self.owners) == 1:
             return values[self.owners[0]][None]
-        own = values.index_select(0, self._backend.constant(self.owners, torch.int64))
+        by_piece = values.index_select(0, self._backend.constant(self.owners, torch.int64))
         sizes = self._backend.constant(self.sizes, torch.int64)
-        return own.repeat_interleave(sizes, output_size=sum(self.sizes))
+        return by_piece.repeat_interleave(sizes, output_size=sum(self.sizes))
 
 
 class PortableSteps:
@@ -85,7 +89,7 @@ class PortableSteps:
             else:
                 new[0] = (weights + change.add_(old[-1])).to(stored).to(weights.dtype)
                 lost = (weights - new[0]).add_(change)
-                new[len(old) - 1] = lost.masked_fill_(lost.isnan(), 0)  # inf − inf, at a mask
+                new[len(old) - 1] = lost.masked_fill_(lost.isnan(), 0)  # a weight of −inf gives NaN
             for column, values in new.items():
                 bucket.write(column, values if skip is None else old[column].where(skip, values))
         if counts := self._rows.counts:
@@ -101,23 +105,23 @@ class PortableSteps:
             coefficients = formula.coefficients(self.backend.array(torch.stack(list(counts))))
         for bucket in self._buckets:
             weights, grads, *state = old = bucket.read()
-            # The factor that tames the greatest floats is itself too small for a float.
+            # In the factors' dtype: one that clips the greatest floats is too small for float32.
             true = (grads * bucket.spread(factors, factors.dtype)).to(weights.dtype)
-            own = [bucket.spread(values) for values in coefficients]
-            yield bucket, old, *formula.direction(weights, true, state, own)
+            by_element = [bucket.spread(values) for values in coefficients]
+            yield bucket, old, *formula.direction(weights, true, state, by_element)
 
     def _cut(self) -> Iterator[_Bucket]:
-        most = CPU_BUCKET if self._rows.weights[0].is_cpu else DEVICE_BUCKET
+        limit = CPU_BUCKET if self._rows.weights[0].is_cpu else DEVICE_BUCKET
         pieces: list[tuple[int, tuple[Tensor, ...]]] = []
-        room = most
+        room = limit
         for owner, row in enumerate(zip(*self._rows.shaped(), strict=True)):
             if not (size := row[0].numel()):
                 continue
-            cut = [row] if size <= most else zip(*(blocks(t, most) for t in row), strict=True)
+            cut = [row] if size <= limit else zip(*(blocks(t, limit) for t in row), strict=True)
             for piece in cut:
                 if piece[0].numel() > room:
                     yield _Bucket(pieces, self.backend)
-                    pieces, room = [], most
+                    pieces, room = [], limit
                 pieces.append((owner, piece))
                 room -= piece[0].numel()
         if pieces:
@@ -132,13 +136,15 @@ class PortableSteps:
         for place, owner in enumerate((i for b in self._buckets for i in b.owners), start=1):
             places[owner].append(place)
         joined = [pieces]
-        for own in places:
-            if len(own) > 1:
-                run = slice(own[0], own[-1] + 1)
-                own[0] = len(pieces.scale) + len(joined) - 1
+        for row_places in places:
+            if len(row_places) > 1:
+                run = slice(row_places[0], row_places[-1] + 1)
+                row_places[0] = len(pieces.scale) + len(joined) - 1
                 joined.append(
                     Norms(xp, pieces.scale[None, run], pieces.ratio[None, run]).joint(2, 1)
                 )
         norms = Norms.concat(xp, joined)
-        order = backend.constant(tuple(own[0] if own else 0 for own in places), torch.int64)
+        order = backend.constant(
+            tuple(row_places[0] if row_places else 0 for row_places in places), torch.int64
+        )
         return Norms(xp, xp.take(norms.scale, order), xp.take(norms.ratio, order))

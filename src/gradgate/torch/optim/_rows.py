@@ -1,4 +1,4 @@
-"""The seam between a formula and the back end that runs it.
+"""The interface between a formula and the back end that runs it.
 
 A back end is a class with the methods of ``Steps``, made from a formula and ``Rows``.
 ``_plan.plan`` chooses one for each parameter.
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
             change(self.weights),
             change(self.grads),
             [change(column) for column in self.moments],
-            compensations if any(own is not None for own in compensations) else None,
+            compensations if any(tensor is not None for tensor in compensations) else None,
             change(self.counts) if self.counts else None,
         )
 
@@ -58,8 +58,8 @@ class Steps(Protocol):
     """One formula over some rows. Making one writes nothing, and no method waits for a device.
 
     Arguments are arrays of ``backend``, with one entry for each row, or 0-d for all of them. The
-    true gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is in
-    float32 or the weights' dtype, whichever is wider, and only what is stored is rounded.
+    true gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is
+    in float32 or the weights' dtype, whichever is wider, and only what is stored is rounded.
     """
 
     backend: ArrayBackend

@@ -34,11 +34,11 @@ class SparseSteps:
         grad = self._summed()
         where = tuple(grad.indices())
         weights, _, *compensations = (column[0] for column in self._rows.shaped())
-        some = [[whole[where]] for whole in (weights, *compensations)]
-        rows = Rows(some[0], [grad.values()], [], some[1] if compensations else None, None)
+        touched = [[whole[where]] for whole in (weights, *compensations)]
+        rows = Rows(touched[0], [grad.values()], [], touched[1] if compensations else None, None)
         self._steps(rows).step(factors, rates, skip)
-        for whole, (own,) in zip((weights, *compensations), some, strict=True):
-            whole[where] = own
+        for whole, (stepped,) in zip((weights, *compensations), touched, strict=True):
+            whole[where] = stepped
 
     def _summed(self) -> torch.Tensor:
         return summed(self._rows.grads[0].to_sparse())

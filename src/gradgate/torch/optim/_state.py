@@ -32,8 +32,8 @@ def rows_of(
     except KeyError:
         complete = False
     if keys and not complete:
-        for parameter, own in zip(parameters, states, strict=True):
-            _complete(parameter, own, formula)
+        for parameter, entry in zip(parameters, states, strict=True):
+            _complete(parameter, entry, formula)
         columns = [list(map(itemgetter(key), states)) for key in keys]
     counts = columns.pop() if formula.counts else None
     compensations = [_compensation(p, state) for p in parameters] if kahan else None
@@ -45,7 +45,7 @@ def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> Non
         if COUNT not in state:
             # SGD's buffer may come without a count, and all that matters then is that it is not 0.
             state[COUNT] = torch.full((), formula.moments[0] in state, dtype=torch.float32)
-        # Beside the weights, so that a skip can hold it back without the host's knowing.
+        # On the weights' device, so that a skip can leave it unchanged with no wait.
         if state[COUNT].device != parameter.device:
             state[COUNT] = state[COUNT].to(parameter.device, non_blocking=not parameter.is_cpu)
     for key in formula.moments:
@@ -56,17 +56,17 @@ def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> Non
 def _compensation(parameter: Tensor, state: Mapping[Tensor, dict[str, Any]]) -> Any:
     if parameter.dtype.itemsize != 2:
         return None
-    if COMPENSATION not in (own := state[parameter]):
-        own[COMPENSATION] = torch.zeros_like(parameter)
-    return own[COMPENSATION]
+    if COMPENSATION not in (entry := state[parameter]):
+        entry[COMPENSATION] = torch.zeros_like(parameter)
+    return entry[COMPENSATION]
 
 
 def adopted(state: Mapping[str, Any]) -> dict[str, Any]:
     """One parameter's loaded state, from any version of PyTorch, in the form that is kept here."""
-    own = {key: value for key, value in state.items() if value is not None}
-    for key, value in own.items():
+    converted = {key: value for key, value in state.items() if value is not None}
+    for key, value in converted.items():
         if key == COUNT:
-            own[key] = torch.as_tensor(value).to(torch.float32, copy=True).reshape(())
+            converted[key] = torch.as_tensor(value).to(torch.float32, copy=True).reshape(())
         elif isinstance(value, Tensor) and value.layout != torch.strided:
-            own[key] = value.to_dense()  # SGD's buffer for a sparse gradient
-    return own
+            converted[key] = value.to_dense()  # SGD's buffer for a sparse gradient
+    return converted

@@ -59,7 +59,7 @@ class TritonSteps:
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         partials = self._table.partials(2)
         self._run(factors, None, self._flag(False), self._coefficients(self._flag(True)), partials)
-        weights, directions = (join_chunks(self._table, own, "squares") for own in partials.T)
+        weights, directions = (join_chunks(self._table, column, "squares") for column in partials.T)
         ones = torch.ones_like(weights)
         return Norms(self.backend.xp, weights, ones), Norms(self.backend.xp, directions, ones)
 
@@ -67,13 +67,13 @@ class TritonSteps:
         skip = self._flag(False) if skip is None else skip
         self._run(factors, self._vector(rates), skip, self._coefficients(skip), None)
 
-    def _coefficients(self, hold: Tensor) -> list[Tensor]:
+    def _coefficients(self, skip: Tensor) -> list[Tensor]:
         """The formula's coefficients for each row. The counts then rise, unless ``hold``."""
         if not self._counts:
             return []
         count, device = len(self._counts), self.backend.device
         taken = torch.empty(count, dtype=torch.float64, device=device)
-        arguments = self.backend.constant(self._counts, torch.int64), count, taken, hold
+        arguments = self.backend.constant(self._counts, torch.int64), count, taken, skip
         launch(steps.count_steps, device, -(-count // THREADS), *arguments, BLOCK=THREADS)
         return self._formula.coefficients(taken)
 

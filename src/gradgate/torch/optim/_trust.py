@@ -25,9 +25,9 @@ def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array
     local = [Norms(xp, backend.full(shape, 0.0), backend.full(shape, 1.0)) for _ in range(2)]
     for part, factors in parts:
         places = backend.constant(tuple(part.indices), xp.int64)
-        for all_norms, own in zip(local, part.steps.measure(factors), strict=True):
-            all_norms.scale[places] = moved(own.scale, backend)
-            all_norms.ratio[places] = moved(own.ratio, backend)
+        for all_norms, measured in zip(local, part.steps.measure(factors), strict=True):
+            all_norms.scale[places] = moved(measured.scale, backend)
+            all_norms.ratio[places] = moved(measured.ratio, backend)
     with backend.quiet():
         weights, directions = (whole_norms(parameters, norms) for norms in local)
         ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)

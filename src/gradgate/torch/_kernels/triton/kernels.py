@@ -21,7 +21,7 @@ from gradgate.torch._kernels.memory import PLAIN, Tensors, is_dense
 from gradgate.torch._kernels.triton import passes
 from gradgate.torch._kernels.triton.table import DEVICE_TYPE, DTYPES, THREADS, Table, launch
 
-BLOCK = 16 * THREADS
+BLOCK = 16 * THREADS  # elements: each thread takes two 16-byte loads of a 16-bit tensor
 _TERMS = {1: "sizes", 2: "squares", math.inf: "peak"}
 
 
@@ -71,34 +71,34 @@ class TritonKernels:
     def __init__(
         self,
         tensors: Tensors,
-        own: list[torch.Tensor],
+        present: list[torch.Tensor],
         dtypes: list[torch.dtype],
         addresses: list[int],
     ) -> None:
-        self._tensors, self._own = list(tensors), own
-        columns: Sequence[list[Any]] = list(map(torch.Tensor.numel, own)), dtypes, addresses
-        if len(own) < len(tensors):
+        self._tensors, self._present = list(tensors), present
+        columns: Sequence[list[Any]] = list(map(torch.Tensor.numel, present)), dtypes, addresses
+        if len(present) < len(tensors):
             columns = [_with_gaps(column, tensors) for column in columns]
         self._addresses = addresses
-        self._table = Table(own[0].device, *columns)
+        self._table = Table(present[0].device, *columns)
         self.backend = self._table.backend
 
     @classmethod
     def of(cls, tensors: Tensors) -> TritonKernels | None:
         """The kernels, if they can take all of ``tensors``."""
-        own = [tensor for tensor in tensors if tensor is not None]
-        if not own or (addresses := addresses_of(own)) is None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        if not present or (addresses := addresses_of(present)) is None:
             return None
-        dtypes = list(map(attrgetter("dtype"), own))
+        dtypes = list(map(attrgetter("dtype"), present))
         if not set(dtypes).issubset(DTYPES):
             return None
-        return cls(tensors, own, dtypes, addresses)
+        return cls(tensors, present, dtypes, addresses)
 
     def __len__(self) -> int:
         return len(self._tensors)
 
     def disjoint(self) -> bool:
-        return apart(self._own, self._addresses)
+        return apart(self._present, self._addresses)
 
     def measure(self, ord: float) -> Norms:
         if ord not in _TERMS:
@@ -136,7 +136,7 @@ class TritonKernels:
     def _write(self, kernel: Any, *arguments: Any) -> None:
         self._run(kernel, *arguments)
         # Only the device knows whether anything changed, so autograd must take it that all did.
-        torch.autograd.graph.increment_version(self._own)
+        torch.autograd.graph.increment_version(self._present)
 
     def _run(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
         for dtype in self._table.plan.launches:
@@ -147,10 +147,12 @@ class TritonKernels:
     def _entries(self, *arguments: Array) -> tuple[Any, ...]:
         """Arguments as float64 tensors, and their stride: 0 if they are the same for all."""
         backend = self.backend
-        own = [backend.full((), a) if isinstance(a, float) else backend.array(a) for a in arguments]
-        if all(values.numel() == 1 for values in own):
-            return *own, 0
-        return *(values.expand(len(self)).contiguous() for values in own), 1
+        tensors = [
+            backend.full((), a) if isinstance(a, float) else backend.array(a) for a in arguments
+        ]
+        if all(values.numel() == 1 for values in tensors):
+            return *tensors, 0
+        return *(values.expand(len(self)).contiguous() for values in tensors), 1
 
 
 def _with_gaps(column: list[Any], tensors: Tensors) -> list[Any]:

@@ -119,7 +119,7 @@ def step(
                 stored = store(weights, i, left, w + change, DTYPE, NARROW, BLOCK)
                 if KAHAN:
                     lost = (w - stored) + change
-                    lost = tl.where(lost == lost, lost, 0.0)  # inf − inf, at a mask
+                    lost = tl.where(lost == lost, lost, 0.0)  # a weight of −inf gives NaN
                     store(losses, i, left, lost, DTYPE, NARROW, BLOCK)
                 if MOMENTS > 0:
                     store(means, i, left, mean, DTYPE, NARROW, BLOCK)

@@ -17,7 +17,7 @@ from gradgate.torch._kernels.arrays import backend_on
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
-# Triton's interpreter follows addresses on the host, so it can serve only the CPU's tensors.
+# Triton's interpreter follows addresses in CPU memory, so it can serve only CPU tensors.
 _INTERPRETED = triton.knobs.runtime.interpret
 DEVICE_TYPE = "cpu" if _INTERPRETED else "cuda"
 
