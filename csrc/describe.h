@@ -41,6 +41,9 @@ class Describer {
   static void prefetch_after(PyObject* tuple, Py_ssize_t index) {
     constexpr int kItemsAhead = 4, kCacheLines = 4;
     if (index + kItemsAhead >= PyTuple_GET_SIZE(tuple)) return;
+    if (index + 2 * kItemsAhead < PyTuple_GET_SIZE(tuple)) {
+      __builtin_prefetch(PyTuple_GET_ITEM(tuple, index + 2 * kItemsAhead));
+    }
     PyObject* object = PyTuple_GET_ITEM(tuple, index + kItemsAhead);
     uintptr_t native;
     if (size_t(Py_TYPE(object)->tp_basicsize) < sizeof(PyObject) + sizeof native) return;

@@ -19,10 +19,32 @@ struct PyTable : Table {
     buffers.reserve(objects.size());
     for (nb::handle object : objects) {
       Describer::prefetch_after(objects.ptr(), buffers.size());
-      auto description = describe(object.ptr());
-      if (!description) rejected.push_back(buffers.size());
-      buffers.push_back(description ? description->buffer : Buffer{});
+      add(describe(object.ptr()));
     }
+  }
+
+  // The table of each owner's `attribute`, which is described while it is still in the cache.
+  PyTable(nb::handle owners, nb::str attribute, nb::tuple trusted, const char* name, int threads,
+          uintptr_t openmp)
+      : Table{{}, instruction_set(name), {threads, openmp}}, types(trusted) {
+    const nb::tuple listed(owners);
+    const Py_ssize_t count = listed.size();
+    objects = nb::steal<nb::tuple>(PyTuple_New(count));
+    if (!objects.is_valid()) throw nb::python_error();
+    Describer describe(types.ptr());
+    buffers.reserve(count);
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      Describer::prefetch_after(listed.ptr(), i);
+      PyObject* object = PyObject_GetAttr(PyTuple_GET_ITEM(listed.ptr(), i), attribute.ptr());
+      if (!object) throw nb::python_error();
+      PyTuple_SET_ITEM(objects.ptr(), i, object);
+      add(describe(object));
+    }
+  }
+
+  void add(const std::optional<Description>& description) {
+    if (!description) rejected.push_back(buffers.size());
+    buffers.push_back(description ? description->buffer : Buffer{});
   }
 
   template <class T>
@@ -65,6 +87,14 @@ NB_MODULE(_native, module) {
 
   nb::class_<PyTable>(module, "Table")
       .def(nb::init<nb::handle, nb::tuple, const char*, int, uintptr_t>())
+      .def(nb::init<nb::handle, nb::str, nb::tuple, const char*, int, uintptr_t>())
+      .def("nonempty", [](const PyTable& table) {
+        nb::list tensors;
+        for (size_t i = 0; i < table.buffers.size(); ++i) {
+          if (table.buffers[i].length) tensors.append(table.objects[i]);
+        }
+        return tensors;
+      })
       .def_ro("rejected", &PyTable::rejected)
       .def("disjoint", &PyTable::disjoint)
       .def("has_float64", [](const PyTable& table) {

@@ -1,9 +1,21 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 def instruction_sets() -> list[str]: ...
 
 class Table:
+    @overload
+    def __init__(
+        self,
+        owners: Sequence[Any],
+        attribute: str,
+        types: tuple[type, ...],
+        isa: str,
+        threads: int,
+        openmp: int,
+        /,
+    ) -> None: ...
+    @overload
     def __init__(
         self,
         tensors: Sequence[Any],
@@ -15,6 +27,7 @@ class Table:
     ) -> None: ...
     @property
     def rejected(self) -> list[int]: ...
+    def nonempty(self) -> list[Any]: ...
     def disjoint(self) -> bool: ...
     def has_float64(self) -> bool: ...
     def joint(self, ord: float, /) -> tuple[float, float]: ...

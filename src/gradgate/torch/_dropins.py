@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,15 +24,17 @@ from gradgate.torch._gradients.dtensors import replicated_like, whole
 from gradgate.torch._gradients.reduced import ReducedKernels
 from gradgate.torch._gradients.shards import collect_shards
 from gradgate.torch._kernels.arrays import as_tensor, to_backend
+from gradgate.torch._kernels.dense import DenseKernels
 from gradgate.torch._kernels.memory import Tensors
+from gradgate.torch._kernels.native import table_of_grads
 
 _EPS = 1e-6  # PyTorch's
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 # A module is for FSDP1, whose parameters alone do not say how they are cut.
 _Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor] | torch.nn.Module
 
 
-@torch.no_grad()
 def clip_grad_norm_(
     parameters: _Parameters,
     max_norm: float,
@@ -46,11 +48,15 @@ def clip_grad_norm_(
     inf spreads to the gradients unless ``error_if_nonfinite`` is set. ``Clipper`` prevents that.
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
-    listed, grads, kernels = _gradients(parameters, for_norms=True)
-    with kernels.backend.quiet():
-        total = _total(grads, kernels, ord, error_if_nonfinite)
-        _scale(kernels, total, max_norm)
-        return _result(total, listed if isinstance(kernels, ReducedKernels) else grads, kernels)
+    listed = _listed(parameters)
+    if (norm := _clip_natively(listed, max_norm, ord)) is not None:
+        return norm
+    with torch.no_grad():
+        grads, kernels = _gradients(listed, parameters, ord)
+        with kernels.backend.quiet():
+            total = _total(grads, kernels, ord, error_if_nonfinite)
+            _scale(kernels, total, max_norm)
+            return _result(total, listed if isinstance(kernels, ReducedKernels) else grads, kernels)
 
 
 @torch.no_grad()
@@ -69,7 +75,9 @@ def get_total_norm(
     listed = [tensor for tensor in listed if tensor is not None]
     rounds, counted = layout.rounds(listed), list(listed)
     kernels = (
-        collect_shards(listed, counted, rounds).kernels if rounds else distinct_kernels(counted)
+        collect_shards(listed, counted, rounds, ord == 2).kernels
+        if rounds
+        else distinct_kernels(counted)
     )
     with kernels.backend.quiet():
         return _result(_total(counted, kernels, ord, error_if_nonfinite), listed, kernels)
@@ -90,7 +98,7 @@ def clip_grads_with_norm_(
             f"total_norm has shape {tuple(total_norm.shape)}. Pass the one number that "
             "get_total_norm returns."
         )
-    _, _, kernels = _gradients(parameters, for_norms=False)
+    _, kernels = _gradients(_listed(parameters), parameters, None)
     with kernels.backend.quiet():
         _scale(kernels, _given(total_norm, kernels), max_norm)
 
@@ -103,18 +111,40 @@ def clip_grad_value_(
 ) -> None:
     """Clamp each element of the gradients to ±``clip_value``, in place."""
     bound = _limit("clip_value", clip_value)
-    _, _, kernels = _gradients(parameters, for_norms=False)
+    _, kernels = _gradients(_listed(parameters), parameters, None)
     with kernels.backend.quiet():
         kernels.clamp(-bound, bound)
 
 
-def _gradients(source: Any, for_norms: bool) -> tuple[Tensors, Tensors, Kernels]:
+def _listed(source: Any) -> list[torch.Tensor]:
     is_module = isinstance(source, torch.nn.Module)
-    parameters = list(source.parameters()) if is_module else as_list(source, is_tensor)
+    return list(source.parameters()) if is_module else as_list(source, is_tensor)
+
+
+def _clip_natively(parameters: Sequence[Any], max_norm: float, ord: float) -> torch.Tensor | None:
+    """The usual case on the CPU, in Python floats. Any other is left alone, and gives None."""
+    if ord <= 0 or torch.compiler.is_compiling() or layout.running():
+        return None
+    if (table := table_of_grads(parameters)) is None:
+        return None
+    scale, ratio = table.joint(ord)
+    if not 0 < (norm := scale * ratio) < _FLOAT32_MAX:
+        return None
+    if norm + _EPS > max_norm:
+        table.scale_all(max_norm / (norm + _EPS))
+        torch.autograd.graph.increment_version(table.nonempty())
+    dtype = torch.float64 if table.has_float64() else torch.float32
+    return torch.scalar_tensor(norm, dtype=dtype, device="cpu")
+
+
+def _gradients(
+    parameters: Sequence[torch.Tensor], source: Any, ord: float | None
+) -> tuple[Tensors, Kernels]:
+    """The parameters' gradients, and their kernels. ``ord`` is the norm to come, if any."""
     grads = grads_of(parameters)
-    if rounds := layout.rounds(parameters, source, for_norms):
-        return parameters, grads, collect_shards(parameters, grads, rounds).kernels
-    return parameters, grads, distinct_kernels(grads, parameters)
+    if rounds := layout.rounds(parameters, source, for_norms=ord is not None):
+        return grads, collect_shards(parameters, grads, rounds, ord == 2).kernels
+    return grads, distinct_kernels(grads, parameters)
 
 
 def _limit(name: str, value: Any) -> float:
@@ -165,6 +195,8 @@ def _result(total: Norms, tensors: Tensors, kernels: Kernels) -> torch.Tensor:
     if isinstance(kernels, NativeKernels):
         dtype = np.float64 if kernels.table.has_float64() else np.float32
         return torch.from_numpy(np.array(total.value, dtype))
+    if isinstance(kernels, DenseKernels):  # which take no float64
+        return as_tensor(total.value).float()
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     double = torch.float64 in dtypes or torch.complex128 in dtypes
     norm = as_tensor(total.value).to(torch.float64 if double else torch.float32)

@@ -7,14 +7,19 @@ from collections.abc import Sequence
 import torch
 
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import PartKernels
-from gradgate.torch._gradients.dtensors import local, local_parts
+from gradgate._kernels.mixed import MixedKernels, PartKernels
+from gradgate.torch._gradients.dtensors import local_parts
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.dispatch import kernels_for
-from gradgate.torch._kernels.memory import known_disjoint, plainly_disjoint, view_of
+from gradgate.torch._kernels.grouping import first_present
+from gradgate.torch._kernels.memory import known_disjoint, plainly_disjoint, views_of
 
 
 def resolve_signs(parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
     """A lazily conjugated or negated tensor's memory has the wrong signs for a clamp or a step."""
+    present = [grad for grad in grads if grad is not None]
+    if not (any(map(torch.Tensor.is_conj, present)) or any(map(torch.Tensor.is_neg, present))):
+        return
     for index, grad in enumerate(grads):
         if grad is not None and (grad.is_conj() or grad.is_neg()):
             replace(parameters, grads, index, grad.resolve_conj().resolve_neg())
@@ -39,6 +44,9 @@ def distinct_kernels(
     of the same memory. Those are separate gradients, and the later one becomes a copy.
     """
     kernels = kernels_for(local_parts(grads))
+    if parameters and not parameters[0].is_cpu and first_present(grads) is None:
+        # With no gradient to tell by, the factors must still be taken from the parameters' device.
+        return MixedKernels(len(grads), [], backend_on(parameters[0].device))
     if known_disjoint(kernels):
         return kernels
     changed = _drop_repeats(grads)
@@ -58,9 +66,9 @@ def _drop_repeats(grads: list[torch.Tensor | None]) -> bool:
 
 
 def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tensor] | None) -> bool:
-    views, changed = [_view(grad) for grad in grads], False
+    views, changed = views_of(local_parts(grads)), False
     for i, j in overlap.collisions(views):
-        tied = parameters is None or _same(_view(parameters[i]), _view(parameters[j]))
+        tied = parameters is None or _same(*views_of(local_parts([parameters[i], parameters[j]])))
         sparse = any(grad is not None and grad.is_sparse for grad in (grads[i], grads[j]))
         if i != j and tied and not sparse and _same(views[i], views[j]):
             grads[j], changed = None, True
@@ -68,10 +76,6 @@ def _separate(grads: list[torch.Tensor | None], parameters: Sequence[torch.Tenso
             replace(parameters, grads, j, grad.clone())
             changed = True
     return changed
-
-
-def _view(tensor: torch.Tensor | None) -> overlap.View | None:
-    return None if tensor is None else view_of(local(tensor))
 
 
 def _same(first: overlap.View | None, second: overlap.View | None) -> bool:

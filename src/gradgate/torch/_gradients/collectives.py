@@ -1,4 +1,4 @@
-"""The two collectives that everything here is built from."""
+"""The collectives that everything here is built from, each on a device that its group serves."""
 
 from __future__ import annotations
 
@@ -9,17 +9,43 @@ import torch
 import torch.distributed as dist
 
 from gradgate._kernels.mixed import grouped
-from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch._kernels.arrays import backend_on, upload
 
 # DDP's default: large enough to fill the interconnect, and small enough to copy.
 _BUCKET_BYTES = 25 << 20
+
+
+def collective_device(group: Any, preferred: torch.device) -> torch.device:
+    """``preferred`` if the group has a back end for it; else the CPU, or the group's device."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if preferred.type in served:
+        return preferred
+    return current_device("cpu" if "cpu" in served else served[0], group)
+
+
+def current_device(device_type: str, group: Any) -> torch.device:
+    """The device of this type that the group is bound to, or else the current one."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    group = dist.group.WORLD if group is None else group
+    bound: torch.device | None = group.bound_device_id
+    if bound is not None and bound.type == device_type:
+        return bound
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+
+
+def all_reduce(tensor: torch.Tensor, operation: Any, group: Any) -> torch.Tensor:
+    """Reduce a contiguous tensor in place, and return it."""
+    staged = _staged(tensor, group)
+    dist.all_reduce(staged, operation, group)
+    return tensor if staged is tensor else tensor.copy_(_moved(staged, tensor.device))
 
 
 def all_reduce_max(values: Any, groups: Iterable[Any], device: torch.device) -> torch.Tensor:
     """The greatest of each of ``values`` over the ranks, in a new tensor on ``device``."""
     result: torch.Tensor = backend_on(device).array(values).clone()
     for group in groups:
-        dist.all_reduce(result, dist.ReduceOp.MAX, group)
+        all_reduce(result, dist.ReduceOp.MAX, group)
     return result
 
 
@@ -27,15 +53,46 @@ def all_reduce_sum(tensors: Sequence[torch.Tensor], group: Any, divisor: int = 1
     """Replace each tensor with its sum over the group, divided: many tensors to a collective."""
     for bucket in _buckets(tensors):
         if bucket[0].is_sparse:
-            total = (bucket[0] / divisor).coalesce()
-            dist.all_reduce(total, group=group)
-            bucket[0].copy_(total)
+            bucket[0].copy_(_sparse_sum(bucket[0] / divisor, group))
             continue
         # Divided first, so that a 16-bit sum cannot overflow where the mean does not.
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).div_(divisor)
-        dist.all_reduce(flat, group=group)
-        for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-            tensor.copy_(total.view(tensor.shape))
+        all_reduce(flat, dist.ReduceOp.SUM, group)
+        pairs = zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True)
+        torch._foreach_copy_(bucket, [total.view(tensor.shape) for tensor, total in pairs])
+
+
+def _sparse_sum(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    """NCCL has no sparse all-reduce, so the ranks gather each other's entries and add them up."""
+    tensor = tensor.coalesce()
+    indices, values = tensor.indices().T, tensor.values()
+    counts = torch.cat(_all_gather(indices.new_full((1,), len(indices)), group)).tolist()
+    gathered = []
+    for entries in (indices, values):
+        padded = entries.new_zeros(max(1, *counts), *entries.shape[1:])
+        padded[: len(entries)] = entries
+        pairs = zip(_all_gather(padded, group), counts, strict=True)
+        gathered.append(torch.cat([piece[:n] for piece, n in pairs]).to(tensor.device))
+    return torch.sparse_coo_tensor(
+        gathered[0].T, gathered[1], tensor.shape, check_invariants=False
+    ).coalesce()
+
+
+def _all_gather(tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
+    staged = _staged(tensor, group)
+    pieces = [torch.empty_like(staged) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(pieces, staged, group)
+    return pieces
+
+
+def _staged(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    return _moved(tensor, collective_device(group, tensor.device))
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device:
+        return tensor
+    return upload(tensor, device) if tensor.is_cpu else tensor.to(device)
 
 
 def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

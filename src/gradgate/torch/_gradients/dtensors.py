@@ -9,7 +9,7 @@ import torch
 
 from gradgate._core.norms import Norms
 from gradgate.torch._gradients import layout
-from gradgate.torch._gradients.reduced import reduce_norms
+from gradgate.torch._gradients.norms import reduce_norms
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,8 +36,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def replicated_like(value: torch.Tensor, tensors: Sequence[Any]) -> torch.Tensor:
     """``value`` as a DTensor, if all of ``tensors`` are DTensors on one mesh."""
     dtensor = layout.dtensor_type()
-    meshes = {id(t.device_mesh) if isinstance(t, dtensor) else None for t in tensors}
-    if len(meshes) != 1 or None in meshes:
+    if not tensors or not all(issubclass(kind, dtensor) for kind in set(map(type, tensors))):
+        return value
+    if len({id(tensor.device_mesh) for tensor in tensors}) > 1:
         return value
     return dtensor.from_local(value, tensors[0].device_mesh)  # type: ignore[no-any-return]
 

@@ -15,27 +15,41 @@ from gradgate.torch._gradients.layout import dtensor_type
 _SUM, _MEAN = 1, 2
 _KINDS = {"sum": _SUM, "avg": _MEAN}
 
+PRESENT = 1
+"""The code of a gradient that is placed as its parameter is."""
+_MISPLACED, _FLAG_BITS = 2, 2
 
-def codes_of(grads: Sequence[Any]) -> list[int]:
-    """0 if absent; else odd, with two more bits for each mesh axis: how it is ``Partial`` there."""
-    dtensor = dtensor_type()
-    return [_code(g.placements) if isinstance(g, dtensor) else int(g is not None) for g in grads]
+
+def codes_of(parameters: Sequence[Any], grads: Sequence[Any]) -> list[int]:
+    """0 if absent; else two flags, and two bits for each mesh axis: how it is ``Partial`` there."""
+    dtensor, codes = dtensor_type(), []
+    last, code = None, 0
+    for parameter, grad in zip(parameters, grads, strict=True):
+        if not isinstance(grad, dtensor):
+            codes.append(int(grad is not None))
+            continue
+        # Neighbours tend to be placed alike, and comparing placements is quicker than hashing them.
+        if (placements := (grad.placements, parameter.placements)) != last:
+            last, code = placements, _code(*placements)
+        codes.append(code)
+    return codes
 
 
 @lru_cache
-def _code(placements: tuple[Any, ...]) -> int:
+def _code(placements: tuple[Any, ...], of_parameter: tuple[Any, ...]) -> int:
     kinds = [_KINDS.get(p.reduce_op, 0) if p.is_partial() else 0 for p in placements]
-    return 1 + sum(kind << (1 + 2 * dim) for dim, kind in enumerate(kinds))
+    flags = PRESENT + _MISPLACED * (placements != _settled(of_parameter))
+    return flags + sum(kind << (_FLAG_BITS + 2 * dim) for dim, kind in enumerate(kinds))
 
 
 def settle(parameters: Sequence[Any], grads: Sequence[Any], codes: Sequence[int]) -> dict[int, Any]:
     """New gradients, by index, for those that need one. ``codes`` must be the same on all ranks."""
-    dtensor, changed = dtensor_type(), {}
+    changed = {}
     buckets: dict[tuple[Any, int], list[torch.Tensor]] = {}
     for index, (parameter, grad, code) in enumerate(zip(parameters, grads, codes, strict=True)):
-        if code > 1 and parameter.device_mesh.get_coordinate() is not None:
+        if code >> _FLAG_BITS and parameter.device_mesh.get_coordinate() is not None:
             changed[index] = _to_be_summed(parameter, grad, code, buckets)
-        elif isinstance(grad, dtensor) and grad.placements != _settled(parameter.placements):
+        elif code & _MISPLACED and grad is not None:
             changed[index] = grad
     for (group, kind), tensors in buckets.items():
         collectives.all_reduce_sum(
@@ -61,7 +75,7 @@ def _to_be_summed(
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
     mesh = parameter.device_mesh
-    kinds = [code >> (1 + 2 * dim) & 3 for dim in range(mesh.ndim)]
+    kinds = [code >> (_FLAG_BITS + 2 * dim) & 3 for dim in range(mesh.ndim)]
     found = (parameter if grad is None else grad).placements
     placements = [Replicate() if kind else old for kind, old in zip(kinds, found, strict=True)]
     if grad is None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.interface import Axes
@@ -15,48 +13,13 @@ from gradgate._core.norms import Norms
 from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
 from gradgate.torch._gradients import collectives
 from gradgate.torch._gradients.layout import Round, distinct_groups
+from gradgate.torch._gradients.norms import reduce_norms, reduce_with_codes
 from gradgate.torch._kernels.arrays import backend_on, to_backend
 
 
 def shared_backend(device: torch.device) -> ArrayBackend:
     """The backend that every rank uses, whatever kernels it needs, so that all round alike."""
     return NUMPY if device.type == "cpu" else backend_on(device)
-
-
-def reduce_norms(norms: Norms, ord: float, rounds: Sequence[Round], device: torch.device) -> Norms:
-    """Two all-reduces a round, or one if the ranks hold only copies. Returns tensors."""
-    backend = backend_on(device)
-    scale, ratio = backend.array(norms.scale), backend.array(norms.ratio)
-    # Back ends disagree on the greatest of NaN and a number, so NaN and inf travel as a code.
-    code = scale.isinf() + 2.0 * scale.isnan().to(scale.dtype)
-    scale = scale.nan_to_num(0.0, 0.0)
-    current = torch.stack([scale, torch.where(scale > 0, ratio, 0.0), code])
-    for group, cut, waiting in rounds:
-        greatest = collectives.all_reduce_max(current, [group], device)
-        if cut:
-            sizes = (current[0] / greatest[0] * (current[1] / greatest[1])).nan_to_num(0.0)
-            if ord == math.inf:
-                total = collectives.all_reduce_max(sizes, [group], device)
-            else:
-                total = sizes**ord
-                dist.all_reduce(total, group=group)
-                total = total ** (1 / ord)
-            greatest[1] *= torch.where(_mask(backend, cut, len(scale)), total, 1.0)
-        current = (
-            torch.where(_mask(backend, waiting, len(scale)), current, greatest)
-            if waiting
-            else greatest
-        )
-    scale = torch.where(current[2] > 1, math.nan, torch.where(current[2] > 0, math.inf, current[0]))
-    return Norms(
-        backend.xp, scale, torch.where((current[0] > 0) & (current[2] == 0), current[1], 1.0)
-    )
-
-
-def _mask(backend: ArrayBackend, members: Any, count: int) -> Array:
-    if len(members) == count:
-        return backend.full((), True, torch.bool)
-    return backend.constant(tuple(index in members for index in range(count)), torch.bool)
 
 
 class ReducedKernels:
@@ -67,21 +30,39 @@ class ReducedKernels:
         if local.backend != self.backend:
             local = MixedKernels(len(local), [Part(tuple(range(len(local))), local)], self.backend)
         self._local, self._rounds, self._device = local, rounds, device
+        self._measured: Norms | None = None
 
     def __len__(self) -> int:
         return len(self._local)
 
     def measure(self, ord: float) -> Norms:
+        if ord == 2 and self._measured is not None:
+            return self._measured
         return self._reduce(self._local.measure(ord), ord, self._rounds)
 
+    def measure_with_codes(self, codes: Sequence[int] | Array) -> Array:
+        """Share each tensor's code (0 if absent) in the all-reduces that the 2-norms need anyway.
+
+        ``measure(2)`` then answers with those norms, until something is written.
+        """
+        with self.backend.quiet():
+            local = self._local.measure(2)
+        norms, shared = reduce_with_codes(local, codes, self._rounds, self._device)
+        self._measured = self._in_backend(norms)
+        return to_backend(self.backend, shared)
+
+    def local_for_writing(self) -> PartKernels:
+        self._measured = None
+        return self._local
+
     def scale(self, factors: Array) -> None:
-        self._local.scale(factors)
+        self.local_for_writing().scale(factors)
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
         return self.anywhere(self._local.exceeds(lower, upper))
 
     def clamp(self, lower: Array, upper: Array) -> None:
-        self._local.clamp(lower, upper)
+        self.local_for_writing().clamp(lower, upper)
 
     def count_units(self, axes: Axes) -> int:
         return self._local.count_units(axes)
@@ -90,14 +71,16 @@ class ReducedKernels:
         return self._local.measure_units(axes)
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
-        return self.anywhere(self._local.scale_units(axes, factors))
+        return self.anywhere(self.local_for_writing().scale_units(axes, factors))
 
     def anywhere(self, flags: Any) -> Array:
         found = collectives.all_reduce_max(flags, distinct_groups(self._rounds), self._device)
         return to_backend(self.backend, found) > 0
 
     def _reduce(self, norms: Norms, ord: float, rounds: Sequence[Round]) -> Norms:
-        whole = reduce_norms(norms, ord, rounds, self._device)
+        return self._in_backend(reduce_norms(norms, ord, rounds, self._device))
+
+    def _in_backend(self, whole: Norms) -> Norms:
         return Norms(
             self.backend.xp,
             to_backend(self.backend, whole.scale),

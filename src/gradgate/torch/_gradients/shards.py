@@ -9,7 +9,7 @@ import torch
 
 from gradgate._core.interface import Axes, Gradients, Weights, units_of
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import PartKernels
+from gradgate._kernels.mixed import MixedKernels, PartKernels
 from gradgate.torch._gradients import collectives, partial
 from gradgate.torch._gradients.aliases import distinct_kernels, replace
 from gradgate.torch._gradients.dtensors import local_parts
@@ -21,20 +21,37 @@ from gradgate.torch._kernels.dispatch import kernels_for
 
 
 def collect_shards(
-    parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None], rounds: Sequence[Round]
+    parameters: Sequence[torch.Tensor],
+    grads: list[torch.Tensor | None],
+    rounds: Sequence[Round],
+    measure: bool = True,
 ) -> Gradients:
+    """With ``measure``, the 2-norms travel in the all-reduces that say which gradients exist."""
     device, dtensor = parameters[0].device, dtensor_type()
-    codes = partial.codes_of(grads)
-    anywhere = collectives.all_reduce_max(codes, distinct_groups(rounds), device)
+
+    def shard_kernels() -> ShardKernels:
+        return ShardKernels(distinct_kernels(grads, parameters), rounds, grads, grads, parameters)
+
+    codes, kernels = partial.codes_of(parameters, grads), None
+    if not measure:
+        shared = collectives.all_reduce_max(codes, distinct_groups(rounds), device)
+        anywhere = to_backend(shared_backend(device), shared)
+    elif max(codes) > partial.PRESENT:  # nothing to measure yet, but the other ranks may not know
+        nothing = MixedKernels(len(codes), [], shared_backend(device))
+        anywhere = ReducedKernels(nothing, rounds, device).measure_with_codes(codes)
+    else:
+        kernels = shard_kernels()
+        anywhere = kernels.measure_with_codes(codes)
     # Only a rank that lacks a gradient has to wait, to learn whether the others will be summing it.
     pairs = zip(parameters, codes, strict=True)
     if 0 in codes and any(
         not code and p.requires_grad and isinstance(p, dtensor) for p, code in pairs
     ):
         codes = [int(code) for code in anywhere.tolist()]
-    for index, settled in partial.settle(parameters, grads, codes).items():
-        replace(parameters, grads, index, settled)
-    kernels = distinct_kernels(grads, parameters)
+    if max(codes) > partial.PRESENT:
+        for index, settled in partial.settle(parameters, grads, codes).items():
+            replace(parameters, grads, index, settled)
+        kernels = None
 
     def weights() -> Weights:
         if any(map(is_flat_shard, parameters)):
@@ -47,8 +64,7 @@ def collect_shards(
         )
         return Weights(of_weights, [p.ndim for p in parameters], [0] * len(parameters))
 
-    present = to_backend(shared_backend(device), anywhere) > 0
-    return Gradients(ShardKernels(kernels, rounds, grads, grads, parameters), present, weights)
+    return Gradients(shard_kernels() if kernels is None else kernels, anywhere > 0, weights)
 
 
 class ShardKernels(ReducedKernels):

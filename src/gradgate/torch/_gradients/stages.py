@@ -9,16 +9,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names
 from gradgate._kernels.mixed import MixedKernels, Part
+from gradgate.torch._gradients.collectives import current_device
 from gradgate.torch._gradients.layout import Round
 from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
+from gradgate.torch._kernels.arrays import as_tensor, to_backend
 
 
 class Pipeline:
-    """Joins the stages' gradients. Names are exchanged once; each call adds two all-reduces."""
+    """Joins the stages' gradients. Names are exchanged once; each call adds one all-reduce."""
 
     def __init__(self, group: Any, tied: Iterable[str | Sequence[str]]) -> None:
         if not isinstance(group, dist.ProcessGroup):
@@ -35,30 +38,38 @@ class Pipeline:
     ) -> tuple[Names, Gradients]:
         """This stage's gradients, as a part of a list of all stages'."""
         if self._stage_names is None:
-            self._exchange_names(names, [parameter.ndim for parameter in parameters])
+            self._exchange_names(names, parameters)
         elif names != self._stage_names:
             raise ValueError(
                 "This stage's parameters differ from those of the first call. Pass the same ones "
                 "each time, frozen ones included, or make a new Clipper on every stage."
             )
-        device = parameters[0].device if parameters else _device_of(self._group)
+        device = self._device
         backend, count = shared_backend(device), len(self._names.first)
 
         def spread(kernels: Any) -> ReducedKernels:
-            everywhere = MixedKernels(count, [Part(self._places, kernels)], backend)
+            parts = [Part(self._places, kernels)] if self._places else []
+            everywhere = MixedKernels(count, parts, backend)
             # An entry has one owner, or copies on tied stages: the greatest is right for both.
             return ReducedKernels(everywhere, [Round(self._group, {})], device)
 
         def weights() -> Weights:
             return Weights(spread(gradients.weights().kernels), self._ndims, [0] * count)
 
-        kernels, present = spread(gradients.kernels), backend.full((count,), 0.0)
-        present[backend.constant(self._places, backend.xp.int64)] = backend.array(gradients.present)
-        return self._names, Gradients(kernels, kernels.anywhere(present), weights)
+        kernels = spread(gradients.kernels)
+        present = _spread_flags(gradients.present, self._places, count, backend)
+        return self._names, Gradients(kernels, kernels.measure_with_codes(present) > 0, weights)
 
-    def _exchange_names(self, stage_names: Names, ndims: list[int]) -> None:
-        stages: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(stages, (stage_names, ndims, self._tied), group=self._group)
+    def _exchange_names(self, stage_names: Names, parameters: Sequence[torch.Tensor]) -> None:
+        gathered: list[Any] = [None] * dist.get_world_size(self._group)
+        devices = list(dict.fromkeys(parameter.device for parameter in parameters))
+        ndims, kinds = [parameter.ndim for parameter in parameters], [d.type for d in devices]
+        dist.all_gather_object(gathered, (stage_names, ndims, self._tied, kinds), group=self._group)
+        # A group may have a back end for each type of device, so all stages must use the same type.
+        kind = next((kind for *_, kinds in gathered for kind in kinds if kind != "cpu"), "cpu")
+        held = [device for device in devices if device.type == kind]
+        self._device = held[0] if held else current_device(kind, self._group)
+        stages = [stage[:3] for stage in gathered]
         ties = self._ties(stages)
         uses = Counter(name for names, _, _ in stages for name in names.first if name not in ties)
         indices: dict[str, int] = {}
@@ -101,8 +112,10 @@ class Pipeline:
         return ties
 
 
-def _device_of(group: Any) -> torch.device:
-    """The device for the collectives of a stage that has no parameters."""
-    accelerator = torch.accelerator.current_accelerator()
-    on_cpu = accelerator is None or "gloo" in dist.get_backend(group)
-    return torch.device("cpu") if on_cpu or accelerator is None else accelerator
+def _spread_flags(flags: Any, places: tuple[int, ...], count: int, backend: ArrayBackend) -> Array:
+    """This stage's flags as a vector over all stages' tensors, with 0 for those of the others."""
+    spread = backend.full((count,), 0.0)
+    if places:
+        here = backend.constant(tuple(flags)) if isinstance(flags, Sequence) else flags
+        spread[backend.constant(places, backend.xp.int64)] = to_backend(backend, as_tensor(here))
+    return spread

@@ -14,8 +14,11 @@ from array_api_compat import torch as torch_namespace
 
 from gradgate._core.arrays import Array, ArrayBackend
 
-# Device types that are known to compute in float64. The others get float32 throughout.
+# Device types that are known to compute in float64. An XPU is asked, and the others get float32.
 HAS_FLOAT64 = {"cpu", "cuda", "meta"}
+
+# Device types whose non-blocking copy may read its CPU source after that has been freed.
+COPIES_LATE = {"mps"}
 
 _HELD_FOR_GRAPHS: list[Any] = []
 
@@ -28,9 +31,17 @@ class TorchBackend(ArrayBackend):
         if not isinstance(values, torch.Tensor):
             if torch.compiler.is_compiling():
                 return torch.tensor(values, dtype=dtype, device=self.device)
+            if isinstance(values, (int, float)):
+                return torch.full((), values, dtype=dtype, device=self.device)  # with no copy
             return upload(torch.tensor(values, dtype=dtype, device="cpu"), self.device)
+        if values.is_cpu and self.device.type != "cpu" and not torch.compiler.is_compiling():
+            return upload(values.to(dtype), self.device)
         # A copy to the CPU must be waited for; one to a device is ordered by its stream.
         return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
+        dtype = self.dtype if dtype is None else dtype
+        return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
         if torch.compiler.is_compiling() or is_capturing(self.device):
@@ -41,7 +52,8 @@ class TorchBackend(ArrayBackend):
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
         if not arrays:
             return []
-        flat = torch.cat([self.array(array).reshape(-1) for array in arrays]).tolist()
+        vectors = [self.array(array).reshape(-1) for array in arrays]
+        flat = (torch.cat(vectors) if len(vectors) > 1 else vectors[0]).tolist()
         values, ends = np.array(flat), accumulate(array.numel() for array in arrays)
         pairs = zip(arrays, ends, strict=True)
         return [values[end - array.numel() : end].reshape(array.shape) for array, end in pairs]
@@ -62,9 +74,11 @@ def _stream(device: torch.device) -> int:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A CPU tensor on ``device``, in the order of its current stream, with no wait."""
+    """A CPU tensor on ``device``, in the order of its current stream, with no wait if safe."""
+    if device.type == "cpu" or device.type in COPIES_LATE:
+        return values.to(device)
     if device.type != "cuda":
-        return values.to(device, non_blocking=device.type != "cpu")
+        return values.to(device, non_blocking=True)
     # For pageable memory the driver may wait for the stream. PyTorch reuses pinned memory only once
     # the copy is done.
     with torch.cuda.device(device):
@@ -88,8 +102,12 @@ def hold_for_graph(*small: Any) -> None:
 
 
 def backend_on(device: torch.device) -> TorchBackend:
-    dtype = torch.float64 if device.type in HAS_FLOAT64 else torch.float32
-    return TorchBackend(torch_namespace, dtype, device)
+    wide = device.type in HAS_FLOAT64 or (device.type == "xpu" and _xpu_has_float64(device))
+    return TorchBackend(torch_namespace, torch.float64 if wide else torch.float32, device)
+
+
+def _xpu_has_float64(device: torch.device) -> bool:
+    return bool(torch.xpu.get_device_properties(device).has_fp64)
 
 
 def to_backend(backend: ArrayBackend, tensor: torch.Tensor) -> Array:

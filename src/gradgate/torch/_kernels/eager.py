@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from gradgate._kernels.choice import choice
 from gradgate._kernels.mixed import Part, PartKernels
+from gradgate.torch._kernels.dense import DenseKernels
 from gradgate.torch._kernels.grouping import first_present, joined, nonempty, portable_parts
 from gradgate.torch._kernels.memory import Tensors
 from gradgate.torch._kernels.native import TorchNative
 
 
 def eager_kernels(tensors: Tensors) -> PartKernels:
-    """Native or Triton kernels for the tensors that those take, and portable ones for the rest."""
+    """The fastest kernels for the tensors that those take, and portable ones for the rest."""
     chosen, fast = choice(), None
     if chosen.path == "triton":
         from gradgate.torch._kernels.triton.kernels import TritonKernels
@@ -28,4 +29,6 @@ def eager_kernels(tensors: Tensors) -> PartKernels:
             taken = tuple(sorted(set(range(len(tensors))).difference(rest)))
             part = Part(taken, TorchNative([tensors[i] for i in taken]))
             return joined(tensors, [part, *portable_parts(tensors, rest, eager_kernels, fast)])
+    if fast is None and (dense := DenseKernels.of(tensors)) is not None:
+        return dense
     return joined(tensors, portable_parts(tensors, range(len(tensors)), eager_kernels, fast))

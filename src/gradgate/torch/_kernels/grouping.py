@@ -9,10 +9,13 @@ import torch
 
 from gradgate._core.arrays import NUMPY, ArrayBackend
 from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate.torch._kernels import portable
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import Tensors, is_dense
 from gradgate.torch._kernels.portable import TorchPortable
 from gradgate.torch._kernels.sparse import SparseKernels
+from gradgate.torch._kernels.stacked import StackedKernels
+from gradgate.torch._kernels.subclasses import WrapperKernels, is_wrapper
 
 
 def portable_kernels(tensors: Tensors) -> PartKernels:
@@ -27,11 +30,23 @@ def portable_parts(
 ) -> list[Part]:
     """One part for each kind of tensor. ``for_values`` serves the values of a sparse one."""
     present, parts = nonempty(tensors, indices), []
-    for (_, _, dense, sparse), members in grouped(present, lambda i: _kind(present[i], i)).items():
+    for (_, _, dense, sparse, _), members in grouped(
+        present, lambda i: _kind(present[i], i)
+    ).items():
         group = [present[i] for i in members]
         kernels = SparseKernels(group[0], for_values) if sparse else fast(group) if fast else None
-        parts.append(Part(members, TorchPortable(group, dense) if kernels is None else kernels))
+        parts.append(Part(members, _portable(group, dense) if kernels is None else kernels))
     return parts
+
+
+def _portable(tensors: list[torch.Tensor], dense: bool) -> TorchPortable:
+    first = tensors[0]
+    if is_wrapper(first):
+        return WrapperKernels(tensors, dense=False)
+    accelerator = not first.is_cpu or "cpu" in portable.CONVERTS_ON_LOAD
+    return (StackedKernels if accelerator and not first.is_complex() else TorchPortable)(
+        tensors, dense
+    )
 
 
 def joined(tensors: Tensors, parts: Sequence[Part]) -> PartKernels:
@@ -58,8 +73,8 @@ def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
     if not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"Tensor {index} has dtype {dtype}. Convert it to a float dtype.")
     if tensor.layout != torch.strided:
-        return tensor.device, dtype, False, 1 + index
-    return tensor.device, dtype, is_dense(tensor), 0
+        return tensor.device, dtype, False, 1 + index, None
+    return tensor.device, dtype, is_dense(tensor), 0, type(tensor) if is_wrapper(tensor) else None
 
 
 def _common_backend(parts: Sequence[Part], first: torch.Tensor | None) -> ArrayBackend:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from itertools import compress
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from gradgate._core.arrays import Array
+from gradgate._kernels.choice import choice
 from gradgate._kernels.native import NativeKernels
 from gradgate.torch._kernels.memory import PLAIN, Tensors
 
@@ -37,6 +40,29 @@ class TorchNative(NativeKernels):
         # Autograd must learn of the write, or it would differentiate through stale values.
         written = self._tensors if which is None else compress(self._tensors, which.tolist())
         torch.autograd.graph.increment_version([t for t in written if t is not None])
+
+
+def table_of_grads(parameters: Sequence[Any]) -> Any:
+    """The native table of the parameters' gradients, if all are dense, distinct and on the CPU.
+
+    It is made in one call, since for small tensors Python's loops would take longer than the pass.
+    """
+    if not (_HAS_EXCHANGE_API and parameters and getattr(parameters[0], "is_cpu", False)):
+        return None
+    if (chosen := choice()).path != "native":
+        return None
+    try:
+        table = _native().Table(
+            parameters, "grad", PLAIN, chosen.isa, torch.get_num_threads(), openmp()
+        )
+    except AttributeError:
+        return None
+    return table if not table.rejected and table.disjoint() else None
+
+
+@cache
+def _native() -> Any:
+    return import_module("gradgate._kernels._native")
 
 
 def views(tensors: Any) -> Any:

@@ -1,6 +1,7 @@
 """Gradients that are strided, sparse, tied or share memory, through the drop-in and the Clipper."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import torch
 from support import reference
 from support.hosts.on_torch import parameter, to_numpy
 from support.reference import assert_elements, close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import gradgate.torch as gg
-from gradgate import GlobalNorm, Value
+from gradgate import AGC, GlobalNorm, Value
 
 pytestmark = pytest.mark.usefixtures("torch_path")
 
@@ -201,3 +203,42 @@ def test_sparse_values_that_are_a_dense_gradients_memory(clip, order):
     assert table.weight.grad._values().data_ptr() == position.grad.data_ptr()
     assert clip([table.weight, position][::order], 100) == close(200)
     assert_grads([table.weight, position], [[50], [50]], [50, 50])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        gg.Clipper(1.0),
+        gg.Clipper([Value(9), AGC(9), GlobalNorm(9, 3), 1.0], on_nonfinite="skip"),
+        lambda parameters: gg.clip_grad_norm_(parameters, 1.0),
+        lambda parameters: gg.clip_grads_with_norm_(
+            parameters, 1.0, gg.get_total_norm([p.grad for p in parameters])
+        ),
+    ],
+)
+@pytest.mark.parametrize("beside", [0, 1])
+def test_a_subclass_that_wraps_other_tensors(call, beside):
+    wrapped = torch.nn.Parameter(TwoTensor(torch.ones(2), torch.ones(2)))
+    wrapped.grad = TwoTensor(torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0]))
+    parameters = [wrapped] + [parameter([0.0])] * beside
+    assert gg.get_total_norm(wrapped.grad).tolist() == 5
+    assert gg.Clipper(None)(parameters).tensor_norms["0"] == 5
+    call(parameters)
+    assert [wrapped.grad.a.tolist(), wrapped.grad.b.tolist()] == [close([0.6, 0.8])] * 2
+
+
+def test_names_follow_each_calls_keys_and_ties():
+    first, second, clipper = parameter([3.0]), parameter([4.0]), gg.Clipper(None)
+    assert clipper({"a": first, "b": second}).tensor_norms == {"a": 3, "b": 4}
+    assert clipper({"a": second, "b": second}).tensor_norms == {"a": 4}
+    assert clipper([first, first, second]).tensor_norms == {"0": 3, "2": 4}
+    assert clipper({1: first}).tensor_norms == {"1": 3}
+    assert clipper({1.0: first}).tensor_norms == {"1.0": 3}
+
+
+def test_no_gradient_is_kept_alive(clip):
+    made = parameter([300.0, 400.0])
+    watched = weakref.ref(made.grad)
+    clip([made], 100)
+    made.grad = None
+    assert watched() is None

@@ -201,7 +201,7 @@ def _collectives(rank, count):
 
 
 def test_collectives_depend_on_the_meshes_and_plain_tensors_need_none(two):
-    expected = [(["gloo:all_reduce"] * 4, [], 1)] * 2
+    expected = [(["gloo:all_reduce"] * 3, [], 1)] * 2
     assert two.run(_collectives, 1) == two.run(_collectives, 50) == expected
 
 
@@ -285,3 +285,45 @@ def _pipelining(rank):
 
 def test_a_real_pipeline_schedule(two):
     two.run(_pipelining)
+
+
+def _an_ordinary_clip(rank):
+    grid = init_device_mesh("cpu", (2, 2))
+    layouts = [[Shard(0), Shard(0)], [Shard(0), Replicate()], [Replicate(), Replicate()]]
+    counted = []
+    for clip in (gg.Clipper(1.0), lambda parameters: gg.clip_grad_norm_(parameters, 1.0)):
+        parameters = [spread(torch.ones(4), grid, placements) for placements in layouts]
+        with counting_collectives() as names:
+            clip([*parameters, parameter([2.0])])
+        counted += [len(names), full(parameters[0].grad)[0].item()]
+    return counted
+
+
+def test_an_ordinary_clip_takes_one_collective_for_each_axis(four):
+    assert four.run(_an_ordinary_clip) == [close([2, 0.25] * 2)] * 4
+
+
+def _copies_that_differ(rank, columns):
+    sharded = spread([3.0, 0.0], init_device_mesh("cpu", (2,)), [Shard(0)])
+    with mock.patch("gradgate.torch._gradients.norms._MAX_COPY_COLUMNS", columns):
+        return gg.Clipper(None)([sharded, parameter([[1.0], [4.0]][rank])]).norm
+
+
+@pytest.mark.parametrize("columns", [0, 100], ids=["two collectives", "one"])
+def test_of_copies_that_differ_the_greatest_counts(two, columns):
+    assert two.run(_copies_that_differ, columns) == [5, 5]
+
+
+def _every_magnitude(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for exponent in [-1020, -601, -302, -301, -300, 0, 298, 299, 600, 1020]:
+        values = torch.tensor([3.0, 4.0], dtype=torch.float64) * 2.0**exponent
+        report = gg.Clipper(None)([spread(values, mesh, [Shard(0)])])
+        assert report.norm == close(5 * 2.0**exponent, 1e-12)
+    beyond = spread(torch.full((4,), 1.7e308, dtype=torch.float64), mesh, [Shard(0)])
+    assert gg.Clipper(1.0)([beyond]).norm == math.inf
+    assert full(beyond.grad).tolist() == close([0.5] * 4, 1e-12)
+
+
+def test_norms_of_every_magnitude_cross_ranks(two):
+    two.run(_every_magnitude)

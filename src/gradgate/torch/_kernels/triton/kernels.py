@@ -8,16 +8,15 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
-from gradgate._kernels import overlap
 from gradgate._kernels.mixed import PartKernels
 from gradgate.torch._kernels.grouping import portable_kernels
-from gradgate.torch._kernels.memory import PLAIN, Tensors, is_dense
+from gradgate.torch._kernels.memory import Tensors, dense_addresses, ranges_disjoint
+from gradgate.torch._kernels.norms import PlainNorms
 from gradgate.torch._kernels.triton import passes
 from gradgate.torch._kernels.triton.table import DEVICE_TYPE, DTYPES, THREADS, Table, launch
 
@@ -26,31 +25,17 @@ _TERMS = {1: "sizes", 2: "squares", math.inf: "peak"}
 
 
 def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int] | None:
-    """Where the tensors are, or None unless all are plain, dense and on one device of Triton's.
-
-    For thousands of small tensors this is most of a step's time, so each property is read by one
-    loop in C.
-    """
-    if tensors[0].device.type != DEVICE_TYPE or not set(map(type, tensors)).issubset(PLAIN):
-        return None
-    try:
-        addresses = list(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:  # sparse, or otherwise without memory of its own
-        return None
-    if len(set(map(attrgetter("device"), tensors))) > 1:
+    """Where the tensors are, or None unless all are plain, dense and on one device of Triton's."""
+    if tensors[0].device.type != DEVICE_TYPE or (addresses := dense_addresses(tensors)) is None:
         return None
     if 0 in addresses and any(t.numel() and not t.data_ptr() for t in tensors):
         return None
-    if all(map(torch.Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors)):
-        return addresses
-    return None
+    return addresses
 
 
 def apart(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
     """Whether no two of these dense tensors share memory."""
-    starts = np.array(addresses, np.uint64)
-    lengths = np.fromiter(map(attrgetter("nbytes"), tensors), np.uint64, len(starts))
-    return overlap.disjoint(starts, starts + lengths)
+    return ranges_disjoint(tuple(addresses), tuple(map(attrgetter("nbytes"), tensors)))
 
 
 def join_chunks(table: Table, partials: torch.Tensor, term: str) -> torch.Tensor:
@@ -103,8 +88,7 @@ class TritonKernels:
     def measure(self, ord: float) -> Norms:
         if ord not in _TERMS:
             return self._portable.measure(ord)
-        norms = self._reduce(_TERMS[ord])
-        return Norms(self.backend.xp, norms, torch.ones_like(norms))
+        return PlainNorms(self._reduce(_TERMS[ord]))
 
     def scale(self, factors: Array) -> None:
         self._write(passes.scale, *self._entries(factors))
