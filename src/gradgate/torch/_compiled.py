@@ -23,7 +23,7 @@ class TracedOutcome(Outcome):
     """The outcome of a decision that the compiler traced."""
 
     def report(self) -> Report:
-        return _UntracedReport(lambda: self.fetch()[0])
+        return _UntracedReport(lambda: self.fetch_record())
 
 
 class _UntracedReport(Report):
@@ -31,4 +31,4 @@ class _UntracedReport(Report):
 
     __slots__ = ()
 
-    _fields = torch.compiler.disable(Report._fields)
+    _record = torch.compiler.disable(Report._record)
