@@ -31,7 +31,8 @@ def clip(
 
     @jit_when_eager
     def run(updates: Any, state: ClipState, params: Any) -> tuple[Any, ClipState]:
-        return rules.run(state, updates, params, zero=True)
+        write, state = rules.decide(state, updates, params, zero=True)
+        return write(), state
 
     def update(updates: Any, state: ClipState, params: Any = None) -> Any:
         return run(updates, state, params)

@@ -136,19 +136,21 @@ class _Gate:
     def _clip_and_step(
         self, mean: Any, dtypes: Any, state: GateState, params: Any, extra: Any, zero_updates: Any
     ) -> tuple[Any, GateState]:
-        clipped, clip = self._rules.run(state.clip, mean, params, force_skip=state.weight == 0)
+        write, clip = self._rules.decide(state.clip, mean, params, force_skip=state.weight == 0)
 
         def step() -> tuple[Any, Any]:
-            updates, inner = self._optimizer.update(
-                cast_like(clipped, dtypes), state.inner, params, **extra
-            )
+            # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's
+            # pass, where scaling outside it would write a copy of the gradients.
+            clipped = cast_like(write(), dtypes)
+            updates, inner = self._optimizer.update(clipped, state.inner, params, **extra)
             return updates, cast_like(inner, state.inner)
 
-        skipped = clip.last.skipped
-        updates, inner = lax.cond(skipped, lambda: (zero_updates(), state.inner), step)
-        applied = state.updates + ~skipped
+        # The step must be the true branch. With the branches swapped, XLA copies the optimizer's
+        # whole state before the cond, even if that state is donated.
+        applies = ~clip.last.skipped
+        updates, inner = lax.cond(applies, step, lambda: (zero_updates(), state.inner))
         return updates, state._replace(
-            clip=clip, inner=inner, updates=applied, last_weight=state.weight
+            clip=clip, inner=inner, updates=state.updates + applies, last_weight=state.weight
         )
 
     def _zero_updates_factory(self, grads: Any, state: GateState, params: Any, extra: Any) -> Any:

@@ -75,7 +75,7 @@ class PytreeRules:
         last = Decision(*map(backend.full, shapes, [0] * len(shapes), kinds))
         return ClipState(header_for(names.first), jnp.int32(0), _stateful(states), last)
 
-    def run(
+    def decide(
         self,
         state: ClipState,
         grads: Any,
@@ -83,10 +83,12 @@ class PytreeRules:
         *,
         zero: bool = False,
         force_skip: Any = False,
-    ) -> tuple[Any, ClipState]:
-        """Return the clipped gradients and the new state.
+    ) -> tuple[Callable[[], Any], ClipState]:
+        """Run the rules. Returns a function that gives the clipped gradients, and the new state.
 
-        ``force_skip`` skips whatever the gradients hold. With ``zero``, a skip returns zeros.
+        The function applies the last factors, so the caller chooses where in the graph that
+        happens. Call it once. ``force_skip`` skips whatever the gradients hold. With ``zero``, a
+        skip gives zeros.
         """
         names, (leaves, structure) = _names(grads), jax.tree.flatten(grads)
         indices = [index for index, leaf in enumerate(leaves) if is_float(leaf)]
@@ -120,11 +122,15 @@ class PytreeRules:
             pending = _UnmergedFactors(Gradients(kernels, [True] * len(arrays), weights))
             pending.skip = pending.skip | force_skip
             states, decision = chain.run(self._states(chain, state), pending)
+
+        def write() -> Any:
             results = kernels.result(pending.skip if zero else None)
-        for index, result in zip(indices, results, strict=True):
-            leaves[index] = result
+            for index, result in zip(indices, results, strict=True):
+                leaves[index] = result
+            return jax.tree.unflatten(structure, leaves)
+
         new = ClipState(state.header, state.decisions + 1, _stateful(states), decision)
-        return jax.tree.unflatten(structure, leaves), cast_like(new, state)
+        return write, cast_like(new, state)
 
     def _states(self, chain: RuleChain, state: ClipState) -> list[dict[str, Array]]:
         fresh = jax.eval_shape(lambda: chain.start(current_backend()))

@@ -180,6 +180,20 @@ def test_the_state_can_be_donated_and_resumed_in_mid_window():
     assert (seen.step, seen.weight) == (0, 6)
 
 
+def test_a_donated_step_copies_neither_the_gradients_nor_the_optimizers_state():
+    optimizer = gate(optax.adamw(0.1), clip=1.0)
+    params = [jnp.ones((256, 256)) for _ in range(16)]
+
+    def step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, optimizer.init(params), params)
+    temporaries = lowered.compile().memory_analysis().temp_size_in_bytes
+    # The updates leave a cond, so they take the parameters' size once. A copy would double that.
+    assert temporaries < 1.5 * sum(leaf.nbytes for leaf in params)
+
+
 def test_optax_finds_the_parts_of_the_state_that_are_like_parameters():
     optimizer, params = (
         gate(optax.adam(1.0), clip=AdaGC(only="a"), accumulate=2),
