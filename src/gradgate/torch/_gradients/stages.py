@@ -9,16 +9,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names
 from gradgate._kernels.mixed import MixedKernels, Part
+from gradgate.torch._gradients.collectives import current_device
 from gradgate.torch._gradients.layout import Round
 from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
+from gradgate.torch._kernels.arrays import as_tensor, to_backend
 
 
 class Pipeline:
-    """The stages tell each other their names once. After that a call adds two all-reduces."""
+    """Joins the stages' gradients. Names are exchanged once; each call adds one all-reduce."""
 
     def __init__(self, group: Any, tied: Iterable[str | Sequence[str]]) -> None:
         if not isinstance(group, dist.ProcessGroup):
@@ -28,37 +31,45 @@ class Pipeline:
         self._group = group
         listed = [tied] if isinstance(tied, str) else tied
         self._tied = [(names,) if isinstance(names, str) else tuple(names) for names in listed]
-        self._own: Names | None = None
+        self._stage_names: Names | None = None
 
     def join(
         self, names: Names, parameters: Sequence[torch.Tensor], gradients: Gradients
     ) -> tuple[Names, Gradients]:
         """This stage's gradients, as a part of a list of all stages'."""
-        if self._own is None:
-            self._introduce(names, [parameter.ndim for parameter in parameters])
-        elif names != self._own:
+        if self._stage_names is None:
+            self._exchange_names(names, parameters)
+        elif names != self._stage_names:
             raise ValueError(
                 "This stage's parameters differ from those of the first call. Pass the same ones "
                 "each time, frozen ones included, or make a new Clipper on every stage."
             )
-        device = parameters[0].device if parameters else _device_of(self._group)
+        device = self._device
         backend, count = shared_backend(device), len(self._names.first)
 
         def spread(kernels: Any) -> ReducedKernels:
-            everywhere = MixedKernels(count, [Part(self._places, kernels)], backend)
+            parts = [Part(self._places, kernels)] if self._places else []
+            everywhere = MixedKernels(count, parts, backend)
             # An entry has one owner, or copies on tied stages: the greatest is right for both.
             return ReducedKernels(everywhere, [Round(self._group, {})], device)
 
         def weights() -> Weights:
             return Weights(spread(gradients.weights().kernels), self._ndims, [0] * count)
 
-        kernels, present = spread(gradients.kernels), backend.full((count,), 0.0)
-        present[backend.constant(self._places, backend.xp.int64)] = backend.array(gradients.present)
-        return self._names, Gradients(kernels, kernels.anywhere(present), weights)
+        kernels = spread(gradients.kernels)
+        present = _spread_flags(gradients.present, self._places, count, backend)
+        return self._names, Gradients(kernels, kernels.measure_with_codes(present) > 0, weights)
 
-    def _introduce(self, own: Names, ndims: list[int]) -> None:
-        stages: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(stages, (own, ndims, self._tied), group=self._group)
+    def _exchange_names(self, stage_names: Names, parameters: Sequence[torch.Tensor]) -> None:
+        gathered: list[Any] = [None] * dist.get_world_size(self._group)
+        devices = list(dict.fromkeys(parameter.device for parameter in parameters))
+        ndims, kinds = [parameter.ndim for parameter in parameters], [d.type for d in devices]
+        dist.all_gather_object(gathered, (stage_names, ndims, self._tied, kinds), group=self._group)
+        # A group may have a back end for each type of device, so all stages must use the same type.
+        kind = next((kind for *_, kinds in gathered for kind in kinds if kind != "cpu"), "cpu")
+        held = [device for device in devices if device.type == kind]
+        self._device = held[0] if held else current_device(kind, self._group)
+        stages = [stage[:3] for stage in gathered]
         ties = self._ties(stages)
         uses = Counter(name for names, _, _ in stages for name in names.first if name not in ties)
         indices: dict[str, int] = {}
@@ -83,7 +94,7 @@ class Pipeline:
                 raise ValueError(f"tied= joins two parameters of stage {stage}. Share one of them.")
             if stage == dist.get_rank(self._group):
                 self._places = tuple(places)
-        self._names, self._own = Names(tuple(indices), tuple(further)), own
+        self._names, self._stage_names = Names(tuple(indices), tuple(further)), stage_names
 
     @staticmethod
     def _ties(stages: Sequence[Any]) -> dict[str, str]:
@@ -101,8 +112,10 @@ class Pipeline:
         return ties
 
 
-def _device_of(group: Any) -> torch.device:
-    """For a stage with no parameters to tell by."""
-    accelerator = torch.accelerator.current_accelerator()
-    on_host = accelerator is None or "gloo" in dist.get_backend(group)
-    return torch.device("cpu") if on_host or accelerator is None else accelerator
+def _spread_flags(flags: Any, places: tuple[int, ...], count: int, backend: ArrayBackend) -> Array:
+    """This stage's flags as a vector over all stages' tensors, with 0 for those of the others."""
+    spread = backend.full((count,), 0.0)
+    if places:
+        here = backend.constant(tuple(flags)) if isinstance(flags, Sequence) else flags
+        spread[backend.constant(places, backend.xp.int64)] = to_backend(backend, as_tensor(here))
+    return spread

@@ -14,32 +14,46 @@ from array_api_compat import torch as torch_namespace
 
 from gradgate._core.arrays import Array, ArrayBackend
 
-# Device types that are known to compute in float64. The others get float32 throughout.
+# Device types that are known to compute in float64. An XPU is asked, and the others get float32.
 HAS_FLOAT64 = {"cpu", "cuda", "meta"}
 
-_HELD: list[Any] = []
+# Device types whose non-blocking copy may read its CPU source after that has been freed.
+COPIES_LATE = {"mps"}
+
+_HELD_FOR_GRAPHS: list[Any] = []
 
 
 class TorchBackend(ArrayBackend):
+    """Keeps norms, factors and the rules' state in tensors on one device."""
+
     def array(self, values: Any, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         if not isinstance(values, torch.Tensor):
             if torch.compiler.is_compiling():
                 return torch.tensor(values, dtype=dtype, device=self.device)
+            if isinstance(values, (int, float)):
+                return torch.full((), values, dtype=dtype, device=self.device)  # with no copy
             return upload(torch.tensor(values, dtype=dtype, device="cpu"), self.device)
-        # A copy to the host must be waited for; one to a device is ordered by its stream.
+        if values.is_cpu and self.device.type != "cpu" and not torch.compiler.is_compiling():
+            return upload(values.to(dtype), self.device)
+        # A copy to the CPU must be waited for; one to a device is ordered by its stream.
         return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
+        dtype = self.dtype if dtype is None else dtype
+        return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def constant(self, values: tuple[Any, ...], dtype: Any = None) -> Array:
         if torch.compiler.is_compiling() or is_capturing(self.device):
-            # What a capture allocates has no values until a replay, so nothing else may share it.
+            # A tensor made during a capture has no values until a replay, so it cannot be cached.
             return self.array(values, dtype)
         return _constant(self, _stream(self.device), values, dtype)
 
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
         if not arrays:
             return []
-        flat = torch.cat([self.array(array).reshape(-1) for array in arrays]).tolist()
+        vectors = [self.array(array).reshape(-1) for array in arrays]
+        flat = (torch.cat(vectors) if len(vectors) > 1 else vectors[0]).tolist()
         values, ends = np.array(flat), accumulate(array.numel() for array in arrays)
         pairs = zip(arrays, ends, strict=True)
         return [values[end - array.numel() : end].reshape(array.shape) for array, end in pairs]
@@ -60,9 +74,11 @@ def _stream(device: torch.device) -> int:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A tensor of the host's on ``device``, in the order of its current stream, with no wait."""
+    """A CPU tensor on ``device``, in the order of its current stream, with no wait if safe."""
+    if device.type == "cpu" or device.type in COPIES_LATE:
+        return values.to(device)
     if device.type != "cuda":
-        return values.to(device, non_blocking=device.type != "cpu")
+        return values.to(device, non_blocking=True)
     # For pageable memory the driver may wait for the stream. PyTorch reuses pinned memory only once
     # the copy is done.
     with torch.cuda.device(device):
@@ -81,13 +97,17 @@ def is_capturing(device: torch.device | None) -> bool:
 
 
 def hold_for_graph(*small: Any) -> None:
-    """Keep for good what a graph reads at each replay. Nothing tells us when the graph is gone."""
-    _HELD.extend(small)
+    """Keep alive what a CUDA graph reads, for ever: nothing tells us when the graph is gone."""
+    _HELD_FOR_GRAPHS.extend(small)
 
 
 def backend_on(device: torch.device) -> TorchBackend:
-    dtype = torch.float64 if device.type in HAS_FLOAT64 else torch.float32
-    return TorchBackend(torch_namespace, dtype, device)
+    wide = device.type in HAS_FLOAT64 or (device.type == "xpu" and _xpu_has_float64(device))
+    return TorchBackend(torch_namespace, torch.float64 if wide else torch.float32, device)
+
+
+def _xpu_has_float64(device: torch.device) -> bool:
+    return bool(torch.xpu.get_device_properties(device).has_fp64)
 
 
 def to_backend(backend: ArrayBackend, tensor: torch.Tensor) -> Array:

@@ -8,49 +8,34 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
-from gradgate._kernels import overlap
 from gradgate._kernels.mixed import PartKernels
 from gradgate.torch._kernels.grouping import portable_kernels
-from gradgate.torch._kernels.memory import PLAIN, Tensors, is_dense
+from gradgate.torch._kernels.memory import Tensors, dense_addresses, ranges_disjoint
+from gradgate.torch._kernels.norms import PlainNorms
 from gradgate.torch._kernels.triton import passes
 from gradgate.torch._kernels.triton.table import DEVICE_TYPE, DTYPES, THREADS, Table, launch
 
-BLOCK = 16 * THREADS
+BLOCK = 16 * THREADS  # elements: each thread takes two 16-byte loads of a 16-bit tensor
 _TERMS = {1: "sizes", 2: "squares", math.inf: "peak"}
 
 
 def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int] | None:
-    """Where the tensors are, or None unless all are plain, dense and on one device of Triton's.
-
-    For thousands of small tensors this is most of a step's time, so each property is read by one
-    loop in C.
-    """
-    if tensors[0].device.type != DEVICE_TYPE or not set(map(type, tensors)).issubset(PLAIN):
-        return None
-    try:
-        addresses = list(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:  # sparse, or otherwise without memory of its own
-        return None
-    if len(set(map(attrgetter("device"), tensors))) > 1:
+    """Where the tensors are, or None unless all are plain, dense and on one device of Triton's."""
+    if tensors[0].device.type != DEVICE_TYPE or (addresses := dense_addresses(tensors)) is None:
         return None
     if 0 in addresses and any(t.numel() and not t.data_ptr() for t in tensors):
         return None
-    if all(map(torch.Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors)):
-        return addresses
-    return None
+    return addresses
 
 
 def apart(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
     """Whether no two of these dense tensors share memory."""
-    starts = np.array(addresses, np.uint64)
-    lengths = np.fromiter(map(attrgetter("nbytes"), tensors), np.uint64, len(starts))
-    return overlap.disjoint(starts, starts + lengths)
+    return ranges_disjoint(tuple(addresses), tuple(map(attrgetter("nbytes"), tensors)))
 
 
 def join_chunks(table: Table, partials: torch.Tensor, term: str) -> torch.Tensor:
@@ -71,40 +56,39 @@ class TritonKernels:
     def __init__(
         self,
         tensors: Tensors,
-        own: list[torch.Tensor],
+        present: list[torch.Tensor],
         dtypes: list[torch.dtype],
         addresses: list[int],
     ) -> None:
-        self._tensors, self._own = list(tensors), own
-        columns: Sequence[list[Any]] = list(map(torch.Tensor.numel, own)), dtypes, addresses
-        if len(own) < len(tensors):
+        self._tensors, self._present = list(tensors), present
+        columns: Sequence[list[Any]] = list(map(torch.Tensor.numel, present)), dtypes, addresses
+        if len(present) < len(tensors):
             columns = [_with_gaps(column, tensors) for column in columns]
         self._addresses = addresses
-        self._table = Table(own[0].device, *columns)
+        self._table = Table(present[0].device, *columns)
         self.backend = self._table.backend
 
     @classmethod
     def of(cls, tensors: Tensors) -> TritonKernels | None:
         """The kernels, if they can take all of ``tensors``."""
-        own = [tensor for tensor in tensors if tensor is not None]
-        if not own or (addresses := addresses_of(own)) is None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        if not present or (addresses := addresses_of(present)) is None:
             return None
-        dtypes = list(map(attrgetter("dtype"), own))
+        dtypes = list(map(attrgetter("dtype"), present))
         if not set(dtypes).issubset(DTYPES):
             return None
-        return cls(tensors, own, dtypes, addresses)
+        return cls(tensors, present, dtypes, addresses)
 
     def __len__(self) -> int:
         return len(self._tensors)
 
     def disjoint(self) -> bool:
-        return apart(self._own, self._addresses)
+        return apart(self._present, self._addresses)
 
     def measure(self, ord: float) -> Norms:
         if ord not in _TERMS:
             return self._portable.measure(ord)
-        norms = self._reduce(_TERMS[ord])
-        return Norms(self.backend.xp, norms, torch.ones_like(norms))
+        return PlainNorms(self._reduce(_TERMS[ord]))
 
     def scale(self, factors: Array) -> None:
         self._write(passes.scale, *self._entries(factors))
@@ -136,7 +120,7 @@ class TritonKernels:
     def _write(self, kernel: Any, *arguments: Any) -> None:
         self._run(kernel, *arguments)
         # Only the device knows whether anything changed, so autograd must take it that all did.
-        torch.autograd.graph.increment_version(self._own)
+        torch.autograd.graph.increment_version(self._present)
 
     def _run(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
         for dtype in self._table.plan.launches:
@@ -147,10 +131,12 @@ class TritonKernels:
     def _entries(self, *arguments: Array) -> tuple[Any, ...]:
         """Arguments as float64 tensors, and their stride: 0 if they are the same for all."""
         backend = self.backend
-        own = [backend.full((), a) if isinstance(a, float) else backend.array(a) for a in arguments]
-        if all(values.numel() == 1 for values in own):
-            return *own, 0
-        return *(values.expand(len(self)).contiguous() for values in own), 1
+        tensors = [
+            backend.full((), a) if isinstance(a, float) else backend.array(a) for a in arguments
+        ]
+        if all(values.numel() == 1 for values in tensors):
+            return *tensors, 0
+        return *(values.expand(len(self)).contiguous() for values in tensors), 1
 
 
 def _with_gaps(column: list[Any], tensors: Tensors) -> list[Any]:
