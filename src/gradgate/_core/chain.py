@@ -29,7 +29,7 @@ class Decision(NamedTuple):
         present: Sequence[bool],
         *,
         weight: float | None = None,
-        overflowed: bool = False,
+        **causes: bool,
     ) -> Record:
         """The record of a decision that has been fetched, with the reason for a skip."""
         rows = zip(names, self.tensor_norms.tolist(), present, strict=True)
@@ -43,7 +43,7 @@ class Decision(NamedTuple):
             nonfinite=tuple(names[i] for i in self.nonfinite.nonzero()[0] if present[i]),
             weight=weight,
         )
-        record.reason = skip_reason(record, overflowed=overflowed)
+        record.reason = skip_reason(record, **causes)
         return record
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.chain import Decision, RuleChain
+from gradgate._core.errors import warn
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
 from gradgate._core.record import Record
@@ -39,11 +41,9 @@ class Outcome(NamedTuple):
         decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
         return Outcome(step, NUMPY, self.names, present, decision), rest
 
-    def record(self, *, weight: float | None = None, overflowed: bool = False) -> Record:
+    def record(self, *, weight: float | None = None, **causes: bool) -> Record:
         """For an outcome that has been fetched."""
-        return self.decision.record(
-            self.step, self.names, self.present, weight=weight, overflowed=overflowed
-        )
+        return self.decision.record(self.step, self.names, self.present, weight=weight, **causes)
 
     def fetch_record(self) -> Record:
         return self.fetch()[0].record()
@@ -137,23 +137,63 @@ class RuleEngine:
         names = list(self._names) if any(rule._per_tensor for rule in self.rules) else []
         return {"step": self.step, "rules": rules, "names": names}
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Take over what ``state`` returned, or raise and change nothing."""
+    def load(self, state: Mapping[str, Any], *, other_rules: bool = False) -> None:
+        """Take over what ``state`` returned, or raise and change nothing.
+
+        With ``other_rules``, rules may have been added or removed since, which gets a warning.
+        """
         schema.check(state, STATE_SCHEMA)
         stateful = [i for i, rule_state in enumerate(self._states) if rule_state]
         ours = [type(self.rules[i]).__name__ for i in stateful]
-        if (theirs := [entry["rule"] for entry in state["rules"]]) != ours:
+        theirs = [entry["rule"] for entry in state["rules"]]
+        if theirs != ours and not other_rules:
             raise ValueError(
                 f"The state dict holds the state of the rules {theirs}, but the rules with a state "
                 f"here are {ours}. Give clip= the rules of the saved run."
             )
-        saved = {i: entry["state"] for i, entry in zip(stateful, state["rules"], strict=True)}
-        step, names = int(state["step"]), tuple(state["names"])
-        self._states = [
-            _laid_out(rule, saved.get(i, {}), names, names, NUMPY)
-            for i, rule in enumerate(self.rules)
-        ]
-        self.step, self._names, self._backend = step, names, NUMPY
+        unused, names = list(state["rules"]), tuple(state["names"])
+        states = [rule._start(NUMPY, len(names)) for rule in self.rules]
+        added = []
+        for i, kind in zip(stateful, ours, strict=True):
+            if (entry := next((e for e in unused if e["rule"] == kind), None)) is None:
+                added.append(kind)
+                continue
+            unused.remove(entry)
+            states[i] = _laid_out(self.rules[i], entry["state"], names, names, NUMPY)
+        if added or unused:
+            changes = [f"{kind} is new, and starts afresh" for kind in added]
+            changes += [f"{entry['rule']} is gone, and its state is dropped" for entry in unused]
+            warn(f"The rules are not those of the saved run: {'; '.join(changes)}.")
+        self.step, self._names, self._backend, self._states = (
+            int(state["step"]),
+            names,
+            NUMPY,
+            states,
+        )
+
+    def replace_rules(self, rules: Sequence[Rule]) -> None:
+        """A rule that stays keeps its state, also if only its limits have changed."""
+        old = list(zip(self.rules, self._states, strict=True))
+        states = [rule._start(self._backend, len(self._names)) for rule in rules]
+        new = list(range(len(rules)))
+        for same in (operator.eq, _fits):
+            for i in list(new):
+                if (
+                    j := next((j for j, (o, _) in enumerate(old) if same(o, rules[i])), None)
+                ) is not None:
+                    states[i] = old.pop(j)[1]
+                    new.remove(i)
+        self.rules, self._states, self._chain = tuple(rules), states, None
+
+
+def _fits(old: Rule, new: Rule) -> bool:
+    """Whether the state of one rule means the same for the other."""
+
+    def form(rule: Rule) -> tuple[Any, ...]:
+        shapes = {key: value.shape for key, value in rule._start(NUMPY, 0).items()}
+        return type(rule), rule.only, rule.exclude, shapes
+
+    return form(old) == form(new)
 
 
 def _laid_out(

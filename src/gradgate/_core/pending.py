@@ -32,7 +32,10 @@ class PendingGradients:
     ``skip`` is true, all of these leave the gradients unchanged.
     """
 
-    def __init__(self, gradients: Gradients, unscale: Unscale | None = None) -> None:
+    def __init__(
+        self, gradients: Gradients, unscale: Unscale | None = None, norms: Norms | None = None
+    ) -> None:
+        """``norms`` are the stored gradients' 2-norms, if the caller has measured them."""
         self.gradients = gradients
         self.kernels = gradients.kernels
         self.backend = self.kernels.backend
@@ -42,7 +45,7 @@ class PendingGradients:
         """Whether a write has begun. After that, the rules cannot be rerun on these gradients."""
         self._unscale = unscale
         self._factors: Array | None = unscale.factor if unscale else None
-        self._measured: dict[float, Norms] = {}
+        self._measured: dict[float, Norms] = {} if norms is None else {2: norms}
         self.raw = self.norms(2)
         self.nonfinite = ~self.raw.finite
         self.skip = self.xp.any(self.nonfinite)

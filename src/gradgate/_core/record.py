@@ -33,10 +33,16 @@ class Record:
         self.nonfinite_batches = tuple(i for i, loss in enumerate(each) if not math.isfinite(loss))
 
 
-def skip_reason(record: Record, *, overflowed: bool = False) -> str | None:
-    """Why an update was skipped. ``overflowed`` says that a loss scaler saw NaN or inf."""
+def skip_reason(record: Record, *, overflowed: bool = False, failed: bool = False) -> str | None:
+    """Why an update was skipped.
+
+    ``overflowed`` says that a loss scaler saw NaN or inf, and ``failed`` that the backward pass
+    raised on some rank.
+    """
     if not record.skipped:
         return None
+    if failed:
+        return "failed"
     if record.weight == 0:
         return "empty"
     return "nonfinite" if record.nonfinite or overflowed else "spike"

@@ -53,7 +53,7 @@ class Report:
     clipped = _Field[bool]()
     skipped = _Field[bool]()
     reason = _Field[str | None]()
-    """Why the update was skipped: ``"nonfinite"``, ``"spike"`` or ``"empty"``. More may come."""
+    """Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` or ``"failed"``."""
     tensor_norms = _Field[Mapping[str, float]]()
     """The 2-norm, before the rules, of each parameter that has a gradient."""
     nonfinite = _Field[tuple[str, ...]]()

@@ -111,6 +111,8 @@ def _cause(report: Report) -> tuple[str, str]:
     """The kind of a skip, which tells a scaler's routine overflow apart, and its wording."""
     if report.reason == "empty":
         return "empty", "its window had no weight"
+    if report.reason == "failed":
+        return "failed", "a backward pass failed on some rank"
     if report.reason == "spike":
         return "spike", f"its norm of {report.norm:.4g} was a spike"
     where = f"the gradients of {listing(report.nonfinite)}"

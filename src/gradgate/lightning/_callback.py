@@ -120,6 +120,7 @@ class GateCallback(Callback):
         # A run that is told to stop keeps its open window, for the checkpoint.
         if self._host is not None and not trainer.should_stop:
             self._host.flush()
+            self._host.loop.buffers.check_now()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()

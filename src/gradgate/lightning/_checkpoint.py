@@ -49,6 +49,7 @@ def of_all_ranks(host: LightningHost) -> dict[str, Any]:
     )
     if shared:
         host.loop.source.average_now()
+        host.loop.monitor.remember()
     state = of_this_rank(host)
     if shared and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None

@@ -8,11 +8,89 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from gradgate._core.support import TORCH
+
+
+class DDPInternals:
+    """The state of a ``DistributedDataParallel`` module and of its reducer, under plain names."""
+
+    def __init__(self, module: Any) -> None:
+        TORCH.require(module, "require_backward_grad_sync", "require_forward_param_sync", "reducer")
+        TORCH.require(module, "parameters_to_ignore", "will_sync_module_buffers", "_sync_buffers")
+        TORCH.require(module.reducer, "_get_zeros_like_grad_buckets", "_rebuild_buckets")
+        TORCH.require(module.reducer, "_reset_state", "_check_reducer_finalized")
+        self.module = module
+
+    def reduced_parameters(self) -> list[torch.Tensor]:
+        """Those that required grad when the model was wrapped. The reducer knows no others."""
+        inner = self.module.module
+        sparse = self.sparse_parameters()
+        if sparse:  # whose buckets cannot be listed
+            TORCH.require(self.module, "_get_ddp_logging_data")
+            trained = [p for p in inner.parameters() if p.requires_grad]
+            known = self.module._get_ddp_logging_data()["num_parameter_tensors"]
+            return trained if len(trained) == known else []
+        buckets = self.module.reducer._get_zeros_like_grad_buckets()
+        return [parameter for bucket in buckets for parameter in bucket.parameters()]
+
+    def sparse_parameters(self) -> list[torch.Tensor]:
+        tables = torch.nn.Embedding | torch.nn.EmbeddingBag
+        return [m.weight for m in self.module.modules() if isinstance(m, tables) and m.sparse]
+
+    @property
+    def armed(self) -> bool:
+        """Whether a forward pass since ``disarm`` has set the reducer to run in backward."""
+        return bool(self.module.require_forward_param_sync)
+
+    def disarm(self) -> None:
+        """This flag also makes the next forward pass broadcast the buffers."""
+        self.module.require_forward_param_sync = False
+
+    def cancel_reduction(self) -> None:
+        """All ranks must do this together, as it also has them rebuild their buckets."""
+        self.module.reducer._reset_state()
+
+    def check_finished(self) -> None:
+        self.module.reducer._check_reducer_finalized()
+
+    def do_forward_collectives(self) -> None:
+        """Those that DDP would otherwise run at the start of its next forward pass."""
+        self.module.reducer._rebuild_buckets()
+        self.module.require_forward_param_sync = True
+        if self.module.will_sync_module_buffers():
+            self.module._sync_buffers()
+        self.disarm()
+
+
+@contextmanager
+def without_hooks(parameter: torch.Tensor) -> Iterator[None]:
+    """Set aside the user's hooks on a parameter. Those of DDP are elsewhere, and stay."""
+    tables = [t for t in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if t]
+    saved = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+def has_accumulation_hook(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def is_flat_shard(parameter: torch.Tensor) -> bool:
@@ -22,7 +100,7 @@ def is_flat_shard(parameter: torch.Tensor) -> bool:
 
 def fsdp1_groups(module: Any) -> list[Any]:
     """The groups over which an FSDP1 wrapper averages. Under hybrid sharding there are two."""
-    TORCH.require(module, "_handle")
+    TORCH.require(module, "_handle", "_sync_gradients")
     if module._handle is not None:
         TORCH.require(module._handle.flat_param, "_fsdp_flattened")
     if "HYBRID" not in module.sharding_strategy.name:
@@ -31,19 +109,35 @@ def fsdp1_groups(module: Any) -> list[Any]:
     return [module._inter_node_pg, module.process_group]
 
 
+def fsdp1_defers(module: Any) -> bool:
+    """Whether ``no_sync`` is on."""
+    return not module._sync_gradients
+
+
+def fsdp1_is_in_backward(module: Any) -> bool:
+    return bool(getattr(module, "_post_backward_callback_queued", False))
+
+
 def fsdp2_units(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
     """Each module under ``fully_shard``, with each of its groups of parameters."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if fsdp else ():
-        if fsdp and isinstance(module, fsdp.FSDPModule):
-            TORCH.require(module, "_get_fsdp_state")
-            state = module._get_fsdp_state()
-            if not hasattr(state, "_fsdp_param_groups"):  # older releases have one group at most
-                TORCH.require(state, "_fsdp_param_group")
-            units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for unit in filter(None, units):
-                TORCH.require(unit, "fsdp_params", "mesh_info")
-                yield module, unit
+    for module in fsdp2_modules(model):
+        state = module._get_fsdp_state()
+        if not hasattr(state, "_fsdp_param_groups"):  # older releases have one group at most
+            TORCH.require(state, "_fsdp_param_group")
+        units = getattr(state, "_fsdp_param_groups", None)
+        for unit in filter(None, [state._fsdp_param_group] if units is None else units):
+            TORCH.require(unit, "fsdp_params", "mesh_info", "gradient_divide_factor")
+            TORCH.require(unit, "reduce_grads", "all_reduce_grads")
+            yield module, unit
+
+
+def fsdp2_modules(model: torch.nn.Module) -> list[Any]:
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return []
+    modules = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+    for module in modules:
+        TORCH.require(module, "_get_fsdp_state")
+    return modules
 
 
 def fsdp2_shards(unit: Any) -> list[torch.Tensor]:
@@ -62,10 +156,28 @@ def fsdp2_gathered(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tensor]:
     return gathered
 
 
-def check_ddp(module: Any) -> None:
-    TORCH.require(
-        module, "require_backward_grad_sync", "require_forward_param_sync", "parameters_to_ignore"
-    )
+def fsdp2_defers(unit: Any) -> bool:
+    """Whether the unit keeps its gradients to itself, for a later backward pass to reduce."""
+    return not (unit.reduce_grads and unit.all_reduce_grads)
+
+
+def fsdp2_divisor(unit: Any) -> float | None:
+    return unit.gradient_divide_factor  # type: ignore[no-any-return]
+
+
+def fsdp2_reset(model: torch.nn.Module) -> None:
+    """Forget a backward pass that failed."""
+    for module in fsdp2_modules(model):
+        state = module._get_fsdp_state()
+        TORCH.require(state, "_is_root")
+        if state._is_root:
+            TORCH.require(module, "reset_iter_state")
+            module.reset_iter_state()
+    for whole in fsdp2_gathered(model):
+        whole.grad = None
+    for _, unit in fsdp2_units(model):
+        for parameter in unit.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
 
 
 def check_scaler(scaler: Any) -> None:
@@ -75,3 +187,15 @@ def check_scaler(scaler: Any) -> None:
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     """Whether ``scaler.unscale_(optimizer)`` has been called since the scaler's last update."""
     return id(optimizer) in scaler._per_optimizer_states
+
+
+def keeps_workers(loader: Any) -> bool:
+    """Whether a DataLoader's next epoch will reuse its workers, and so draw no seed for them."""
+    if not (isinstance(loader, torch.utils.data.DataLoader) and loader.persistent_workers):
+        return False
+    TORCH.require(loader, "_iterator")
+    return loader._iterator is not None
+
+
+def drop_workers(loader: Any) -> None:
+    loader._iterator = None

@@ -22,7 +22,7 @@ class StateKeeper(Observer):
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
             checks.stored(stored, _FORMAT, _VERSION, *_SCHEMA)
             schema.check(stored, _SCHEMA)
-            rules.load(stored["clip"])
+            rules.load(stored["clip"], other_rules=True)
             policy.load(stored["skips"])
         elif state.global_step and rules.state()["rules"]:
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")

@@ -11,13 +11,14 @@ from gradgate._core.engine import Outcome
 from gradgate._core.report import Report, report_of
 from gradgate._core.skips import SkipPolicy
 from gradgate.torch._gradients.collect import collect, grads_of
-from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch._private import has_unscaled
 from gradgate.torch._update.accelerate import AccelerateHost
+from gradgate.torch._update.buffers import BufferGuard
+from gradgate.torch._update.coverage import CoverageCheck
 from gradgate.torch._update.loss_scale import LossScale
 from gradgate.torch._update.observe import OnUpdate, Reporter
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.pipeline import Pipeline
+from gradgate.torch._update.rounding import RoundingCheck
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.step import OptimizerStepper
 from gradgate.torch._update.update import Update
@@ -31,11 +32,8 @@ class TrainerHost(AccelerateHost):
 
     reads_gradients = True
 
-    def verify(self) -> None:
-        """Accelerate may have unscaled: here that is the Trainer's job."""
-
     def _check_accumulation(self) -> None:
-        """And so is accumulating."""
+        """Here accumulating is the Trainer's job."""
 
 
 class Run(GradientSource):
@@ -54,7 +52,7 @@ class Run(GradientSource):
             )
         engine.bind(self._parameters.names)
         self._scaler = host.scaler(None)
-        scale = LossScale(self._scaler, self._parameters)
+        self._scale = LossScale(self._scaler, self._parameters)
         skips = SkipPolicy(
             options["on_nonfinite"], options["max_consecutive_skips"], options["on_skip"]
         )
@@ -62,7 +60,10 @@ class Run(GradientSource):
         logs = TrainerLogs(skips, trainer.args.logging_nan_inf_filter)
         log = options["log"] if trainer.state.is_world_process_zero else None
         reporter = Reporter(skips, log, options["log_tensors_every"])
-        observers = [host, scale, logs, reporter, checkpoint, OnUpdate(options["on_update"])]
+        self._buffers = BufferGuard(trainer.model, skips.log)
+        checks = [CoverageCheck(self._parameters), RoundingCheck(self._parameters)]
+        observers = [self._buffers, host, self._scale, logs, reporter, checkpoint, *checks]
+        observers.append(OnUpdate(options["on_update"]))
         self.pipeline = Pipeline(self, engine, stepper, observers)
 
         self._losses: list[torch.Tensor] = []
@@ -78,30 +79,30 @@ class Run(GradientSource):
 
     def reduce(self, update: Update) -> None:
         update.gradients = collect(update.parameters, update.grads, self._parameters.model)
-
-    def report(self, update: Update, outcome: Outcome) -> Report:
         # Each is a micro-batch's share of this rank's loss.
         shares, self._losses = torch.stack(self._losses), []
-        mean = self._trainer.accelerator.reduce(shares.sum(), "mean")
-        outcome, (each, loss) = outcome.fetch(
-            *(to_backend(outcome.backend, x) for x in (shares, mean))
-        )
+        self._shares = update.ask(shares)
+        self._loss = update.ask(self._trainer.accelerator.reduce(shares.sum(), "mean"))
+        scale = self._scale.current()
+        self._loss_scale = None if scale is None else update.ask(scale)
+
+    def report(self, update: Update, outcome: Outcome) -> Report:
         record = outcome.record()
-        record.add_losses(float(loss), each.tolist())
-        record.loss_scale = self._scaler and self._scaler.get_scale()
+        record.add_losses(float(self._loss.value), self._shares.value.tolist())
+        record.loss_scale = None if self._loss_scale is None else float(self._loss_scale.value)
         return report_of(record)
 
     def close(self) -> None:
         if self._patches.release():
             self._host.mark_skipped(False)
-            if self._is_unscaled():  # an exception came between the decision and the step
-                self._scaler.update(self._scaler.get_scale())
+            self._scale.hold()  # in case an exception came between the decision and the step
             for observer in self.pipeline.observers:
                 observer.close()
 
     def _training_step(self, training_step: Callable[[], torch.Tensor]) -> torch.Tensor:
         loss = training_step()
         self._losses.append(loss.detach().float().reshape(()))
+        self._buffers.after_batch(loss, 1.0)
         return loss
 
     def _optimizer_step(self, step: Callable[[], object]) -> None:
@@ -117,9 +118,6 @@ class Run(GradientSource):
         finally:
             self._stepping = False
 
-    def _is_unscaled(self) -> bool:
-        return bool(self._scaler) and has_unscaled(self._scaler, self._parameters.optimizers[0])
-
     def _unscale(self) -> None:
-        if self._scaler and not self._is_unscaled():
+        if self._scaler and not self._scale.has_unscaled(self._parameters.optimizers):
             self._scaler.unscale_(self._parameters.optimizers[0])

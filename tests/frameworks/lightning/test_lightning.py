@@ -150,7 +150,7 @@ def test_a_skip_holds_the_weights_the_scheduler_and_global_step(package, scaled)
     assert own.optimizers[0].state[module.toy.w]["step"] == 2
     assert [report.nonfinite for report in skipped] == [("toy.w",)]
     if scaled:
-        assert own.precision_plugin.scaler.get_scale() == 512
+        assert own.precision_plugin.scaler.get_scale() == 1024  # the loss was NaN
 
 
 def test_frequency_counts_updates():

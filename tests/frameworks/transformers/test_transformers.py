@@ -391,7 +391,7 @@ def test_the_frozen_state_still_resumes(tmp_path):
 
 def test_a_checkpoint_of_other_rules_or_a_later_format_or_none_is_told(tmp_path):
     checkpoint, callback = saved(tmp_path, GateCallback(clip=stateful())), GateCallback(clip=LIMIT)
-    with pytest.raises(ValueError, match="Give clip= the rules of the saved run"):
+    with pytest.warns(UserWarning, match="ZClip is gone"):
         Rig(tmp_path, callback).run(checkpoint)
     with_stored(checkpoint, {"format": KEY, "version": 2})
     with pytest.raises(ValueError, match="Upgrade gradgate"):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core.errors import listing
 from gradgate.torch._private import (
-    check_ddp,
+    DDPInternals,
     fsdp1_groups,
     fsdp2_shards,
     fsdp2_units,
@@ -67,7 +67,7 @@ def note_that_none_was_found(model: torch.nn.Module) -> None:
 def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            check_ddp(module)
+            DDPInternals(module)  # which checks the private names
             named = {name: p for name, p in module.module.named_parameters() if id(p) in held}
             if ignored := [name for name in named if name in module.parameters_to_ignore]:
                 raise ValueError(

@@ -13,7 +13,6 @@ from typing import Any
 
 from gradgate._core.errors import warn
 from gradgate._core.support import ACCELERATE
-from gradgate.torch._private import has_unscaled
 from gradgate.torch._update.host import Host, replaced
 from gradgate.torch._update.update import Update
 
@@ -48,6 +47,8 @@ def host_for(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Host:
 
 class AccelerateHost(Host):
     """Steps prepared optimizers, and keeps Accelerate from accumulating or unscaling as well."""
+
+    unscaling_calls = "accelerator.clip_grad_norm_, clip_grad_value_ and unscale_gradients"
 
     def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any] = ()) -> None:
         self._optimizers, self._schedulers = optimizers, schedulers
@@ -90,15 +91,8 @@ class AccelerateHost(Host):
             )
         return scalers[0]
 
-    def verify(self) -> None:
+    def before_update(self, flushed: bool) -> None:
         self._check_accumulation()
-        scaler = self.scaler(None)
-        if scaler and any(has_unscaled(scaler, self.unwrap(item)) for item in self._optimizers):
-            raise RuntimeError(
-                "Accelerate has unscaled these gradients, and the gate would unscale them twice. "
-                "Remove accelerator.clip_grad_norm_, clip_grad_value_ and unscale_gradients from "
-                "the loop, and give the gate clip=."
-            )
 
     def before_step(self, update: Update) -> None:
         self.mark_skipped(update.report.skipped)

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 
 from gradgate._core import schema
-from gradgate._core.arrays import ArrayBackend
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
 from gradgate.torch._gradients.aliases import distinct_kernels
 from gradgate.torch._gradients.dtensors import pack, unpack
-from gradgate.torch._kernels.arrays import to_backend
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.update import Observer, Update
 
-_grad = operator.attrgetter("grad")
+_grad, _declared_grad_dtype = operator.attrgetter("grad"), operator.attrgetter("grad_dtype")
 
 
 class GradientAccumulator(Observer):
@@ -37,6 +36,8 @@ class GradientAccumulator(Observer):
         added to an optimizer in mid-window is left out of that window's update."""
         self._without_gradient: list[torch.Tensor] = []
         self._listed: list[torch.Tensor] | None = None
+        self._known = parameters.tensors, parameters.others
+        self._read_dtypes()
         self.widens = any(map(self._widened, parameters.tensors))
 
     def after_update(self, update: Update) -> None:
@@ -54,6 +55,32 @@ class GradientAccumulator(Observer):
         """Begin a window with no sums, or begin the same window again."""
         self.clear()
         self._stale, self._listed = self._others_with_gradients(), None
+        self._known = self._parameters.tensors, self._parameters.others
+        if (
+            self._dtypes_of is not self._parameters.tensors
+            or self._dtypes != self._current_dtypes()
+        ):
+            self._read_dtypes()
+
+    def note_joined(self) -> None:
+        """A gradient from outside the model that joins in mid-window may hold any older sums."""
+        tensors, others = self._known
+        if tensors is not self._parameters.tensors:
+            known = set(map(id, tensors + others))
+            joined = [p for p in self._parameters.tensors if id(p) not in known]
+            self._stale.update(p for p in joined if p.grad is not None)
+            self._known = self._parameters.tensors, self._parameters.others
+            self._read_dtypes()
+
+    def _current_dtypes(self) -> list[torch.dtype | None]:
+        return list(map(_declared_grad_dtype, self._parameters.tensors))
+
+    def _read_dtypes(self) -> None:
+        tensors = self._dtypes_of = self._parameters.tensors
+        self._dtypes = self._current_dtypes()
+        final, stored = list(map(_grad_dtype, tensors)), list(map(self.summing_dtype, tensors))
+        self.has_float16, self.sums_in_float16 = torch.float16 in final, torch.float16 in stored
+        self._limits = tuple(map(_max_value, stored)), tuple(map(_max_value, final))
 
     def separate_new_gradients(self) -> None:
         """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
@@ -86,6 +113,7 @@ class GradientAccumulator(Observer):
 
     def sums(self) -> list[torch.Tensor | None]:
         """Each parameter's sum over the window."""
+        self.note_joined()
         for parameter in self._stale.intersection(self._parameters.tensors) if self._stale else ():
             parameter.grad = None
             self._buffers.pop(parameter, None)
@@ -101,15 +129,8 @@ class GradientAccumulator(Observer):
             self._keep(parameter, total)
         return all(map(operator.is_, map(_grad, parameters), sums))
 
-    def unscale(self, factor: torch.Tensor, backend: ArrayBackend) -> Unscale:
-        parameters = self._parameters.tensors
-        final = tuple(_max_value(_grad_dtype(parameter)) for parameter in parameters)
-        stored = (
-            tuple(_max_value(self.summing_dtype(p)) for p in parameters) if self._dtype else final
-        )
-        return Unscale(
-            to_backend(backend, factor), backend.constant(stored), backend.constant(final)
-        )
+    def unscale(self, factor: Array, backend: ArrayBackend) -> Unscale:
+        return Unscale(factor, *map(backend.constant, self._limits))
 
     def deliver(self) -> None:
         """Put the buffers into ``.grad``, where optimizers and hooks look."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from gradgate._core.arrays import NUMPY
 from gradgate._core.engine import RuleEngine
 from gradgate._core.pending import PendingGradients
+from gradgate.torch._kernels.arrays import to_backend
+from gradgate.torch._kernels.fetched import decide_from_norms, fetched
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.update import Update
 
@@ -12,10 +15,28 @@ READS_FREELY = {"cpu"}
 
 
 def decide(update: Update, engine: RuleEngine, source: GradientSource, takes_factors: bool) -> None:
-    backend = update.gradients.kernels.backend
+    """A source that waits does so once: before the rules if they need only norms, or else after."""
+    gradients, norms = update.gradients, update.norms
+    backend = gradients.kernels.backend
+    fetches_first = source.waits and (backend is NUMPY or decide_from_norms(engine.rules))
+    if fetches_first:
+        gradients, values = fetched(gradients, norms, update.questions(), engine.rules)
+        backend, norms = NUMPY, gradients.kernels.measure(2)
+        update.answer(values)
+        source.check_answers()
+
     with backend.quiet():
-        update.pending = pending = PendingGradients(update.gradients, update.unscale)
-        update.report = source.report(update, engine.decide(update.names, pending))
+        pending = PendingGradients(gradients, source.unscale(update, backend), norms)
+        update.pending = pending
+        outcome = engine.decide(update.names, pending)
+        if source.waits:
+            questions = [] if fetches_first else update.questions()
+            outcome, values = outcome.fetch(*(to_backend(backend, q) for q in questions))
+            if not fetches_first:
+                update.answer(values)
+                source.check_answers()
+        update.report = source.report(update, outcome)
+
         if source.waits:
             update.skip = update.report.skipped
         elif backend.device is None or backend.device.type in READS_FREELY:

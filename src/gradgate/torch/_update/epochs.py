@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
-from itertools import islice
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from itertools import chain, count, islice
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from gradgate._core import checks
-from gradgate.torch._update import accelerate
+from gradgate.torch._update import accelerate, shuffling
 
 T = TypeVar("T")
 
 _END: Any = object()
+
+RUNNING: WeakKeyDictionary[Any, EpochTracker] = WeakKeyDictionary()
+"""What ``gate.epoch`` has returned, for every gate, with that gate's tracker."""
+_clock = count(1)
 
 
 class EpochTracker:
@@ -19,12 +25,17 @@ class EpochTracker:
 
     def __init__(self) -> None:
         self.finished = 0
-        self.left: int | None = None
-        """The batches left in the epoch, the one in hand included, where that is known."""
         self.used = 0
         self.length: int | None = None
+        self.order: dict[str, Any] | None = None
+        """How the loader was shuffled for this epoch, once it has started."""
+        self.left: int | None = None
+        """The batches left in the epoch, the one in hand included, where that is known."""
+        self.remaining: int | None = None
+        """The batches that the epoch was to give when it was started or resumed, if known."""
         self._in_hand: int | None = None
         self._loaded_midway = False
+        self._last_given_at = 0
 
     @property
     def next_is_last(self) -> bool:
@@ -48,21 +59,37 @@ class EpochTracker:
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
         accelerate.check_loader(loader)
-        start = self.used if resume else 0
-        # A positioned loader's len() may be the epoch's or the remainder's. The saved one is known.
-        length = self.length if resume == "positioned" and start else _length_of(loader)
-        return self._run(loader, start, start if resume == "skip" else 0, length)
+        start, inner = self.used if resume else 0, _tracker_of(loader)
+        if inner is not None:  # another gate's epoch, which passes over the used batches itself
+            if resume == "skip" and inner.used != start:
+                raise shuffling.changed_loader(f"the inner gate has used {inner.used}, not {start}")
+            length, resume = inner.remaining and start + inner.remaining, "positioned"
+        elif resume == "positioned" and start:
+            length = self.length  # len() may be the epoch's or the remainder's
+        else:
+            length = _length_of(loader)
+        if resume == "skip" and start:
+            if None not in (length, self.length) and length != self.length:
+                raise shuffling.changed_loader(
+                    f"it had {self.length} batches, and the loader has {length}"
+                )
+            if self.order is not None:
+                shuffling.check_same(loader, self.order)
+        self.remaining = None if length is None else length - start
+        return self._run(loader, start, resume, length, inner)
 
-    def _run(self, loader: Iterable[T], start: int, skip: int, length: int | None) -> Generator[T]:
-        batches = iter(loader)
-        if (found := sum(1 for _ in islice(batches, skip))) < skip:
-            raise ValueError(
-                f"resume='skip' must pass over {skip} batches, but the loader has {found}. Pass "
-                "the whole loader of the saved run, or resume='positioned' with what is left."
-            )
+    def _run(
+        self,
+        loader: Iterable[T],
+        start: int,
+        resume: str | None,
+        length: int | None,
+        inner: EpochTracker | None,
+    ) -> Generator[T]:
+        batches = self._start(loader, start, resume)
         self.used, self.length, self._loaded_midway = start, length, False
         prepared = accelerate.is_loader(loader)
-        look_ahead = length is None and not prepared  # nothing else can tell the last batch
+        look_ahead = length is None and not prepared and inner is None  # to tell the last batch
         try:
             batch = next(batches, _END)
             while batch is not _END:
@@ -70,26 +97,68 @@ class EpochTracker:
                 if look_ahead:
                     following = next(batches, _END)
                     self.left = 1 if following is _END else None
+                elif inner is not None:
+                    self.left = inner.left
                 else:
                     self.left = length - index if length and index < length else None
                 if prepared:
                     self.left = accelerate.batches_left(loader, self.left)
+                self._last_given_at = next(_clock)
                 yield batch
                 self.used = index + 1
                 batch = following if look_ahead else next(batches, _END)
         finally:
             self.left = self._in_hand = None
 
-    def finish(self) -> None:
-        self.finished, self.used, self.length = self.finished + 1, 0, None
+    def _start(self, loader: Iterable[T], start: int, resume: str | None) -> Iterator[T]:
+        """The loader's iterator, after the batches that are used."""
+        order = self.order if resume == "skip" else None
+        if not start and order is None and not isinstance(loader, list | tuple | range):
+            self.order = shuffling.describe(loader)
+        elif not start and order is None:
+            self.order = None
+        skip = start if resume == "skip" else 0
+        with nullcontext() if order is None else shuffling.replaying(loader, order):
+            batches = iter(loader)
+            if order is not None and not skip:  # a sampler shuffles when it is first asked
+                return chain(list(islice(batches, 1)), batches)
+            found = sum(1 for _ in islice(batches, skip))
+        if found < skip:
+            raise ValueError(
+                f"resume='skip' must pass over {skip} batches, but the loader has {found}. Pass "
+                "the whole loader of the saved run, or resume='positioned' with what is left."
+            )
+        return batches
 
-    def resume_at(self, finished: int, used: int, length: int | None) -> None:
-        self.finished, self.used, self.length = finished, used, length
+    def finish(self) -> None:
+        self.finished, self.used, self.length, self.order = self.finished + 1, 0, None, None
+
+    def finish_zipped(self) -> None:
+        """``zip`` stops with its first iterator. End the epochs that stand after this one in it."""
+        for epoch, other in list(RUNNING.items()):
+            later = other._last_given_at > self._last_given_at and not epoch.gi_running
+            if later and epoch.gi_frame and other.left == 1 and other.used == other._in_hand + 1:  # type: ignore[operator]
+                next(epoch, None)
+
+    def resume_at(
+        self, finished: int, used: int, length: int | None, order: dict[str, Any] | None
+    ) -> None:
+        self.finished, self.used, self.length, self.order = finished, used, length, order
         self._loaded_midway = used > 0
 
 
+def _tracker_of(loader: Any) -> EpochTracker | None:
+    while hasattr(loader, "iterable") and loader.iterable is not loader:  # a progress bar
+        loader = loader.iterable
+    return (
+        RUNNING.get(loader)
+        if isinstance(loader, Generator) and hasattr(loader, "gi_frame")
+        else None
+    )
+
+
 def _length_of(loader: Any) -> int | None:
-    try:
+    # A DataLoader over an endless dataset has the method, and raises.
+    with suppress(TypeError, NotImplementedError):
         return len(loader)
-    except (TypeError, NotImplementedError):  # as a DataLoader over an endless dataset does
-        return None
+    return None

@@ -78,6 +78,24 @@ class Gate:
         return self._loop.pipeline.report
 
     @property
+    def clip(self) -> Clip:
+        """The rules, as given. New ones hold from the next window. A rule keeps its state."""
+        return self._loop.clip
+
+    @clip.setter
+    def clip(self, clip: Clip) -> None:
+        self._loop.set_clip(clip)
+
+    @property
+    def accumulate(self) -> Accumulate:
+        """The window's length or schedule, as given. A new one holds from the next window."""
+        return self._loop.accumulate
+
+    @accumulate.setter
+    def accumulate(self, accumulate: Accumulate) -> None:
+        self._loop.set_accumulate(accumulate)
+
+    @property
     def window(self) -> int:
         """The number of micro-batches in a full window, at present."""
         return self._loop.policy().length
@@ -114,8 +132,7 @@ class Gate:
         In an epoch that was interrupted, ``resume="skip"`` passes over the batches already used,
         and ``"positioned"`` trusts the loader to start after them. Otherwise it has no effect.
         """
-        self._loop.require_open()
-        return self._loop.epoch(self._loop.epochs.begin(loader, resume))
+        return self._loop.epoch(loader, resume)
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
@@ -162,11 +179,11 @@ class Gate:
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, the rules' state, and a copy of an open window's gradients on this rank."""
-        return state.save(self._loop)
+        return state.with_rank_key(self._loop, state.save(self._loop))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where ``state_dict`` was taken, or raise and change nothing."""
-        state.load(self._loop, state_dict)
+        state.load(self._loop, *state.without_rank_key(self._loop, state_dict))
 
     def __repr__(self) -> str:
         loop, window = self._loop, self._loop.source.window

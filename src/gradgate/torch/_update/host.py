@@ -16,6 +16,8 @@ class Host(Observer):
 
     reads_gradients = False
     """Whether its hooks look at ``.grad`` in the step, which must then be clipped and unscaled."""
+    unscaling_calls = "scaler.unscale_, scaler.step and any clipping"
+    """For the message that tells the user to remove them."""
 
     def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
         """Call ``add_to_window``, which runs the backward pass, between any hooks of the host's."""

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 
+from gradgate._core.chain import RuleChain
 from gradgate._core.report import Report
+from gradgate._core.rule import Rule
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.skips import SkipPolicy
 from gradgate._core.windows import WindowPolicy
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._update.accumulate import GradientAccumulator
-from gradgate.torch._update.epochs import EpochTracker
+from gradgate.torch._update.buffers import BufferGuard
+from gradgate.torch._update.coverage import CoverageCheck
+from gradgate.torch._update.epochs import RUNNING, EpochTracker
 from gradgate.torch._update.host import Host
 from gradgate.torch._update.loss_scale import LossScale
 from gradgate.torch._update.observe import OnUpdate, Reporter
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.reduce import DataParallel
+from gradgate.torch._update.rounding import RoundingCheck
+from gradgate.torch._update.status import Phase
 from gradgate.torch._update.step import OptimizerStepper, Schedulers
 from gradgate.torch._update.update import Observer, Update
 from gradgate.torch._update.verify import GradientMonitor
-from gradgate.torch._update.window import check_options, checked_loss, checked_weight
+from gradgate.torch._update.window import Window, check_options, checked_loss, checked_weight
 from gradgate.torch._update.window_source import WindowSource
 
 T = TypeVar("T")
@@ -43,8 +49,7 @@ def operation(method: F) -> F:
             try:
                 return method(loop, *arguments, **options)
             finally:
-                if loop.ranks.wrapped and not loop.closed:
-                    loop.ranks.set_ddp_sync(loop.next_batch_closes())
+                loop.settle()
 
     return cast(F, whole)
 
@@ -76,29 +81,63 @@ class UpdateLoop(Observer):
         self.epochs = EpochTracker()
         self.updates = self.batches = 0
         self.closed = False
+        self.clip, self.accumulate = clip, accumulate
         self._host = host
+        self._next_rules: tuple[Rule, ...] | None = None
+        self._told_ranks = False
 
-        stepper = OptimizerStepper(optimizer, host)
-        self.parameters = ParameterSet(model, stepper.optimizers)
+        self._stepper = stepper = OptimizerStepper(optimizer, host)
+        self.parameters = parameters = ParameterSet(model, stepper.optimizers)
         engine = stepper.engine_for(as_rules(clip))
-        engine.bind(self.parameters.names)
-        scale = LossScale(host.scaler(scaler), self.parameters)
-        self.accumulator = GradientAccumulator(self.parameters, accumulate_dtype)
-        self.ranks = DataParallel(
-            model, self.parameters.tensors, data_group, self.accumulator.widens
+        engine.bind(parameters.names)
+        self._scale = LossScale(host.scaler(scaler), parameters)
+        self.accumulator = GradientAccumulator(parameters, accumulate_dtype)
+        self._coverage = CoverageCheck(parameters)
+        schedulers, last = Schedulers(scheduler, host), OnUpdate(on_update)
+        self.ranks = ranks = DataParallel(
+            model, parameters.tensors, data_group, self.accumulator.widens
         )
         self.source = WindowSource(
-            self.parameters, self.accumulator, self.ranks, scale, self.skips.log
+            parameters, self.accumulator, ranks, self._scale, engine, self.skips.log
         )
-        # A wrapper moves gradients about by itself.
-        self.monitor = GradientMonitor(self.parameters, warns=not self.ranks.groups)
+        self.monitor = GradientMonitor(
+            parameters, ranks.ddp.moves_gradients or ranks.fsdp.moves_gradients
+        )
+        self.buffers = BufferGuard(model, self.skips.log)
+        reporter = Reporter(self.skips, log if ranks.leads else None, log_tensors_every)
 
-        last = [Schedulers(scheduler, host), OnUpdate(on_update)]
-        reporter = Reporter(self.skips, log if self.ranks.leads else None, log_tensors_every)
-        self._observers = [self, self.monitor, scale, reporter, self.accumulator, host, *last]
+        checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
+        self._observers: list[Observer] = [
+            self.buffers,
+            self,
+            self._scale,
+            reporter,
+            self.accumulator,
+        ]
+        self._observers += [*checks, host, schedulers, last]
         self.pipeline = Pipeline(self.source, engine, stepper, self._observers)
-        self._batch_observers = [self.monitor, host]
+        self._batch_observers = [self.monitor, self.buffers, host]
         self.follow()
+
+    @operation
+    def set_clip(self, clip: Clip) -> None:
+        rules, engine = as_rules(clip), self.pipeline.engine
+        if self._stepper.engine_for(rules) is not engine:  # else the optimizer keeps its own
+            RuleChain(rules, self.parameters.names)  # which refuses a pattern that matches nothing
+            self._next_rules = rules
+        self.clip = clip
+
+    @operation
+    def set_accumulate(self, accumulate: Accumulate) -> None:
+        self.schedule, self.accumulate = as_schedule(accumulate), accumulate
+
+    def settle(self) -> None:
+        """After every operation."""
+        if self._next_rules is not None and self.source.window is None:
+            self.pipeline.engine.replace_rules(self._next_rules)
+            self._next_rules = None
+        if self.ranks.ddp and not self.closed:
+            self.ranks.ddp.set_sync(self.next_batch_closes())
 
     def policy(self) -> WindowPolicy:
         """When the open window ends, or else the next one."""
@@ -122,18 +161,46 @@ class UpdateLoop(Observer):
         check_options(options)
         if self.pipeline.unfinished is not None:
             self.give_up_update()
-        self.parameters.refresh(only_if_grown=True)
-        if (window := self.source.window) is not None:
+        window = self.source.window
+        self.parameters.refresh(only_if_grown=window is not None)
+        if window is not None:
             window.admit(weighted=weight is not None)
+            self.accumulator.note_joined()
+            self._refuse_unscaled()
         for observer in self._batch_observers:
             observer.before_batch(opens=window is None)
         if window is None:
             window = self.source.open(self.policy(), self.epochs.left, weighted=weight is not None)
-        self.source.add(window, loss, size, options, last=self.epochs.left == 1)
+        count, last = len(window.weights), self.epochs.left == 1
+        try:
+            if count == 0 and self._coverage.samples:
+                with self._coverage.forbidding_steps():
+                    self.source.add(window, loss, size, options, last)
+                if size and not self.accumulator.widens:
+                    self._coverage.check_hooks_left_gradients()
+            else:
+                self.source.add(window, loss, size, options, last)
+        except BaseException:
+            if window.failed and len(window.weights) > count:
+                self._keep_in_step(window)
+            raise
         self.batches += 1
         self.epochs.note_used()
         for observer in self._batch_observers:
             observer.after_batch(loss, size)
+
+    def _keep_in_step(self, window: Window) -> None:
+        """After a failed backward pass the caller will not call ``step``, but other ranks do."""
+        self.epochs.note_used()
+        if window.due:
+            self._update(Phase.CLOSE)
+
+    def _refuse_unscaled(self) -> None:
+        if self._scale.has_unscaled(self._stepper.every_form):
+            raise RuntimeError(
+                "The scaler has unscaled these gradients, and the gate would unscale them twice. "
+                f"Remove {self._host.unscaling_calls} from the loop, and give the gate clip=."
+            )
 
     def step(self) -> Report | None:
         self.require_open()
@@ -144,34 +211,56 @@ class UpdateLoop(Observer):
                 "place of loss.backward(); to close a short window, call gate.flush()."
             )
         if window.due:
-            return self._update()
+            return self._update(Phase.CLOSE)
         window.awaits_step = False
+        if self.monitor.moved_in_forward:
+            self.monitor.check("between two micro-batches of a window")
         return None
 
     @operation
     def flush(self) -> Report | None:
-        if self.source.window is not None and not self.source.window.due:
-            self.monitor.check()
-        if self.pipeline.unfinished is None and not self.source.prepare_flush(self.policy()):
-            return None
-        return self._update()
+        """A rank stays here, taking part in the others' updates, until all of them flush."""
+        report = None
+        while self.source.agree_to_close(Phase.FLUSH, self.policy()):
+            window = self.source.window
+            report = self._update(Phase.FLUSH)
+            if window is not None and window.all_flush:
+                break
+        return report
 
     @operation
-    def _update(self) -> Report:
+    def _update(self, phase: Phase) -> Report:
+        if self.pipeline.unfinished is None:
+            self.source.agree_to_close(phase, self.policy())
+            self._refuse_unscaled()
+            self.ranks.fsdp.check(self.ranks.size)
+            for observer in self._observers:
+                observer.before_update(flushed=phase == Phase.FLUSH)
         return self.pipeline.run()
 
+    def before_step(self, update: Update) -> None:
+        window = self.source.window
+        if window is not None and not window.broadcast:  # once, even if the step is tried again
+            window.broadcast = True
+            self.ranks.ddp.after_window()
+
     def after_update(self, update: Update) -> None:
-        """The first observer, so that the others find the window closed and counted."""
+        """Among the first observers, so that the others find the window closed and counted."""
         self.updates += not update.skip
-        self.source.window = None
+        self.source.window, self._told_ranks = None, False
 
     def give_up_update(self) -> None:
         """After a failed step, for a caller that goes on without trying it again."""
         update = self.pipeline.unfinished
         assert update is not None
+        if self.ranks.groups and not (self.ranks.lockstep or self._told_ranks):
+            self._told_ranks = True  # the others would wait for this rank's next window
+            self.ranks.agree(Phase.STUCK, len(self.parameters.tensors), True, 0.0, True)
         if update.has_begun or self.ranks.spans_ranks:
             raise self.unfinished_error("the next micro-batch cannot be added")
         self.pipeline.abandon()
+        self.monitor.remember()
+        self.settle()
 
     def drop_window(self) -> None:
         """Without a word. An update that has begun stays unfinished, so that it cannot be saved."""
@@ -188,13 +277,19 @@ class UpdateLoop(Observer):
             "step() again first, or load the last checkpoint."
         )
 
-    def epoch(self, batches: Generator[T]) -> Iterator[T]:
-        """Yield what ``EpochTracker.begin`` returned, and then close the window and the epoch."""
+    def epoch(self, loader: Iterable[T], resume: str | None) -> Iterator[T]:
+        self.require_open()
+        epoch = self._run_epoch(self.epochs.begin(loader, resume))
+        RUNNING[epoch] = self.epochs
+        return epoch
+
+    def _run_epoch(self, batches: Generator[T]) -> Iterator[T]:
         try:
             if (window := self.source.window) is not None and window.due:
-                self._update()  # the state was saved between backward() and step()
-            for batch in batches:
-                if self.ranks.wrapped:
+                self._update(Phase.CLOSE)  # the state was saved between backward() and step()
+            self.buffers.check_now()
+            for batch in self._in_lockstep(batches) if self.ranks.lockstep else batches:
+                if self.ranks.ddp:
                     self.follow()
                 yield batch
             self._finish_epoch()
@@ -202,10 +297,21 @@ class UpdateLoop(Observer):
             batches.close()
             if not self.closed:
                 self.follow()
+        self.epochs.finish_zipped()
+
+    def _in_lockstep(self, batches: Iterator[T]) -> Iterator[T]:
+        """Raise on all ranks before a forward pass for which some rank has no batch."""
+        least, greatest = self.ranks.agree_on_epoch(self.epochs.remaining)
+        for index, batch in enumerate(batches):
+            # With lengths that are known and equal, there is nothing to ask.
+            if least < 0 or (least < greatest and index >= least):
+                self.ranks.agree(Phase.BATCH, len(self.parameters.tensors), True, 0.0, False)
+            yield batch
 
     @operation
     def _finish_epoch(self) -> None:
         self.flush()  # in case the last batch was passed over, or len() was wrong
+        self.buffers.check_now()
         self.epochs.finish()
 
     @operation
@@ -218,7 +324,7 @@ class UpdateLoop(Observer):
         """Hand the model back and close the log. The gradients and the window stay, to be saved."""
         if not self.closed:
             self.closed = True
-            self.ranks.restore()
+            self.ranks.ddp.restore()
             for observer in self._observers:
                 observer.close()
 

@@ -47,9 +47,7 @@ class ParameterSet:
     def _name(self, listed: list[torch.Tensor]) -> None:
         """The model's parameters come first, in its order. Any other is named by its position."""
         held = {id(parameter) for parameter in listed}
-        shards = fsdp2_gathered(self.model)
-        found = self.model.named_parameters(remove_duplicate=False)
-        pairs = [(name, shards.get(parameter, parameter)) for name, parameter in found]
+        pairs = self._model_pairs()
         known = {id(parameter) for _, parameter in pairs}
         ours = [(name, p) for name, p in pairs if id(p) in held]
         ours += [(str(i), p) for i, p in enumerate(listed) if id(p) not in known]
@@ -57,6 +55,20 @@ class ParameterSet:
         outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])
         names = Names(names.first, names.further, outside.first)
         self.names, self.tensors, self.others = names, parameters, others
+
+    def in_model(self) -> dict[str, torch.Tensor]:
+        """The model's distinct parameters as they are now, whether or not an optimizer has them."""
+        names, tensors = named_parameters(self._model_pairs())
+        return dict(zip(names.first, tensors, strict=True))
+
+    def _model_pairs(self) -> list[tuple[str, torch.Tensor]]:
+        shards = fsdp2_gathered(self.model)
+        found = self.model.named_parameters(remove_duplicate=False)
+        return [(name, shards.get(p, p) if shards else p) for name, p in found]
+
+    def names_of(self, parameters: Sequence[torch.Tensor]) -> list[str]:
+        ids = set(map(id, parameters))
+        return [name for name, p in self.by_name().items() if id(p) in ids]
 
     def by_name(self) -> dict[str, torch.Tensor]:
         """The optimizers' parameters, and then the model's others."""

@@ -54,7 +54,7 @@ class Pipeline:
                     update = self.source.accumulate()  # 1. accumulate
                     self.source.reduce(update)  # 2. reduce
                     for observer in self.observers:
-                        observer.verify()  # 3. verify
+                        observer.verify(update)  # 3. verify
                     self._decide(update)  # 4. decide
                 self.unfinished = update
             if not until_step:

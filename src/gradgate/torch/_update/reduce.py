@@ -10,16 +10,19 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from gradgate._core.errors import listing
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
-from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._update.ddp import DDPControl
+from gradgate.torch._update.fsdp import FSDPControl
+from gradgate.torch._update.status import Phase, Status, exchange
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 
 
 class DataParallel:
-    """Wrappers average the gradients when they are asked to. Whatever they leave is done here."""
+    """The ranks that see different batches. What no wrapper has averaged is averaged here."""
 
     def __init__(
         self,
@@ -28,23 +31,25 @@ class DataParallel:
         data_group: Any,
         widens: bool,
     ) -> None:
-        self.device = parameters[0].device
+        self.device, self._model = parameters[0].device, model
         found = wrappers.find(model, parameters) if layout.running() else []
         self.wrapped = bool(found)
         self.groups = wrappers.data_groups(found, data_group)
         self.size = math.prod(dist.get_world_size(group) for group in self.groups)
-        self._ddp = {
-            w.module: w.module.require_backward_grad_sync
-            for w in found
-            if isinstance(w.module, DistributedDataParallel)
-        }
-        self._in_ddp = {id(p) for module in self._ddp for p in module.parameters()}
-        self._in_fsdp = {id(p) for w in found if w.module not in self._ddp for p in w.parameters}
-        # With buffers, DDP would average only the last micro-batch. And its record of the used
-        # parameters is wrong after a flush or a load, so that it fails or leaves some out.
-        self._never_sync = widens or any(module.find_unused_parameters for module in self._ddp)
-        self._model = model
-        self._started = self.synced = False
+        ddp = [w for w in found if isinstance(w.module, DistributedDataParallel)]
+        # With wide sums DDP would average only the last micro-batch, and in a smaller group only
+        # over some ranks.
+        partial = any(dist.get_world_size(w.groups[0]) != self.size for w in ddp)
+        self.ddp = DDPControl([wrapper.module for wrapper in ddp], widens or partial)
+        self.fsdp = FSDPControl(model, [w for w in found if not any(w is d for d in ddp)])
+        self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self.ddp)
+        """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
+        self.lockstep = bool(self.groups) and (
+            bool(self.fsdp) or any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
+        )
+        """Whether every micro-batch communicates, so that all ranks need as many."""
+        for wrapper in ddp if data_group is not None else ():
+            _check_same_ranks(wrapper.groups[0], data_group)
 
         spanned = [*self.groups, *layout.distinct_groups(layout.rounds(parameters, model))]
         self.spans_ranks = bool(spanned)
@@ -53,48 +58,55 @@ class DataParallel:
         if not spanned and layout.running() and dist.get_world_size() > 1:
             wrappers.note_that_none_was_found(model)
 
-    def set_ddp_sync(self, closing: bool) -> None:
-        for module in self._ddp:
-            # A static graph is recorded in the first backward pass, which must be a synced one.
-            recording = module.static_graph and not self._started
-            module.require_backward_grad_sync = recording or (closing and not self._never_sync)
+    def agree(
+        self, phase: Phase, parameters: int, has_window: bool, divisor: float, before_backward: bool
+    ) -> Status:
+        """Exchange the ranks' status, and raise on all of them if they cannot go on together."""
+        armed = before_backward and self.ddp.armed
+        ours = Status.of(
+            phase,
+            parameters,
+            has_window=has_window,
+            before_backward=before_backward,
+            will_reduce=armed,
+            divisor=divisor,
+        )
+        status = exchange(ours, self.groups)
+        if status.will_not_reduce and status.before_backward:
+            self.ddp.cancel()  # so that the gate averages, once all ranks are there
+            self.ddp.synced = False
+        if status.stuck and phase != Phase.STUCK:
+            raise RuntimeError(
+                "Another rank's optimizer failed, and its loop went on without finishing that "
+                "update, so the replicas differ. Load the last checkpoint on all ranks."
+            )
+        if self.lockstep and status.flushing and (status.in_batch or status.closing):
+            raise uneven_batches()
+        if status.min_count != status.max_count:
+            raise ValueError(
+                f"The ranks' optimizers hold from {status.min_count:.0f} to {status.max_count:.0f} "
+                "parameters. Give them the same ones on every rank, frozen ones included."
+            )
+        return status
 
-    def note_backward(self) -> None:
-        if self._ddp:
-            self._started = True
-            # DDP sets this in forward, to whether the backward pass will be synced.
-            self.synced = all(module.require_forward_param_sync for module in self._ddp)
+    def agree_on_epoch(self, batches: int | None) -> tuple[float, float]:
+        """The least and the greatest of the ranks' numbers of batches, with -1 for unknown."""
+        status = exchange(Status.of(Phase.BATCH, -1 if batches is None else batches), self.groups)
+        return status.min_count, status.max_count
 
-    def restore(self) -> None:
-        for module, found in self._ddp.items():
-            module.require_backward_grad_sync = found
+    def after_backward(self, reduced: bool) -> None:
+        self.ddp.after_backward(reduced)
+        self.fsdp.after_backward()
+
+    def after_window(self, failed: bool) -> None:
+        if failed:
+            self.ddp.cancel()
+        self.ddp.synced = False
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         for group in self.groups:
-            dist.all_reduce(values, group=group)
+            collectives.all_reduce(values, dist.ReduceOp.SUM, group)
         return values
-
-    def agree_on_weight(self, weight: float) -> float | None:
-        """The ranks' mean weight. It is asked for only until there is one."""
-        return self._exchange(weight, asking=True, has_window=True)[2]
-
-    def any_has_window(self, has_window: bool) -> tuple[bool, float | None]:
-        """Whether any rank has a window, and any weight that they agreed on meanwhile."""
-        agreed = None
-        while self.groups:
-            asked, anywhere, mean = self._exchange(0.0, asking=False, has_window=has_window)
-            agreed = agreed or mean
-            if not asked:
-                return anywhere, agreed
-        return has_window, None
-
-    def _exchange(
-        self, weight: float, asking: bool, has_window: bool
-    ) -> tuple[bool, bool, float | None]:
-        """One collective for both questions, so a rank with no batch at all can answer either."""
-        local_values = backend_on(self.device).array([weight, weight > 0, asking, has_window])
-        total, having, asked, windows = self.sum(local_values).tolist()
-        return asked > 0, windows > 0, total / having if having else None
 
     def backward_with_zeros(
         self, loss: torch.Tensor, parameters: Sequence[torch.Tensor], options: Mapping[str, Any]
@@ -122,8 +134,11 @@ class DataParallel:
         dtype_of: Callable[[torch.Tensor], torch.dtype],
     ) -> list[torch.Tensor | None]:
         """``sums``, averaged in place where no wrapper has done so, and made where absent."""
-        synced, self.synced = self.synced and not self._never_sync, False
-        done = self._in_fsdp | self._in_ddp if synced else self._in_fsdp
+        done = (
+            self.fsdp.reduced_ids | self.ddp.reduced_ids
+            if self.ddp.synced
+            else self.fsdp.reduced_ids
+        )
         left = [
             index
             for index, parameter in enumerate(parameters if self.groups else ())
@@ -152,6 +167,23 @@ class DataParallel:
                 f"is rank {self.place[0]} of {self.place[1]}. Save and load one for each rank, or "
                 "save just after an update, when the state is the same on all."
             )
+
+
+def uneven_batches() -> RuntimeError:
+    return RuntimeError(
+        "Some ranks have run out of batches before the others, and under FSDP or SyncBatchNorm "
+        "every batch needs all ranks. Give each rank as many, as DistributedSampler does, or pad "
+        "the short ones with batches of weight 0."
+    )
+
+
+def _check_same_ranks(group: Any, data_group: Any) -> None:
+    ours, theirs = map(dist.get_process_group_ranks, (data_group, group))
+    if not set(theirs) <= set(ours):
+        raise ValueError(
+            f"DDP averages over the ranks {listing(theirs)}, but data_group= has {listing(ours)}. "
+            "Leave data_group= out, or give both the same group."
+        )
 
 
 def _kind(total: torch.Tensor | None) -> int:

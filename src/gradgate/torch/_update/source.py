@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from gradgate._core.arrays import ArrayBackend
 from gradgate._core.engine import Outcome
+from gradgate._core.pending import Unscale
 from gradgate._core.report import Report
 from gradgate.torch._update.update import Update
 
@@ -11,15 +13,22 @@ class GradientSource:
     """A gate's window, a Trainer's sums, or an optimizer's ``.grad`` as it stands."""
 
     waits = True
-    """Whether ``report`` fetches its values. If not, a skip may have to happen on the device."""
+    """Whether deciding waits for the device. If not, a skip may have to happen on the device."""
 
     def accumulate(self) -> Update:
         """Start an update from this rank's sums."""
         raise NotImplementedError
 
     def reduce(self, update: Update) -> None:
-        """Make the gradients whole over the ranks, and say how they are to be unscaled."""
+        """Make the gradients whole over the ranks."""
         raise NotImplementedError
+
+    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
+        """What turns them into the true gradients, if they are scaled or not yet a mean."""
+        return None
+
+    def check_answers(self) -> None:
+        """What the source asked for has been fetched. Raise if it rules the update out."""
 
     def report(self, update: Update, outcome: Outcome) -> Report:
         """The rules' outcome, with what the source knows besides, such as the loss."""

@@ -1,4 +1,9 @@
-"""The format of a gate's state dict, key by key."""
+"""The format of a gate's state dict, key by key.
+
+Version 1 is what ``save`` and ``load`` deal in, and what Lightning's checkpoints hold. Version 2,
+which ``Gate`` gives out, adds the loader's order, and moves all that belongs to one rank under
+``"ranks"``. In its place ``"window"`` then has the number of ranks, if a window is open.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +16,12 @@ from gradgate._core import checks, engine, schema, skips
 from gradgate._core.schema import INTEGER, NUMBER, OrNone, Values
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.windows import FixedLength
+from gradgate.torch._update import shuffling
+from gradgate.torch._update.checkpoint_keys import rank_key
 from gradgate.torch._update.loop import UpdateLoop, operation
 from gradgate.torch._update.window import Window
 
-FORMAT, VERSION = "gradgate.Gate", 1
+FORMAT, VERSION = "gradgate.Gate", 2
 
 WINDOW_SCHEMA = {
     "length": INTEGER,
@@ -41,6 +48,7 @@ SCHEMA = {
     "clip": engine.STATE_SCHEMA,
     "window": OrNone(WINDOW_SCHEMA),
 }
+RANK_SCHEMA = {"window": OrNone(WINDOW_SCHEMA), "order": OrNone(shuffling.SCHEMA)}
 
 
 def save(loop: UpdateLoop) -> dict[str, Any]:
@@ -48,10 +56,17 @@ def save(loop: UpdateLoop) -> dict[str, Any]:
         raise loop.unfinished_error("a state saved now would not resume rightly")
     with DeferredSignals():
         loop.parameters.refresh()
+        if loop.source.window is not None:
+            loop.accumulator.note_joined()
+    if loop.ranks.fsdp.holds_gradients:
+        raise RuntimeError(
+            "FSDP holds gradients of this window that it has not reduced, and they cannot be "
+            "saved. Save just after an update."
+        )
     epochs, window = loop.epochs, loop.source.window
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1,
         "parameters": loop.parameters.signature(),
         "updates": loop.updates,
         "batches": loop.batches,
@@ -69,7 +84,7 @@ def check(state: Any) -> None:
 
 
 @operation
-def load(loop: UpdateLoop, state: Mapping[str, Any]) -> None:
+def load(loop: UpdateLoop, state: Mapping[str, Any], order: dict[str, Any] | None = None) -> None:
     check(state)
     loop.parameters.refresh()
     loop.parameters.check_signature(state["parameters"])
@@ -78,7 +93,7 @@ def load(loop: UpdateLoop, state: Mapping[str, Any]) -> None:
         loop.ranks.check_place(saved["place"])
         window = _loaded_window(saved, loop.parameters.tensors[0].device)
         gradients, stale = loop.accumulator.unpacked(saved["gradients"]), saved["stale"]
-    loop.pipeline.engine.load(state["clip"])  # the last that can fail, and the first to change
+    loop.pipeline.engine.load(state["clip"], other_rules=True)  # the last that can fail
 
     loop.pipeline.reset()
     loop.accumulator.replace(gradients, stale)
@@ -86,9 +101,38 @@ def load(loop: UpdateLoop, state: Mapping[str, Any]) -> None:
     loop.updates, loop.batches = state["updates"], state["batches"]
     loop.skips.load(state["skips"])
     epochs = state["epochs"]
-    loop.epochs.resume_at(epochs["finished"], epochs["used"], epochs["length"])
-    loop.ranks.synced = False
+    loop.epochs.resume_at(epochs["finished"], epochs["used"], epochs["length"], order)
+    loop.ranks.ddp.synced = False
+    loop.buffers.start_afresh()
     loop.monitor.remember()
+
+
+def with_rank_key(loop: UpdateLoop, state: dict[str, Any]) -> dict[str, Any]:
+    """From version 1 to version 2."""
+    window, order, (rank, ranks) = state["window"], loop.epochs.order, loop.ranks.place
+    state = {**state, "version": VERSION, "window": None if window is None else ranks}
+    if (key := rank_key(rank, window is not None or order is not None)) is not None:
+        # torch.distributed.checkpoint stores a tuple whole, whatever keys are inside.
+        state["ranks"] = {key: ({"window": window, "order": order},)}
+    return state
+
+
+def without_rank_key(loop: UpdateLoop, state: Any) -> tuple[Any, dict[str, Any] | None]:
+    """From either version to version 1 and the loader's order."""
+    checks.stored(state, FORMAT, VERSION, *SCHEMA)
+    schema.check(state["version"], INTEGER, "state['version']")
+    if state["version"] == 1:
+        return state, None
+    ranks, key = state.get("ranks", {}), str(loop.ranks.place[0])
+    schema.check(state["window"], OrNone(INTEGER), "state['window']")
+    schema.check(ranks, Values([RANK_SCHEMA]), "state['ranks']")
+    if not ranks and state["window"] is not None:
+        raise ValueError(
+            "This state dict was saved in mid-window, but lacks ['ranks'], which has that window. "
+            "Load it whole. To dcp.load, give the gate itself and not its state_dict()."
+        )
+    (local,) = ranks.get(key) or next(iter(ranks.values()), ({"window": None, "order": None},))
+    return {**state, "window": local["window"]}, local["order"]
 
 
 def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
@@ -106,6 +150,7 @@ def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
         "place": list(loop.ranks.place),
         "gradients": gradients,
         "stale": stale,
+        **({"failed": True} if window.failed else {}),
     }
 
 
@@ -123,4 +168,5 @@ def _loaded_window(saved: Mapping[str, Any], device: torch.device) -> Window:
         losses=list(saved["losses"]),
         awaits_step=saved["awaits_step"],
         due=saved["due"],
+        failed=saved.get("failed", False),
     )

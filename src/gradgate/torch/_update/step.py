@@ -50,8 +50,10 @@ class OptimizerStepper:
     """Steps optimizers through their host, and after a failure only what is left."""
 
     def __init__(self, given: Any, host: Host) -> None:
-        self._given, self._host = as_list(given), host
-        self.optimizers = [_checked_optimizer(host.unwrap(item)) for item in self._given]
+        self.given, self._host = as_list(given), host
+        self.optimizers = [_checked_optimizer(host.unwrap(item)) for item in self.given]
+        self.every_form = [*self.given, *self.optimizers]
+        """The optimizers both in their wrappers and without."""
         self._takers = [item for item in self.optimizers if isinstance(item, FactorTaker)]
         self._progress = list(map(StepProgress, self.optimizers))
 
@@ -89,7 +91,7 @@ class OptimizerStepper:
             progress.start()
         token = _offered.set(offer)
         try:
-            self._host.step(self._given[index])
+            self._host.step(self.given[index])
         except BaseException:
             if watched:
                 stepped, half_stepped = progress.assess()
@@ -155,6 +157,12 @@ def _checked_optimizer(optimizer: Any) -> Any:
     if not (isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "param_groups")):
         raise TypeError(
             f"Expected an optimizer or a list of them, not a {type(optimizer).__name__}."
+        )
+    if hasattr(optimizer, "noise_multiplier") and hasattr(optimizer, "original_optimizer"):
+        raise TypeError(
+            f"{type(optimizer).__name__} makes its own gradients from those of single samples, so "
+            "a gate can neither weigh nor check them. Use Opacus without a gate, with its "
+            "BatchMemoryManager for accumulation."
         )
     if needed := _required(optimizer.step):
         raise TypeError(

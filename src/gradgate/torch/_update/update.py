@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,16 @@ import torch
 from gradgate._core.arrays import Array
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
-from gradgate._core.pending import PendingGradients, Unscale
+from gradgate._core.norms import Norms
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
+
+
+class Answer:
+    """A tensor of at most one axis, until the update's wait makes it a NumPy array."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class Update:
@@ -26,10 +35,11 @@ class Update:
         # reduce
         self.gradients: Gradients
         """``grads`` as the rules take them: whole over the ranks, with each element once."""
-        self.unscale: Unscale | None = None
-        """What turns them into the true gradients, if they are scaled or not yet a mean."""
         self.in_place = True
         """Whether they are the parameters' ``.grad`` itself, as a factor's taker would read it."""
+
+        # verify
+        self._answers: list[Answer] = []
 
         # decide
         self.pending: PendingGradients | None = None
@@ -51,6 +61,25 @@ class Update:
         self.error: BaseException | None = None
         """The first that an observer raised. The later observers are still called."""
 
+    @cached_property
+    def norms(self) -> Norms:
+        """The 2-norms of ``gradients``, which are measured once for all stages."""
+        kernels = self.gradients.kernels
+        with kernels.backend.quiet():
+            return kernels.measure(2)
+
+    def ask(self, values: torch.Tensor) -> Answer:
+        """Have these fetched in the one wait that deciding takes."""
+        self._answers.append(Answer(values))
+        return self._answers[-1]
+
+    def questions(self) -> list[torch.Tensor]:
+        return [answer.value for answer in self._answers]
+
+    def answer(self, values: Sequence[Array]) -> None:
+        for answer, value in zip(self._answers, values, strict=True):
+            answer.value = value
+
     @property
     def has_begun(self) -> bool:
         """Whether any weight or any state of an optimizer has changed."""
@@ -66,8 +95,11 @@ class Observer:
     def after_batch(self, loss: torch.Tensor, weight: float) -> None:
         """After it, with its gradients added to the window's."""
 
-    def verify(self) -> None:
-        """Raise or warn if the window must not be used as it is."""
+    def before_update(self, flushed: bool) -> None:
+        """The window is closed, and its gradients are as the last micro-batch left them."""
+
+    def verify(self, update: Update) -> None:
+        """They are reduced. Raise or warn if they must not be used, or ask for values to check."""
 
     def before_step(self, update: Update) -> None:
         """The decision is made, and no weight has changed. Called again if the step is retried."""

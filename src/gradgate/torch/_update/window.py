@@ -13,9 +13,17 @@ from gradgate._core import checks
 from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gradients.dtensors import whole
 
-_MAX_SHORTFALL = 64
-"""A first weight this many times below the usual one starts a new guess. Up to there, a gradient
-loses at most 6 of the 30 powers of two that float16 spans."""
+_MAX_EXPECTED, _MAX_EXPECTED_IN_FLOAT16 = 64, 8
+"""A micro-batch is never divided by more than this many of its like, however long the window. One
+that is flushed early would have underflowed for nothing. Unscaled float16 has the least room."""
+_SHORTFALL, _EXCESS = 4, 2
+"""The divisor is guessed anew if the weights are this many times smaller, or larger, than guessed.
+A new guess in mid-window costs a pass over the sums."""
+
+
+def expected_batches(policy: WindowPolicy, left: int | None, float16: bool) -> int:
+    limit = _MAX_EXPECTED_IN_FLOAT16 if float16 else _MAX_EXPECTED
+    return min(policy.length, left or limit, limit)
 
 
 def checked_weight(weight: Any) -> float:
@@ -74,7 +82,7 @@ class Window:
 
     policy: WindowPolicy
     expected: int
-    """The length, or what is left of the epoch if that is less."""
+    """The micro-batches that the divisor allows for."""
     weighted: bool
     scale: torch.Tensor | None
     """The loss scale when the window opened, which holds for all of it."""
@@ -85,6 +93,19 @@ class Window:
     """Whether ``step`` has yet to be called for the last micro-batch."""
     due: bool = False
     """Whether that call makes an update."""
+    failed: bool = False
+    """Whether a backward pass has failed on this rank, which the others learn at the end."""
+    pinned: bool = False
+    """Whether the divisor must stay, as FSDP has kept sums where they cannot be rescaled."""
+    agreed: bool = False
+    """Whether all ranks have said that they close their windows."""
+    all_flush: bool = False
+    """Whether all have done so by ``flush``. If not, some have more micro-batches to come."""
+    broadcast: bool = False
+    """Whether DDP's buffers have been broadcast for it."""
+
+    def __post_init__(self) -> None:
+        self.total = sum(self.weights)
 
     def admit(self, weighted: bool) -> None:
         if self.policy.is_full(self.weights):
@@ -99,28 +120,33 @@ class Window:
                 "them, or to none."
             )
 
-    def settle_divisor(self, weight: float, usual: float | None, shared: bool) -> float:
-        """Settle the divisor for this weight. Returns the factor that the sums so far then need.
-
-        Ranks add their gradients together, so theirs is ``shared`` and never changes.
-        """
-        before = self.divisor
-        if not before:
-            fits = shared or (self.expected > 1 and weight >= (usual or 0) / _MAX_SHORTFALL)
-            self.divisor = self.expected * (usual if usual and fits and self.weighted else weight)
-        if not shared and weight > 2 * self.divisor:
-            self.divisor = self.expected * weight
-        return before / self.divisor if before else 1.0
+    def divisor_for(self, weight: float, usual: float | None, sums_in_float16: bool) -> float:
+        """The divisor that this rank would have, with a micro-batch of this weight added."""
+        if not weight:
+            return self.divisor
+        if not self.divisor:
+            usual = usual if usual and self.weighted and self.expected > 1 else weight
+            fits = usual / _SHORTFALL <= weight <= usual * _EXCESS
+            return self.expected * (usual if fits else weight)
+        count, total = len(self.weights) + 1, self.total + weight
+        # Only a sum in float16 overflows by growing beyond what was expected.
+        batches = max(self.expected, count) if sums_in_float16 else self.expected
+        needed = max(total / count * batches, weight)
+        return needed if needed > _EXCESS * self.divisor else self.divisor
 
     def seed(self, loss: torch.Tensor, weight: float) -> torch.Tensor:
         """The gradient to start from, which is cheaper than one more node in the graph."""
         seed = torch.full_like(loss, weight / self.divisor)
         return seed if self.scale is None else seed.mul_(self.scale.to(loss.device))
 
-    def add(self, loss: torch.Tensor, weight: float, last: bool) -> None:
-        loss = whole(loss)
-        value = 0.0 if not weight else loss.item() if loss.is_cpu else loss.detach().clone()
+    def add(self, loss: torch.Tensor | None, weight: float, last: bool) -> None:
+        value: float | torch.Tensor = 0.0
+        if loss is not None:
+            loss = whole(loss)
+            if weight:
+                value = loss.item() if loss.is_cpu else loss.detach().reshape(()).clone()
         self.weights.append(weight)
         self.losses.append(value)
+        self.total += weight
         self.awaits_step = True
         self.due = last or self.policy.is_full(self.weights)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
@@ -73,6 +75,8 @@ class Optimizer(FactorTaker):
 
     def __init__(self, params: ParamsT, defaults: Group, clip: Clip) -> None:
         self._engine = RuleEngine(as_rules(clip))
+        if self._engine.rules:
+            _refuse_sharding_wrapper(type(self).__name__)
         self._check(defaults)
         super().__init__(params, defaults)
         self.param_groups[0][_KEY] = None
@@ -258,6 +262,19 @@ class Optimizer(FactorTaker):
                         raise schema.damaged("a parameter has moments but no 'step'")
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
             self._load_rules(saved)
+
+
+def _refuse_sharding_wrapper(name: str) -> None:
+    """``ZeroRedundancyOptimizer`` makes an optimizer on each rank, for that rank's parameters."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    frame = inspect.currentframe() if zero else None
+    while zero and frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), zero):
+            raise ValueError(
+                f"Inside ZeroRedundancyOptimizer, {name} would clip each rank's parameters by "
+                "their own norm. Remove clip=, and give it to a Gate around the whole optimizer."
+            )
+        frame = frame.f_back
 
 
 def at_least_zero(name: str, value: Any) -> None:

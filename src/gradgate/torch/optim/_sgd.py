@@ -69,6 +69,6 @@ class SGD(Optimizer):
         # PyTorch's ignores the count. There, a parameter that is yet to take a step has no buffer.
         unknown = (COUNT, "momentum_buffer")
         for index, state in saved["state"].items():
-            if COUNT in state and not state[COUNT]:
+            if isinstance(state, dict) and COUNT in state and not state[COUNT]:
                 saved["state"][index] = {k: v for k, v in state.items() if k not in unknown}
         return saved

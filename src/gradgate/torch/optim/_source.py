@@ -37,6 +37,7 @@ class OptimizerSource(GradientSource):
     ) -> None:
         self._names, self._parameters, self._check = names, parameters, check
         self._scale, self._found_inf = scale, found_inf
+        self._overflowed: Array | None = None
 
     def accumulate(self) -> Update:
         return Update(self._names, self._parameters, grads_of(self._parameters))
@@ -45,18 +46,18 @@ class OptimizerSource(GradientSource):
         update.gradients = collect(update.parameters, update.grads)
         if not isinstance(update.gradients.kernels, NativeKernels):
             self._check(update.grads)
-        if self._scale is not None or self._found_inf is not None:
-            backend = update.gradients.kernels.backend
-            greatest = tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in update.grads)
-            limits = backend.constant(greatest)
-            overflowed = _number(self._found_inf, 0.0, backend) != 0
-            factor = 1 / _number(self._scale, 1.0, backend)
-            update.unscale = Unscale(factor, limits, limits, overflowed)
+
+    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
+        if self._scale is None and self._found_inf is None:
+            return None
+        greatest = tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in update.grads)
+        limits = backend.constant(greatest)
+        self._overflowed = _number(self._found_inf, 0.0, backend) != 0
+        return Unscale(1 / _number(self._scale, 1.0, backend), limits, limits, self._overflowed)
 
     def report(self, update: Update, outcome: Outcome) -> Report:
-        if update.unscale is None:
+        if (found_by_scaler := self._overflowed) is None:
             return outcome.report()
-        found_by_scaler = update.unscale.overflowed
 
         def fetch() -> Record:
             fetched, (overflowed,) = outcome.fetch(found_by_scaler)

@@ -165,6 +165,7 @@ def test_parameters_that_autograd_gives_one_buffer_accumulate_separately(first):
 
 
 @pytest.mark.parametrize("held", [1, 2])
+@pytest.mark.filterwarnings("ignore:No optimizer holds")
 def test_a_shared_buffer_that_first_appears_in_a_later_window(held):
     model = torch.nn.ParameterList([torch.zeros(2, 1), torch.zeros(2, 1)])
     gate = Gate(model, torch.optim.SGD(list(model)[:held], lr=1), accumulate=2)
@@ -304,6 +305,7 @@ def test_several_optimizers_share_one_norm():
     assert [p.item() for p in model.parameters()] == close([-0.6, -0.8])
 
 
+@pytest.mark.filterwarnings("ignore:No optimizer holds")
 def test_the_parameters_are_the_optimizers():
     model, loose = torch.nn.ModuleDict({"a": Toy(), "b": Toy()}), Toy()
     optimizer = torch.optim.SGD([model["a"].w, loose.w], lr=1)
@@ -313,6 +315,7 @@ def test_the_parameters_are_the_optimizers():
 
 
 @pytest.mark.parametrize(("joins_at", "moved"), [(2, -2), (3, -1)])
+@pytest.mark.filterwarnings("ignore:No optimizer holds")
 def test_parameters_frozen_and_added_in_mid_run(joins_at, moved):
     model = torch.nn.ModuleDict({"a": Toy(), "b": Toy()})
     optimizer = sgd(model["a"])
@@ -331,6 +334,7 @@ def test_parameters_frozen_and_added_in_mid_run(joins_at, moved):
     ("joins_at", "weights", "moved"),
     [(1, (1, 1, 1), -1), (1, (1, 1, 1000), -1), (2, (1, 1000, 1), 0), (4, (1,) * 6, 0)],
 )
+@pytest.mark.filterwarnings("ignore:No optimizer holds")
 def test_a_parameter_that_joins_in_mid_window_gets_the_mean_or_nothing(
     joins_at, weights, moved, resumed
 ):
@@ -442,7 +446,8 @@ def test_an_update_with_no_gradient_at_all_is_logged(caplog):
     gate = Gate(model, sgd(model))
     gate.backward(model(1.0))
     model.zero_grad()
-    gate.step()
+    with pytest.warns(UserWarning, match=r"changed between backward\(\) and step"):
+        gate.step()
     assert "had no gradient at all" in caplog.text
 
 

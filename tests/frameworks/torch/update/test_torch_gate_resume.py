@@ -134,10 +134,9 @@ def test_an_epoch_loaded_midway_must_be_told_how_to_resume():
     ("state", "message"),
     [
         (lambda: Rig(2).gate.state_dict(), r"another model: 'w' differ \('w' is \[2\] there"),
-        (lambda: {**midway(), "version": 2}, "Upgrade gradgate"),
+        (lambda: {**midway(), "version": 3}, "Upgrade gradgate"),
         (lambda: Rig().optimizer.state_dict(), "something else"),
         (lambda: {k: v for k, v in midway().items() if k != "epochs"}, r"lacks \['epochs'\]"),
-        (lambda: Rig(clip=ZClip()).gate.state_dict(), "rules of the saved run"),
     ],
 )
 def test_a_wrong_state_dict_loses_nothing(state, message):

@@ -28,7 +28,7 @@ def test_a_fused_optimizer_uses_the_clipped_true_gradient(true, used):
 
 def test_an_overflow_holds_the_scheduler():
     rig = Rig(scaler=scaler())
-    assert [report.loss_scale for report in rig.epoch([math.inf, 1.0, 1.0])] == [1024, 512, 512]
+    assert [report.loss_scale for report in rig.epoch([1e37, 1.0, 1.0])] == [1024, 512, 512]
     assert (rig.used, rig.scheduler.last_epoch) == ([[1], [1]], 2)
 
 

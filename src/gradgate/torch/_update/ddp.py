@@ -1,0 +1,94 @@
+"""Telling DDP when to reduce, and finding out whether it has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from gradgate.torch._private import DDPInternals, without_hooks
+
+
+class DDPControl:
+    """The DDP wrappers of a gate's model: often none, and mostly one."""
+
+    def __init__(self, modules: Sequence[Any], averages_itself: bool) -> None:
+        """With ``averages_itself``, the gate never leaves the averaging to DDP."""
+        self._wrappers = [DDPInternals(module) for module in modules]
+        self._sync_as_found = [module.require_backward_grad_sync for module in modules]
+        self._reduced = [p for wrapper in self._wrappers for p in wrapper.reduced_parameters()]
+        self.reduced_ids = set(map(id, self._reduced))
+        # DDP's record of the used parameters
+        # is wrong after a flush or a load, so that it fails or leaves some out.
+        self._trusted = bool(self._reduced) and not averages_itself
+        self._trusted &= not any(module.find_unused_parameters for module in modules)
+        self._started = False
+        self.synced = False
+        """Whether DDP averaged the sums in the last backward pass, on all ranks."""
+        for wrapper in self._wrappers:
+            wrapper.disarm()
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers)
+
+    @property
+    def moves_gradients(self) -> bool:
+        """Whether a forward pass may put other tensors into ``.grad``, by rebuilding buckets."""
+        return any(wrapper.module.gradient_as_bucket_view for wrapper in self._wrappers)
+
+    def set_sync(self, closing: bool) -> None:
+        """Before a forward pass. DDP would wait for ever for a parameter that has been frozen."""
+        sync = closing and self._trusted and all(p.requires_grad for p in self._reduced)
+        for wrapper in self._wrappers:
+            # A static graph is recorded in the first backward pass, which must be a synced one.
+            recording = wrapper.module.static_graph and not self._started
+            wrapper.module.require_backward_grad_sync = sync or recording
+
+    @property
+    def may_reduce(self) -> bool:
+        """Whether the next backward pass might communicate, so that the ranks must agree first.
+
+        That includes a gate's first, whose forward pass may have run before the gate was made.
+        """
+        return any(
+            wrapper.armed or wrapper.module.require_backward_grad_sync or not self._started
+            for wrapper in self._wrappers
+        )
+
+    @property
+    def armed(self) -> bool:
+        """Whether the last forward pass went through every wrapper, and asked it to reduce."""
+        return bool(self._wrappers) and all(wrapper.armed for wrapper in self._wrappers)
+
+    def cancel(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.cancel_reduction()
+
+    def check_finished(self) -> None:
+        """Raise DDP's own error for unused parameters now, and not after a wrong update."""
+        for wrapper in self._wrappers:
+            wrapper.check_finished()
+
+    def after_backward(self, reduced: bool) -> None:
+        self._started, self.synced = True, reduced and self._trusted
+        for wrapper in self._wrappers:
+            wrapper.disarm()
+
+    def finish_failed_backward(self) -> None:
+        """Give each parameter zeros, so that the all-reduces that other ranks wait for are run."""
+        sparse = {id(p) for wrapper in self._wrappers for p in wrapper.sparse_parameters()}
+        for parameter in self._reduced:
+            zeros = parameter.new_zeros(()).expand_as(parameter)
+            # DDP refuses, and is none the worse for, a parameter that the pass had reached.
+            with suppress(RuntimeError), without_hooks(parameter):
+                parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
+
+    def after_window(self) -> None:
+        """All ranks are here, while at the next forward pass some may have run out of batches."""
+        for wrapper in self._wrappers:
+            wrapper.do_forward_collectives()
+
+    def restore(self) -> None:
+        for wrapper, found in zip(self._wrappers, self._sync_as_found, strict=True):
+            wrapper.module.require_backward_grad_sync = found
+            wrapper.module.require_forward_param_sync = True

@@ -1,0 +1,89 @@
+"""Checking that FSDP has averaged the gradients, and recovering when its backward pass fails."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradgate.torch import _private
+from gradgate.torch._gradients.wrappers import Wrapper
+
+SECONDS_FOR_ALL_TO_FAIL = 30.0
+"""Ranks that fail in the same backward pass do so within its length of each other."""
+
+
+class FSDPControl:
+    """The FSDP wrappers of a gate's model, of either version: often none."""
+
+    def __init__(self, model: torch.nn.Module, wrappers: Sequence[Wrapper]) -> None:
+        self._model = model
+        modules = {wrapper.module for wrapper in wrappers}
+        units = (
+            [pair for pair in _private.fsdp2_units(model) if pair[0] in modules] if modules else []
+        )
+        self._units = [unit for _, unit in units]
+        self._version1 = list(modules.difference(module for module, _ in units))
+        self.reduced_ids = {id(p) for wrapper in wrappers for p in wrapper.parameters}
+        self.holds_gradients = False
+        """Whether FSDP has sums of this window that it has not yet reduced into ``.grad``."""
+
+    def __bool__(self) -> bool:
+        return bool(self._units or self._version1)
+
+    @property
+    def moves_gradients(self) -> bool:
+        """FSDP1 takes the sums out of ``.grad`` in each forward pass."""
+        return bool(self._version1)
+
+    def after_backward(self) -> None:
+        self.holds_gradients = any(map(_private.fsdp2_defers, self._units)) or any(
+            map(_private.fsdp1_defers, self._version1)
+        )
+
+    def check(self, ranks: int) -> None:
+        if self.holds_gradients:
+            raise RuntimeError(
+                "FSDP has not reduced this window's gradients, as its gradient synchronisation was "
+                "off for the last micro-batch. Remove no_sync(), set_requires_gradient_sync(False) "
+                "and set_requires_all_reduce(False) from the loop."
+            )
+        for divisor in map(_private.fsdp2_divisor, self._units):
+            if divisor not in (None, ranks):
+                raise ValueError(
+                    f"FSDP divides the sum of the ranks' gradients by {divisor}, and a gate needs "
+                    f"their mean over {ranks} ranks. Remove set_gradient_divide_factor, and give "
+                    "backward() a mean loss with its weight=."
+                )
+
+    def recover(self, groups: Sequence[Any]) -> None:
+        """After a failed backward pass. Raises unless all ranks can start a new window."""
+        self.holds_gradients = False
+        if not all(map(_all_have_failed, groups)):
+            raise RuntimeError(
+                "The backward pass failed on this rank but not on all. Under FSDP the others are "
+                "left in its collectives, so training cannot go on. Restart from a checkpoint."
+            )
+        if any(map(_private.fsdp1_is_in_backward, self._version1)):
+            raise RuntimeError(
+                "FullyShardedDataParallel cannot recover from a backward pass that failed. Restart "
+                "from a checkpoint, or use fully_shard, which can."
+            )
+        if self._units:
+            _private.fsdp2_reset(self._model)
+
+
+def _all_have_failed(group: Any) -> bool:
+    """Count the failures in the store. A collective would collide with those of FSDP."""
+    members = dist.get_process_group_ranks(group)
+    store, key = _private.default_store(), f"gradgate/failures/{hash(tuple(members))}"
+    awaited = -(-store.add(key, 1) // len(members)) * len(members)
+    deadline = time.monotonic() + SECONDS_FOR_ALL_TO_FAIL
+    while store.add(key, 0) < awaited:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

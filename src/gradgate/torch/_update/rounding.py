@@ -1,0 +1,119 @@
+"""Whether the updates of 16-bit weights are too small to change them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradgate._core.errors import listing, warn
+from gradgate.torch._update.parameters import ParameterSet
+from gradgate.torch._update.sampling import spread_view
+from gradgate.torch._update.update import Answer, Observer, Update
+
+_CYCLE, _LOOKS = 1000, (8, 16, 24, 32, 40, 48)
+"""In each cycle of updates, the weights are sampled before these. The last gives the verdict."""
+_ELEMENTS = 32
+_STUCK_SHARE = 0.9
+_WARM_UP = 1.5
+"""A learning rate that has grown by more than this between the looks is still warming up."""
+_COMPENSATES = re.compile("kahan|compensat|master|stochastic")
+"""In the name of an option or a state, by which an optimizer keeps what is rounded away."""
+
+
+class RoundingCheck(Observer):
+    """Warns once of tensors whose sampled elements got gradients for 40 updates and never moved."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._parameters = parameters
+        self._updates = 0
+        self._warned = False
+        self._watched: list[_Watched] = []
+        self._verdicts: list[tuple[_Watched, Answer]] = []
+
+    def verify(self, update: Update) -> None:
+        self._verdicts = []
+        if self._warned or (place := self._updates % _CYCLE) not in _LOOKS:
+            return
+        grads = dict(zip(map(id, update.parameters), update.grads, strict=True))
+        if place == _LOOKS[0]:
+            self._watched = self._choose(grads)
+            return
+        for watched in self._watched:
+            watched.look()
+            if place == _LOOKS[-1]:
+                self._verdicts.append((watched, update.ask(watched.flags())))
+
+    def after_update(self, update: Update) -> None:
+        if update.skip:
+            return
+        self._updates += 1
+        if stuck := [p for watched, flags in self._verdicts for p in watched.stuck(flags.value)]:
+            self._warned = True
+            warn(
+                f"The updates of {listing(self._parameters.names_of(stuck))} are rounded away: "
+                f"these 16-bit weights have not moved in {_LOOKS[-1] - _LOOKS[0]} updates. Use "
+                "gradgate.torch.optim with kahan=True, or keep the weights in float32 under "
+                "torch.autocast."
+            )
+
+    def _choose(self, grads: dict[int, torch.Tensor | None]) -> list[_Watched]:
+        by_device: dict[torch.device, list[tuple[torch.Tensor, Any, torch.Tensor]]] = {}
+        for optimizer in self._parameters.optimizers:
+            states = getattr(optimizer, "state", {})
+            for group in optimizer.param_groups:
+                options = [key for key, value in group.items() if value is True]
+                for p in group["params"]:
+                    grad, state = grads.get(id(p)), states.get(p)
+                    if p.dtype.itemsize != 2 or grad is None or not _rate(group):
+                        continue
+                    keys = [*options, *(state if isinstance(state, dict) else ())]
+                    views = spread_view(p, _ELEMENTS), spread_view(grad, _ELEMENTS)
+                    if views[0] is None or views[1] is None or _COMPENSATES.search(str(keys)):
+                        continue
+                    if len(views[0]) == len(views[1]):
+                        by_device.setdefault(p.device, []).append((p, group, views[1]))
+        return [_Watched(rows) for rows in by_device.values()]
+
+
+class _Watched:
+    """Samples of some parameters on one device, end to end."""
+
+    def __init__(self, rows: list[tuple[torch.Tensor, Any, torch.Tensor]]) -> None:
+        self._parameters, self._groups = [row[0] for row in rows], [row[1] for row in rows]
+        self._rates = list(map(_rate, self._groups))
+        self._sizes = [len(row[2]) for row in rows]
+        self._had_gradient = torch.cat([row[2] for row in rows]) != 0
+        self._first = self._weights()
+        self._unmoved = self._had_gradient.clone()
+
+    def look(self) -> None:
+        now = self._weights()
+        if now.shape == self._first.shape and now.device == self._first.device:
+            self._unmoved &= now == self._first
+
+    def flags(self) -> torch.Tensor:
+        return torch.cat([self._had_gradient, self._unmoved])
+
+    def stuck(self, flags: Any) -> list[torch.Tensor]:
+        starts = np.cumsum([0, *self._sizes[:-1]])
+        active, unmoved = np.add.reduceat(np.reshape(flags, (2, -1)).astype(int), starts, axis=1)
+        rows = zip(self._parameters, self._groups, self._rates, active, unmoved, strict=True)
+        return [
+            p
+            for p, group, rate, had_gradient, still in rows
+            if had_gradient and still >= _STUCK_SHARE * had_gradient and p.requires_grad
+            if 0 < _rate(group) <= _WARM_UP * rate
+        ]
+
+    def _weights(self) -> torch.Tensor:
+        views = (spread_view(parameter, _ELEMENTS) for parameter in self._parameters)
+        return torch.cat([view for view in views if view is not None] or [self._first[:0]])
+
+
+def _rate(group: Any) -> float:
+    """A group's learning rate. One that is on a device, or absent, counts as steady."""
+    rate = group.get("lr")
+    return 1.0 if rate is None or (torch.is_tensor(rate) and not rate.is_cpu) else float(rate)
