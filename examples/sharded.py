@@ -6,7 +6,6 @@ torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded.py out/chec
 from __future__ import annotations
 
 import argparse
-import io
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -50,16 +49,10 @@ class Run:
             model_state_dict=state["model"],
             optim_state_dict=state["optimizer"],
         )
-        saved = io.BytesIO(state[f"gate{dist.get_rank()}"])
-        self.gate.load_state_dict(torch.load(saved, weights_only=True))
 
     def _state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
-        # DCP keeps one rank's copy of each key, and loads only into what is there already. So the
-        # gate's state goes in as bytes, under a key for each rank.
-        gate = io.BytesIO()
-        torch.save(self.gate.state_dict(), gate)
-        return {"model": model, "optimizer": optimizer, f"gate{dist.get_rank()}": gate.getvalue()}
+        return {"model": model, "optimizer": optimizer, "gate": self.gate}
 
 
 def main() -> None:

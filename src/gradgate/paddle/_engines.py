@@ -52,11 +52,11 @@ class GroupRuleEngine(RuleEngine):
             chain.narrow([mask for mask in self._groups for _ in self.given_rules])
         return chain
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], *, other_rules: bool = False) -> None:
         """For a new engine only: one that raises is of no further use."""
         if self._per_group:
             self._repeat(max(1, len(state["rules"]) // self._per_group))
-        super().load(state)
+        super().load(state, other_rules=other_rules)
 
     def _repeat(self, copies: int) -> None:
         self.rules, self._chain = self.given_rules * copies, None

@@ -55,10 +55,10 @@ class ReplayableRuleEngine(RuleEngine):
             self.step = int(self._count)
         return super().state()
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], *, other_rules: bool = False) -> None:
         """Load into the tensors that are there, whose addresses a graph may hold."""
         names, backend = self._names, self._backend
-        super().load(state)
+        super().load(state, other_rules=other_rules)
         if self._count is None:
             return
         if self._names and set(self._names) != set(names):

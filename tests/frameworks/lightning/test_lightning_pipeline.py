@@ -58,6 +58,19 @@ def test_on_update_follows_applied_updates_alone():
     assert seen == [(0, -1), (2, -3)]
 
 
+def test_batch_norm_gets_its_statistics_back():
+    module = toy_module(training_step=lambda self, batch: self.toy(self.norm(batch).mean()))
+    module.norm, good = torch.nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]])
+    trainer(GateCallback(accumulate=2)).fit(module, Batches([good * math.nan, good, good, good]))
+    assert module.norm.running_mean.item() == pytest.approx(0.542)
+
+
+def test_a_clip_in_a_hook_after_backward_gets_a_warning():
+    module = toy_module(on_after_backward=lambda self: self.toy.w.grad.clamp_(-1, 1))
+    with pytest.warns(UserWarning, match="The gradients changed"):
+        trainer(GateCallback(accumulate=2)).fit(module, Batches([5.0, 5.0]))
+
+
 def run_out_of_memory(*_):
     raise torch.OutOfMemoryError
 

@@ -494,6 +494,18 @@ def test_on_update_follows_applied_updates_alone(tmp_path):
     assert seen[-1][1] == weights(rig.model) != seen[0][1]
 
 
+def test_a_buffer_gets_its_last_good_value_back_and_bad_data_keeps_the_scale(tmp_path):
+    def count(module, inputs):
+        module.passes += math.nan if rig.state.global_step == 1 else 1
+
+    model = llama()
+    model.lm_head.register_buffer("passes", torch.zeros(()))
+    model.lm_head.register_forward_pre_hook(count)
+    rig = scaled(tmp_path, GateCallback(), model=model, spoil={1: math.nan}, max_steps=3)
+    assert rig.run().logged("gradgate/loss_scale") == [1024] * 3
+    assert model.lm_head.passes == 4
+
+
 def test_a_sigint_waits_for_the_optimizers_step(tmp_path):
     rig = Rig(tmp_path, GateCallback(clip=LIMIT), lr_scheduler_type="constant")
     rig.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))

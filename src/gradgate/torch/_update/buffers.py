@@ -69,6 +69,7 @@ class BufferGuard(Observer):
         self._uncopied: list[_Buffer] = []
         self._windows = 0
         self._asked: Answer | None = None
+        self._any_nonfinite = False
         self._find()
 
     def check_now(self, bad_batch: bool = False) -> None:
@@ -173,7 +174,8 @@ class BufferGuard(Observer):
     def _find(self) -> None:
         known = {(id(b.module), b.key) for b in (*self._copied, *self._uncopied)}
         new = [b for b in _buffers_of(self._model) if (id(b.module), b.key) not in known]
-        room, small = _COPIED_AT_ONCE - _bytes(self._copied), []
+        room = _COPIED_AT_ONCE - _bytes(self._copied)
+        small: list[_Buffer] = []
         for buffer in sorted(new, key=lambda buffer: _bytes([buffer])):
             room -= _bytes([buffer])
             (small if room >= 0 or buffer.is_statistic else self._uncopied).append(buffer)
@@ -181,7 +183,7 @@ class BufferGuard(Observer):
 
     def _add(self, buffers: list[_Buffer]) -> None:
         _copy(buffers)
-        self._copied, self._any_nonfinite = self._copied + buffers, True
+        self._copied += buffers
         tensors = [buffer.tensor for buffer in self._copied]
         self._on_cpu = all(tensor is None or tensor.is_cpu for tensor in tensors)
 

@@ -37,8 +37,8 @@ class DDPControl:
         return any(wrapper.module.gradient_as_bucket_view for wrapper in self._wrappers)
 
     def set_sync(self, closing: bool) -> None:
-        """Before a forward pass. DDP would wait for ever for a parameter that has been frozen."""
-        sync = closing and self._trusted and all(p.requires_grad for p in self._reduced)
+        """Before a forward pass."""
+        sync = closing and self._trusted and self._none_is_frozen()
         for wrapper in self._wrappers:
             # A static graph is recorded in the first backward pass, which must be a synced one.
             recording = wrapper.module.static_graph and not self._started
@@ -58,7 +58,12 @@ class DDPControl:
     @property
     def armed(self) -> bool:
         """Whether the last forward pass went through every wrapper, and asked it to reduce."""
-        return bool(self._wrappers) and all(wrapper.armed for wrapper in self._wrappers)
+        armed = bool(self._wrappers) and all(wrapper.armed for wrapper in self._wrappers)
+        return armed and self._none_is_frozen()
+
+    def _none_is_frozen(self) -> bool:
+        """DDP would wait for ever for the gradient of a parameter frozen since it wrapped it."""
+        return all(parameter.requires_grad for parameter in self._reduced)
 
     def cancel(self) -> None:
         for wrapper in self._wrappers:

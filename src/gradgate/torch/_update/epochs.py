@@ -113,10 +113,8 @@ class EpochTracker:
     def _start(self, loader: Iterable[T], start: int, resume: str | None) -> Iterator[T]:
         """The loader's iterator, after the batches that are used."""
         order = self.order if resume == "skip" else None
-        if not start and order is None and not isinstance(loader, list | tuple | range):
+        if not start and order is None:
             self.order = shuffling.describe(loader)
-        elif not start and order is None:
-            self.order = None
         skip = start if resume == "skip" else 0
         with nullcontext() if order is None else shuffling.replaying(loader, order):
             batches = iter(loader)

@@ -302,10 +302,10 @@ class UpdateLoop(Observer):
     def _in_lockstep(self, batches: Iterator[T]) -> Iterator[T]:
         """Raise on all ranks before a forward pass for which some rank has no batch."""
         least, greatest = self.ranks.agree_on_epoch(self.epochs.remaining)
-        for index, batch in enumerate(batches):
+        for count, batch in enumerate(batches, start=1):
             # With lengths that are known and equal, there is nothing to ask.
-            if least < 0 or (least < greatest and index >= least):
-                self.ranks.agree(Phase.BATCH, len(self.parameters.tensors), True, 0.0, False)
+            if least < 0 or (least < greatest and count >= least):
+                self.ranks.agree_on_batch(last=self.epochs.left == 1)
             yield batch
 
     @operation

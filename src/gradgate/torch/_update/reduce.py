@@ -94,6 +94,12 @@ class DataParallel:
         status = exchange(Status.of(Phase.BATCH, -1 if batches is None else batches), self.groups)
         return status.min_count, status.max_count
 
+    def agree_on_batch(self, last: bool) -> None:
+        """An epoch's last batch closes its window, so it must be the last on all ranks."""
+        status = exchange(Status.of(Phase.BATCH, last), self.groups)
+        if status.flushing or status.min_count != status.max_count:
+            raise uneven_batches()
+
     def after_backward(self, reduced: bool) -> None:
         self.ddp.after_backward(reduced)
         self.fsdp.after_backward()

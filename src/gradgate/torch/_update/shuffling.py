@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ SCHEMA = {
     "batch_size": OrNone(INTEGER),
     "sampler_epoch": OrNone(INTEGER),
     "keeps_workers": bool,
-    "global_generator": str,
+    "global_generator": OrNone(str),
     "generators": [str],
 }
 """What ``describe`` returns. A generator's state is in hexadecimal."""
@@ -32,7 +32,9 @@ def describe(loader: Any) -> dict[str, Any]:
         "batch_size": _first_integer(parts, "batch_size"),
         "sampler_epoch": _first_integer([p for p in parts if hasattr(p, "set_epoch")], "epoch"),
         "keeps_workers": any(map(keeps_workers, parts)),
-        "global_generator": _text(torch.default_generator),
+        "global_generator": None
+        if isinstance(loader, Sequence)
+        else _text(torch.default_generator),
         "generators": list(map(_text, _generators(parts))),
     }
 
@@ -64,7 +66,8 @@ def replaying(loader: Any, saved: Mapping[str, Any]) -> Iterator[None]:
             part.set_epoch(saved["sampler_epoch"])
     for generator, text in zip(_generators(parts), saved["generators"], strict=False):
         generator.set_state(_state(text))
-    torch.set_rng_state(start := _state(saved["global_generator"]))
+    start = found if saved["global_generator"] is None else _state(saved["global_generator"])
+    torch.set_rng_state(start)
     try:
         yield
     finally:
