@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from gradgate._core import checks
+from gradgate._core.arrays import NUMPY
 from gradgate._core.engine import RuleEngine
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
@@ -28,17 +29,18 @@ class BaseClipper:
         self._engine = self._engine_type(as_rules(clip))
 
     def _clip(self, names: Names, gradients: Gradients) -> Report:
-        return self._checked(self._apply(names, gradients))
+        return self._checked(*self._apply(names, gradients))
 
-    def _apply(self, names: Names, gradients: Gradients) -> Report:
+    def _apply(self, names: Names, gradients: Gradients) -> tuple[Report, bool]:
+        """The report, and whether the gradients are known to be finite without reading it."""
         with gradients.kernels.backend.quiet():
             pending = PendingGradients(gradients)
             outcome = self._engine.decide(names, pending)
             pending.write()
-        return outcome.report()
+        return outcome.report(), pending.backend is NUMPY and not pending.skip
 
-    def _checked(self, report: Report) -> Report:
-        if self._on_nonfinite == "raise" and report.nonfinite:
+    def _checked(self, report: Report, finite: bool) -> Report:
+        if self._on_nonfinite == "raise" and not finite and report.nonfinite:
             raise nonfinite_error(report)
         return report
 

@@ -41,6 +41,14 @@ class ArrayBackend:
         """Copy 0-d and 1-d arrays to NumPy, synchronizing with the device only once."""
         return [np.asarray(array) for array in arrays]
 
+    def send(self, values: Array, to: ArrayBackend) -> Array:
+        """An array of this backend as one of another."""
+        return to.array(values)
+
+    def can_defer(self) -> bool:
+        """Whether arithmetic that only a report needs should be left until the report is read."""
+        return self is NUMPY
+
     def quiet(self) -> AbstractContextManager[Any]:
         """Silence floating-point warnings, since ``where`` also computes the side it discards."""
         return np.errstate(all="ignore")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.names import Names
-from gradgate._core.pending import PendingGradients, RuleScope
+from gradgate._core.pending import Findings, PendingGradients, RuleScope
 from gradgate._core.record import Record, skip_reason
 from gradgate._core.rule import Rule, State
 
@@ -22,6 +23,20 @@ class Decision(NamedTuple):
     tensor_norms: Array
     nonfinite: Array
 
+    @classmethod
+    def of(cls, findings: Findings, backend: ArrayBackend) -> Decision:
+        raw, stored, factors, requested, changed, overflowing, skip = findings
+        xp, norm = backend.xp, raw.joint(2).value
+        clipped, after = backend.full((), False, xp.bool), norm
+        if requested or changed:
+            for flag in [*changed, *[xp.any(asked < 1) for asked in requested]]:
+                clipped = clipped | flag
+            clipped = clipped & ~skip
+            final = stored if factors is None else stored.times(factors)
+            after = xp.where(clipped, final.joint(2).value, norm)
+        nonfinite = ~raw.finite if overflowing is None else ~raw.finite | overflowing
+        return cls(norm, after, clipped, skip, raw.value, nonfinite)
+
     def record(
         self,
         step: int,
@@ -32,14 +47,14 @@ class Decision(NamedTuple):
         overflowed: bool = False,
     ) -> Record:
         """The record of a decision that has been fetched, with the reason for a skip."""
-        rows = zip(names, self.tensor_norms.tolist(), present, strict=True)
+        rows = zip(names, self.tensor_norms.tolist(), strict=True)
         record = Record(
             step=step,
             norm=float(self.norm),
             norm_after=float(self.norm_after),
             clipped=bool(self.clipped),
             skipped=bool(self.skipped),
-            tensor_norms={name: norm for name, norm, there in rows if there},
+            tensor_norms=dict(compress(rows, present)),
             nonfinite=tuple(names[i] for i in self.nonfinite.nonzero()[0] if present[i]),
             weight=weight,
         )
@@ -68,7 +83,11 @@ class RuleChain:
     def run(
         self, states: Sequence[State], pending: PendingGradients
     ) -> tuple[list[State], Decision]:
-        """Decide. The last factors stay pending in ``pending``, to be written or handed on."""
+        """The rules' new states, and the decision."""
+        return self.apply(states, pending), Decision.of(pending.findings(), pending.backend)
+
+    def apply(self, states: Sequence[State], pending: PendingGradients) -> list[State]:
+        """Run the rules. The last factors stay pending, to be written or handed on."""
         xp = pending.xp
         scopes = [RuleScope(pending, chosen) for chosen in self._chosen]
         steps = list(enumerate(zip(self.rules, scopes, strict=True)))
@@ -85,16 +104,10 @@ class RuleChain:
         for i, (rule, scope) in steps:
             if not rule._skips:
                 new[i] = rule._apply(states[i], scope)
-        pending.settle()
+        pending.settle_skip()
 
         # A skip leaves no trace in a rule's state, but for a rule's memory of the spike it refused.
         for i, (rule, _) in steps:
-            hold = xp.any(pending.nonfinite) if rule._skips else pending.skip
+            hold = pending.any_nonfinite if rule._skips else pending.skip
             new[i] = {key: xp.where(hold, states[i][key], value) for key, value in new[i].items()}
-
-        norm = pending.raw.joint(2).value
-        clipped = pending.clipped & ~pending.skip
-        after = xp.where(clipped, pending.norms(2).joint(2).value, norm) if self.rules else norm
-        return new, Decision(
-            norm, after, clipped, pending.skip, pending.raw.value, pending.nonfinite
-        )
+        return new

@@ -11,7 +11,7 @@ from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.chain import Decision, RuleChain
 from gradgate._core.names import Names
-from gradgate._core.pending import PendingGradients
+from gradgate._core.pending import Findings, PendingGradients
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule, State
@@ -25,23 +25,25 @@ class Outcome(NamedTuple):
     backend: ArrayBackend
     names: tuple[str, ...]
     present: Sequence[bool] | Array
-    decision: Decision
+    decision: Decision | Findings
+    """Findings, where working out the decision is left until it is fetched."""
 
     def fetch(self, *others: Array) -> tuple[Outcome, list[Any]]:
         """This outcome and the values of ``others`` in NumPy, in one wait for the device."""
         counted = [] if isinstance(self.step, int) else [self.step]
-        arrays, present = [*self.decision, *others, *counted], self.present
+        decision = self._worked_out()
+        arrays, present = [*decision, *others, *counted], self.present
         if isinstance(present, Sequence):
             values = self.backend.fetch(arrays)
         else:
             *values, present = self.backend.fetch([*arrays, present])
         step = int(values.pop()) if counted else self.step
-        decision, rest = Decision(*values[: len(self.decision)]), values[len(self.decision) :]
+        decision, rest = Decision(*values[: len(decision)]), values[len(decision) :]
         return Outcome(step, NUMPY, self.names, present, decision), rest
 
     def record(self, *, weight: float | None = None, overflowed: bool = False) -> Record:
         """For an outcome that has been fetched."""
-        return self.decision.record(
+        return self._worked_out().record(
             self.step, self.names, self.present, weight=weight, overflowed=overflowed
         )
 
@@ -51,6 +53,12 @@ class Outcome(NamedTuple):
     def report(self) -> Report:
         """A report that waits for the device only when it is read."""
         return Report(lambda: self.fetch_record())
+
+    def _worked_out(self) -> Decision:
+        if isinstance(self.decision, Decision):
+            return self.decision
+        with self.backend.quiet():
+            return Decision.of(self.decision, self.backend)
 
 
 STATE_SCHEMA = {
@@ -89,7 +97,9 @@ class RuleEngine:
     def decide(self, names: Names, pending: PendingGradients) -> Outcome:
         """Run the rules. The caller writes the factors that they leave, or hands them on."""
         chain, backend = self.bind(names), pending.backend
-        states, decision = chain.run(self._enter(names.first, backend), pending)
+        states = chain.apply(self._enter(names.first, backend), pending)
+        findings = pending.findings()
+        decision = findings if backend.can_defer() else Decision.of(findings, backend)
         step = self._leave(states)
         return Outcome(step, backend, names.first, pending.gradients.present, decision)
 

@@ -44,6 +44,10 @@ class Norms:
         """Whether all elements were finite. ``value`` may overflow to inf even so."""
         return self.xp.isfinite(self.scale)
 
+    @property
+    def any_nonfinite(self) -> Array:
+        return self.xp.any(~self.finite)
+
     def times(self, factors: Array) -> Norms:
         return Norms(self.xp, self.scale * factors, self.ratio)
 

@@ -24,15 +24,38 @@ class Unscale(NamedTuple):
     """Whether a loss scaler saw NaN or inf, such as on another rank or before a clamp hid it."""
 
 
+class Findings(NamedTuple):
+    """The small arrays from which a decision's report follows. It holds no gradient."""
+
+    raw: Norms
+    """The true gradients' 2-norms, before the rules."""
+    stored: Norms
+    """Those of the gradients as they now lie in memory."""
+    factors: Array | None
+    """What is still to be multiplied into them."""
+    requested: tuple[Array, ...]
+    """Each factor that a rule asked for."""
+    changed: tuple[Array, ...]
+    """For each rule that works on elements, whether it changed any."""
+    overflowing: Array | None
+    """The tensors that are finite, but would not be once unscaled."""
+    skip: Array
+
+
 class PendingGradients:
     """Gradients, and the scaling factors that rules have requested but that are not applied yet.
 
     ``scale`` only multiplies the small vector of pending factors. The gradients themselves change
     in ``write``, and in the element-wise operations, which apply the pending factors first. Once
     ``skip`` is true, all of these leave the gradients unchanged.
+
+    A caller that throws a skipped update's gradients away may pass ``keep_on_skip=False``. A clamp
+    then does not depend on ``skip``, and a device can do it with multi-tensor operators.
     """
 
-    def __init__(self, gradients: Gradients, unscale: Unscale | None = None) -> None:
+    def __init__(
+        self, gradients: Gradients, unscale: Unscale | None = None, keep_on_skip: bool = True
+    ) -> None:
         self.gradients = gradients
         self.kernels = gradients.kernels
         self.backend = self.kernels.backend
@@ -40,35 +63,53 @@ class PendingGradients:
         self.weights: Weights | None = None
         self.written = False
         """Whether a write has begun. After that, the rules cannot be rerun on these gradients."""
-        self._unscale = unscale
+        self._unscale, self._keep_on_skip = unscale, keep_on_skip
         self._factors: Array | None = unscale.factor if unscale else None
         self._measured: dict[float, Norms] = {}
+        self._written_since: list[Array] = []
+        """The factors that have been written since ``_measured`` was brought up to date."""
+        self._requested: list[Array] = []
+        self._changed: list[Array] = []
+        self._overflowing: Array | None = None
         self.raw = self.norms(2)
-        self.nonfinite = ~self.raw.finite
-        self.skip = self.xp.any(self.nonfinite)
+        self.skip = self.raw.any_nonfinite
         if unscale is not None and unscale.overflowed is not None:
             self.skip = self.skip | unscale.overflowed
-        self.clipped = self.backend.full((), False, self.xp.bool)
+
+    @property
+    def any_nonfinite(self) -> Array:
+        """Whether a gradient holds NaN or inf, or would once it is unscaled."""
+        found = self.raw.any_nonfinite
+        return found if self._overflowing is None else found | self.xp.any(self._overflowing)
 
     def norms(self, ord: float) -> Norms:
         """Each tensor's norm, with the pending factors taken into account."""
-        if ord not in self._measured:
-            self._measured[ord] = self.kernels.measure(ord)
-        stored = self._measured[ord]
+        stored = self._stored_norms(ord)
         return stored if self._factors is None else stored.times(self._factors)
 
+    def findings(self) -> Findings:
+        requested, changed = tuple(self._requested), tuple(self._changed)
+        stored = self._stored_norms(2)
+        return Findings(
+            self.raw, stored, self._factors, requested, changed, self._overflowing, self.skip
+        )
+
     def scale(self, factors: Array) -> None:
-        self.clipped = self.clipped | self.xp.any(factors < 1)
+        self._requested.append(factors)
         self._factors = factors if self._factors is None else self._factors * factors
 
     def clamp(self, lower: float, upper: float, mask: Array | None) -> None:
         self.write()
         self.written = True
-        low, high = self._bounds(~self.skip, lower, upper)
-        if mask is not None:
-            low, high = self.xp.where(mask, low, -math.inf), self.xp.where(mask, high, math.inf)
-        exceeding = self.kernels.exceeds(low, high)
-        self.kernels.clamp(*self._bounds(exceeding, lower, upper))
+        if mask is None and not self._keep_on_skip:
+            exceeding = self.kernels.exceeds(lower, upper)
+            self.kernels.clamp(lower, upper)
+        else:
+            low, high = self._bounds(~self.skip, lower, upper)
+            if mask is not None:
+                low, high = self.xp.where(mask, low, -math.inf), self.xp.where(mask, high, math.inf)
+            exceeding = self.kernels.exceeds(low, high)
+            self.kernels.clamp(*self._bounds(exceeding, lower, upper))
         self._record_change(self.xp.any(exceeding))
 
     def limit_units(self, axes: Axes, limits: Array) -> None:
@@ -77,14 +118,16 @@ class PendingGradients:
         factors = self.kernels.measure_units(axes).factor_to(limits)
         self._record_change(self.kernels.scale_units(axes, self.xp.where(self.skip, 1.0, factors)))
 
-    def settle(self) -> Array | None:
-        """Make ``skip`` final, and return the factors still to be applied, if any."""
-        if self._factors is None:
-            return None
+    def settle_skip(self) -> None:
+        """Make ``skip`` final."""
         if self._unscale is not None:
             self._skip_on_overflow(self._unscale)
             self._unscale = None  # from here on, factors only shrink the gradients
-        return self.xp.where(self.skip, 1.0, self._factors)
+
+    def settle(self) -> Array | None:
+        """Make ``skip`` final, and return the factors still to be applied, if any."""
+        self.settle_skip()
+        return None if self._factors is None else self.xp.where(self.skip, 1.0, self._factors)
 
     def write(self) -> None:
         """Multiply the pending factors into the gradients."""
@@ -92,8 +135,16 @@ class PendingGradients:
         if factors is not None:
             self.written = True
             self.kernels.scale(factors)
-            self._measured = {ord: norms.times(factors) for ord, norms in self._measured.items()}
+            self._written_since.append(factors)
             self._factors = None
+
+    def _stored_norms(self, ord: float) -> Norms:
+        for factors in self._written_since:
+            self._measured = {key: norms.times(factors) for key, norms in self._measured.items()}
+        self._written_since = []
+        if ord not in self._measured:
+            self._measured[ord] = self.kernels.measure(ord)
+        return self._measured[ord]
 
     def _skip_on_overflow(self, unscale: Unscale) -> None:
         """Skip if unscaling, or a later cast to a narrower dtype, could overflow to inf."""
@@ -102,7 +153,7 @@ class PendingGradients:
         overflow = (self.norms(2).value > unscale.final_max) & (
             self._factors * unscale.stored_max > unscale.final_max
         )
-        self.nonfinite = self.nonfinite | (overflow & ~self.skip)
+        self._overflowing = overflow & ~self.skip
         self.skip = self.skip | self.xp.any(overflow)
 
     def _bounds(self, active: Array, lower: float, upper: float) -> tuple[Array, Array]:
@@ -111,7 +162,7 @@ class PendingGradients:
         return self.xp.where(active, low, -math.inf), self.xp.where(active, high, math.inf)
 
     def _record_change(self, changed: Array) -> None:
-        self.clipped = self.clipped | changed
+        self._changed.append(changed)
         self._measured = {}
 
 

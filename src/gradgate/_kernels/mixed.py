@@ -57,7 +57,7 @@ class MixedKernels:
         return len(self._positions)
 
     def measure(self, ord: float) -> Norms:
-        norms = [part.kernels.measure(ord) for part in self.parts]
+        norms = [self._received(part.kernels, part.kernels.measure(ord)) for part in self.parts]
         scales = self._gather([n.scale for n in norms], 0.0)
         return Norms(self.xp, scales, self._gather([n.ratio for n in norms], 1.0))
 
@@ -66,7 +66,10 @@ class MixedKernels:
             part.kernels.scale(self.share(factors, part))
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
-        found = [p.kernels.exceeds(self.share(lower, p), self.share(upper, p)) for p in self.parts]
+        found = []
+        for part in self.parts:
+            flags = part.kernels.exceeds(self.share(lower, part), self.share(upper, part))
+            found.append(part.kernels.backend.send(flags, self.backend))
         return self._gather(found, 0.0) > 0
 
     def clamp(self, lower: Array, upper: Array) -> None:
@@ -77,10 +80,7 @@ class MixedKernels:
         return sum(kernels.count_units(part_axes) for kernels, part_axes in self._runs(axes))
 
     def measure_units(self, axes: Axes) -> Norms:
-        runs = [kernels.measure_units(part_axes) for kernels, part_axes in self._runs(axes)]
-        moved = [
-            Norms(self.xp, self.backend.array(n.scale), self.backend.array(n.ratio)) for n in runs
-        ]
+        moved = [self._received(k, k.measure_units(part_axes)) for k, part_axes in self._runs(axes)]
         empty = self.backend.full((0,), 0.0)
         return Norms.concat(self.xp, [Norms(self.xp, empty, empty), *moved])
 
@@ -88,7 +88,7 @@ class MixedKernels:
         start = 0
         for kernels, part_axes in self._runs(axes):
             end = start + kernels.count_units(part_axes)
-            kernels.scale_units(part_axes, kernels.backend.array(factors[start:end]))
+            kernels.scale_units(part_axes, self.backend.send(factors[start:end], kernels.backend))
             start = end
         return self.xp.any(factors != 1)
 
@@ -98,13 +98,15 @@ class MixedKernels:
             return values
         if values.ndim:
             values = self.xp.take(values, self.backend.constant(part.indices, self.xp.int64))
-        return part.kernels.backend.array(values)
+        return self.backend.send(values, part.kernels.backend)
+
+    def _received(self, kernels: PartKernels, norms: Norms) -> Norms:
+        send = kernels.backend.send
+        return Norms(self.xp, send(norms.scale, self.backend), send(norms.ratio, self.backend))
 
     def _gather(self, vectors: Sequence[Array], absent: float) -> Array:
         """Merge the parts' results into list order, with ``absent`` for missing tensors."""
-        joined = self.xp.concat(
-            [self.backend.full((1,), absent), *map(self.backend.array, vectors)]
-        )
+        joined = self.xp.concat([self.backend.full((1,), absent), *vectors])
         return self.xp.take(joined, self.backend.constant(self._positions, self.xp.int64))
 
     def _runs(self, axes: Axes) -> list[tuple[PartKernels, Axes]]:

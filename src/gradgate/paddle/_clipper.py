@@ -153,10 +153,11 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         self._engine.arrange(tuple(tuple(id(p) in ids for p, _ in pairs) for ids in members))
         with paddle.no_grad():
             collected = self._collect(names, pairs)
-            self._report = report = self._apply(names, collected.gradients)
+            report, finite = self._apply(names, collected.gradients)
+            self._report = report
             if collected.has_sparse and report.clipped:
                 collected.store_sparse()
-        return report if caller.overflowed else self._checked(report)
+        return report if caller.overflowed else self._checked(report, finite)
 
     def _collect(self, names: Names, pairs: Pairs) -> Collected:
         sharding = getattr(self, "should_comm_on_shard_dim", False)

@@ -6,10 +6,14 @@ from typing import Literal, TypeAlias
 import torch
 
 from gradgate._clipper import BaseClipper
+from gradgate._core.arrays import NUMPY
+from gradgate._core.interface import Gradients
 from gradgate._core.report import Report
 from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.collect import collect, grads_of, named_parameters
 from gradgate.torch._gradients.stages import Pipeline
+from gradgate.torch._kernels.arrays import is_capturing
+from gradgate.torch._kernels.fetched import decide_from_norms, fetched
 from gradgate.torch._replay import ReplayableRuleEngine
 
 Parameters: TypeAlias = (
@@ -33,6 +37,7 @@ class Clipper(BaseClipper):
     """
 
     _engine_type = ReplayableRuleEngine
+    _engine: ReplayableRuleEngine
     _pipeline: Pipeline | None = None
 
     def __init__(
@@ -52,9 +57,22 @@ class Clipper(BaseClipper):
     def __call__(self, parameters: Parameters) -> Report:
         """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
         with torch.no_grad():  # as a decorator, it stops the compiler at a Clipper made in a trace
-            names, own = named_parameters(parameters)
-            gradients = collect(own, grads_of(own), parameters)
+            names, listed = named_parameters(parameters)
+            gradients = collect(listed, grads_of(listed), parameters)
             if self._pipeline is not None:
-                names, gradients = self._pipeline.join(names, own, gradients)
-            report = self._apply(names, gradients)
-        return self._checked(report)  # last, so that a compiled graph has all that comes before
+                names, gradients = self._pipeline.join(names, listed, gradients)
+            if self._waits_first(gradients):
+                norms = gradients.kernels.measure(2)
+                gradients, _ = fetched(gradients, norms, rules=self._engine.rules)
+            report, finite = self._apply(names, gradients)
+        return self._checked(report, finite)  # last, so that a compiled graph has all the rest
+
+    def _waits_first(self, gradients: Gradients) -> bool:
+        """A call that may raise must wait. If it does so first, the rules can run in NumPy."""
+        backend, engine = gradients.kernels.backend, self._engine
+        if self._on_nonfinite != "raise" or backend is NUMPY or torch.compiler.is_compiling():
+            return False
+        # A graph reads the rules' state from tensors, so once it is there it stays there.
+        return decide_from_norms(engine.rules) and not (
+            engine.in_tensors or is_capturing(backend.device)
+        )

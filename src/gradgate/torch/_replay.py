@@ -42,6 +42,10 @@ class ReplayableRuleEngine(RuleEngine):
             prepare_once(self, names.first, names.further, names.outside, pending.backend.device)
         return TracedOutcome(*super().decide(names, pending))
 
+    @property
+    def in_tensors(self) -> bool:
+        return self._count is not None
+
     def prepare(self, first: Any, further: Any, outside: Any, device: torch.device) -> None:
         """Do what only a first call does.
 

@@ -52,11 +52,22 @@ class TorchBackend(ArrayBackend):
     def fetch(self, arrays: Sequence[Array]) -> list[Any]:
         if not arrays:
             return []
-        vectors = [self.array(array).reshape(-1) for array in arrays]
+        vectors = [self._as_vector(array) for array in arrays]
         flat = (torch.cat(vectors) if len(vectors) > 1 else vectors[0]).tolist()
         values, ends = np.array(flat), accumulate(array.numel() for array in arrays)
         pairs = zip(arrays, ends, strict=True)
         return [values[end - array.numel() : end].reshape(array.shape) for array, end in pairs]
+
+    def _as_vector(self, array: torch.Tensor) -> torch.Tensor:
+        if array.dtype != self.dtype or array.device != self.device:
+            array = self.array(array)
+        return array if array.ndim == 1 else array.reshape(-1)
+
+    def send(self, values: Array, to: ArrayBackend) -> Array:
+        return to_backend(to, values)
+
+    def can_defer(self) -> bool:
+        return not (torch.compiler.is_compiling() or is_capturing(self.device))
 
     def quiet(self) -> AbstractContextManager[Any]:
         return torch.no_grad()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -84,8 +85,7 @@ class DenseKernels:
 
     def disjoint(self) -> bool:
         if self.backend.device.type == "meta":  # which has no addresses
-            ids = [id(tensor) for group in self._groups for tensor in group]
-            return len(set(ids)) == len(ids)
+            return len(set(map(id, chain(*self._groups)))) == sum(map(len, self._groups))
         return ranges_disjoint(self._addresses, self._sizes)
 
     def measure(self, ord: float) -> Norms:

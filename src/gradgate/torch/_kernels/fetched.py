@@ -19,7 +19,7 @@ from gradgate._core.norms import Norms
 from gradgate._core.rule import Rule
 from gradgate._kernels.mixed import MixedKernels
 from gradgate.torch._kernels.arrays import backend_on
-from gradgate.torch._kernels.norms import PlainNorms
+from gradgate.torch._kernels.norms import FetchedNorms, PlainNorms
 
 
 def decide_from_norms(rules: Sequence[Rule]) -> bool:
@@ -46,8 +46,8 @@ def fetched(
     present, *values = _fetch([gradients.present, *columns, *extras], kernels.backend)
     for ord, each in measured.items():
         scale = values.pop(0)
-        ratio = np.ones(len(scale)) if isinstance(each, PlainNorms) else values.pop(0)
-        measured[ord] = Norms(NUMPY.xp, scale, ratio)
+        plain = isinstance(each, PlainNorms)
+        measured[ord] = FetchedNorms(scale) if plain else Norms(NUMPY.xp, scale, values.pop(0))
 
     def weights() -> Weights:
         found = gradients.weights()
@@ -74,7 +74,8 @@ class FetchedKernels:
         return self._fetch_norms(self._kernels.measure(ord))
 
     def scale(self, factors: Array) -> None:
-        if not (np.asarray(factors) != 1).any():
+        factors = np.asarray(factors)
+        if (factors == 1).all() if factors.ndim else factors.item() == 1:
             return
         self._measured = {}
         for kernels, (entries,) in _leaves(self._kernels, [factors]):

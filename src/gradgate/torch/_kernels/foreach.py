@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradgate._core.arrays import Array
+from gradgate._core.factors import FLOAT32_MIN_NORMAL
 
 ORDERS = (1, 2, math.inf)
 """The orders of norm that have a multi-tensor kernel."""
@@ -25,7 +26,7 @@ MAX_EXACT_BFLOAT16 = 8
 # Device types with GradScaler's kernel, which multiplies float16 by a float32 factor.
 HAS_UNSCALE = {"cpu", "cuda", "meta", "mps", "xpu"}
 
-_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 _POWER = 2.0**100  # well inside float32's range, as is its reciprocal
 
 
@@ -97,4 +98,4 @@ def clamp_to_floats(tensors: list[Tensor], lower: Array, upper: Array) -> None:
 
 
 def _beyond_float32(factor: float) -> bool:
-    return 0 < abs(factor) < _FLOAT32.tiny or _FLOAT32.max < abs(factor) < math.inf
+    return 0 < abs(factor) < FLOAT32_MIN_NORMAL or _FLOAT32_MAX < abs(factor) < math.inf

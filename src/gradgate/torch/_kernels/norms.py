@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from array_api_compat import torch as torch_namespace
 
-from gradgate._core.arrays import Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.norms import Axis, Norms
 from gradgate.torch._kernels.foreach import ORDERS
 
@@ -50,3 +51,18 @@ class PlainNorms(Norms):
         if ord not in self._joint:
             self._joint[ord] = PlainNorms(torch.linalg.vector_norm(self.scale, ord))
         return self._joint[ord]
+
+
+class FetchedNorms(Norms):
+    """``PlainNorms`` that have been fetched."""
+
+    def __init__(self, values: Array) -> None:
+        super().__init__(NUMPY.xp, values, np.ones(len(values)))
+        self._total = Norms(NUMPY.xp, np.sqrt(values.dot(values)), np.float64(1))
+
+    @property
+    def any_nonfinite(self) -> Array:
+        return ~self._total.finite
+
+    def joint(self, ord: float, axis: Axis = None) -> Norms:
+        return self._total if ord == 2 and axis is None else super().joint(ord, axis)

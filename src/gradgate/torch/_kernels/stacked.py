@@ -61,7 +61,12 @@ class StackedKernels(TorchPortable):
         batches, ends = self._batches(), []
         for stack in map(self._stack, batches):
             axes = tuple(range(1, stack.ndim))
-            ends.append((stack.amin(axes), stack.amax(axes)))
+            in_one_pass = stack.is_contiguous()
+            ends.append(
+                stack.flatten(1).aminmax(dim=1)
+                if in_one_pass
+                else (stack.amin(axes), stack.amax(axes))
+            )
         least, greatest = (
             self._widen(self._in_order(torch.cat(end), batches)) for end in zip(*ends, strict=True)
         )
