@@ -41,6 +41,10 @@ class ArrayBackend:
         """Copy 0-d and 1-d arrays to NumPy, synchronizing with the device only once."""
         return [np.asarray(array) for array in arrays]
 
+    def ones_where(self, flag: Array, values: Array) -> Array:
+        """``values``, or ones in their place if the 0-d ``flag`` is true."""
+        return self.xp.where(flag, 1.0, values)
+
     def send(self, values: Array, to: ArrayBackend) -> Array:
         """An array of this backend as one of another."""
         return to.array(values)

@@ -116,7 +116,9 @@ class PendingGradients:
         self.write()
         self.written = True
         factors = self.kernels.measure_units(axes).factor_to(limits)
-        self._record_change(self.kernels.scale_units(axes, self.xp.where(self.skip, 1.0, factors)))
+        self._record_change(
+            self.kernels.scale_units(axes, self.backend.ones_where(self.skip, factors))
+        )
 
     def settle_skip(self) -> None:
         """Make ``skip`` final."""
@@ -127,7 +129,7 @@ class PendingGradients:
     def settle(self) -> Array | None:
         """Make ``skip`` final, and return the factors still to be applied, if any."""
         self.settle_skip()
-        return None if self._factors is None else self.xp.where(self.skip, 1.0, self._factors)
+        return None if self._factors is None else self.backend.ones_where(self.skip, self._factors)
 
     def write(self) -> None:
         """Multiply the pending factors into the gradients."""

@@ -117,6 +117,8 @@ def clip_grad_value_(
 
 
 def _listed(source: Any) -> list[torch.Tensor]:
+    if type(source) is list:
+        return source
     is_module = isinstance(source, torch.nn.Module)
     return list(source.parameters()) if is_module else as_list(source, is_tensor)
 
@@ -149,10 +151,14 @@ def _gradients(
 
 def _limit(name: str, value: Any) -> float:
     """PyTorch takes whatever ``float`` does, such as the text "1e-1" from a YAML file."""
+    if type(value) is float and value >= 0:
+        return value
     return checks.limit(name, float(value) if isinstance(value, (str, int)) else value)
 
 
 def _order(norm_type: Any) -> float:
+    if type(norm_type) is float and norm_type > 0:
+        return norm_type
     return checks.number("norm_type", float(norm_type) if isinstance(norm_type, str) else norm_type)
 
 

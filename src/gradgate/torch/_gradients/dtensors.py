@@ -22,8 +22,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def local_parts(tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
     if not layout.running():
         return tensors
+    if layout.all_dtensors(tensors):
+        return list(map(layout.LOCAL, tensors))
     dtensor = layout.dtensor_type()
-    return [t.to_local() if isinstance(t, dtensor) else t for t in tensors]
+    return [layout.LOCAL(t) if isinstance(t, dtensor) else t for t in tensors]
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,12 +37,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def replicated_like(value: torch.Tensor, tensors: Sequence[Any]) -> torch.Tensor:
     """``value`` as a DTensor, if all of ``tensors`` are DTensors on one mesh."""
-    dtensor = layout.dtensor_type()
-    if not tensors or not all(issubclass(kind, dtensor) for kind in set(map(type, tensors))):
+    if (mesh := layout.common_mesh(tensors)) is None:
         return value
-    if len({id(tensor.device_mesh) for tensor in tensors}) > 1:
-        return value
-    return dtensor.from_local(value, tensors[0].device_mesh)  # type: ignore[no-any-return]
+    return layout.dtensor_type().from_local(value, mesh)  # type: ignore[no-any-return]
 
 
 def whole_norms(parameters: Sequence[torch.Tensor], norms: Norms) -> Norms:

@@ -9,12 +9,18 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from gradgate.torch._gradients import wrappers
+
+# What DTensor's ``device_mesh``, ``placements`` and ``to_local()`` return. Those are written in
+# Python, and for thousands of tensors would take longer than the clip.
+MESH, PLACEMENTS = attrgetter("_spec.mesh"), attrgetter("_spec.placements")
+LOCAL = attrgetter("_local_tensor")
 
 
 class Round(NamedTuple):
@@ -36,11 +42,24 @@ def dtensor_type() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
+def all_dtensors(tensors: Sequence[Any]) -> bool:
+    return all(issubclass(kind, dtensor_type()) for kind in set(map(type, tensors)))
+
+
+def common_mesh(tensors: Sequence[Any]) -> Any:
+    """The mesh, if all of ``tensors`` are DTensors on the same one; otherwise None."""
+    if tensors and all_dtensors(tensors) and len(set(map(id, map(MESH, tensors)))) == 1:
+        return MESH(tensors[0])
+    return None
+
+
 def rounds(tensors: Sequence[Any], source: Any = None, for_norms: bool = True) -> list[Round]:
     """Empty if no tensor says that it spans ranks. Raises for those that span them without saying,
     unless ``source`` is a module that does, or no norm is wanted."""
     if not running():
         return []
+    if (mesh := common_mesh(tensors)) is not None:
+        return _mesh_rounds(mesh, range(len(tensors)), tensors)
     dtensor, marked = dtensor_type(), {}
     by_identity: dict[int, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
@@ -82,11 +101,16 @@ def copied_across(group: Any, tensors: Sequence[Any]) -> list[Any]:
 def _mesh_rounds(mesh: Any, indices: Sequence[int], tensors: Sequence[Any]) -> list[Round]:
     if mesh.get_coordinate() is None:
         return []
-    result = []
+    result, placements = [], list(map(PLACEMENTS, map(tensors.__getitem__, indices)))
+    alike = placements.count(placements[0]) == len(placements)
     for dim in range(mesh.ndim):
         # Shard and its strided form have an axis; Replicate and Partial have none.
-        axes = ((i, getattr(tensors[i].placements[dim], "dim", None)) for i in indices)
-        result.append(Round(mesh.get_group(dim), {i: a for i, a in axes if a is not None}))
+        axes = [getattr(each[dim], "dim", None) for each in placements[: 1 if alike else None]]
+        if alike:
+            cut = {} if axes[0] is None else dict.fromkeys(indices, axes[0])
+        else:
+            cut = {i: axis for i, axis in zip(indices, axes, strict=True) if axis is not None}
+        result.append(Round(mesh.get_group(dim), cut))
     return result
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradgate.torch._gradients import collectives
-from gradgate.torch._gradients.layout import dtensor_type
+from gradgate.torch._gradients.layout import PLACEMENTS, all_dtensors, dtensor_type
 
 _SUM, _MEAN = 1, 2
 _KINDS = {"sum": _SUM, "avg": _MEAN}
@@ -22,17 +22,15 @@ _MISPLACED, _FLAG_BITS = 2, 2
 
 def codes_of(parameters: Sequence[Any], grads: Sequence[Any]) -> list[int]:
     """0 if absent; else two flags, and two bits for each mesh axis: how it is ``Partial`` there."""
-    dtensor, codes = dtensor_type(), []
-    last, code = None, 0
-    for parameter, grad in zip(parameters, grads, strict=True):
-        if not isinstance(grad, dtensor):
-            codes.append(int(grad is not None))
-            continue
-        # Neighbours tend to be placed alike, and comparing placements is quicker than hashing them.
-        if (placements := (grad.placements, parameter.placements)) != last:
-            last, code = placements, _code(*placements)
-        codes.append(code)
-    return codes
+    if all_dtensors(grads) and all_dtensors(parameters):
+        found, wanted = list(map(PLACEMENTS, grads)), list(map(PLACEMENTS, parameters))
+        if found == wanted and found.count(found[0]) == len(found):  # as under FSDP2
+            return [_code(found[0], found[0])] * len(found)
+    dtensor = dtensor_type()
+    return [
+        _code(PLACEMENTS(g), PLACEMENTS(p)) if isinstance(g, dtensor) else int(g is not None)
+        for p, g in zip(parameters, grads, strict=True)
+    ]
 
 
 @lru_cache

@@ -63,6 +63,9 @@ class TorchBackend(ArrayBackend):
             array = self.array(array)
         return array if array.ndim == 1 else array.reshape(-1)
 
+    def ones_where(self, flag: Array, values: Array) -> Array:
+        return values.masked_fill(flag, 1.0)  # ``where`` would first launch a kernel to make the 1
+
     def send(self, values: Array, to: ArrayBackend) -> Array:
         return to_backend(to, values)
 
@@ -103,6 +106,8 @@ def is_capturing(device: torch.device | None) -> bool:
     """Whether work for ``device`` is being recorded into a CUDA graph, and not run."""
     if device is None or device.type != "cuda":
         return False
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 

@@ -23,7 +23,7 @@ ORDERS = (1, 2, math.inf)
 # operators. No multi-tensor operator multiplies bfloat16 by a wider factor that is on the device.
 MAX_EXACT_BFLOAT16 = 8
 
-# Device types with GradScaler's kernel, which multiplies float16 by a float32 factor.
+# Device types with GradScaler's multi-tensor kernel. On MPS it is the only one that can scale.
 HAS_UNSCALE = {"cpu", "cuda", "meta", "mps", "xpu"}
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -40,16 +40,24 @@ def multiply(tensors: list[Tensor], factor: Tensor) -> None:
     dtype = tensors[0].dtype
     if dtype.itemsize >= 4 or (dtype == torch.bfloat16 and len(tensors) > MAX_EXACT_BFLOAT16):
         torch._foreach_mul_(tensors, factor.to(dtype))
-    elif dtype == torch.float16 and factor.device.type in HAS_UNSCALE:
-        # Rounded to float16, a factor below 3e-8 would be 0.
-        unread = factor.new_empty(1, dtype=torch.float32)
-        torch._amp_foreach_non_finite_check_and_unscale_(tensors, unread, factor.float())
-        torch.autograd.graph.increment_version(tensors)
+    elif can_unscale(tensors[0]):
+        unscale(tensors, factor)  # rounded to float16, a factor below 3e-8 would be 0
     else:
         # A factor with an axis takes part in type promotion. A 0-d one would be rounded.
         with_axis = factor[None]
         for tensor in tensors:
             (tensor if tensor.ndim else tensor[None]).mul_(with_axis)
+
+
+def can_unscale(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.float32) and tensor.device.type in HAS_UNSCALE
+
+
+def unscale(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply by a 0-d factor in float32, with the kernel that ``GradScaler`` uses."""
+    unread = factor.new_empty(1, dtype=torch.float32)
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, unread, factor.float())
+    torch.autograd.graph.increment_version(tensors)
 
 
 def multiply_by_floats(tensors: list[Tensor], factors: float | list[float], fast: bool) -> None:

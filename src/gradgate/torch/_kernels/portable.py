@@ -29,6 +29,7 @@ class TorchPortable(PortableKernels):
     def __init__(self, tensors: Sequence[torch.Tensor], dense: bool) -> None:
         device, self._dtype = tensors[0].device, tensors[0].dtype
         super().__init__([t if t.ndim else t[None] for t in tensors], backend_on(device))
+        self._dense = dense
         self._direct = dense and device.type in CONVERTS_ON_LOAD and not self._dtype.is_complex
         self._fits_float64 = self.backend.dtype == torch.float64 and is_narrow(self._dtype)
         self.block = _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK

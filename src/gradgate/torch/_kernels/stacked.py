@@ -6,7 +6,7 @@ and copied back. A large tensor is worked on where it lies, as a stack of one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from gradgate._core.arrays import Array
 from gradgate._core.interface import WHOLE, Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.mixed import grouped
+from gradgate._kernels.portable import blocks
 from gradgate.torch._kernels import foreach
 from gradgate.torch._kernels.norms import PlainNorms
 from gradgate.torch._kernels.portable import TorchPortable
@@ -37,23 +38,27 @@ class StackedKernels(TorchPortable):
     def measure(self, ord: float) -> Norms:
         if self._fits_float64 and ord in foreach.ORDERS:
             return super().measure(ord)
-        batches, parts = self._batches(), []
-        for batch in batches:
-            if len(batch) == 1:
-                parts.append(Norms.stack(self.xp, [self._measure_tensor(self._stack(batch), ord)]))
-            else:
-                parts.append(self._measure_block(self._stack(batch).flatten(1), ord, 1))
+        batches = self._batches()
+        pieces = [list(self._rows(batch)) for batch in batches]
+        norms = self._measure_rows(chain(*pieces), ord)
+        parts, start = [], 0
+        for batch, its_pieces in zip(batches, pieces, strict=True):
+            run = slice(start, start := start + len(batch) * len(its_pieces))
+            part = Norms(self.xp, norms.scale[run], norms.ratio[run])
+            parts.append(part if len(its_pieces) == 1 else Norms.stack(self.xp, [part.joint(ord)]))
         norms = Norms.concat(self.xp, parts)
         return Norms(self.xp, *(self._in_order(v, batches) for v in (norms.scale, norms.ratio)))
 
     def scale(self, factors: Array) -> None:
-        if factors.ndim == 0:
+        if factors.ndim == 0 and self._direct:
             foreach.multiply(self.tensors, factors)
-            return
-        batches = self._batches()
-        for batch, entries in zip(batches, self._by_batch(factors, batches), strict=True):
-            with self._rewriting(batch) as stack:
-                stack.mul_(_along_first_axis(entries, stack))
+        elif factors.ndim == 0 and self._dense and foreach.can_unscale(self.tensors[0]):
+            foreach.unscale(self.tensors, factors)
+        else:
+            batches = self._batches()
+            for batch, entries in zip(batches, self._by_batch(factors, batches), strict=True):
+                with self._rewriting(batch) as stack:
+                    stack.mul_(_along_first_axis(entries, stack))
 
     def exceeds(self, lower: Array, upper: Array) -> Array:
         if isinstance(lower, float) and lower == -upper and self._direct and self._fits_float64:
@@ -91,7 +96,7 @@ class StackedKernels(TorchPortable):
         for batch in self._batches(axes):
             pieces = self._measure_units(batch, axes[batch[0]])
             columns = [[n.scale for n in pieces]] + ([] if plain else [[n.ratio for n in pieces]])
-            rows = ((torch.cat(c) if len(c) > 1 else c[0]).chunk(len(batch)) for c in columns)
+            rows = [_by_tensor(column, len(batch)) for column in columns]
             found.update(zip(batch, zip(*rows, strict=True), strict=True))
         if not found:
             return super().measure_units(axes)
@@ -109,15 +114,38 @@ class StackedKernels(TorchPortable):
                 stack.mul_((torch.cat(entries) if len(batch) > 1 else entries[0]).view(shape))
         return (factors != 1).any()
 
+    def _rows(self, batch: _Batch) -> Iterator[Tensor]:
+        """The batch's stack, or each block of a large tensor as a stack of one."""
+        if len(batch) > 1:
+            yield self._stack(batch)
+        else:
+            yield from (block[None] for block in blocks(self.tensors[batch[0]], self.block))
+
+    def _measure_rows(self, stacks: Iterable[Tensor], ord: float) -> Norms:
+        """Each row's norm, relative to its greatest element. A stack takes five launches."""
+        peaks, sums = [], []
+        for stack in stacks:
+            sizes, axes = self._widen(stack).abs(), tuple(range(1, stack.ndim))
+            peaks.append(sizes.amax(axes))
+            if ord != torch.inf:
+                sums.append(sizes.div_(_along_first_axis(peaks[-1], sizes)).pow_(ord).sum(axes))
+        scale = torch.cat(peaks)
+        ratio = torch.cat(sums) ** (1 / ord) if sums else torch.ones_like(scale)
+        return Norms(self.xp, scale, ratio.where((scale > 0) & (scale < torch.inf), 1.0))
+
     def _measure_units(self, batch: _Batch, axis: Any) -> list[Norms]:
         """The norms of the batch's units, tensor after tensor, in pieces."""
-        stack = self._stack(batch)
-        rows = stack if axis == WHOLE else stack.movedim(1 + axis, 1).flatten(0, 1)[..., None]
-        if (step := self.block // rows[0].numel()) > 0:
-            axes = tuple(range(1, rows.ndim))
-            return [self._measure_block(block, 2, axes) for block in rows.split(step)]
-        kernels = TorchPortable(rows.unbind(), dense=False)  # each unit is larger than a block
-        return [kernels.measure(2)]
+        if axis == WHOLE:
+            rows = self._stack(batch)
+        elif len(batch) > 1:
+            rows = self._stack(batch).movedim(1 + axis, 1).flatten(0, 1)
+        else:
+            rows = self.tensors[batch[0]].movedim(axis, 0) if axis else self.tensors[batch[0]]
+        if not (step := self.block // rows.shape[1:].numel()):  # each unit is larger than a block
+            return [TorchPortable(rows.unbind(), dense=False).measure(2)]
+        rows = rows if rows.ndim > 1 else rows[:, None]
+        pieces = rows.split(step) if len(rows) > step else [rows]
+        return [self._measure_block(piece, 2, tuple(range(1, rows.ndim))) for piece in pieces]
 
     def _measure_block(self, block: Any, ord: float, axis: Axis = None) -> Norms:
         if self._fits_float64 and ord in foreach.ORDERS:
@@ -169,3 +197,8 @@ class StackedKernels(TorchPortable):
 
 def _along_first_axis(entries: Tensor, stack: Tensor) -> Tensor:
     return entries.view([-1] + [1] * (stack.ndim - 1))
+
+
+def _by_tensor(pieces: list[Tensor], count: int) -> Sequence[Tensor]:
+    joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    return joined.chunk(count) if count > 1 else [joined]
