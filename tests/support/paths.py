@@ -29,7 +29,9 @@ def force(path, monkeypatch):
     kernels = "native" if native else "triton" if path == "triton" else "portable"
     monkeypatch.setenv("GRADGATE_KERNELS", kernels)
     monkeypatch.setenv("GRADGATE_ISA", path if native else "")
-    if path == "like-cuda":
+    if path == "never-waiting":
+        monkeypatch.setattr("gradgate.torch.Clipper._waits_first", lambda *_: False)
+    if path in ("like-cuda", "never-waiting"):
         monkeypatch.setattr("gradgate.torch._kernels.portable.CONVERTS_ON_LOAD", {"cpu"})
     if path == "no-float64":
         monkeypatch.setattr("gradgate.torch._kernels.arrays.HAS_FLOAT64", set())

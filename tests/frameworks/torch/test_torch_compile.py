@@ -34,14 +34,16 @@ def model():
 
 def give(size, *models):
     """New tensors at each step, as after zero_grad()."""
-    for own in models:
+    for params in models:
         torch.manual_seed(1)
-        for weights in list(own.parameters())[1:]:
+        for weights in list(params.parameters())[1:]:
             weights.grad = torch.randn_like(weights) * size
 
 
 def assert_same_gradients(first, second):
-    grads = ([p.grad for p in own.parameters() if p.grad is not None] for own in (first, second))
+    grads = (
+        [p.grad for p in model.parameters() if p.grad is not None] for model in (first, second)
+    )
     torch.testing.assert_close(*grads, rtol=0, atol=0, equal_nan=True)
 
 
@@ -59,27 +61,27 @@ def compiled(function, backend):
     return torch.compile(function, fullgraph=True, backend=counter), counter
 
 
-def in_two_calls(own):
-    norm = gg.get_total_norm([p.grad for p in own.parameters() if p.grad is not None], "inf")
-    gg.clip_grads_with_norm_(own.parameters(), 1, norm)
+def in_two_calls(params):
+    norm = gg.get_total_norm([p.grad for p in params.parameters() if p.grad is not None], "inf")
+    gg.clip_grads_with_norm_(params.parameters(), 1, norm)
     return norm
 
 
 DROP_INS = {
-    "norm": lambda own: gg.clip_grad_norm_(own.parameters(), 1.0),
-    "value": lambda own: gg.clip_grad_value_(own.parameters(), 0.5),
+    "norm": lambda params: gg.clip_grad_norm_(params.parameters(), 1.0),
+    "value": lambda params: gg.clip_grad_value_(params.parameters(), 0.5),
     "two calls": in_two_calls,
 }
 
 
 @pytest.mark.parametrize("clip", DROP_INS.values(), ids=DROP_INS)
 def test_drop_ins(clip):
-    own, twin = model(), model()
+    params, twin = model(), model()
     function, counter = compiled(clip, "aot_eager")
     for size in SIZES:
-        give(size, own, twin)
-        torch.testing.assert_close(function(own), clip(twin), rtol=0, atol=0, equal_nan=True)
-        assert_same_gradients(own, twin)
+        give(size, params, twin)
+        torch.testing.assert_close(function(params), clip(twin), rtol=0, atol=0, equal_nan=True)
+        assert_same_gradients(params, twin)
     assert counter.frame_count == 1
 
 
@@ -94,65 +96,65 @@ def test_drop_ins(clip):
     ],
 )
 def test_clipper(rules, backend):
-    own, twin = model(), model()
+    params, twin = model(), model()
     clipper, eager = (gg.Clipper(rules, on_nonfinite="skip") for _ in range(2))
-    function, counter = compiled(lambda own: clipper(own), backend)
+    function, counter = compiled(lambda params: clipper(params), backend)
     reports, expected = [], []
     for size in SIZES:
-        give(size, own, twin)
-        reports.append(function(own))
+        give(size, params, twin)
+        reports.append(function(params))
         expected.append(eager(twin))
-        assert_same_gradients(own, twin)
+        assert_same_gradients(params, twin)
     assert counter.frame_count == 1
     assert_same_numbers(*([report.as_dict() for report in run] for run in (reports, expected)))
     assert_same_numbers(clipper.state_dict(), eager.state_dict())
 
 
 def test_eager_calls_and_a_loaded_state_need_no_new_graph():
-    own, twin = model(), model()
+    params, twin = model(), model()
     clipper, eager = (gg.Clipper(AdaGC(warmup=2), on_nonfinite="skip") for _ in range(2))
-    give(1, own, twin)
-    clipper(own), eager(twin)
+    give(1, params, twin)
+    clipper(params), eager(twin)
     saved = eager.state_dict()
     function, counter = compiled(clipper, "aot_eager")
     for step, size in enumerate(SIZES):
         if step == 4:
             clipper.load_state_dict(saved), eager.load_state_dict(saved)
-        give(size, own, twin)
-        assert (clipper if step % 2 else function)(own).step == eager(twin).step
-        assert_same_gradients(own, twin)
+        give(size, params, twin)
+        assert (clipper if step % 2 else function)(params).step == eager(twin).step
+        assert_same_gradients(params, twin)
     assert counter.frame_count == 1
 
 
 def test_each_clipper_keeps_its_own_state_in_one_compiled_function():
     clippers = [gg.Clipper(1.0, on_nonfinite="skip") for _ in range(2)]
-    function, _ = compiled(lambda clipper, own: clipper(own), "eager")
-    own = [parameter([3.0, 4.0])]
-    assert [function(clippers[i], own).step for i in (0, 0, 1, 0, 1)] == [0, 1, 0, 2, 1]
+    function, _ = compiled(lambda clipper, params: clipper(params), "eager")
+    params = [parameter([3.0, 4.0])]
+    assert [function(clippers[i], params).step for i in (0, 0, 1, 0, 1)] == [0, 1, 0, 2, 1]
 
 
 def test_a_clipper_made_inside_the_compiled_function():
-    function, _ = compiled(lambda own: gg.Clipper(1.0, on_nonfinite="skip")(own), "eager")
+    function, _ = compiled(lambda params: gg.Clipper(1.0, on_nonfinite="skip")(params), "eager")
     for _ in range(2):
-        own = [parameter([3.0, 4.0])]
-        assert function(own).norm == 5
-        assert own[0].grad.tolist() == close([0.6, 0.8])
+        params = [parameter([3.0, 4.0])]
+        assert function(params).norm == 5
+        assert params[0].grad.tolist() == close([0.6, 0.8])
 
 
 def test_the_state_is_set_up_outside_inference_mode(monkeypatch):
     paths.force("portable", monkeypatch)
-    clipper, own = gg.Clipper(ZClip()), [parameter([3.0, 4.0])]
+    clipper, params = gg.Clipper(ZClip()), [parameter([3.0, 4.0])]
     with torch.inference_mode():
-        clipper(own)
-    assert clipper(own).step == 1
+        clipper(params)
+    assert clipper(params).step == 1
 
 
 def test_the_triton_kernels_run_in_compiled_code(monkeypatch):
     paths.force("triton", monkeypatch)
-    own, twin = model(), model()
-    give(3, own, twin)
-    assert compiled(DROP_INS["norm"], "aot_eager")[0](own) == DROP_INS["norm"](twin)
-    assert_same_gradients(own, twin)
+    params, twin = model(), model()
+    give(3, params, twin)
+    assert compiled(DROP_INS["norm"], "aot_eager")[0](params) == DROP_INS["norm"](twin)
+    assert_same_gradients(params, twin)
 
 
 @pytest.mark.parametrize(
@@ -160,26 +162,26 @@ def test_the_triton_kernels_run_in_compiled_code(monkeypatch):
 )
 def test_shared_memory_is_scaled_once(view, norm):
     grad = torch.tensor([3.0, 4.0])
-    own = [parameter(grad), parameter(view(grad))]
-    function, _ = compiled(lambda own: gg.clip_grad_norm_(own, norm / 2), "aot_eager")
-    assert function(own).item() == close(norm)
-    assert [x for p in own for x in p.grad.tolist()] == close([1.5, 2] * 2)
+    params = [parameter(grad), parameter(view(grad))]
+    function, _ = compiled(lambda params: gg.clip_grad_norm_(params, norm / 2), "aot_eager")
+    assert function(params).item() == close(norm)
+    assert [x for p in params for x in p.grad.tolist()] == close([1.5, 2] * 2)
 
 
 def test_nothing_overflows():
-    own = [parameter([3e20, 4e20])]
-    assert compiled(gg.clip_grad_norm_, "aot_eager")[0](own, 1.0).item() == close(5e20)
-    assert own[0].grad.tolist() == close([0.6, 0.8])
+    params = [parameter([3e20, 4e20])]
+    assert compiled(gg.clip_grad_norm_, "aot_eager")[0](params, 1.0).item() == close(5e20)
+    assert params[0].grad.tolist() == close([0.6, 0.8])
 
 
 def test_raising_breaks_the_graph_and_still_raises():
-    clipper, own = gg.Clipper(1.0), [parameter([3.0, 4.0])]
+    clipper, params = gg.Clipper(1.0), [parameter([3.0, 4.0])]
     counter = CompileCounterWithBackend("eager")
-    function = torch.compile(lambda own: clipper(own), backend=counter)
-    assert function(own).norm == 5
-    own[0].grad = torch.tensor([math.nan, 1.0])
+    function = torch.compile(lambda params: clipper(params), backend=counter)
+    assert function(params).norm == 5
+    params[0].grad = torch.tensor([math.nan, 1.0])
     with pytest.raises(RuntimeError, match="NaN or inf in the gradients of '0', at step 1"):
-        function(own)
+        function(params)
     assert counter.frame_count == 1
 
 
@@ -194,9 +196,9 @@ def test_the_operators_do_as_they_declare():
 
 
 def test_a_gate_around_a_compiled_model_equals_the_large_batch():
-    own, batches = torch.nn.Sequential(torch.nn.Linear(3, 1)), torch.randn(2, 3, 4, 3)
-    twin = copy.deepcopy(own)
-    wrapped, counter = compiled(own, "aot_eager")
+    params, batches = torch.nn.Sequential(torch.nn.Linear(3, 1)), torch.randn(2, 3, 4, 3)
+    twin = copy.deepcopy(params)
+    wrapped, counter = compiled(params, "aot_eager")
     clip = TensorNorm(0.1, only="0.weight")
     gate = gg.Gate(wrapped, torch.optim.SGD(wrapped.parameters(), 1.0), clip=clip, accumulate=3)
     reference = torch.optim.SGD(twin.parameters(), 1.0)
@@ -209,5 +211,5 @@ def test_a_gate_around_a_compiled_model_equals_the_large_batch():
         twin[0].weight.grad *= 0.1 / twin[0].weight.grad.norm()
         reference.step()
     assert list(report.tensor_norms) == ["0.weight", "0.bias"]
-    torch.testing.assert_close(own.state_dict(), twin.state_dict())
+    torch.testing.assert_close(params.state_dict(), twin.state_dict())
     assert counter.frame_count == 1

@@ -101,29 +101,29 @@ def test_nan_and_inf_as_pytorch(bad, norm_type, max_norm):
     ],
 )
 def test_norms_that_overflow_or_underflow_in_pytorch(dtype, values, norm, after):
-    own = parameter(values, getattr(torch, dtype))
-    total = gg.clip_grad_norm_(own, 1.0, error_if_nonfinite=True)
+    param = parameter(values, getattr(torch, dtype))
+    total = gg.clip_grad_norm_(param, 1.0, error_if_nonfinite=True)
     assert (total.dtype, total.shape, total.item()) == (torch.float32, (), close(norm))
-    assert_elements([to_numpy(own.grad)], [after], dtype)
+    assert_elements([to_numpy(param.grad)], [after], dtype)
 
 
 def test_a_limit_of_zero_on_zeros():
-    own = parameter([0.0, 0.0])
-    assert gg.clip_grad_norm_(own, 0) == 0
-    assert own.grad.tolist() == [0, 0]
+    param = parameter([0.0, 0.0])
+    assert gg.clip_grad_norm_(param, 0) == 0
+    assert param.grad.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("limit", [-1, math.nan])
 def test_a_bad_limit_writes_nothing(limit):
-    own = parameter([3.0, 4.0])
+    param = parameter([3.0, 4.0])
     for call in (
-        lambda: gg.clip_grad_norm_(own, limit),
-        lambda: gg.clip_grad_value_(own, limit),
-        lambda: gg.clip_grads_with_norm_(own, limit, torch.tensor(5.0)),
+        lambda: gg.clip_grad_norm_(param, limit),
+        lambda: gg.clip_grad_value_(param, limit),
+        lambda: gg.clip_grads_with_norm_(param, limit, torch.tensor(5.0)),
     ):
         with pytest.raises(ValueError, match=r"max_norm|clip_value"):
             call()
-    assert own.grad.tolist() == [3, 4]
+    assert param.grad.tolist() == [3, 4]
 
 
 def test_no_parameters():

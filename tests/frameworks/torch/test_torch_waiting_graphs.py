@@ -28,23 +28,23 @@ def model():
     return [torch.nn.Parameter(torch.ones(shape, device=DEVICE)) for shape in shapes]
 
 
-def backward(own, size):
+def backward(params, size):
     """Gradients at new addresses, as a captured backward pass makes them. One stays absent."""
-    for index, weights in enumerate(own[:-1]):
+    for index, weights in enumerate(params[:-1]):
         weights.grad = torch.full_like(weights, 1 + index) * size
 
 
 def assert_same_gradients(first, second):
-    grads = ([p.grad for p in own[:-1]] for own in (first, second))
+    grads = ([p.grad for p in params[:-1]] for params in (first, second))
     torch.testing.assert_close(*grads, rtol=0, atol=0, equal_nan=True)
 
 
-def captured(clip, own, size):
+def captured(clip, params, size):
     """A graph of a backward pass and a clip, after the warm-up that any capture needs."""
 
     def step():
-        backward(own, size)
-        return clip(own)
+        backward(params, size)
+        return clip(params)
 
     step()
     return capture(step)
@@ -52,21 +52,21 @@ def captured(clip, own, size):
 
 @pytest.mark.parametrize("clip", [gg.clip_grad_norm_, gg.clip_grad_value_])
 def test_a_drop_in_in_a_graph(clip):
-    own, twin, size = model(), model(), torch.ones((), device=DEVICE)
-    graph, result = captured(lambda own: clip(own, 1.5), own, size)
+    params, twin, size = model(), model(), torch.ones((), device=DEVICE)
+    graph, result = captured(lambda params: clip(params, 1.5), params, size)
     for value in (0.25, 8.0):
         size.fill_(value)
         graph.replay()
         backward(twin, size)
         assert result == clip(twin, 1.5)
-        assert_same_gradients(own, twin)
+        assert_same_gradients(params, twin)
 
 
 @pytest.mark.parametrize("rules", [STATEFUL, [Value(2), AGC(1.5)]], ids=["stateful", "elements"])
 def test_each_replay_is_one_more_decision(rules):
-    own, twin, size = model(), model(), torch.ones((), device=DEVICE)
+    params, twin, size = model(), model(), torch.ones((), device=DEVICE)
     clipper, eager = (gg.Clipper(rules, on_nonfinite="skip") for _ in range(2))
-    graph, report = captured(clipper, own, size)
+    graph, report = captured(clipper, params, size)
     backward(twin, size)
     eager(twin)
     for step, value in enumerate(SIZES, start=1):
@@ -75,14 +75,14 @@ def test_each_replay_is_one_more_decision(rules):
         backward(twin, size)
         assert repr(report) == repr(eager(twin))
         assert report.step == step
-        assert_same_gradients(own, twin)
+        assert_same_gradients(params, twin)
     assert clipper.state_dict() == eager.state_dict()
 
 
 def test_a_graph_sees_a_state_that_is_loaded_after_its_capture():
-    own, size = model(), torch.ones((), device=DEVICE)
+    params, size = model(), torch.ones((), device=DEVICE)
     clipper = gg.Clipper(STATEFUL, on_nonfinite="skip")
-    graph, _ = captured(clipper, own, size)
+    graph, _ = captured(clipper, params, size)
     saved, states = clipper.state_dict(), []
     for _ in range(2):
         graph.replay()
@@ -92,28 +92,28 @@ def test_a_graph_sees_a_state_that_is_loaded_after_its_capture():
 
 
 def test_a_capture_without_a_warm_up_is_refused():
-    own, clipper = model(), gg.Clipper(1.0, on_nonfinite="skip")
+    params, clipper = model(), gg.Clipper(1.0, on_nonfinite="skip")
 
     def step():
-        backward(own, 1.0)
+        backward(params, 1.0)
         with pytest.raises(RuntimeError, match="Call it once before the capture"):
-            clipper(own)
+            clipper(params)
 
     capture(step)
 
 
 def test_the_current_stream_is_used():
-    own = [parameter(torch.zeros(4, device=DEVICE))]
-    gg.clip_grad_norm_(own, 1.0)  # so that nothing has to be built while the stream is behind
+    params = [parameter(torch.zeros(4, device=DEVICE))]
+    gg.clip_grad_norm_(params, 1.0)  # so that nothing has to be built while the stream is behind
     with late_stream():
-        own[0].grad.fill_(3)
-        assert gg.clip_grad_norm_(own, 1.0).item() == 6
-        assert own[0].grad.tolist() == close([0.5] * 4)
+        params[0].grad.fill_(3)
+        assert gg.clip_grad_norm_(params, 1.0).item() == 6
+        assert params[0].grad.tolist() == close([0.5] * 4)
 
 
 def test_gradients_on_every_device_share_one_norm():
     devices = ["cpu", DEVICE, *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    own = [parameter(torch.tensor([3.0, 4.0], device=device)) for device in devices]
-    norm = 5 * math.sqrt(len(own))
-    assert gg.Clipper(norm / 2)(own).norm == close(norm)
-    assert [x for p in own for x in p.grad.tolist()] == close([1.5, 2] * len(own))
+    params = [parameter(torch.tensor([3.0, 4.0], device=device)) for device in devices]
+    norm = 5 * math.sqrt(len(params))
+    assert gg.Clipper(norm / 2)(params).norm == close(norm)
+    assert [x for p in params for x in p.grad.tolist()] == close([1.5, 2] * len(params))

@@ -24,7 +24,8 @@ class TorchHost(Host):
     name = "torch"
     Clipper = Clipper
     dtypes = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-    paths = (*paths.TORCH, "triton")
+    # A Clipper that may raise runs the rules in NumPy. "never-waiting" keeps them on the device.
+    paths = (*paths.TORCH, "never-waiting", "triton")
 
     def dtypes_on(self, path):
         if path == "triton":

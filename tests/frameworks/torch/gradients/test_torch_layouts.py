@@ -46,13 +46,13 @@ VIEWS = {
 @pytest.mark.parametrize("ord", [2, 3, math.inf])
 def test_views_are_clipped_in_place(clip, view, dtype, ord):
     base = 1000 * torch.randn(3, 4, 5, 6, dtype=getattr(torch, dtype))
-    own = [parameter(VIEWS[view](base)), parameter([500.0])]
-    gradient, expected = own[0].grad, torch.tensor(to_numpy(base))
-    before = [to_numpy(p.grad) for p in own]
-    assert clip(own, reference.norm(before, ord) / 4, ord) == close(reference.norm(before))
-    assert own[0].grad is gradient
+    params = [parameter(VIEWS[view](base)), parameter([500.0])]
+    gradient, expected = params[0].grad, torch.tensor(to_numpy(base))
+    before = [to_numpy(p.grad) for p in params]
+    assert clip(params, reference.norm(before, ord) / 4, ord) == close(reference.norm(before))
+    assert params[0].grad is gradient
     VIEWS[view](expected).div_(4)
-    assert_elements([to_numpy(base), to_numpy(own[1].grad)], [expected.numpy(), [125]], dtype)
+    assert_elements([to_numpy(base), to_numpy(params[1].grad)], [expected.numpy(), [125]], dtype)
 
 
 def assert_grads(parameters, *expected):
@@ -60,16 +60,16 @@ def assert_grads(parameters, *expected):
 
 
 def test_a_parameter_listed_twice(clip):
-    own = parameter([300.0, 400.0])
-    assert clip([own, own], 100) == close(500)
-    assert_grads([own], [60, 80])
+    param = parameter([300.0, 400.0])
+    assert clip([param, param], 100) == close(500)
+    assert_grads([param], [60, 80])
 
 
 def test_one_tensor_assigned_to_two_parameters_counts_once(clip):
     gradient = torch.tensor([300.0, 400.0])
-    own = [parameter(gradient), parameter(gradient)]
-    assert clip(own, 100) == close(500)
-    assert_grads(own, [60, 80], [60, 80])
+    params = [parameter(gradient), parameter(gradient)]
+    assert clip(params, 100) == close(500)
+    assert_grads(params, [60, 80], [60, 80])
 
 
 def test_parameters_tied_by_their_memory_count_once(clip):
@@ -81,11 +81,11 @@ def test_parameters_tied_by_their_memory_count_once(clip):
 
 
 def test_separate_gradients_that_autograd_put_in_one_buffer_count_separately(clip):
-    own = [torch.nn.Parameter(torch.ones(2, 1)) for _ in range(2)]
-    ((own[0].view(-1) + own[1].view(-1)) * 100).sum().backward()
-    assert own[0].grad.data_ptr() == own[1].grad.data_ptr()
-    assert clip(own, 100) == close(200)
-    assert_grads(own, [[50], [50]], [[50], [50]])
+    params = [torch.nn.Parameter(torch.ones(2, 1)) for _ in range(2)]
+    ((params[0].view(-1) + params[1].view(-1)) * 100).sum().backward()
+    assert params[0].grad.data_ptr() == params[1].grad.data_ptr()
+    assert clip(params, 100) == close(200)
+    assert_grads(params, [[50], [50]], [[50], [50]])
 
 
 @pytest.mark.parametrize("cuts", [(slice(2), slice(2, 4)), (slice(0, 4, 2), slice(1, 4, 2))])
@@ -97,15 +97,15 @@ def test_disjoint_views_of_one_buffer_stay_views(clip, cuts):
 
 def test_overlapping_gradients_are_each_scaled_once(clip):
     flat = torch.full((3,), 100.0)
-    own = [parameter(flat[:2]), parameter(flat[1:])]
-    assert clip(own, 100) == close(200)
-    assert_grads(own, [50, 50], [50, 50])
+    params = [parameter(flat[:2]), parameter(flat[1:])]
+    assert clip(params, 100) == close(200)
+    assert_grads(params, [50, 50], [50, 50])
 
 
 def test_an_expanded_gradient_is_scaled_once(clip):
-    own = parameter(torch.tensor(100.0).expand(4))
-    assert clip(own, 100) == close(200)
-    assert_grads([own], [50] * 4)
+    param = parameter(torch.tensor(100.0).expand(4))
+    assert clip(param, 100) == close(200)
+    assert_grads([param], [50] * 4)
 
 
 def test_the_total_norm_counts_views_of_the_same_elements_once():
@@ -120,17 +120,17 @@ def uncoalesced(dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_sparse_duplicates_are_summed_first(clip, dtype):
-    own = uncoalesced(dtype)
-    assert clip([own, own, parameter([0.0])], 100) == close(500)
-    assert own.grad.is_sparse
-    assert own.grad.dtype == dtype
-    assert_grads([own], [60, 80, 0])
+    param = uncoalesced(dtype)
+    assert clip([param, param, parameter([0.0])], 100) == close(500)
+    assert param.grad.is_sparse
+    assert param.grad.dtype == dtype
+    assert_grads([param], [60, 80, 0])
 
 
 def test_sparse_within_the_limit_is_untouched(clip):
-    own = uncoalesced()
-    clip(own, 1000)
-    assert own.grad._values().tolist() == [100, 200, 400]
+    param = uncoalesced()
+    clip(param, 1000)
+    assert param.grad._values().tolist() == [100, 200, 400]
 
 
 def test_sparse_values_are_clamped_after_summing():
@@ -145,30 +145,30 @@ def test_sparse_embeddings_that_share_their_values(clip):
     rows = torch.tensor([0, 1])
     (tables[0](rows) + tables[1](rows)).backward(torch.full((2, 1), 100.0))
     tables[2](rows[:0]).sum().backward()
-    own = [table.weight for table in tables]
-    assert clip(own, 100) == close(200)
-    assert_grads(own, [[50], [50], [0]], [[50], [50], [0]], np.zeros((3, 1)))
+    params = [table.weight for table in tables]
+    assert clip(params, 100) == close(200)
+    assert_grads(params, [[50], [50], [0]], [[50], [50], [0]], np.zeros((3, 1)))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_compressed_sparse(clip):
-    own = torch.nn.Parameter(torch.eye(2).to_sparse_csr())
-    own.grad = torch.tensor([[300.0, 0], [0, 400]]).to_sparse_csr()
-    assert clip(own, 100) == close(500)
-    assert_grads([own], [[60, 0], [0, 80]])
+    param = torch.nn.Parameter(torch.eye(2).to_sparse_csr())
+    param.grad = torch.tensor([[300.0, 0], [0, 400]]).to_sparse_csr()
+    assert clip(param, 100) == close(500)
+    assert_grads([param], [[60, 0], [0, 80]])
 
 
 def test_a_lazily_conjugated_gradient_is_clamped_by_its_true_signs():
-    own = parameter(torch.tensor([3 + 4j]).conj())
-    gg.Clipper(Value(-1, 2))(own)
-    assert own.grad.tolist() == [2 - 1j]
+    param = parameter(torch.tensor([3 + 4j]).conj())
+    gg.Clipper(Value(-1, 2))(param)
+    assert param.grad.tolist() == [2 - 1j]
 
 
 def test_autograd_learns_of_the_write(clip):
-    own = torch.nn.Parameter(torch.tensor([30.0, 40.0]))
-    (own.grad,) = torch.autograd.grad(own.square().sum(), own, create_graph=True)
-    penalty = own.grad.square().sum()
-    clip(own, 10)
+    param = torch.nn.Parameter(torch.tensor([30.0, 40.0]))
+    (param.grad,) = torch.autograd.grad(param.square().sum(), param, create_graph=True)
+    penalty = param.grad.square().sum()
+    clip(param, 10)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         penalty.backward()
 
@@ -177,9 +177,9 @@ def test_a_tensor_subclass(clip):
     class Tagged(torch.Tensor):
         pass
 
-    own = [parameter(torch.tensor([300.0]).as_subclass(Tagged)), parameter([400.0])]
-    assert clip(own, 100) == close(500)
-    assert_grads(own, [60], [80])
+    params = [parameter(torch.tensor([300.0]).as_subclass(Tagged)), parameter([400.0])]
+    assert clip(params, 100) == close(500)
+    assert_grads(params, [60], [80])
 
 
 def test_tied_weights_answer_to_every_name():

@@ -34,7 +34,7 @@ def _run(rank):
             assert report.norm_after == close(expected.norm_after, 1e-12)
             assert step != 6 or report.clipped or report.skipped
             got = [part.grad.full_tensor() for part in parts]
-            torch.testing.assert_close(got, [own.grad for own in whole], rtol=1e-12, atol=0)
+            torch.testing.assert_close(got, [params.grad for params in whole], rtol=1e-12, atol=0)
         states.append(together.state_dict())
     return states
 

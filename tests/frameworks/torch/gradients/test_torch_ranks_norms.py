@@ -133,10 +133,10 @@ def _extremes(rank):
     mesh = init_device_mesh("cpu", (2,))
     norms = []
     for values, dtype in [([3e200, 4e200], torch.float64), ([3e-30, 4e-30], torch.float32)]:
-        own = spread(torch.tensor(values, dtype=dtype), mesh, [Shard(0)])
-        norm = gg.get_total_norm(own.grad)
-        gg.clip_grads_with_norm_(own, 1.0, norm)
-        norms += [norm.full_tensor().item(), *full(own.grad).tolist()]
+        param = spread(torch.tensor(values, dtype=dtype), mesh, [Shard(0)])
+        norm = gg.get_total_norm(param.grad)
+        gg.clip_grads_with_norm_(param, 1.0, norm)
+        norms += [norm.full_tensor().item(), *full(param.grad).tolist()]
     return norms
 
 
@@ -146,13 +146,13 @@ def test_nothing_overflows_between_ranks_and_one_mesh_gives_a_dtensor(two):
 
 def _a_rank_with_no_gradients(rank, kind):
     mesh = init_device_mesh("cpu", (2,))
-    own = spread([3.0, 4.0, 0.0, 0.0], mesh, [Shard(0) if kind == "shard" else Replicate()])
+    param = spread([3.0, 4.0, 0.0, 0.0], mesh, [Shard(0) if kind == "shard" else Replicate()])
     if kind == "partial":
-        own.grad = DTensor.from_local(own.grad.to_local(), mesh, [Partial()])
+        param.grad = DTensor.from_local(param.grad.to_local(), mesh, [Partial()])
     if rank == 1:
-        own.grad = None
-    report = gg.Clipper([AGC(100), 1.0])([own])
-    return report.tensor_norms["0"], own.grad is not None and own.grad.to_local().tolist()[:2]
+        param.grad = None
+    report = gg.Clipper([AGC(100), 1.0])([param])
+    return report.tensor_norms["0"], param.grad is not None and param.grad.to_local().tolist()[:2]
 
 
 @pytest.mark.parametrize("kind", ["shard", "replicate", "partial"])
@@ -166,16 +166,16 @@ def test_a_rank_with_no_gradients(two, kind):
 
 def _partial(rank):
     mesh = init_device_mesh("cpu", (2,))
-    own = [
+    params = [
         spread([0.0, 0.0], mesh, [placement]) for placement in (Replicate(), Replicate(), Shard(0))
     ]
-    for made, operation in zip(own, ("sum", "avg", "sum"), strict=True):
+    for made, operation in zip(params, ("sum", "avg", "sum"), strict=True):
         local = torch.tensor([[5.0, -1.0], [-2.0, 5.0]][rank]) * (2 if operation == "avg" else 1)
         made.grad = DTensor.from_local(local, mesh, [Partial(operation)])
-    assert gg.get_total_norm(own[0].grad).item() == close(5)
-    assert own[0].grad.placements == (Partial(),)
-    report = gg.Clipper(TensorNorm(1))(own)
-    return [*report.tensor_norms.values(), *(x for p in own for x in full(p.grad).tolist())]
+    assert gg.get_total_norm(params[0].grad).item() == close(5)
+    assert params[0].grad.placements == (Partial(),)
+    report = gg.Clipper(TensorNorm(1))(params)
+    return [*report.tensor_norms.values(), *(x for p in params for x in full(p.grad).tolist())]
 
 
 def test_partial_gradients_are_reduced_first(two):
@@ -184,8 +184,10 @@ def test_partial_gradients_are_reduced_first(two):
 
 def _collectives(rank, count):
     mesh = init_device_mesh("cpu", (2,))
-    own = [spread(torch.ones(4), mesh, [p]) for p in (Shard(0), Replicate()) for _ in range(count)]
-    for made in own[count:]:
+    params = [
+        spread(torch.ones(4), mesh, [p]) for p in (Shard(0), Replicate()) for _ in range(count)
+    ]
+    for made in params[count:]:
         made.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
     spy = mock.patch.object(TorchNative, "measure", autospec=True, side_effect=TorchNative.measure)
     with (
@@ -193,7 +195,7 @@ def _collectives(rank, count):
         spy as measure,
         mock.patch.dict(os.environ, GRADGATE_KERNELS=""),
     ):
-        report = gg.Clipper(1.0)(own)
+        report = gg.Clipper(1.0)(params)
     with counting_collectives() as later:
         report.as_dict()
         gg.Clipper(1.0)([parameter([1.0])])
@@ -206,10 +208,12 @@ def test_collectives_depend_on_the_meshes_and_plain_tensors_need_none(two):
 
 
 def _stages(rank, gradients, options):
-    own = {name: parameter(values) for name, values in gradients[rank].items()}
+    params = {name: parameter(values) for name, values in gradients[rank].items()}
     clip = options.pop("clip", 1.0)
-    report = gg.Clipper(clip, pipeline_group=dist.group.WORLD, on_nonfinite="skip", **options)(own)
-    return report.as_dict(), [x for p in own.values() for x in p.grad.tolist()]
+    report = gg.Clipper(clip, pipeline_group=dist.group.WORLD, on_nonfinite="skip", **options)(
+        params
+    )
+    return report.as_dict(), [x for p in params.values() for x in p.grad.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -249,9 +253,9 @@ def test_an_unknown_tie_is_an_error_on_every_stage(two):
 
 def _sharded_stages(rank):
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
-    own = spread([[1.0, 2.0, 2.0], [4.0, 0.0, 0.0]][rank // 2], grid["dp"], [Shard(0)])
-    report = gg.Clipper(1.0, pipeline_group=grid.get_group("pp"))([own])
-    return [report.norm, *full(own.grad).tolist()]
+    param = spread([[1.0, 2.0, 2.0], [4.0, 0.0, 0.0]][rank // 2], grid["dp"], [Shard(0)])
+    report = gg.Clipper(1.0, pipeline_group=grid.get_group("pp"))([param])
+    return [report.norm, *full(param.grad).tolist()]
 
 
 def test_sharded_pipeline_stages(four):

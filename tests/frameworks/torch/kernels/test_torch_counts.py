@@ -6,6 +6,8 @@ from support import counts
 
 import gradgate.torch as gg
 from gradgate import AGC, GlobalNorm, TensorNorm, Value
+from gradgate._core.pending import PendingGradients
+from gradgate.torch._gradients.collect import collect, grads_of
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +95,20 @@ def test_small_tensors_cost_launches_by_the_stack(rule):
     few, many = (of_clipper(rule, counts.parameters([(8, 768)] * n), "skip") for n in (40, 400))
     assert many.operators == few.operators
     assert many.launches <= 100
+
+
+def test_a_clamp_that_a_skip_need_not_void_takes_multi_tensor_operators(shapes):
+    parameters = counts.parameters(shapes)
+
+    def clamp():
+        gradients = collect(parameters, grads_of(parameters))
+        PendingGradients(gradients, keep_on_skip=False).clamp(-0.5, 0.5, None)
+
+    assert counts.count(clamp).launches <= 2 * pytorchs(parameters).launches
+
+
+def test_a_device_without_float64_takes_launches_by_the_stack(monkeypatch):
+    monkeypatch.setattr("gradgate.torch._kernels.arrays.HAS_FLOAT64", set())
+    monkeypatch.setattr("gradgate.torch._kernels.portable.CONVERTS_ON_LOAD", set())
+    parameters = counts.parameters([(8, 768)] * 400)
+    assert counts.count(lambda: gg.clip_grad_norm_(parameters, 1.0)).launches <= 60

@@ -27,9 +27,9 @@ def test_any_number_of_threads_gives_the_same_bits(path, threads, dtype, ord):
     source, results = [torch.randn(n, dtype=dtype) for n in (1_000_003, 7, 300_000)], []
     for count in (1, 2, 5):
         threads(count)
-        own = [parameter(gradient.clone()) for gradient in source]
-        report = gg.Clipper(GlobalNorm(1.0, ord))(own)
-        results.append([torch.tensor(report.norm, dtype=torch.float64), *(p.grad for p in own)])
+        params = [parameter(gradient.clone()) for gradient in source]
+        report = gg.Clipper(GlobalNorm(1.0, ord))(params)
+        results.append([torch.tensor(report.norm, dtype=torch.float64), *(p.grad for p in params)])
     for result in results[1:]:
         assert all(map(torch.equal, result, results[0]))
 
@@ -65,18 +65,18 @@ def test_a_forked_child_can_clip(imported):
 def test_a_pytorch_without_the_exchange_api(monkeypatch):
     monkeypatch.setenv("GRADGATE_KERNELS", "native")
     monkeypatch.setattr(native, "_HAS_EXCHANGE_API", False)
-    own = [parameter([3.0]), parameter([4.0])]
-    assert isinstance(kernels_for([p.grad for p in own]), native.TorchNative)
-    assert gg.Clipper(1.0)(own).norm == 5
-    assert [p.grad.item() for p in own] == close([0.6, 0.8])
+    params = [parameter([3.0]), parameter([4.0])]
+    assert isinstance(kernels_for([p.grad for p in params]), native.TorchNative)
+    assert gg.Clipper(1.0)(params).norm == 5
+    assert [p.grad.item() for p in params] == close([0.6, 0.8])
 
 
 def test_every_bfloat16_is_rounded_as_pytorch_does(path):
     every = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(torch.bfloat16)
     finite = every[every.isfinite()]
-    own = parameter(finite.clone())
-    gg.Clipper(GlobalNorm(finite.max().item() * 0.75, "inf"))(own)
-    assert torch.equal(own.grad.view(torch.int16), (finite * 0.75).view(torch.int16))
+    param = parameter(finite.clone())
+    gg.Clipper(GlobalNorm(finite.max().item() * 0.75, "inf"))(param)
+    assert torch.equal(param.grad.view(torch.int16), (finite * 0.75).view(torch.int16))
 
 
 def on_meta():
@@ -88,13 +88,13 @@ def on_meta():
 
 def test_no_device_value_is_read():
     """Any read of a tensor on the meta device raises."""
-    own = on_meta()
+    params = on_meta()
     for ord in (2, 3, "inf"):
-        norm = gg.clip_grad_norm_(own, 1.0, ord)
+        norm = gg.clip_grad_norm_(params, 1.0, ord)
     assert norm.is_meta
-    gg.clip_grads_with_norm_(own, 1.0, gg.get_total_norm([p.grad for p in own[:-1]]))
-    gg.clip_grad_value_(own, 1.0)
-    report = gg.Clipper([TensorNorm(1, only="1"), Value(1), 1.0], on_nonfinite="skip")(own)
+    gg.clip_grads_with_norm_(params, 1.0, gg.get_total_norm([p.grad for p in params[:-1]]))
+    gg.clip_grad_value_(params, 1.0)
+    report = gg.Clipper([TensorNorm(1, only="1"), Value(1), 1.0], on_nonfinite="skip")(params)
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         report.as_dict()
 
@@ -102,19 +102,19 @@ def test_no_device_value_is_read():
 def test_an_accelerator_gets_a_fixed_number_of_operators():
     counts = []
     for tensors in (2, 50):
-        own = [parameter(torch.ones(3, device="meta")) for _ in range(tensors)]
+        params = [parameter(torch.ones(3, device="meta")) for _ in range(tensors)]
         with Operators() as operators:
-            gg.clip_grad_norm_(own, 1.0)
+            gg.clip_grad_norm_(params, 1.0)
         counts.append(len(operators.names))
     assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("ord", [2, 3])
 def test_no_full_size_copy_and_no_float64_where_the_device_has_none(torch_path, ord):
-    own = parameter(torch.ones(2048, 1024))
+    param = parameter(torch.ones(2048, 1024))
     with Operators() as operators:
-        gg.Clipper([GlobalNorm(1.0, ord), Value(1e-9)])(own)
-    assert own.grad.max().item() == close(1e-9)
-    assert all(made.numel() <= own.numel() / 16 for made in operators.made)
+        gg.Clipper([GlobalNorm(1.0, ord), Value(1e-9)])(param)
+    assert param.grad.max().item() == close(1e-9)
+    assert all(made.numel() <= param.numel() / 16 for made in operators.made)
     if torch_path == "no-float64":
         assert torch.float64 not in {made.dtype for made in operators.made}

@@ -12,6 +12,7 @@ from support.reference import assert_elements, assert_same_bits, close
 import gradgate.torch as gg
 from gradgate import AGC, GlobalNorm, TensorNorm, Value
 from gradgate._core.arrays import NUMPY
+from gradgate._core.pending import PendingGradients
 from gradgate.torch._gradients.collect import collect, grads_of
 from gradgate.torch._kernels.fetched import fetched
 
@@ -129,3 +130,12 @@ def test_fetched_kernels_take_numpys_factors(kernels, monkeypatch):
     assert gradients.kernels.exceeds(-5.0, 5.0).tolist() == [False, True, True]
     gradients.kernels.clamp(np.full(3, -np.inf), np.array([np.inf, 4, 5]))
     assert [g.tolist() for g in grads(parameters)] == [[1.5, 2], [4], [5, 0]]
+
+
+@pytest.mark.parametrize("bounds", [(-1.5, 1.5), (-0.5, 2.0), (-math.inf, 2.0), (-99.0, 99.0)])
+def test_a_clamp_that_a_skip_need_not_void(bounds):
+    parameters, before = made(DTYPES[:3])
+    pending = PendingGradients(collect(parameters, grads_of(parameters)), keep_on_skip=False)
+    pending.clamp(*bounds, None)
+    assert_same_bits(grads(parameters), [np.asarray(g.clip(*bounds)) for g in before])
+    assert [bool(flag) for flag in pending.findings().changed] == [bounds[1] < 99]

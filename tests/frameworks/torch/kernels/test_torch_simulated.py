@@ -155,6 +155,26 @@ def test_a_gate_trains_as_on_the_cpu_with_one_wait_for_each_update(one, optimize
     assert one.run(_training, optimizer) == [2]
 
 
+def _replicas(rank):
+    trained = []
+    for device, group in (("cpu", None), (DEVICE, dist.group.WORLD)):
+        model = network().to(device)
+        inputs, targets = (tensor.to(device) for tensor in next(iter(batches([8]))))
+        rows = slice(None) if group is None else [slice(3), slice(3, 8)][rank]
+        with simulated.backends(DEVICE):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            gate = gg.Gate(model, optimizer, clip=0.1, data_group=group)
+            loss = torch.nn.functional.mse_loss(model(inputs[rows]), targets[rows])
+            gate.backward(loss, weight=len(inputs[rows]))
+            assert gate.step().clipped
+        trained.append([p.detach().cpu() for p in model.parameters()])
+    torch.testing.assert_close(*trained)
+
+
+def test_a_gate_on_two_ranks_equals_the_large_batch(two):
+    two.run(_replicas)
+
+
 def spread(values, placement, device=DEVICE, gradient=None):
     """A parameter across both ranks, whose gradient is ``values`` here."""
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)

@@ -36,7 +36,9 @@ def launches(monkeypatch):
     """The kernels that are launched from now on."""
     seen, kind = [], type(passes.scale)
     run = kind.run
-    monkeypatch.setattr(kind, "run", lambda own, *a, **k: (seen.append(own), run(own, *a, **k)))
+    monkeypatch.setattr(
+        kind, "run", lambda params, *a, **k: (seen.append(params), run(params, *a, **k))
+    )
     return seen
 
 
@@ -59,10 +61,10 @@ def test_asking_for_triton_without_it_raises(monkeypatch):
 
 
 def test_one_launch_takes_all_tensors_of_a_dtype(launches):
-    own = [parameter(ones(3, dtype=dtype)) for dtype in DTYPES[1:] * 4]
-    gg.clip_grad_norm_(own, 1.0)
+    params = [parameter(ones(3, dtype=dtype)) for dtype in DTYPES[1:] * 4]
+    gg.clip_grad_norm_(params, 1.0)
     assert launches == [*[passes.reduce_chunks] * 2, passes.reduce_tensors, *[passes.scale] * 2]
-    optimizer = optim.AdamW(own)
+    optimizer = optim.AdamW(params)
     launches.clear()
     optimizer.step()
     assert launches[3:] == [steps.count_steps, steps.step, steps.step]
@@ -72,27 +74,27 @@ def test_a_table_is_uploaded_only_when_a_tensor_has_moved(monkeypatch):
     uploads, upload = [], arrays.upload
     monkeypatch.setattr(arrays, "upload", lambda *a: (uploads.append(a), upload(*a))[1])
     arrays._constant.cache_clear()
-    own, elsewhere = parameter(ones(4)), 2 * ones(4)
-    for grad, norm, total in [(own.grad, 2, 2), (own.grad, 2, 2), (elsewhere, 4, 3)]:
-        own.grad = grad
-        assert gg.clip_grad_norm_(own, 9.0).item() == norm
+    param, elsewhere = parameter(ones(4)), 2 * ones(4)
+    for grad, norm, total in [(param.grad, 2, 2), (param.grad, 2, 2), (elsewhere, 4, 3)]:
+        param.grad = grad
+        assert gg.clip_grad_norm_(param, 9.0).item() == norm
         assert len(uploads) == total
 
 
 def test_what_triton_cannot_take_goes_to_the_other_kernels(launches):
     last = ones(1, 2, 2, 2).contiguous(memory_format=torch.channels_last)
     grads = [last, ones(4, 2).T, ones(16)[::2], ones(8, dtype=torch.float64), ones(8).to_sparse()]
-    own = [parameter(grad) for grad in grads]
-    assert gg.Clipper(math.sqrt(10))(own).norm == close(math.sqrt(40))
-    assert {x for p in own for x in p.grad.to_dense().flatten().tolist()} == {0.5}
+    params = [parameter(grad) for grad in grads]
+    assert gg.Clipper(math.sqrt(10))(params).norm == close(math.sqrt(40))
+    assert {x for p in params for x in p.grad.to_dense().flatten().tolist()} == {0.5}
     assert passes.scale in launches
 
 
 def test_gradients_that_share_memory_are_each_scaled_once():
     shared = ones(4)  # four views of four ones, so that every square root is exact
-    own = [parameter(shared.view(shape)) for shape in [(4,), (4, 1), (1, 4), (2, 2)]]
-    assert gg.Clipper(1.0)(own).norm == 4
-    assert [p.grad.flatten().tolist() for p in own] == [[0.25] * 4] * 4
+    params = [parameter(shared.view(shape)) for shape in [(4,), (4, 1), (1, 4), (2, 2)]]
+    assert gg.Clipper(1.0)(params).norm == 4
+    assert [p.grad.flatten().tolist() for p in params] == [[0.25] * 4] * 4
 
 
 @settings(max_examples=10)
@@ -113,9 +115,9 @@ def test_alignment_changes_no_bit_and_no_neighbour_is_touched(dtype, offset, siz
 
 def test_a_tensor_of_more_chunks_than_one_block_of_results():
     tensor = torch.empty((table.THREADS + 2) * table.CHUNK, dtype=torch.float16, device=DEVICE)
-    own = kernels_for([tensor])._table
-    partials = own.partials(1).fill_(1)
-    assert join_chunks(own, partials, "sizes").item() == table.THREADS + 2
+    params = kernels_for([tensor])._table
+    partials = params.partials(1).fill_(1)
+    assert join_chunks(params, partials, "sizes").item() == table.THREADS + 2
 
 
 def test_offsets_have_64_bits():
@@ -125,36 +127,36 @@ def test_offsets_have_64_bits():
     kernels = kernels_for([tensor])
     plan = kernels._table.plan
     kernels._table.plan = plan._replace(launches={torch.float16: range(plan.chunks)[-1:]})
-    kernels.scale(kernels.space.full((), 0.5))
+    kernels.scale(kernels.backend.full((), 0.5))
     assert tensor[-4:].tolist() == [8, 4, 4, 4]
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_every_16_bit_number_is_rounded_as_pytorch_does(dtype):
     every = torch.arange(-(1 << 15), 1 << 15, device=DEVICE).to(torch.int16).view(dtype)
-    own = every.clone()
-    kernels_for([own]).scale(torch.tensor(0.75, dtype=torch.float64, device=DEVICE))
-    assert_equal([own], [(every.float() * 0.75).to(dtype)])
+    params = every.clone()
+    kernels_for([params]).scale(torch.tensor(0.75, dtype=torch.float64, device=DEVICE))
+    assert_equal([params], [(every.float() * 0.75).to(dtype)])
 
 
 def test_a_factor_of_one_writes_nothing():
     nans = torch.arange(0x7F81, 0x8000, device=DEVICE).to(torch.int16)
-    own = nans.clone()
-    kernels_for([own.view(torch.bfloat16)]).scale(ones(dtype=torch.float64))
-    assert torch.equal(own, nans)
+    params = nans.clone()
+    kernels_for([params.view(torch.bfloat16)]).scale(ones(dtype=torch.float64))
+    assert torch.equal(params, nans)
 
 
 @pytest.mark.parametrize(("size", "factor"), [(2.0**126, 1.7 * 2.0**-200), (2.0**-140, 2.0**200)])
 def test_a_factor_beyond_float32_keeps_its_precision(size, factor):
-    own = torch.tensor([size, -size], device=DEVICE)
-    kernels_for([own]).scale(factor * ones(dtype=torch.float64))
-    assert own.tolist() == close([size * factor, -size * factor], 1e-7)
+    params = torch.tensor([size, -size], device=DEVICE)
+    kernels_for([params]).scale(factor * ones(dtype=torch.float64))
+    assert params.tolist() == close([size * factor, -size * factor], 1e-7)
 
 
 def test_autograd_learns_of_a_write():
-    own, x = parameter(3 * ones(2)), ones(2).requires_grad_()
-    product = (own.grad * x).sum()
-    gg.clip_grad_norm_(own, 1.0)
+    param, x = parameter(3 * ones(2)), ones(2).requires_grad_()
+    product = (param.grad * x).sum()
+    gg.clip_grad_norm_(param, 1.0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
 
@@ -165,23 +167,23 @@ def models(shapes, dtype=torch.float32):
     return [torch.nn.Parameter(p.detach().to(DEVICE)) for p in made], optimizers.doubles(made)
 
 
-def give(seed, own, twins):
-    grads = optimizers.randoms(seed, [p.shape for p in own], own[0].dtype)
-    for grad, p, twin in zip(grads, own, twins, strict=True):
+def give(seed, params, twins):
+    grads = optimizers.randoms(seed, [p.shape for p in params], params[0].dtype)
+    for grad, p, twin in zip(grads, params, twins, strict=True):
         p.grad, twin.grad = torch.empty_like(p).copy_(grad), grad.double()
 
 
 @cases()
 def test_steps_against_float64(case, launches):
-    own, twins = models([(), (0, 3), (3, 700)])
-    ours, theirs = case.ours(own, clip=GlobalNorm(3.0)), case.theirs(twins)
+    params, twins = models([(), (0, 3), (3, 700)])
+    ours, theirs = case.ours(params, clip=GlobalNorm(3.0)), case.theirs(twins)
     for seed in range(3):
-        give(seed, own, twins)
+        give(seed, params, twins)
         optimizers.clip_plainly(twins, 3.0)
         ours.step()
         theirs.step()
     assert launches.count(steps.step) >= 3
-    assert_near([p.cpu() for p in own], twins)
+    assert_near([p.cpu() for p in params], twins)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
@@ -190,48 +192,48 @@ def test_16_bit_steps_are_those_of_the_portable_path(case, dtype, monkeypatch):
     results = []
     for path in paths.ON_A_GPU:
         paths.force(path, monkeypatch)
-        own, twins = models([(1100,), (3,)], dtype)
-        optimizer = case.ours(own, clip=TensorNorm(3.0), kahan=True)
+        params, twins = models([(1100,), (3,)], dtype)
+        optimizer = case.ours(params, clip=TensorNorm(3.0), kahan=True)
         for seed in range(2):
-            give(seed, own, twins)
+            give(seed, params, twins)
             optimizer.step()
-        results.append([p.float() + optimizer.state[p]["compensation"] for p in own])
+        results.append([p.float() + optimizer.state[p]["compensation"] for p in params])
     # One rounding of a moment may fall the other way, which moves a step of about 0.1.
     torch.testing.assert_close(*results, rtol=0, atol=torch.finfo(dtype).eps / 4)
 
 
 def test_kahan_keeps_steps_that_are_below_the_weights_precision():
-    own = parameter(ones(2, dtype=torch.bfloat16))
-    optimizer = optim.SGD([own], lr=2**-10, kahan=True)
+    param = parameter(ones(2, dtype=torch.bfloat16))
+    optimizer = optim.SGD([param], lr=2**-10, kahan=True)
     for _ in range(4):
         optimizer.step()
-    assert own.tolist() == [1 - 2**-8] * 2
+    assert param.tolist() == [1 - 2**-8] * 2
 
 
 @optimizers.each_kind
 def test_a_skip_on_the_device_changes_nothing(case):
-    own, twins = models([(5,), (2,)])
-    optimizer = case.ours(own)
-    give(0, own, twins)
+    params, twins = models([(5,), (2,)])
+    optimizer = case.ours(params)
+    give(0, params, twins)
     optimizer.step()
     before = snapshot(optimizer)
-    own[1].grad[0] = math.nan
+    params[1].grad[0] = math.nan
     optimizer.step()
     assert optimizer.report.nonfinite == ("1",)
     assert_equal(snapshot(optimizer), before)
 
 
 def test_a_gradient_in_another_order_than_its_weights():
-    own = torch.nn.Parameter(torch.zeros(2, 3, device=DEVICE))
-    own.grad = torch.arange(6.0, device=DEVICE).view(3, 2).T
-    optim.SGD([own], lr=1.0).step()
-    assert torch.equal(own, -own.grad)
+    param = torch.nn.Parameter(torch.zeros(2, 3, device=DEVICE))
+    param.grad = torch.arange(6.0, device=DEVICE).view(3, 2).T
+    optim.SGD([param], lr=1.0).step()
+    assert torch.equal(param, -param.grad)
 
 
 def test_float32_gradients_for_16_bit_weights(launches):
-    own = torch.nn.Parameter(ones(3, dtype=torch.float16))
-    own.grad_dtype = torch.float32
-    own.grad = 2.0**20 * ones(3)
-    optim.SGD([own], lr=2.0**-21).step()
-    assert own.tolist() == [0.5] * 3
+    param = torch.nn.Parameter(ones(3, dtype=torch.float16))
+    param.grad_dtype = torch.float32
+    param.grad = 2.0**20 * ones(3)
+    optim.SGD([param], lr=2.0**-21).step()
+    assert param.tolist() == [0.5] * 3
     assert steps.step in launches
