@@ -34,9 +34,9 @@ def model():
 
 def give(size, *models):
     """New tensors at each step, as after zero_grad()."""
-    for params in models:
+    for model in models:
         torch.manual_seed(1)
-        for weights in list(params.parameters())[1:]:
+        for weights in list(model.parameters())[1:]:
             weights.grad = torch.randn_like(weights) * size
 
 
