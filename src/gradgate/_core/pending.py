@@ -54,8 +54,13 @@ class PendingGradients:
     """
 
     def __init__(
-        self, gradients: Gradients, unscale: Unscale | None = None, keep_on_skip: bool = True
+        self,
+        gradients: Gradients,
+        unscale: Unscale | None = None,
+        norms: Norms | None = None,
+        keep_on_skip: bool = True,
     ) -> None:
+        """``norms`` are the stored gradients' 2-norms, if the caller has measured them."""
         self.gradients = gradients
         self.kernels = gradients.kernels
         self.backend = self.kernels.backend
@@ -65,7 +70,7 @@ class PendingGradients:
         """Whether a write has begun. After that, the rules cannot be rerun on these gradients."""
         self._unscale, self._keep_on_skip = unscale, keep_on_skip
         self._factors: Array | None = unscale.factor if unscale else None
-        self._measured: dict[float, Norms] = {}
+        self._measured: dict[float, Norms] = {} if norms is None else {2: norms}
         self._written_since: list[Array] = []
         """The factors that have been written since ``_measured`` was brought up to date."""
         self._requested: list[Array] = []
