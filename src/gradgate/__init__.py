@@ -8,6 +8,7 @@ from gradgate._core import pickles as _pickles
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError
 from gradgate._core.report import Report
 from gradgate._core.schedule import Schedule
+from gradgate._core.windows import Budget
 from gradgate._rules.adagc import AdaGC
 from gradgate._rules.agc import AGC
 from gradgate._rules.auto_clip import AutoClip
@@ -23,6 +24,7 @@ __all__ = [
     "AGC",
     "AdaGC",
     "AutoClip",
+    "Budget",
     "GlobalNorm",
     "NonFiniteGradientError",
     "Report",

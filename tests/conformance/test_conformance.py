@@ -255,3 +255,8 @@ def test_a_clipper_can_be_pickled(host):
     host.run(clipper, host.make([[1.0]]))
     report = host.run(pickle.loads(pickle.dumps(clipper)), host.make([[5.0]]))
     assert (report.step, report.norm_after) == close((1, 1))
+
+
+def test_a_clipper_cannot_drop_and_says_so(host):
+    with pytest.raises(ValueError, match="must be 'raise' or 'skip', not 'drop'"):
+        host.Clipper(1.0, on_nonfinite="drop")

@@ -34,7 +34,7 @@ def test_tensor_norms_come_at_the_interval_and_on_each_spike_and_skip(log):
     assert header == json.loads(logs.HEADER)
     assert [r["step"] for r in records] == list(range(120))
     assert [r["step"] for r in records if "tensor_norms" in r] == [0, 33, 50, 57, 90, 100]
-    assert records[33] == RUN[33].as_dict()
+    assert {"dropped": [], "losses": None, **records[33]} == RUN[33].as_dict()
 
 
 def test_the_format_is_that_of_the_frozen_sample(log):

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def _serve(rank, size, store, pipe):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    # As in the tests' own process, a right program must get no warning from gradgate.
+    warnings.filterwarnings("error", "The (gradients|ranks|weights) |No optimizer|A backward pass")
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=SECONDS), world_size=size, rank=rank
     )

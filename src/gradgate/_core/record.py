@@ -26,6 +26,8 @@ class Record:
     weight: float | None = None
     loss_scale: float | None = None
     nonfinite_batches: tuple[int, ...] = ()
+    dropped: tuple[int, ...] = ()
+    losses: dict[str, float] | None = None
 
     def add_losses(self, mean: float | None, each: Sequence[float]) -> None:
         """The window's loss over all ranks, and that of each micro-batch on this one."""
@@ -33,16 +35,18 @@ class Record:
         self.nonfinite_batches = tuple(i for i, loss in enumerate(each) if not math.isfinite(loss))
 
 
-def skip_reason(record: Record, *, overflowed: bool = False, failed: bool = False) -> str | None:
+def skip_reason(
+    record: Record, *, empty: bool | None = None, overflowed: bool = False, failed: bool = False
+) -> str | None:
     """Why an update was skipped.
 
     ``overflowed`` says that a loss scaler saw NaN or inf, and ``failed`` that the backward pass
-    raised on some rank.
+    raised on some rank. By default a window is ``empty`` if its weight is 0.
     """
     if not record.skipped:
         return None
     if failed:
         return "failed"
-    if record.weight == 0:
+    if record.weight == 0 if empty is None else empty:
         return "empty"
     return "nonfinite" if record.nonfinite or overflowed else "spike"

@@ -15,7 +15,7 @@ _FORMAT, _VERSION = "gradgate.Report", 2
 """Of a pickle. Version 1 had no header, and gave the constructor the ``copy`` of a dict."""
 _PICKLED = (
     *("step", "norm", "norm_after", "clipped", "skipped", "reason", "tensor_norms", "nonfinite"),
-    *("loss", "weight", "loss_scale", "nonfinite_batches"),
+    *("loss", "weight", "loss_scale", "nonfinite_batches", "dropped", "losses"),
 )
 
 
@@ -66,6 +66,10 @@ class Report:
     """From a gate with a scaler: the scale under which the window ran."""
     nonfinite_batches = _Field[tuple[int, ...]]()
     """From a gate: the positions in this rank's window whose loss was not finite."""
+    dropped = _Field[tuple[int, ...]]()
+    """Under ``on_nonfinite="drop"``: the positions that were left out of this rank's window."""
+    losses = _Field[Mapping[str, float] | None]()
+    """With several losses: the mean of each that had any weight. ``loss`` is their sum."""
 
     def __init__(self, fetch: Callable[[], Record | dict[str, Any]]) -> None:
         """Reports are made by the library; ``fetch`` is no part of the public interface."""
@@ -96,6 +100,8 @@ class Report:
         shown.append(f"clipped={self.clipped}, skipped={self.skipped}")
         if self.skipped:
             shown.append(f"reason={self.reason!r}")
+        if self.dropped:
+            shown.append(f"dropped={self.dropped}")
         if self.loss is not None:
             shown.append(f"loss={self.loss:.6g}")
         return f"Report({', '.join(shown)})"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gradgate._core import checks
-from gradgate._core.windows import FixedLength, WindowPolicy
+from gradgate._core.windows import Budget, FixedLength, WindowPolicy
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -16,16 +16,17 @@ class Schedule:
 
     ``Schedule({1: 2, 3: 4})`` accumulates 1 batch in epoch 0, 2 in epochs 1 and 2, and 4 from epoch
     3 on. ``unit="update"`` counts applied updates instead of epochs, and ``start=1`` counts from 1.
+    A ``Budget`` may stand in the place of any length.
     """
 
-    _changes: tuple[tuple[int, int], ...]
+    _changes: tuple[tuple[int, int | Budget], ...]
     """(count from 0, length from then on), in order."""
     unit: str
     start: int
 
     def __init__(
         self,
-        lengths: Mapping[int, int],
+        lengths: Mapping[int, int | Budget],
         unit: Literal["epoch", "update"] = "epoch",
         start: int = 0,
     ) -> None:
@@ -43,9 +44,7 @@ class Schedule:
                     f"The schedule has the {unit} {count}, but {unit}s are counted from {start}. "
                     "Change the key, or start=."
                 )
-            changes.append(
-                (count - start, checks.integer(f"The window at {unit} {key}", length, 1))
-            )
+            changes.append((count - start, _checked_window(f"The window at {unit} {key}", length)))
         object.__setattr__(self, "_changes", tuple(sorted(changes)))
         object.__setattr__(self, "unit", unit)
         object.__setattr__(self, "start", start)
@@ -57,16 +56,21 @@ class Schedule:
         """A pickle holds the arguments. Those of gradgate 0.1 hold the three fields above."""
         return type(self), (self._lengths(), self.unit, self.start)
 
-    def _lengths(self) -> dict[int, int]:
+    def _lengths(self) -> dict[int, int | Budget]:
         return {count + self.start: length for count, length in self._changes}
+
+    def _has_budget(self) -> bool:
+        return any(isinstance(length, Budget) for _, length in self._changes)
 
     def _policy(self, epochs: int, updates: int) -> WindowPolicy:
         """When a window ends that opens after this many epochs and updates."""
-        return FixedLength(self._length(epochs, updates))
+        length = self._length(epochs, updates)
+        return length if isinstance(length, Budget) else FixedLength(length)
 
-    def _length(self, epochs: int, updates: int) -> int:
+    def _length(self, epochs: int, updates: int) -> int | Budget:
         """The window's length once this many epochs are finished and updates applied."""
-        count, current = epochs if self.unit == "epoch" else updates, 1
+        count = epochs if self.unit == "epoch" else updates
+        current: int | Budget = 1
         for first, length in self._changes:
             if first <= count:
                 current = length
@@ -80,7 +84,12 @@ class Schedule:
         for epoch in range(checks.integer("epochs", epochs, 0)):
             left = batches_per_epoch
             while left > 0:
-                length = self._length(epoch, updates)
+                if isinstance(length := self._length(epoch, updates), Budget):
+                    raise ValueError(
+                        f"Under {length} the number of updates depends on the batches' weights. "
+                        "Estimate it as the run's total weight over the budget, or train for a "
+                        "number of updates, and size the learning-rate schedule by that."
+                    )
                 until_change = [first - updates for first in changes if first > updates]
                 windows = min([-(-left // length), *until_change])
                 updates += windows
@@ -88,7 +97,7 @@ class Schedule:
         return updates
 
 
-Accumulate: TypeAlias = int | Mapping[int, int] | Schedule
+Accumulate: TypeAlias = int | Budget | Mapping[int, int | Budget] | Schedule
 """What ``accumulate=`` takes."""
 
 
@@ -97,4 +106,8 @@ def as_schedule(accumulate: Accumulate) -> Schedule:
         return accumulate
     if isinstance(accumulate, Mapping | list | tuple):
         return Schedule(accumulate)
-    return Schedule({0: checks.integer("accumulate", accumulate, 1)}, unit="update")
+    return Schedule({0: _checked_window("accumulate", accumulate)}, unit="update")
+
+
+def _checked_window(name: str, window: Any) -> int | Budget:
+    return window if isinstance(window, Budget) else checks.integer(name, window, 1)

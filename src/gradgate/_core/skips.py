@@ -52,7 +52,8 @@ class SkipPolicy:
         max_consecutive_skips: int | None,
         on_skip: Callable[[Report], object] | None,
     ) -> None:
-        self._on_nonfinite = checks.choice("on_nonfinite", on_nonfinite, "skip", "raise")
+        self._on_nonfinite = checks.choice("on_nonfinite", on_nonfinite, "skip", "raise", "drop")
+        self.drops = on_nonfinite == "drop"
         self._max_in_a_row = max_consecutive_skips
         if max_consecutive_skips is not None:
             self._max_in_a_row = checks.integer("max_consecutive_skips", max_consecutive_skips, 0)
@@ -60,11 +61,22 @@ class SkipPolicy:
         self.total = self._in_a_row = 0
         self.log = RateLimitedLog()
 
+    @property
+    def shows_gradients(self) -> bool:
+        """Whether a skip leaves the user a chance to look at its gradients."""
+        return self._on_skip is not None or self._on_nonfinite == "raise"
+
     def apply(self, report: Report) -> None:
         """Act on a decision. Every rank has the same one, so all raise or none does."""
+        if report.dropped:
+            self.log.warn(
+                "drop",
+                f"Step {report.step} dropped micro-batch {listing(report.dropped)}, whose loss or "
+                "gradients were not finite.",
+            )
         if not report.skipped:
             self._in_a_row = 0
-            if report.nonfinite_batches:
+            if set(report.nonfinite_batches) - set(report.dropped):
                 self.log.warn("loss", f"Step {report.step} had finite gradients{_losses(report)}.")
             if not report.tensor_norms:
                 self.log.warn(
@@ -115,6 +127,8 @@ def _cause(report: Report) -> tuple[str, str]:
         return "failed", "a backward pass failed on some rank"
     if report.reason == "spike":
         return "spike", f"its norm of {report.norm:.4g} was a spike"
+    if report.loss is None:
+        return "nonfinite", "all its micro-batches were dropped"
     where = f"the gradients of {listing(report.nonfinite)}"
     if report.loss_scale is not None and math.isfinite(report.loss or 0.0):
         return "overflow", f"{where} overflowed under a loss scale of {report.loss_scale:g}"

@@ -47,8 +47,12 @@ class LogWriter:
         self._unwritten = b"" if self._resumed else HEADER
         self._append(b"")
 
-    def write(self, report: Report) -> None:
-        record = report.as_dict()
+    def write(self, report: Report, drops: int = 0) -> None:
+        """``drops`` counts the micro-batches that all ranks together dropped in this step."""
+        record = {**report.as_dict(), "drops": drops}
+        for key in ("dropped", "drops", "losses"):
+            if not record[key]:
+                del record[key]
         # After a resume, the report judges spikes by earlier norms that this detector has not
         # seen. Until its window is full, keep the per-tensor norms of every update.
         may_be_spike = self._resumed and not self._spike_detector.full

@@ -11,4 +11,6 @@ with needs_extra("jax", "jax", "jaxlib", "optax"):
 
 __all__ = ["clip", "gate", "report"]
 
-_pickles.publish(__name__, _state.ClipState, _state.Decision, _state.GateState)
+_pickles.publish(
+    __name__, _state.ClipState, _state.Decision, _state.DroppingState, _state.GateState
+)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,15 @@ from jax import lax
 from gradgate._core import checks
 from gradgate._core.arrays import Array
 from gradgate._core.schedule import Accumulate, Schedule, as_schedule
+from gradgate._core.windows import Budget
 from gradgate._rules.clip import Clip
 from gradgate.jax._kernels import current_backend
 from gradgate.jax._mesh import AxisName, varying_axes
 from gradgate.jax._rules import PytreeRules, cast_like, is_float, jit_when_eager
-from gradgate.jax._state import GateState
+from gradgate.jax._state import DroppingState, GateState
+
+_MAX_POSITIONS = 1024
+"""Dropped batches are recorded in an array of fixed size, up to this position in a window."""
 
 
 def gate(
@@ -24,6 +28,7 @@ def gate(
     *,
     clip: Clip = None,
     accumulate: Accumulate = 1,
+    on_nonfinite: Literal["skip", "drop"] = "skip",
     axis_name: AxisName = None,
     specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -34,6 +39,7 @@ def gate(
     and any other keywords. ``flush`` closes the window with this batch. While a window is open,
     and when one is skipped, the updates are zeros and the optimizer's state is untouched.
 
+    With ``on_nonfinite="drop"``, a batch whose gradients are not finite counts as of weight 0.
     ``axis_name`` and ``specs`` are as for ``clip``.
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -46,9 +52,11 @@ def gate(
             "A gate in JAX sees batches and never an epoch's end, so it cannot follow a schedule "
             'by epoch. Pass gradgate.Schedule({...}, unit="update").'
         )
-    transformation = _Gate(
-        optax.with_extra_args_support(optimizer), PytreeRules(clip, axis_name, specs), schedule
-    )
+    rules = PytreeRules(clip, axis_name, specs)
+    transformation = _Gate(optax.with_extra_args_support(optimizer), rules, schedule)
+    if checks.choice("In JAX, on_nonfinite", on_nonfinite, "skip", "drop") == "drop":
+        dropping = _DroppingGate(transformation, rules.axes, schedule)
+        return optax.GradientTransformationExtraArgs(dropping.init, dropping.update)
     return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)
 
 
@@ -57,7 +65,7 @@ class _Gate:
 
     def __init__(self, optimizer: Any, rules: PytreeRules, schedule: Schedule) -> None:
         self._optimizer, self._rules, self._schedule = optimizer, rules, schedule
-        self._accumulates = any(length > 1 for _, length in schedule._changes)
+        self._accumulates = any(length != 1 for _, length in schedule._changes)
         self._step = jit_when_eager(self._accumulate_and_step)
 
     def init(self, params: Any) -> GateState:
@@ -83,13 +91,14 @@ class _Gate:
         flush: Any = False,
         **extra: Any,
     ) -> Any:
-        if (state.sums is not None) != self._accumulates:
+        if not isinstance(state, GateState) or (state.sums is not None) != self._accumulates:
             raise ValueError(
-                "The state was made for another accumulate=. Pass the saved run's, or call init()."
+                "The state was made for another accumulate= or on_nonfinite=. Pass the saved "
+                "run's, or call init()."
             )
-        return self._step(updates, state, params, self._checked_weight(weight), flush, extra)
+        return self._step(updates, state, params, self.checked_weight(weight), flush, extra)
 
-    def _checked_weight(self, weight: Any) -> Array:
+    def checked_weight(self, weight: Any) -> Array:
         if weight is None:
             return 1.0
         if np.ndim(weight):
@@ -130,7 +139,7 @@ class _Gate:
         if not self._accumulates:
             return close(state)
         state = state._replace(sums=_add_weighted(state.sums, grads, weight))
-        closes = (state.batches >= self._window_length(state.updates)) | flush
+        closes = self._is_full(state) | flush
         return lax.cond(closes, close, lambda state: (zero_updates(), state), state)  # type: ignore[no-any-return]
 
     def _clip_and_step(
@@ -161,11 +170,60 @@ class _Gate:
         )
         return lambda: jax.tree.map(jnp.zeros_like, shapes[0])
 
-    def _window_length(self, updates: Array) -> Array:
-        length: Array = 1
-        for first, following in self._schedule._changes:
-            length = jnp.where(updates >= first, following, length)
-        return length
+    def _is_full(self, state: GateState) -> Array:
+        full: Array = True
+        for first, length in self._schedule._changes:
+            # A weight of NaN closes a budget's window, which would otherwise never end.
+            reached = (
+                ~(state.weight < length.n)
+                if isinstance(length, Budget)
+                else state.batches >= length
+            )
+            full = jnp.where(state.updates >= first, reached, full)
+        return full
+
+
+class _DroppingGate:
+    """Gives a batch with NaN or inf in its gradients the weight 0, and records its position."""
+
+    def __init__(self, inner: _Gate, axes: tuple[str, ...], schedule: Schedule) -> None:
+        self._inner, self._axes = inner, axes
+        lengths = [_MAX_POSITIONS if isinstance(n, Budget) else n for _, n in schedule._changes]
+        self._positions = min(max(lengths), _MAX_POSITIONS)
+        self._step = jit_when_eager(self._drop_and_step)
+
+    def init(self, params: Any) -> DroppingState:
+        dropped, last_dropped = (jnp.zeros(self._positions, bool) for _ in range(2))
+        return DroppingState(self._inner.init(params), dropped, last_dropped, jnp.int32(0))
+
+    def update(
+        self,
+        updates: Any,
+        state: DroppingState,
+        params: Any = None,
+        *,
+        weight: Any = None,
+        **extra: Any,
+    ) -> Any:
+        if not isinstance(state, DroppingState):
+            raise ValueError(
+                'The state was made without on_nonfinite="drop". Pass the saved run\'s, or call '
+                "init()."
+            )
+        return self._step(updates, state, params, self._inner.checked_weight(weight), extra)
+
+    def _drop_and_step(
+        self, grads: Any, state: DroppingState, params: Any, weight: Array, extra: Any
+    ) -> tuple[Any, DroppingState]:
+        leaves = filter(is_float, jax.tree.leaves(grads))
+        count = sum((~jnp.isfinite(leaf).all()).astype("int32") for leaf in leaves)
+        bad = ((lax.psum(count, self._axes) if self._axes else count) > 0) & (weight > 0)
+        dropped = state.dropped | (bad & (jnp.arange(self._positions) == state.gate.batches))
+        weight = jnp.where(bad, 0, jnp.asarray(weight, state.gate.weight.dtype))
+        updates, inner = self._inner.update(grads, state.gate, params, weight=weight, **extra)
+        closed = inner.batches == 0
+        last_dropped = jnp.where(closed, dropped, state.last_dropped)
+        return updates, DroppingState(inner, dropped & ~closed, last_dropped, state.drops + bad)
 
 
 def _widened(leaf: Any) -> Array:

@@ -58,6 +58,19 @@ class GateState(NamedTuple):
     """Σ weight × gradient, in at least float32. None if every window is one batch."""
 
 
+class DroppingState(NamedTuple):
+    """The state of ``gate(on_nonfinite="drop")``."""
+
+    gate: GateState
+    dropped: Array
+    """For each position in the open window, whether its batch was dropped."""
+    last_dropped: Array
+    drops: Array
+
+
+_STATES = (ClipState, GateState, DroppingState)
+
+
 def header_for(names: Sequence[str]) -> Array:
     text = json.dumps({"version": _VERSION, "names": list(names)})
     return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
@@ -68,14 +81,17 @@ def report(state: Any) -> Report | None:
 
     It waits for the device, so call it outside ``jit``. The state may be donated afterwards.
     """
-    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, ClipState | GateState))
-    found = [leaf for leaf in leaves if isinstance(leaf, ClipState | GateState)]
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATES))
+    found = [leaf for leaf in leaves if isinstance(leaf, _STATES)]
     if len(found) != 1:
         raise ValueError(
             f"This state holds {len(found)} of gradgate's transformations, and a report is of one. "
             "Pass the state that update() returned, or the part of it that belongs to one."
         )
     (ours,) = found
+    ours, dropped = (
+        (ours.gate, ours.last_dropped) if isinstance(ours, DroppingState) else (ours, ())
+    )
     clip, weight = (ours.clip, ours.last_weight) if isinstance(ours, GateState) else (ours, None)
     if isinstance(clip.decisions, jax.core.Tracer):
         raise TypeError("A report is made of Python values. Return the state from jit, then call.")
@@ -84,7 +100,7 @@ def report(state: Any) -> Report | None:
             "This state is a stack of states, as from vmap, pmap or scan. Pick one with "
             "jax.tree.map(lambda leaf: leaf[0], state)."
         )
-    clip, weight = jax.device_get((clip._replace(rules=()), weight))
+    clip, weight, dropped = jax.device_get((clip._replace(rules=()), weight, dropped))
     header = json.loads(np.asarray(clip.header, np.uint8).tobytes())
     if header["version"] > _VERSION:
         raise ValueError(
@@ -96,4 +112,9 @@ def report(state: Any) -> Report | None:
     names = header["names"]
     step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)
     decision = chain.Decision(**clip.last._asdict())
-    return report_of(decision.record(step, names, [True] * len(names), weight=weight))
+    positions = tuple(np.flatnonzero(dropped).tolist())
+    all_dropped = weight == 0 and bool(positions)
+    causes = {"empty": weight == 0 and not all_dropped, "overflowed": all_dropped}
+    record = decision.record(step, names, [True] * len(names), weight=weight, **causes)
+    record.dropped = positions
+    return report_of(record)

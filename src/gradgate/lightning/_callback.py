@@ -41,7 +41,7 @@ class GateCallback(Callback):
         clip: Clip = None,
         accumulate: Accumulate = 1,
         accumulate_dtype: torch.dtype | None = None,
-        on_nonfinite: Literal["skip", "raise"] = "skip",
+        on_nonfinite: Literal["skip", "raise", "drop"] = "skip",
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,
@@ -202,6 +202,8 @@ class GateCallback(Callback):
         trainer, self._report = self._host.trainer, report
         values = {name: getattr(report, name) for name in _LOGGED}
         values["skips"] = self._host.loop.skips.total
+        if self._host.loop.skips.drops:
+            values["drops"] = self._host.loop.drops
         self._unlogged = {f"gate/{k}": float(v) for k, v in values.items() if v is not None}
         if report.skipped:  # the Trainer logs only with an update
             for logger in trainer.loggers:

@@ -33,6 +33,8 @@ def estimating(trainer: Any, schedule: Schedule) -> Iterator[None]:
         estimate = found.estimated_stepping_batches.fget(self)  # which also loads the data
         if self.max_epochs == -1 or self.num_training_batches == math.inf:
             return estimate
+        if self.max_steps != -1 and schedule._has_budget():
+            return self.max_steps
         return min(
             estimate, schedule._total_updates(self.num_training_batches, self.max_epochs or 1)
         )

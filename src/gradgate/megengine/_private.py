@@ -6,10 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import megengine
-from megengine.core._trace_option import set_symbolic_shape
-from megengine.jit.tracing import is_tracing
 
-__all__ = ["is_tracing", "plain_shapes", "replace", "wait"]
+from gradgate._core.support import MEGENGINE
+
+
+def check() -> None:
+    MEGENGINE.require(megengine, "_full_sync")
+    MEGENGINE.require(megengine.Tensor, "_reset")
+    MEGENGINE.require(megengine.core, "_trace_option")
+    MEGENGINE.require(megengine.core._trace_option, "set_symbolic_shape")
+    MEGENGINE.require(megengine.jit.tracing, "is_tracing")
+
+
+def is_tracing() -> bool:
+    return bool(megengine.jit.tracing.is_tracing())
 
 
 def wait() -> None:
@@ -25,6 +35,7 @@ def replace(tensor: megengine.Tensor, values: megengine.Tensor) -> None:
 @contextmanager
 def plain_shapes() -> Iterator[None]:
     """Make ``shape`` a tuple under ``jit.trace`` too. That is safe, as parameters keep theirs."""
+    set_symbolic_shape = megengine.core._trace_option.set_symbolic_shape
     before = set_symbolic_shape(False)
     try:
         yield

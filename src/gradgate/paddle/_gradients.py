@@ -14,6 +14,7 @@ from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
 from gradgate._kernels.native import NativeKernels
 from gradgate.paddle._arrays import Operand
 from gradgate.paddle._kernels import SparseRowKernels, kernels_for
+from gradgate.paddle._private import values_of_rows
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 """(parameter, gradient), as an optimizer hands them to its clip and takes them back."""
@@ -77,7 +78,7 @@ class Collected:
                 "dynamic mode. Make it dense, or give its parameter need_clip=False."
             )
         self._merged[index] = merge_selected_rows(grad)
-        return Operand(self._merged[index]._get_tensor_from_selected_rows())
+        return Operand(values_of_rows(self._merged[index]))
 
     def _deduplicate(self) -> list[int]:
         """Drop repeats of a gradient object. Returns the first index of each pair's gradient."""

@@ -1,4 +1,4 @@
-"""The optimizer that is calling a clip. Every private name of Paddle's optimizers is used here.
+"""Paddle's private names, most of which serve to find the optimizer that is calling a clip.
 
 Paddle hands a clip the gradients of one parameter group, and nothing else. To skip all groups or
 none, to tell a misspelt pattern from one that is meant for another group, and to know a scaler's
@@ -36,9 +36,16 @@ class Caller(NamedTuple):
 def check_private_names() -> None:
     optimizer = paddle.optimizer.Optimizer
     PADDLE.require(optimizer, *_CALLERS, "_get_auxiliary_var")
+    PADDLE.require(paddle.Tensor, "_get_tensor_from_selected_rows")
+    PADDLE.require(paddle.nn.clip.ClipGradBase, "_dygraph_clip", "_pir_clip")
     for name in _CALLERS:
         if "params_grads" not in inspect.signature(getattr(optimizer, name)).parameters:
             raise PADDLE.lacks(f"the argument params_grads of Optimizer.{name}")
+
+
+def values_of_rows(selected_rows: Any) -> Any:
+    """The dense values of a sparse gradient."""
+    return selected_rows._get_tensor_from_selected_rows()
 
 
 def find_caller(clip: object) -> Caller | None:

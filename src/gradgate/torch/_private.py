@@ -22,6 +22,7 @@ class DDPInternals:
     def __init__(self, module: Any) -> None:
         TORCH.require(module, "require_backward_grad_sync", "require_forward_param_sync", "reducer")
         TORCH.require(module, "parameters_to_ignore", "will_sync_module_buffers", "_sync_buffers")
+        TORCH.require(module, "_assign_modules_buffers", "_sync_module_buffers")
         TORCH.require(module.reducer, "_get_zeros_like_grad_buckets", "_rebuild_buckets")
         TORCH.require(module.reducer, "_reset_state", "_check_reducer_finalized")
         self.module = module
@@ -48,7 +49,6 @@ class DDPInternals:
         return bool(self.module.require_forward_param_sync)
 
     def disarm(self) -> None:
-        """This flag also makes the next forward pass broadcast the buffers."""
         self.module.require_forward_param_sync = False
 
     def cancel_reduction(self) -> None:
@@ -58,13 +58,34 @@ class DDPInternals:
     def check_finished(self) -> None:
         self.module.reducer._check_reducer_finalized()
 
-    def do_forward_collectives(self) -> None:
-        """Those that DDP would otherwise run at the start of its next forward pass."""
+    def rebuild_buckets(self) -> None:
+        """A collective that DDP would otherwise run in the forward pass after its first sync."""
         self.module.reducer._rebuild_buckets()
-        self.module.require_forward_param_sync = True
-        if self.module.will_sync_module_buffers():
-            self.module._sync_buffers()
+
+    def take_over_broadcasts(self, taking: bool) -> None:
+        """Keep the forward pass from broadcasting the buffers, or let it again."""
+        if taking:
+            self.module.will_sync_module_buffers = bool  # a function that gives False, and pickles
+        else:
+            vars(self.module).pop("will_sync_module_buffers", None)
+
+    def broadcast_buffers(self, source: int) -> None:
+        module = self.module
+        module.require_forward_param_sync = True
+        wanted = type(module).will_sync_module_buffers(module)
         self.disarm()
+        if wanted and source == 0:
+            module._sync_buffers()
+        elif wanted:
+            module._assign_modules_buffers()
+            with torch.no_grad():
+                module._sync_module_buffers(source)
+
+    def reduce_static_graph(self) -> None:
+        """What the end of a static graph's first backward pass would have done."""
+        TORCH.require(self.module, "_static_graph_delay_allreduce_enqueued")
+        self.module._static_graph_delay_allreduce_enqueued = True
+        self.module.reducer._delay_all_reduce()
 
 
 @contextmanager

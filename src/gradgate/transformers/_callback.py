@@ -31,7 +31,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         self,
         *,
         clip: Clip = None,
-        on_nonfinite: Literal["skip", "raise"] = "skip",
+        on_nonfinite: Literal["skip", "raise", "drop"] = "skip",
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,

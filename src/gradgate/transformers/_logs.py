@@ -21,13 +21,13 @@ class TrainerLogs(Observer):
     def _start_interval(self) -> None:
         self._last: Report | None = None
         self._losses: list[float] = []
-        self._clipped = 0
+        self._clipped = self._drops = 0
         self._nonfinite: dict[str, None] = {}
 
     def after_update(self, update: Update) -> None:
         self._last = report = update.report
-        assert report.loss is not None
-        self._losses.append(report.loss)
+        self._losses.append(math.nan if report.loss is None else report.loss)
+        self._drops += update.drops
         self._clipped += report.clipped
         self._nonfinite.update(dict.fromkeys(report.nonfinite))
 
@@ -35,13 +35,15 @@ class TrainerLogs(Observer):
         if (last := self._last) is None:
             return
         finite = list(filter(math.isfinite, self._losses))
-        if self._filters_nan and len(finite) < len(self._losses):
+        if self._filters_nan and (self._drops or len(finite) < len(self._losses)):
             # The Trainer's filter puts the earlier losses in a NaN's place, or 0.0 if it has none.
             logs["loss"] = math.fsum(finite) / len(finite) if finite else math.nan
         logs["grad_norm"] = last.norm
         logs["gradgate/norm_after"] = last.norm_after
         logs["gradgate/clipped"] = self._clipped / len(self._losses)
         logs["gradgate/skips"] = self._skips.total
+        if self._skips.drops:
+            logs["gradgate/dropped"] = self._drops
         if last.loss_scale is not None:
             logs["gradgate/loss_scale"] = last.loss_scale
         if self._nonfinite:

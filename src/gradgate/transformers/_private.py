@@ -30,6 +30,7 @@ def check(trainer: Any) -> None:
     """Refuse a Trainer that changes the gradients, or the weights, before a callback is asked."""
     args = trainer.args
     TRANSFORMERS.require(trainer, "_get_grad_norm", "training_step", "log", "callback_handler")
+    TRANSFORMERS.require(trainer, "_get_num_items_in_batch")
     TRANSFORMERS.require(trainer.state, "stateful_callbacks")
     if (args.max_grad_norm or 0) > 0:
         raise ValueError(
@@ -45,6 +46,11 @@ def check(trainer: Any) -> None:
         )
 
 
+def count_labels(trainer: Any, batches: list[Any]) -> Any:
+    """As the Trainer counts them for its divisor, which may be a collective."""
+    return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
 class TrainerPatches:
     """Shadows three methods of a Trainer and its optimizer's ``step``, until ``release``."""
 
@@ -54,7 +60,7 @@ class TrainerPatches:
 
     def apply(
         self,
-        training_step: Callable[[Callable[[], Any]], Any],
+        training_step: Callable[[partial[Any]], Any],
         unscale: Callable[[], None],
         optimizer_step: Callable[[Callable[[], Any]], None],
         add_to_logs: Callable[[dict[str, Any]], None],
@@ -72,6 +78,9 @@ class TrainerPatches:
         # The event on_log would be too late: the history and the trackers have their logs by then.
         self._shadow(self._trainer, "log", log)
         self._shadow(self._trainer.optimizer, "step", optimizer_step)
+
+    def intercept_backward(self, backward: Callable[[partial[Any]], None]) -> None:
+        self._shadow(self._trainer.accelerator, "backward", backward)
 
     def release(self) -> bool:
         """Says whether there was anything to release."""

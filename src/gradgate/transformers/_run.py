@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from gradgate._core.arrays import ArrayBackend
 from gradgate._core.engine import Outcome
+from gradgate._core.pending import Unscale
 from gradgate._core.report import Report, report_of
 from gradgate._core.skips import SkipPolicy
 from gradgate.torch._gradients.collect import collect, grads_of
@@ -23,6 +26,7 @@ from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.step import OptimizerStepper
 from gradgate.torch._update.update import Update
 from gradgate.transformers import _checkpoint
+from gradgate.transformers._drops import Dropper
 from gradgate.transformers._logs import TrainerLogs
 from gradgate.transformers._private import TrainerPatches
 
@@ -70,6 +74,9 @@ class Run(GradientSource):
         self._stepping = False
         self._patches = TrainerPatches(trainer, callback, on_release=self.close)
         self._patches.apply(self._training_step, self._unscale, self._optimizer_step, logs.add_to)
+        self._dropper = Dropper(trainer) if skips.drops else None
+        if self._dropper is not None:
+            self._patches.intercept_backward(self._dropper.backward)
 
     def accumulate(self) -> Update:
         self._parameters.refresh()
@@ -82,13 +89,28 @@ class Run(GradientSource):
         # Each is a micro-batch's share of this rank's loss.
         shares, self._losses = torch.stack(self._losses), []
         self._shares = update.ask(shares)
-        self._loss = update.ask(self._trainer.accelerator.reduce(shares.sum(), "mean"))
+        self._dropped, update.drops, self._kept = (
+            self._dropper.close_window() if self._dropper else ([], 0, 1.0)
+        )
+        kept = shares.nan_to_num(0.0, 0.0, 0.0) if self._dropped else shares
+        self._loss = update.ask(self._trainer.accelerator.reduce(kept.sum(), "mean"))
         scale = self._scale.current()
         self._loss_scale = None if scale is None else update.ask(scale)
 
+    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
+        if self._kept == 1:
+            return None
+        limits = backend.constant(
+            tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in update.grads)
+        )
+        nothing_left = backend.full((), not self._kept, backend.xp.bool)
+        return Unscale(backend.full((), 1 / (self._kept or 1)), limits, limits, nothing_left)
+
     def report(self, update: Update, outcome: Outcome) -> Report:
-        record = outcome.record()
-        record.add_losses(float(self._loss.value), self._shares.value.tolist())
+        record = outcome.record(overflowed=not self._kept)
+        record.dropped = tuple(self._dropped)
+        loss = float(self._loss.value) / self._kept if self._kept else None
+        record.add_losses(loss, self._shares.value.tolist())
         record.loss_scale = None if self._loss_scale is None else float(self._loss_scale.value)
         return report_of(record)
 
@@ -99,7 +121,11 @@ class Run(GradientSource):
             for observer in self.pipeline.observers:
                 observer.close()
 
-    def _training_step(self, training_step: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _training_step(self, training_step: partial[torch.Tensor]) -> torch.Tensor:
+        if self._dropper is not None:
+            names = ("model", "inputs", "num_items_in_batch")
+            given = dict(zip(names, training_step.args, strict=False), **training_step.keywords)
+            self._dropper.before_batch(given["inputs"], given.get("num_items_in_batch"))
         loss = training_step()
         self._losses.append(loss.detach().float().reshape(()))
         self._buffers.after_batch(loss, 1.0)
@@ -120,4 +146,5 @@ class Run(GradientSource):
 
     def _unscale(self) -> None:
         if self._scaler and not self._scale.has_unscaled(self._parameters.optimizers):
+            self._scale.current()  # which starts a scaler that has scaled no loss
             self._scaler.unscale_(self._parameters.optimizers[0])

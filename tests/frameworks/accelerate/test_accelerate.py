@@ -1,6 +1,5 @@
 """Gate on what `accelerator.prepare` returns, in one process and under DDP."""
 
-import math
 import os
 import sys
 import warnings
@@ -401,7 +400,7 @@ def _overflow(rank):
     accelerator = start(scale=1024.0, step_scheduler_with_optimizer=False)
     toy, model, optimizer, scheduler = prepared_toy(accelerator)
     gate, seen = Gate(model, optimizer, scheduler=scheduler, accumulate=2), []
-    for window in ([1.0, 3.0], [math.inf if rank else 1.0, 1.0], [2.0, 2.0]):
+    for window in ([1.0, 3.0], [1e37 if rank else 1.0, 1.0], [2.0, 2.0]):
         for gradient in window:
             gate.backward(model([gradient + 2 * rank]))
             report = gate.step()

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import adaptive
-from support.pickles import old_and_new
+from support.pickles import again, old_and_new
 from support.reference import assert_same_bits, close
 
-from gradgate import AdaGC, AutoClip, Schedule, SkipSpikes, ZClip
+from gradgate import AdaGC, AutoClip, Budget, Schedule, SkipSpikes, ZClip
 from gradgate.jax import gate, report
 
 
@@ -246,3 +246,56 @@ def test_a_pickled_state_of_the_first_release_goes_on():
         assert report(state).norm == 5
         updates, state = transformation.update({"w": jnp.zeros(2)}, state, params)
         assert (updates["w"].tolist(), report(state).step) == ([-3, -4], 1)
+
+
+def applied(transformation, batches, jit=True):
+    """Each update of a scalar under SGD at rate 1 with its report, for (gradient, weight) pairs."""
+    update = jax.jit(transformation.update) if jit else transformation.update
+    w, seen = jnp.zeros(()), {}
+    state = transformation.init(w)
+    for gradient, weight in batches:
+        updates, state = update(jnp.float32(gradient), state, w, weight=weight)
+        if (last := report(state)) and last.step not in seen:
+            seen[last.step] = -float(updates), last.weight, last.dropped, last.reason
+    return list(seen.values()), state
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_bad_batch_is_dropped(jit):
+    nan, inf = float("nan"), float("inf")
+    batches = [(4, 1), (nan, 5), (0, 3), (inf, 1), (nan, 1), (nan, 0), (2, 1), (2, 1), (nan, 0)]
+    seen, state = applied(gate(optax.sgd(1.0), accumulate=3, on_nonfinite="drop"), batches, jit)
+    assert seen == [(1, 4, (1,), None), (0, 0, (0, 1), "nonfinite"), (2, 2, (), None)]
+    assert report(again(state)).step == 2
+    assert applied(gate(optax.sgd(1.0), on_nonfinite="drop"), [(nan, 1), (3, 1)], jit)[0] == [
+        (0, 0, (0,), "nonfinite"),
+        (3, 1, (), None),
+    ]
+
+
+def test_a_budget():
+    schedule = Schedule({0: 1, 1: Budget(4)}, unit="update")
+    batches = [(1, 9), (4, 1), (float("nan"), 5), (0, 3), (2, 7)]
+    seen, _ = applied(gate(optax.sgd(1.0), accumulate=schedule, on_nonfinite="drop"), batches)
+    assert seen == [(1, 9, (), None), (1, 4, (1,), None), (2, 7, (), None)]
+    assert applied(gate(optax.sgd(1.0), accumulate=Budget(4)), batches[1:2] + batches[3:4])[0] == [
+        (1, 4, (), None)
+    ]
+
+
+def test_what_cannot_be_done_about_bad_batches_is_refused():
+    with pytest.raises(ValueError, match="In JAX, on_nonfinite must be 'skip' or 'drop'"):
+        gate(optax.sgd(1.0), on_nonfinite="raise")
+    both = gate(optax.sgd(1.0)), gate(optax.sgd(1.0), on_nonfinite="drop")
+    for ours, other in (both, both[::-1]):
+        with pytest.raises(ValueError, match="on_nonfinite="):
+            ours.update(jnp.ones(()), other.init(jnp.ones(())))
+
+
+def test_shards_drop_together():
+    transformation = gate(optax.sgd(1.0), on_nonfinite="drop", axis_name="shard")
+
+    def on_shard(gradient):
+        return transformation.update(gradient, transformation.init(gradient))[1].drops
+
+    assert jax.vmap(on_shard, axis_name="shard")(jnp.array([1, jnp.nan])).tolist() == [1, 1]

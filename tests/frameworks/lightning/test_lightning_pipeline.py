@@ -12,6 +12,7 @@ from support.pickles import old_and_new
 from support.toy import Toy
 from support.trainers import PACKAGES, Batches, toy_module, trainer
 
+from gradgate import Budget
 from gradgate.lightning import GateCallback
 
 pytestmark = pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
@@ -56,6 +57,30 @@ def test_on_update_follows_applied_updates_alone():
     callback = GateCallback(on_update=lambda r: seen.append((r.step, module.toy.w.item())))
     trainer(callback).fit(module, Batches([1.0, math.nan, 2.0]))
     assert seen == [(0, -1), (2, -3)]
+
+
+def test_a_budget_and_drops():
+    pairs = [(4.0, 1), (math.nan, 5), (0.0, 3), (2.0, 7), (5.0, 1)]
+    module, callback = toy_module(), GateCallback(accumulate=Budget(4), on_nonfinite="drop")
+    fit = trainer(callback)
+    fit.fit(module, Batches({"gradient": gradient, "weight": weight} for gradient, weight in pairs))
+    assert module.used == [[1], [2], [5]]
+    assert fit.global_step == module.scheduler.last_epoch == 3
+    assert fit.callback_metrics["gate/drops"] == callback.state_dict()["gate"]["drops"] == 1
+
+
+def test_under_a_budget_only_max_steps_gives_the_number_of_updates():
+    def fit(**options):
+        module = toy_module(
+            on_fit_start=lambda self: seen.append(self.trainer.estimated_stepping_batches)
+        )
+        trainer(GateCallback(accumulate=Budget(2)), **options).fit(module, Batches([1.0] * 8))
+
+    seen = []
+    fit(max_steps=3)
+    assert seen == [3]
+    with pytest.raises(ValueError, match="depends on the batches' weights"):
+        fit()
 
 
 def test_batch_norm_gets_its_statistics_back():

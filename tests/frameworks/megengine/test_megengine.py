@@ -1,6 +1,8 @@
 """MegEngine's drop-ins beside its own functions, and what is particular to its tensors."""
 
+import importlib
 import math
+import sys
 
 import megengine as mge
 import megengine.functional as F
@@ -374,3 +376,17 @@ def test_in_a_process_that_flushes_subnormal_numbers():
 
 def test_the_example():
     assert "skipped: NaN or inf in" in run_example("megengine_convnet.py")
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("", "_full_sync"),
+        ("core._trace_option", "set_symbolic_shape"),
+        ("jit.tracing", "is_tracing"),
+    ],
+)
+def test_a_missing_private_name_is_an_error_on_import(monkeypatch, path, name):
+    monkeypatch.delattr(sys.modules[f"megengine.{path}".rstrip(".")], name)
+    with pytest.raises(RuntimeError, match=rf"{name}, which MegEngine 1\.13.* MegEngine 1\."):
+        importlib.reload(sys.modules["gradgate.megengine"])

@@ -476,7 +476,9 @@ def test_bad_options_fail_at_once(options):
         GateCallback(**options)
 
 
-@pytest.mark.parametrize("name", ["_get_grad_norm", "training_step", "log"])
+@pytest.mark.parametrize(
+    "name", ["_get_grad_norm", "_get_num_items_in_batch", "training_step", "log"]
+)
 def test_a_missing_name_of_the_trainers_is_an_error_at_set_up(tmp_path, monkeypatch, name):
     rig = Rig(tmp_path, GateCallback())
     monkeypatch.delattr(Trainer, name)
@@ -504,6 +506,68 @@ def test_a_buffer_gets_its_last_good_value_back_and_bad_data_keeps_the_scale(tmp
     rig = scaled(tmp_path, GateCallback(), model=model, spoil={1: math.nan}, max_steps=3)
     assert rig.run().logged("gradgate/loss_scale") == [1024] * 3
     assert model.lm_head.passes == 4
+
+
+class Spoiling(Rig):
+    """The loss is NaN for each batch that holds one of the `bad` rows."""
+
+    bad = ()
+
+    def compute_loss(self, model, inputs, *arguments, **options):
+        loss, data = super().compute_loss(model, inputs, *arguments, **options), rows()
+        spoiled = any(
+            row.equal(data[i]["input_ids"]) for row in inputs["input_ids"] for i in self.bad
+        )
+        return loss * math.nan if spoiled else loss
+
+
+def dropping(folder, bad, size, scaler=None, **options):
+    reports = []
+    callback = GateCallback(
+        clip=LIMIT, on_nonfinite="drop", on_update=reports.append, on_skip=reports.append
+    )
+    rig = Spoiling(folder, callback, per_device_train_batch_size=size, **options)
+    rig.bad, rig.accelerator.scaler = bad, scaler
+    return rig.run(), reports
+
+
+def without_labels(indices):
+    blank = torch.full((6,), -100)
+    return [{**row, "labels": blank} if i in indices else row for i, row in enumerate(rows())]
+
+
+@pytest.mark.parametrize("with_scaler", [False, True])
+def test_a_dropped_batch_leaves_the_update_of_the_others_tokens(tmp_path, with_scaler):
+    scaler = torch.amp.GradScaler("cpu") if with_scaler else None
+    rig, reports = dropping(tmp_path, [0, 2, 6], 2, scaler)
+    expected, norms, losses = reference(4, without_labels([6, 7]), skipped=[0])
+    assert weights(rig.model) == expected
+    assert [(r.dropped, r.reason) for r in reports[:3]] == [
+        ((0, 1), "nonfinite"),
+        ((1,), None),
+        ((), None),
+    ]
+    assert rig.logged("grad_norm")[1:] == norms
+    assert rig.logged("loss")[1:] == pytest.approx(losses, rel=1e-5)
+    assert rig.logged("gradgate/dropped") == [2, 1, 0, 0, 0, 0]
+    assert "backward" not in vars(rig.accelerator)
+
+
+def test_where_the_trainer_counts_batches_so_does_a_drop(tmp_path):
+    callback = GateCallback(on_nonfinite="drop")
+    rig = Spoiling(tmp_path, callback, max_steps=1)
+    rig.bad, rig.model_accepts_loss_kwargs = [2], False
+    assert weights(rig.run().model) == reference(2, rows(2), clip=len)[0]
+
+
+def _drop_on_one_rank(rank, folder):
+    rig, reports = dropping(folder, [7], 1, ddp_find_unused_parameters=False)
+    return weights(rig.model), reports[1].dropped
+
+
+def test_one_of_two_ranks_drops_a_batch(two, tmp_path):
+    expected = reference(4, without_labels([7]))[0]
+    assert two.run(_drop_on_one_rank, tmp_path) == [(expected, ()), (expected, (1,))]
 
 
 def test_a_sigint_waits_for_the_optimizers_step(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +12,16 @@ from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate.torch._gradients.collectives import all_reduce_max
 from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch._kernels.memory import PLAIN
+from gradgate.torch._private import is_flat_shard
+from gradgate.torch._update.reduce import DataParallel
+from gradgate.torch._update.sampling import SAMPLE_EVERY, sample
+from gradgate.torch._update.status import checksum
 from gradgate.torch._update.update import Update
 
 _TOLERANCE = 1e-5
 """Replicas have the same bits, but unlike processors may round their norms differently."""
+_SAMPLED_ELEMENTS = 64
 
 
 class Agreement:
@@ -27,19 +32,36 @@ class Agreement:
         update: Update,
         engine: RuleEngine,
         scale: torch.Tensor | None,
-        groups: Sequence[Any],
-        device: torch.device,
+        optimizers: Sequence[Any],
+        ranks: DataParallel,
     ) -> None:
-        backend, self._names = backend_on(device), update.names.first
-        # A float32 holds a checksum of 24 bits exactly.
-        rules = zlib.crc32(f"{engine.rules} {engine.step}".encode()) & 0xFFFFFF
-        parts = [update.norms.value, [rules], [0.0] if scale is None else scale[None]]
+        backend, self._names = backend_on(ranks.device), update.names.first
+        rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+        rates = [None if torch.is_tensor(r) and not r.is_cpu else r and float(r) for r in rates]
+        checksums = [checksum(f"{engine.rules} {engine.step}"), checksum(str(rates))]
+        weights = _sum_of_weights(update.parameters) if engine.step % SAMPLE_EVERY == 0 else [0.0]
+        parts = [update.norms.value, weights, checksums, [0.0] if scale is None else scale[None]]
         values = torch.cat([backend.array(part) for part in parts]).nan_to_num(-1.0, -1.0)
-        self._extremes = update.ask(all_reduce_max(torch.cat([values, -values]), groups, device))
+        both = torch.cat([values, -values])
+        self._extremes = update.ask(all_reduce_max(both, ranks.groups, ranks.device))
+
+    def weights_differ(self) -> bool:
+        return bool(self._apart()[-4])
+
+    def _apart(self) -> Any:
+        greatest, negated_least = np.split(self._extremes.value, 2)
+        tolerance = _TOLERANCE * abs(greatest)
+        tolerance[-3:] = 0
+        return greatest + negated_least > tolerance
 
     def check(self) -> None:
-        greatest, negated_least = np.split(self._extremes.value, 2)
-        *norms, rules, scales = greatest + negated_least
+        *norms, _, rules, rates, scales = self._apart()
+        if rates:
+            raise RuntimeError(
+                "The ranks have different learning rates, so their replicas would drift apart. A "
+                "rank that has run out of batches no longer runs the body of an epoch() loop: give "
+                "the gate scheduler=, or set the rate in on_update."
+            )
         if scales:
             raise RuntimeError(
                 "The ranks have different loss scales, so their gradients cannot be averaged. Make "
@@ -50,10 +72,17 @@ class Agreement:
                 "The ranks' gates have different rules, or have made different numbers of "
                 "decisions. Give every rank the same clip=, and load the gate's state on all."
             )
-        if (apart := np.flatnonzero(np.array(norms) > _TOLERANCE * abs(greatest[:-2]))).size:
+        if (apart := np.flatnonzero(norms)).size:
             raise RuntimeError(
                 f"The ranks have different gradients for {listing([self._names[i] for i in apart])}"
                 " after averaging, so their replicas would drift apart. The window was dropped. "
                 "Look for code that changes .grad on some ranks, and for a communication hook "
                 "that does not average."
             )
+
+
+def _sum_of_weights(parameters: Sequence[torch.Tensor]) -> Any:
+    """Of the magnitudes in a sample of those that every rank holds whole."""
+    whole = [p for p in parameters if type(p) in PLAIN and p.requires_grad and not is_flat_shard(p)]
+    values = sample(whole, _SAMPLED_ELEMENTS)
+    return [0.0] if values is None else values.abs().float().nan_to_num(0, 0).sum()[None]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,15 +33,20 @@ class _Buffer:
 
     def __init__(self, name: str, module: torch.nn.Module, key: str) -> None:
         self.name, self.module, self.key = name, module, key
-        self.good: torch.Tensor | None = None
+        self.copies: dict[str, torch.Tensor | None] = {}
+        """Its value at several moments, by name. The last finite one is "good"."""
         self.identity = self.current_identity()
-        self.stays_nonfinite = False
-        """Whether its present NaN or inf is meant, as a mask's is, or has been reported."""
+        self.excused: float | None = None
+        """inf while it holds one that is meant, as a mask does. NaN once that has been reported."""
 
     @property
     def tensor(self) -> torch.Tensor | None:
         tensor = getattr(self.module, self.key, None)
         return local(tensor) if isinstance(tensor, torch.Tensor) else None
+
+    @property
+    def good(self) -> torch.Tensor | None:
+        return self.copies.get("good")
 
     @property
     def is_statistic(self) -> bool:
@@ -51,9 +57,10 @@ class _Buffer:
         counted = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
         return id(tensor), tensor._version if counted else 0  # type: ignore[union-attr]
 
-    def restore(self) -> None:
-        tensor, good = self.tensor, self.good
-        assert good is not None
+    def restore(self, moment: str = "good") -> None:
+        tensor, good = self.tensor, self.copies.get(moment)
+        if good is None:
+            return
         if tensor is not None and tensor.shape == good.shape and not tensor.is_inference():
             tensor.data.copy_(good)  # uncounted, as a graph that is yet to be used may hold it
         else:
@@ -74,21 +81,40 @@ class BufferGuard(Observer):
 
     def check_now(self, bad_batch: bool = False) -> None:
         """Restore what is spoiled, and copy the rest. On an accelerator this waits."""
-        if self._copied:
+        if self._has_floats:
             self._settle(_fetched(_magnitudes(self._copied)), bad_batch)
+
+    def mark(self) -> None:
+        """Keep the values for ``rewind``. Which large buffers are constant shows only later."""
+        _copy(self._copied if self._windows else self._copied + self._uncopied, "marked")
+
+    def rewind(self) -> None:
+        for buffer in self._copied + self._uncopied:
+            buffer.restore("marked")
+        _copy(self._copied)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around forward passes that must not count."""
+        _copy(self._copied, "aside")
+        yield
+        for buffer in self._copied:
+            buffer.restore("aside")
+        _copy(self._copied)
 
     def start_afresh(self) -> None:
         """The model may have been loaded, after which the copies are of another run."""
         self._copied, self._uncopied = [], []
         self._find()
 
-    def after_batch(self, loss: torch.Tensor, weight: float) -> None:
-        if self._copied and self._on_cpu:
-            self.check_now(bad_batch=loss.is_cpu and not math.isfinite(local(loss.detach())))
+    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
+        if self._has_floats and self._on_cpu:
+            readable = loss is not None and loss.is_cpu
+            self.check_now(bad_batch=readable and not math.isfinite(local(loss.detach())))  # type: ignore[union-attr]
 
     def verify(self, update: Update) -> None:
         self._asked = None
-        if self._copied and not self._on_cpu:
+        if self._has_floats and not self._on_cpu:
             magnitudes = _magnitudes(self._copied)
             self._asked = (
                 update.ask(magnitudes) if torch.is_tensor(magnitudes) else Answer(magnitudes)
@@ -106,39 +132,36 @@ class BufferGuard(Observer):
 
     def after_update(self, update: Update) -> None:
         self._windows += 1
+        for buffer in self._uncopied:
+            buffer.copies.clear()
         if self._windows == 1 or self._windows % SAMPLE_EVERY == 0:
             self._find()  # a forward pass may register buffers
 
     def _settle(self, magnitudes: Any, bad_batch: bool) -> None:
-        finite = np.isfinite(magnitudes)
-        if not finite.all():
-            spoiled = [
-                buffer
-                for buffer, magnitude, fine in zip(self._copied, magnitudes, finite, strict=True)
-                if not fine and not buffer.stays_nonfinite
-                # A module may well reset a buffer to inf, as an observer of quantization does.
-                if bad_batch or buffer.is_statistic or math.isnan(magnitude)
-            ]
-            self._restore(spoiled)
-            for buffer, fine in zip(self._copied, finite, strict=True):
-                buffer.stays_nonfinite = not fine and (
-                    buffer not in spoiled or buffer.stays_nonfinite
-                )
-        elif self._any_nonfinite:
-            for buffer in self._copied:
-                buffer.stays_nonfinite = False
-        self._any_nonfinite = not finite.all()
+        any_nonfinite = not np.isfinite(magnitudes).all()
+        if any_nonfinite or self._any_nonfinite:
+            pairs = zip(self._copied, magnitudes, strict=True)
+            self._restore([b for b, size in pairs if self._is_spoiled(b, size, bad_batch)])
+        self._any_nonfinite = any_nonfinite
         _copy(self._copied)
 
-    def _restore(self, spoiled: Sequence[_Buffer]) -> None:
-        restored = []
-        for buffer in spoiled:
-            if buffer.good is None or buffer.good.isnan().any():
-                self._name_spoiled([buffer])
-            elif buffer.good.isfinite().all() or buffer.tensor.isnan().any():  # type: ignore[union-attr]
-                restored.append(buffer)
-            else:
-                buffer.stays_nonfinite = True  # it has had an inf from the start
+    def _is_spoiled(self, buffer: _Buffer, magnitude: float, bad_batch: bool) -> bool:
+        """Whether it is to be restored. If it cannot be, or its inf is meant, that is noted."""
+        excused, good = buffer.excused, buffer.good
+        if math.isfinite(magnitude):
+            buffer.excused = None
+        elif math.isnan(magnitude):
+            if not math.isnan(excused or 0) and good is not None and not good.isnan().any():
+                return True
+            self._name_spoiled([buffer])
+        elif excused is None:
+            # A module may well reset a buffer to inf, as an observer of quantization does.
+            if (bad_batch or buffer.is_statistic) and good is not None and good.isfinite().all():
+                return True
+            buffer.excused = math.inf
+        return False
+
+    def _restore(self, restored: Sequence[_Buffer]) -> None:
         # A layer's statistics and its count of batches go back together.
         layers = {buffer.module for buffer in restored if buffer.is_statistic}
         for buffer in self._copied:
@@ -152,13 +175,16 @@ class BufferGuard(Observer):
             )
 
     def _name_spoiled(self, buffers: Sequence[_Buffer]) -> None:
+        buffers = [buffer for buffer in buffers if not math.isnan(buffer.excused or 0)]
+        if not buffers:
+            return
         spoiled = [
             buffer
             for buffer, magnitude in zip(buffers, _fetched(_magnitudes(buffers)), strict=True)
-            if math.isnan(magnitude) and not buffer.stays_nonfinite
+            if math.isnan(magnitude)
         ]
         for buffer in spoiled:
-            buffer.stays_nonfinite = True
+            buffer.excused = math.nan
         if spoiled:
             warn(
                 f"The buffers {listing([buffer.name for buffer in spoiled])} hold NaN, and there "
@@ -185,6 +211,7 @@ class BufferGuard(Observer):
         _copy(buffers)
         self._copied += buffers
         tensors = [buffer.tensor for buffer in self._copied]
+        self._has_floats = any(map(_can_be_nonfinite, tensors))
         self._on_cpu = all(tensor is None or tensor.is_cpu for tensor in tensors)
 
 
@@ -193,9 +220,8 @@ def _buffers_of(model: torch.nn.Module) -> Iterator[_Buffer]:
         for key, tensor in module.named_buffers(recurse=False):
             if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
                 continue
-            buffer = _Buffer(without_wrappers(f"{path}.{key}" if path else key), module, key)
-            if _can_be_nonfinite(tensor) or buffer.is_statistic:
-                yield buffer
+            if not tensor.is_quantized and tensor.numel():
+                yield _Buffer(without_wrappers(f"{path}.{key}" if path else key), module, key)
 
 
 def _can_be_nonfinite(tensor: torch.Tensor | None) -> bool:
@@ -218,15 +244,15 @@ def _fetched(values: Any) -> Any:
 
 
 @torch.no_grad()
-def _copy(buffers: Sequence[_Buffer]) -> None:
+def _copy(buffers: Sequence[_Buffer], moment: str = "good") -> None:
     by_dtype: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for buffer in buffers:
-        tensor, good = buffer.tensor, buffer.good
+        tensor, good = buffer.tensor, buffer.copies.get(moment)
         if tensor is None:
-            buffer.good = None
+            buffer.copies[moment] = None
         elif good is None or _form(good) != _form(tensor):
             with torch.inference_mode(False):
-                buffer.good = tensor.detach().clone()
+                buffer.copies[moment] = tensor.detach().clone()
         else:
             copies, sources = by_dtype.setdefault(tensor.dtype, ([], []))
             copies.append(good)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,9 +38,8 @@ class CoverageCheck(Observer):
         count = self._windows
         return count % SAMPLE_EVERY == 0 or count & (count - 1) == 0
 
-    @contextmanager
-    def forbidding_steps(self) -> Iterator[None]:
-        """Around a backward pass. A hook that would step an optimizer raises before it does."""
+    def watch_backward(self, backward: Callable[[], None], has_weight: bool) -> None:
+        """Run a backward pass, in which a hook that would step an optimizer raises first."""
         tensors = self._parameters.tensors
 
         def refuse(optimizer: Any, *_: Any) -> None:
@@ -49,11 +47,9 @@ class CoverageCheck(Observer):
                 raise ValueError(f"{type(optimizer).__name__} {_IN_BACKWARD}")
 
         with register_optimizer_step_pre_hook(refuse):
-            yield
-
-    def check_hooks_left_gradients(self) -> None:
-        """After a backward pass: a hook may step by hand, and then free the gradient."""
-        trained = [p for p in self._parameters.tensors if p.requires_grad]
+            backward()
+        # A hook may also step by hand, and then free the gradient.
+        trained = [p for p in tensors if p.requires_grad] if has_weight else []
         if trained and all(p.grad is None and _private.has_accumulation_hook(p) for p in trained):
             raise ValueError(f"A hook takes each gradient away. It seems that it {_IN_BACKWARD}")
 

@@ -22,14 +22,21 @@ class DDPControl:
         # is wrong after a flush or a load, so that it fails or leaves some out.
         self._trusted = bool(self._reduced) and not averages_itself
         self._trusted &= not any(module.find_unused_parameters for module in modules)
-        self._started = False
+        self._is_static = any(module.static_graph for module in modules)
+        self._started = self._has_reduced = False
         self.synced = False
         """Whether DDP averaged the sums in the last backward pass, on all ranks."""
         for wrapper in self._wrappers:
             wrapper.disarm()
+            wrapper.take_over_broadcasts(True)
 
     def __bool__(self) -> bool:
         return bool(self._wrappers)
+
+    @property
+    def records_static_graph(self) -> bool:
+        """Whether the next backward pass is a static graph's first, which always communicates."""
+        return self._is_static and not self._started
 
     @property
     def moves_gradients(self) -> bool:
@@ -68,6 +75,8 @@ class DDPControl:
     def cancel(self) -> None:
         for wrapper in self._wrappers:
             wrapper.cancel_reduction()
+            wrapper.disarm()
+        self.synced = False
 
     def check_finished(self) -> None:
         """Raise DDP's own error for unused parameters now, and not after a wrong update."""
@@ -81,6 +90,10 @@ class DDPControl:
 
     def finish_failed_backward(self) -> None:
         """Give each parameter zeros, so that the all-reduces that other ranks wait for are run."""
+        if self.records_static_graph:
+            for wrapper in self._wrappers:
+                wrapper.reduce_static_graph()
+            return
         sparse = {id(p) for wrapper in self._wrappers for p in wrapper.sparse_parameters()}
         for parameter in self._reduced:
             zeros = parameter.new_zeros(()).expand_as(parameter)
@@ -88,12 +101,22 @@ class DDPControl:
             with suppress(RuntimeError), without_hooks(parameter):
                 parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
 
-    def after_window(self) -> None:
+    def after_reducing(self, failed: bool) -> None:
         """All ranks are here, while at the next forward pass some may have run out of batches."""
+        if failed:
+            self.cancel()
+            # A static graph may have been recorded from half a backward pass.
+            self._trusted &= self._has_reduced or not self._is_static
+        self.synced, self._has_reduced = False, True
         for wrapper in self._wrappers:
-            wrapper.do_forward_collectives()
+            wrapper.rebuild_buckets()
+
+    def broadcast_buffers(self, source: int) -> None:
+        for wrapper in self._wrappers:
+            wrapper.broadcast_buffers(source)
 
     def restore(self) -> None:
         for wrapper, found in zip(self._wrappers, self._sync_as_found, strict=True):
             wrapper.module.require_backward_grad_sync = found
             wrapper.module.require_forward_param_sync = True
+            wrapper.take_over_broadcasts(False)

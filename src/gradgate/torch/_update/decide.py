@@ -26,7 +26,9 @@ def decide(update: Update, engine: RuleEngine, source: GradientSource, takes_fac
         source.check_answers()
 
     with backend.quiet():
-        pending = PendingGradients(gradients, source.unscale(update, backend), norms)
+        pending = PendingGradients(
+            gradients, source.unscale(update, backend), norms, source.keeps_skipped
+        )
         update.pending = pending
         outcome = engine.decide(update.names, pending)
         if source.waits:

@@ -51,14 +51,16 @@ class EpochTracker:
         self.finished, self.left = finished, left
         self.used = self._in_hand = index
 
-    def begin(self, loader: Iterable[T], resume: str | None) -> Generator[T]:
+    def begin(self, loader: Iterable[T], resume: str | None, held: bool = False) -> Generator[T]:
+        """The epoch's batches. If they are ``held``, the caller counts those that it has used."""
         checks.choice("resume", resume, "skip", "positioned", None)
         if self._loaded_midway and resume is None:
             raise ValueError(
                 f"The state was saved {self.used} batches into an epoch. Pass resume='skip' to "
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
-        accelerate.check_loader(loader)
+        if not held:
+            accelerate.check_loader(loader)
         start, inner = self.used if resume else 0, _tracker_of(loader)
         if inner is not None:  # another gate's epoch, which passes over the used batches itself
             if resume == "skip" and inner.used != start:
@@ -76,7 +78,16 @@ class EpochTracker:
             if self.order is not None:
                 shuffling.check_same(loader, self.order)
         self.remaining = None if length is None else length - start
+        if held:
+            return self._run_held(loader, start, resume, length)
         return self._run(loader, start, resume, length, inner)
+
+    def _run_held(
+        self, loader: Iterable[T], start: int, resume: str | None, length: int | None
+    ) -> Generator[T]:
+        batches = self._start(loader, start, resume)
+        self.used, self.length, self._loaded_midway = start, length, False
+        yield from batches
 
     def _run(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -12,14 +12,18 @@ from torch.optim import Optimizer
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate
+from gradgate._core.windows import Budget
 from gradgate._log.writer import TENSORS_EVERY
 from gradgate._rules.clip import Clip
 from gradgate.torch._update import state
 from gradgate.torch._update.accelerate import host_for
+from gradgate.torch._update.held.runner import WindowRunner
 from gradgate.torch._update.loop import UpdateLoop
 from gradgate.torch._update.step import as_list
 
 T = TypeVar("T")
+Losses: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
+Weights: TypeAlias = float | torch.Tensor | Mapping[str, float | torch.Tensor]
 
 
 class Gate:
@@ -28,8 +32,11 @@ class Gate:
     ::
 
         gate = Gate(model, optimizer, clip=1.0, accumulate=8)
-        for batch in gate.epoch(loader):
-            gate.backward(loss_of(batch), weight=tokens)
+        for report in gate.train(loader, loss_of, weight=tokens_in):
+            ...
+
+        for batch in gate.epoch(loader):  # or, with a forward pass of your own
+            gate.backward(loss_of(batch), weight=tokens_in(batch))
             report = gate.step()  # None until the window is full
 
     The update uses ``Σ wᵢ·∇lossᵢ / Σ wᵢ`` over the window and the data-parallel ranks. The
@@ -46,7 +53,7 @@ class Gate:
         accumulate_dtype: torch.dtype | None = None,
         scaler: torch.amp.GradScaler | None = None,
         scheduler: Any = None,
-        on_nonfinite: Literal["skip", "raise"] = "skip",
+        on_nonfinite: Literal["skip", "raise", "drop"] = "skip",
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,
@@ -96,9 +103,10 @@ class Gate:
         self._loop.set_accumulate(accumulate)
 
     @property
-    def window(self) -> int:
-        """The number of micro-batches in a full window, at present."""
-        return self._loop.policy().length
+    def window(self) -> int | Budget:
+        """The number of micro-batches in a full window at present, or its ``Budget``."""
+        policy = self._loop.policy()
+        return policy if isinstance(policy, Budget) else policy.length
 
     @property
     def updates(self) -> int:
@@ -111,8 +119,13 @@ class Gate:
         return self._loop.skips.total
 
     @property
+    def drops(self) -> int:
+        """The micro-batches dropped so far, over all ranks."""
+        return self._loop.drops
+
+    @property
     def batches(self) -> int:
-        """The micro-batches that this rank has passed to ``backward``."""
+        """The micro-batches that this rank has taken in, dropped ones included."""
         return self._loop.batches
 
     @property
@@ -123,6 +136,37 @@ class Gate:
     def total_updates(self, batches_per_epoch: int, epochs: int) -> int:
         """The updates in a whole run with no skips: the length for a learning-rate schedule."""
         return self._loop.schedule._total_updates(batches_per_epoch, epochs)
+
+    def train(
+        self,
+        loader: Iterable[T],
+        loss_of: Callable[[T], Losses],
+        *,
+        weight: Callable[[T], Weights] | None = None,
+        split: bool | Callable[[T], tuple[T, T]] = False,
+        resume: Literal["skip", "positioned"] | None = None,
+    ) -> Iterator[Report]:
+        """One epoch, as a loop over ``update``. Yields each window's report, skips included.
+
+        The loop's body always runs between two updates. ``resume`` is as for ``epoch``.
+        """
+        return WindowRunner(self._loop, loss_of, weight, split).train(loader, resume)
+
+    def update(
+        self,
+        batches: Iterable[T],
+        loss_of: Callable[[T], Losses],
+        *,
+        weight: Callable[[T], Weights] | None = None,
+        split: bool | Callable[[T], tuple[T, T]] = False,
+    ) -> Report:
+        """One window of exactly these batches. If it raises before the step, nothing has changed.
+
+        ``loss_of(batch)`` returns a mean loss, and ``weight(batch)`` how many things it is a mean
+        of. With several losses, both return dicts with the same keys. With ``split``, a window that
+        runs out of memory starts again in smaller pieces, cut by rows or by ``split(batch)``.
+        """
+        return WindowRunner(self._loop, loss_of, weight, split).update(batches)
 
     def epoch(
         self, loader: Iterable[T], *, resume: Literal["skip", "positioned"] | None = None

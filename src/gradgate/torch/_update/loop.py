@@ -17,6 +17,7 @@ from gradgate._core.signals import DeferredSignals
 from gradgate._core.skips import SkipPolicy
 from gradgate._core.windows import WindowPolicy
 from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._update.accumulate import GradientAccumulator
 from gradgate.torch._update.buffers import BufferGuard
 from gradgate.torch._update.coverage import CoverageCheck
@@ -28,7 +29,8 @@ from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.reduce import DataParallel
 from gradgate.torch._update.rounding import RoundingCheck
-from gradgate.torch._update.status import Phase
+from gradgate.torch._update.split_limit import SplitLimit
+from gradgate.torch._update.status import Phase, Status
 from gradgate.torch._update.step import OptimizerStepper, Schedulers
 from gradgate.torch._update.update import Observer, Update
 from gradgate.torch._update.verify import GradientMonitor
@@ -43,7 +45,7 @@ def operation(method: F) -> F:
     """For whatever moves a loop on. No signal cuts it short, and DDP then learns what is next."""
 
     @wraps(method)
-    def whole(loop: UpdateLoop, *arguments: Any, **options: Any) -> Any:
+    def wrapper(loop: UpdateLoop, *arguments: Any, **options: Any) -> Any:
         loop.require_open()
         with DeferredSignals():
             try:
@@ -51,7 +53,7 @@ def operation(method: F) -> F:
             finally:
                 loop.settle()
 
-    return cast(F, whole)
+    return cast(F, wrapper)
 
 
 class UpdateLoop(Observer):
@@ -79,7 +81,9 @@ class UpdateLoop(Observer):
         self.schedule = as_schedule(accumulate)
         self.skips = SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)
         self.epochs = EpochTracker()
-        self.updates = self.batches = 0
+        self.updates = self.batches = self.drops = 0
+        self.split_limit = SplitLimit()
+        self.warned_of_writes = False
         self.closed = False
         self.clip, self.accumulate = clip, accumulate
         self._host = host
@@ -90,7 +94,7 @@ class UpdateLoop(Observer):
         self.parameters = parameters = ParameterSet(model, stepper.optimizers)
         engine = stepper.engine_for(as_rules(clip))
         engine.bind(parameters.names)
-        self._scale = LossScale(host.scaler(scaler), parameters)
+        self.scale = LossScale(host.scaler(scaler), parameters)
         self.accumulator = GradientAccumulator(parameters, accumulate_dtype)
         self._coverage = CoverageCheck(parameters)
         schedulers, last = Schedulers(scheduler, host), OnUpdate(on_update)
@@ -98,23 +102,18 @@ class UpdateLoop(Observer):
             model, parameters.tensors, data_group, self.accumulator.widens
         )
         self.source = WindowSource(
-            parameters, self.accumulator, ranks, self._scale, engine, self.skips.log
+            parameters, self.accumulator, ranks, self.scale, engine, self.skips.log
         )
         self.monitor = GradientMonitor(
             parameters, ranks.ddp.moves_gradients or ranks.fsdp.moves_gradients
         )
+        self.source.keeps_skipped = self.skips.shows_gradients
         self.buffers = BufferGuard(model, self.skips.log)
         reporter = Reporter(self.skips, log if ranks.leads else None, log_tensors_every)
 
         checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
-        self._observers: list[Observer] = [
-            self.buffers,
-            self,
-            self._scale,
-            reporter,
-            self.accumulator,
-        ]
-        self._observers += [*checks, host, schedulers, last]
+        first: list[Observer] = [self.buffers, self, self.scale, reporter, self.accumulator]
+        self._observers = [*first, *checks, host, schedulers, last]
         self.pipeline = Pipeline(self.source, engine, stepper, self._observers)
         self._batch_observers = [self.monitor, self.buffers, host]
         self.follow()
@@ -148,7 +147,8 @@ class UpdateLoop(Observer):
     def next_batch_closes(self) -> bool:
         window = self.source.window
         return (
-            self.policy().next_fills(window.weights if window else ()) or self.epochs.next_is_last
+            self.policy()._next_fills(len(window.weights) if window else 0)
+            or self.epochs.next_is_last
         )
 
     @operation
@@ -161,42 +161,66 @@ class UpdateLoop(Observer):
         check_options(options)
         if self.pipeline.unfinished is not None:
             self.give_up_update()
-        window = self.source.window
-        self.parameters.refresh(only_if_grown=window is not None)
-        if window is not None:
+        if (window := self.source.window) is not None:
             window.admit(weighted=weight is not None)
-            self.accumulator.note_joined()
-            self._refuse_unscaled()
-        for observer in self._batch_observers:
-            observer.before_batch(opens=window is None)
-        if window is None:
-            window = self.source.open(self.policy(), self.epochs.left, weighted=weight is not None)
-        count, last = len(window.weights), self.epochs.left == 1
+        drops = self.skips.drops and size > 0 and not whole(loss).isfinite()
+        size = 0.0 if drops else size
+        window = window or self.open_window(self.policy(), weighted=weight is not None)
+        count = len(window.weights)
         try:
-            if count == 0 and self._coverage.samples:
-                with self._coverage.forbidding_steps():
-                    self.source.add(window, loss, size, options, last)
-                if size and not self.accumulator.widens:
-                    self._coverage.check_hooks_left_gradients()
-            else:
-                self.source.add(window, loss, size, options, last)
+            backward = partial(self.source.backward, window, loss, size, options)
+            self.add_batch(window, backward, loss, size, self.epochs.left == 1)
         except BaseException:
             if window.failed and len(window.weights) > count:
                 self._keep_in_step(window)
             raise
+        if drops:
+            window.dropped.append(count)
+            window.dropped_losses.append(count)
         self.batches += 1
         self.epochs.note_used()
+        self.after_batch(loss, size)
+        if drops:
+            self.buffers.check_now(bad_batch=True)
+
+    def open_window(self, policy: WindowPolicy, weighted: bool) -> Window:
+        self.parameters.refresh()
         for observer in self._batch_observers:
-            observer.after_batch(loss, size)
+            observer.before_batch(opens=True)
+        return self.source.open(policy, weighted)
+
+    def add_batch(
+        self,
+        window: Window,
+        backward: Callable[[], None],
+        loss: torch.Tensor | None,
+        weight: float,
+        last: bool,
+    ) -> None:
+        """Run one backward pass into the window. The caller then calls ``after_batch``."""
+        left = 1 if last else self.epochs.left if window.shares is None else None
+        if window.weights:
+            self.parameters.refresh(only_if_grown=True)
+            self.accumulator.note_joined()
+            self._refuse_unscaled()
+            for observer in self._batch_observers:
+                observer.before_batch(opens=False)
+        elif self._coverage.samples:
+            backward = partial(self._coverage.watch_backward, backward, weight > 0)
+        self.source.add(window, backward, loss, weight, left)
+
+    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
+        for observer in self._batch_observers:
+            observer.after_batch(loss, weight)
 
     def _keep_in_step(self, window: Window) -> None:
         """After a failed backward pass the caller will not call ``step``, but other ranks do."""
         self.epochs.note_used()
         if window.due:
-            self._update(Phase.CLOSE)
+            self.update(Phase.CLOSE)
 
     def _refuse_unscaled(self) -> None:
-        if self._scale.has_unscaled(self._stepper.every_form):
+        if self.scale.has_unscaled(self._stepper.every_form):
             raise RuntimeError(
                 "The scaler has unscaled these gradients, and the gate would unscale them twice. "
                 f"Remove {self._host.unscaling_calls} from the loop, and give the gate clip=."
@@ -211,7 +235,7 @@ class UpdateLoop(Observer):
                 "place of loss.backward(); to close a short window, call gate.flush()."
             )
         if window.due:
-            return self._update(Phase.CLOSE)
+            return self.update(Phase.CLOSE)
         window.awaits_step = False
         if self.monitor.moved_in_forward:
             self.monitor.check("between two micro-batches of a window")
@@ -223,13 +247,13 @@ class UpdateLoop(Observer):
         report = None
         while self.source.agree_to_close(Phase.FLUSH, self.policy()):
             window = self.source.window
-            report = self._update(Phase.FLUSH)
+            report = self.update(Phase.FLUSH)
             if window is not None and window.all_flush:
                 break
         return report
 
     @operation
-    def _update(self, phase: Phase) -> Report:
+    def update(self, phase: Phase) -> Report:
         if self.pipeline.unfinished is None:
             self.source.agree_to_close(phase, self.policy())
             self._refuse_unscaled()
@@ -240,13 +264,16 @@ class UpdateLoop(Observer):
 
     def before_step(self, update: Update) -> None:
         window = self.source.window
-        if window is not None and not window.broadcast:  # once, even if the step is tried again
-            window.broadcast = True
-            self.ranks.ddp.after_window()
+        if window is not None and not window.decided:  # once, even if the step is tried again
+            window.decided = True
+            if window.shares is not None:
+                window.shares.commit()
+            self.ranks.broadcast_buffers()
 
     def after_update(self, update: Update) -> None:
         """Among the first observers, so that the others find the window closed and counted."""
         self.updates += not update.skip
+        self.drops += update.drops
         self.source.window, self._told_ranks = None, False
 
     def give_up_update(self) -> None:
@@ -255,7 +282,7 @@ class UpdateLoop(Observer):
         assert update is not None
         if self.ranks.groups and not (self.ranks.lockstep or self._told_ranks):
             self._told_ranks = True  # the others would wait for this rank's next window
-            self.ranks.agree(Phase.STUCK, len(self.parameters.tensors), True, 0.0, True)
+            self.ranks.agree(Status(Phase.STUCK, before_backward=True))
         if update.has_begun or self.ranks.spans_ranks:
             raise self.unfinished_error("the next micro-batch cannot be added")
         self.pipeline.abandon()
@@ -286,7 +313,7 @@ class UpdateLoop(Observer):
     def _run_epoch(self, batches: Generator[T]) -> Iterator[T]:
         try:
             if (window := self.source.window) is not None and window.due:
-                self._update(Phase.CLOSE)  # the state was saved between backward() and step()
+                self.update(Phase.CLOSE)  # the state was saved between backward() and step()
             self.buffers.check_now()
             for batch in self._in_lockstep(batches) if self.ranks.lockstep else batches:
                 if self.ranks.ddp:

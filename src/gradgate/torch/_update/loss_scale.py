@@ -62,7 +62,9 @@ class LossScale(Observer):
         report, stand_in = update.report, self.current()  # which starts a scaler that was loaded
         assert stand_in is not None
         # No scale can mend a loss that is not finite, as the scale comes in after the forward pass.
-        bad_data = report.reason == "nonfinite" and not math.isfinite(report.loss or 0.0)
+        bad_data = report.reason == "nonfinite" and (
+            report.loss is None or not math.isfinite(report.loss)
+        )
         if bad_data or report.reason in ("empty", "failed"):
             self.hold()
             return

@@ -37,7 +37,7 @@ class Reporter(Observer):
     def after_update(self, update: Update) -> None:
         try:
             if self._log is not None:
-                self._log.write(update.report)
+                self._log.write(update.report, update.drops)
         finally:
             self._skips.apply(update.report)
 

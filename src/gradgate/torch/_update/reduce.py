@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from gradgate._core.errors import listing
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._update import graphs
 from gradgate.torch._update.ddp import DDPControl
 from gradgate.torch._update.fsdp import FSDPControl
 from gradgate.torch._update.status import Phase, Status, exchange
 
 _ABSENT, _DENSE, _SPARSE = range(3)
+_numbers = itertools.count(1)
 
 
 class DataParallel:
@@ -41,6 +44,7 @@ class DataParallel:
         # over some ranks.
         partial = any(dist.get_world_size(w.groups[0]) != self.size for w in ddp)
         self.ddp = DDPControl([wrapper.module for wrapper in ddp], widens or partial)
+        self._ddp_spans_all, self._first_active, self._number = not partial, 0, 0
         self.fsdp = FSDPControl(model, [w for w in found if not any(w is d for d in ddp)])
         self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self.ddp)
         """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
@@ -53,85 +57,102 @@ class DataParallel:
 
         spanned = [*self.groups, *layout.distinct_groups(layout.rounds(parameters, model))]
         self.spans_ranks = bool(spanned)
+        self.model_groups = [
+            g for g in spanned[len(self.groups) :] if not _overlaps(g, self.groups)
+        ]
+        """Those whose ranks see the same batches, and hold different parts of the model."""
         self.leads = all(dist.get_rank(group) == 0 for group in spanned)
         self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
         if not spanned and layout.running() and dist.get_world_size() > 1:
             wrappers.note_that_none_was_found(model)
 
-    def agree(
-        self, phase: Phase, parameters: int, has_window: bool, divisor: float, before_backward: bool
-    ) -> Status:
+    def agree(self, ours: Status) -> Status:
         """Exchange the ranks' status, and raise on all of them if they cannot go on together."""
-        armed = before_backward and self.ddp.armed
-        ours = Status.of(
-            phase,
-            parameters,
-            has_window=has_window,
-            before_backward=before_backward,
-            will_reduce=armed,
-            divisor=divisor,
-        )
-        status = exchange(ours, self.groups)
-        if status.will_not_reduce and status.before_backward:
+        will_reduce = ours.before_backward and self.ddp.armed
+        number = self._number or -next(_numbers)
+        status = exchange(ours._replace(will_reduce=will_reduce, gate=number), self.groups)
+        self._check_same_gate(status.gate)
+        if status.before_backward.any() and not status.will_reduce.all():
+            if self.ddp.records_static_graph and status.will_reduce.any():
+                raise RuntimeError(
+                    "With static_graph=True, DDP's first backward pass needs all ranks, and one "
+                    "has none. Give each rank at least one batch, or remove static_graph."
+                )
             self.ddp.cancel()  # so that the gate averages, once all ranks are there
-            self.ddp.synced = False
-        if status.stuck and phase != Phase.STUCK:
+        if status.any_in(Phase.STUCK):
+            if ours.phase == Phase.STUCK:
+                return status
             raise RuntimeError(
                 "Another rank's optimizer failed, and its loop went on without finishing that "
                 "update, so the replicas differ. Load the last checkpoint on all ranks."
             )
-        if self.lockstep and status.flushing and (status.in_batch or status.closing):
+        if status.any_in(Phase.HOLD) and status.any_in(Phase.BATCH, Phase.CLOSE, Phase.FLUSH):
+            raise RuntimeError(
+                "Some ranks are starting a window in train() or update(), and others are not. Call "
+                "update() equally often on all ranks, with [] where a rank has no batches."
+            )
+        if self.lockstep and status.any_in(Phase.FLUSH) and status.any_in(Phase.BATCH, Phase.CLOSE):
             raise uneven_batches()
-        if status.min_count != status.max_count:
+        counts = status.parameters[status.parameters > 0]
+        if counts.size and counts.min() != counts.max():
             raise ValueError(
-                f"The ranks' optimizers hold from {status.min_count:.0f} to {status.max_count:.0f} "
-                "parameters. Give them the same ones on every rank, frozen ones included."
+                f"The ranks' optimizers hold from {counts.min():.0f} to "
+                f"{counts.max():.0f} parameters. Give them the same ones on every rank, "
+                "frozen ones included."
             )
         return status
 
     def agree_on_epoch(self, batches: int | None) -> tuple[float, float]:
         """The least and the greatest of the ranks' numbers of batches, with -1 for unknown."""
-        status = exchange(Status.of(Phase.BATCH, -1 if batches is None else batches), self.groups)
-        return status.min_count, status.max_count
+        status = self.agree(Status(Phase.BATCH, batches=-1 if batches is None else batches))
+        return status.batches.min(), status.batches.max()
 
     def agree_on_batch(self, last: bool) -> None:
         """An epoch's last batch closes its window, so it must be the last on all ranks."""
-        status = exchange(Status.of(Phase.BATCH, last), self.groups)
-        if status.flushing or status.min_count != status.max_count:
+        if len(set(self.agree(Status(Phase.BATCH, batches=last)).batches)) > 1:
             raise uneven_batches()
+
+    def note_active(self, active: Any) -> None:
+        """For each rank, whether it has a batch in this window."""
+        self._first_active = int(active.argmax()) if self._ddp_spans_all else 0
+
+    def broadcast_buffers(self) -> None:
+        """Those of rank 0, as under DDP alone, unless it has run out of batches."""
+        self.ddp.broadcast_buffers(self._first_active)
+
+    def _check_same_gate(self, gates: Any) -> None:
+        """A gate gets its number in its first exchange, to which each rank brings a new one."""
+        if (gates < 0).all():
+            self._number = -gates.min()
+        elif gates.min() != gates.max():
+            raise RuntimeError(
+                "The ranks are in the updates of different gates, as happens when one runs out of "
+                "batches first. With several gates, give each rank as many batches, and call the "
+                "gates in the same order on all."
+            )
 
     def after_backward(self, reduced: bool) -> None:
         self.ddp.after_backward(reduced)
         self.fsdp.after_backward()
-
-    def after_window(self, failed: bool) -> None:
-        if failed:
-            self.ddp.cancel()
-        self.ddp.synced = False
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         for group in self.groups:
             collectives.all_reduce(values, dist.ReduceOp.SUM, group)
         return values
 
-    def backward_with_zeros(
-        self, loss: torch.Tensor, parameters: Sequence[torch.Tensor], options: Mapping[str, Any]
-    ) -> None:
-        """Run the backward pass that a wrapper's other ranks wait for, but add zeros.
+    def leaves(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors that a backward pass may give gradients to, as far as they are known."""
+        return [*parameters, *fsdp2_gathered(self._model)]
 
-        Multiplying by 0 would not do: the gradients of a mean over nothing are NaN.
-        """
-        if not (self.groups and loss.requires_grad):
-            return
-        # Reentrant checkpointing hides parameters from the graph.
-        known = [*parameters, *fsdp2_gathered(self._model)]
-        leaves = {*_leaves(loss), *(p for p in known if p.requires_grad)}
-        hooks = [leaf.register_hook(_zeros) for leaf in leaves]
-        try:
-            loss.backward(torch.zeros_like(loss), **options)
-        finally:
-            for hook in hooks:
-                hook.remove()
+    def backward_with_zeros(
+        self,
+        losses: Sequence[torch.Tensor],
+        parameters: Sequence[torch.Tensor],
+        options: Mapping[str, Any],
+    ) -> None:
+        """For a micro-batch of no weight: the other ranks may be waiting for its backward pass."""
+        if self.groups:
+            graphs.backward_with_zeros(losses, self.leaves(parameters), options)
 
     def average(
         self,
@@ -183,6 +204,12 @@ def uneven_batches() -> RuntimeError:
     )
 
 
+def _overlaps(group: Any, others: Sequence[Any]) -> bool:
+    """Whether ``group`` has a rank besides this one in common with any of the others."""
+    ranks = set(dist.get_process_group_ranks(group))
+    return any(len(ranks.intersection(dist.get_process_group_ranks(g))) > 1 for g in others)
+
+
 def _check_same_ranks(group: Any, data_group: Any) -> None:
     ours, theirs = map(dist.get_process_group_ranks, (data_group, group))
     if not set(theirs) <= set(ours):
@@ -194,18 +221,3 @@ def _check_same_ranks(group: Any, data_group: Any) -> None:
 
 def _kind(total: torch.Tensor | None) -> int:
     return _ABSENT if total is None else _SPARSE if total.is_sparse else _DENSE
-
-
-def _zeros(grad: torch.Tensor | None) -> torch.Tensor | None:
-    return None if grad is None else torch.zeros_like(grad)
-
-
-def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensors that ``loss`` gives gradients to. Under FSDP these are not the optimizer's."""
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable

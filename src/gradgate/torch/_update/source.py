@@ -14,6 +14,8 @@ class GradientSource:
 
     waits = True
     """Whether deciding waits for the device. If not, a skip may have to happen on the device."""
+    keeps_skipped = True
+    """Whether anyone may look at the gradients of a skipped update, which must then stay."""
 
     def accumulate(self) -> Update:
         """Start an update from this rank's sums."""

@@ -15,8 +15,8 @@ import torch
 from gradgate._core import checks, engine, schema, skips
 from gradgate._core.schema import INTEGER, NUMBER, OrNone, Values
 from gradgate._core.signals import DeferredSignals
-from gradgate._core.windows import FixedLength
-from gradgate.torch._update import shuffling
+from gradgate._core.windows import Budget, FixedLength
+from gradgate.torch._update import shuffling, split_limit
 from gradgate.torch._update.checkpoint_keys import rank_key
 from gradgate.torch._update.loop import UpdateLoop, operation
 from gradgate.torch._update.window import Window
@@ -48,7 +48,17 @@ SCHEMA = {
     "clip": engine.STATE_SCHEMA,
     "window": OrNone(WINDOW_SCHEMA),
 }
-RANK_SCHEMA = {"window": OrNone(WINDOW_SCHEMA), "order": OrNone(shuffling.SCHEMA)}
+RANK_SCHEMA = {
+    "window": OrNone(WINDOW_SCHEMA),
+    "batches": INTEGER,
+    "drops": INTEGER,
+    "epochs": SCHEMA["epochs"],
+    "order": OrNone(shuffling.SCHEMA),
+    "split": split_limit.SCHEMA,
+}
+# Keys that version 1 has only where they are in use.
+_OPTIONAL: dict[str, Any] = {"drops": INTEGER}
+_OPTIONAL_IN_WINDOW = {"failed": bool, "budget": NUMBER, "dropped": [INTEGER]}
 
 
 def save(loop: UpdateLoop) -> dict[str, Any]:
@@ -75,16 +85,19 @@ def save(loop: UpdateLoop) -> dict[str, Any]:
         "usual_weight": loop.source.usual_weight,
         "clip": loop.pipeline.engine.state(),
         "window": None if window is None else _saved_window(loop, window),
+        **({"drops": loop.drops} if loop.drops else {}),
     }
 
 
 def check(state: Any) -> None:
     checks.stored(state, FORMAT, VERSION, *SCHEMA)
     schema.check(state, SCHEMA)
+    for part, optional in ((state, _OPTIONAL), (state["window"] or {}, _OPTIONAL_IN_WINDOW)):
+        schema.check(part, {key: optional[key] for key in optional if key in part})
 
 
 @operation
-def load(loop: UpdateLoop, state: Mapping[str, Any], order: dict[str, Any] | None = None) -> None:
+def load(loop: UpdateLoop, state: Mapping[str, Any], local: dict[str, Any] | None = None) -> None:
     check(state)
     loop.parameters.refresh()
     loop.parameters.check_signature(state["parameters"])
@@ -101,7 +114,16 @@ def load(loop: UpdateLoop, state: Mapping[str, Any], order: dict[str, Any] | Non
     loop.updates, loop.batches = state["updates"], state["batches"]
     loop.skips.load(state["skips"])
     epochs = state["epochs"]
-    loop.epochs.resume_at(epochs["finished"], epochs["used"], epochs["length"], order)
+    loop.epochs.resume_at(
+        epochs["finished"], epochs["used"], epochs["length"], local and local["order"]
+    )
+    limit = (
+        {key: local["split"][key] for key in split_limit.SCHEMA}
+        if local
+        else vars(split_limit.SplitLimit())
+    )
+    vars(loop.split_limit).update(limit)
+    loop.drops = state.get("drops", 0)
     loop.ranks.ddp.synced = False
     loop.buffers.start_afresh()
     loop.monitor.remember()
@@ -109,16 +131,25 @@ def load(loop: UpdateLoop, state: Mapping[str, Any], order: dict[str, Any] | Non
 
 def with_rank_key(loop: UpdateLoop, state: dict[str, Any]) -> dict[str, Any]:
     """From version 1 to version 2."""
-    window, order, (rank, ranks) = state["window"], loop.epochs.order, loop.ranks.place
-    state = {**state, "version": VERSION, "window": None if window is None else ranks}
-    if (key := rank_key(rank, window is not None or order is not None)) is not None:
+    limit, (rank, ranks) = loop.split_limit, loop.ranks.place
+    local = {
+        "window": state["window"],
+        "batches": state["batches"],
+        "drops": state.pop("drops", 0),
+        "epochs": dict(state["epochs"]),
+        "order": loop.epochs.order,
+        "split": {key: getattr(limit, key) for key in split_limit.SCHEMA},
+    }
+    state = {**state, "version": VERSION, "window": None if state["window"] is None else ranks}
+    has_content = local["window"] or local["order"] or local["drops"] or limit.size
+    if (key := rank_key(rank, bool(has_content))) is not None:
         # torch.distributed.checkpoint stores a tuple whole, whatever keys are inside.
-        state["ranks"] = {key: ({"window": window, "order": order},)}
+        state["ranks"] = {key: (local,)}
     return state
 
 
 def without_rank_key(loop: UpdateLoop, state: Any) -> tuple[Any, dict[str, Any] | None]:
-    """From either version to version 1 and the loader's order."""
+    """From either version to version 1 and what belongs to this rank."""
     checks.stored(state, FORMAT, VERSION, *SCHEMA)
     schema.check(state["version"], INTEGER, "state['version']")
     if state["version"] == 1:
@@ -131,14 +162,20 @@ def without_rank_key(loop: UpdateLoop, state: Any) -> tuple[Any, dict[str, Any] 
             "This state dict was saved in mid-window, but lacks ['ranks'], which has that window. "
             "Load it whole. To dcp.load, give the gate itself and not its state_dict()."
         )
-    (local,) = ranks.get(key) or next(iter(ranks.values()), ({"window": None, "order": None},))
-    return {**state, "window": local["window"]}, local["order"]
+    schema.check({**state, "window": None}, SCHEMA)
+    if not ranks:
+        return state, None
+    (local,) = ranks.get(key) or next(iter(ranks.values()))
+    return {
+        **state,
+        **{name: local[name] for name in ("window", "batches", "drops", "epochs")},
+    }, local
 
 
 def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
-    gradients, stale = loop.accumulator.packed()
+    (gradients, stale), policy = loop.accumulator.packed(), window.policy
     return {
-        "length": window.policy.length,
+        "length": 0 if isinstance(policy, Budget) else policy.length,
         "expected": window.expected,
         "weighted": window.weighted,
         "scale": None if window.scale is None else window.scale.item(),
@@ -151,6 +188,8 @@ def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
         "gradients": gradients,
         "stale": stale,
         **({"failed": True} if window.failed else {}),
+        **({"budget": policy.n} if isinstance(policy, Budget) else {}),
+        **({"dropped": list(window.dropped)} if window.dropped else {}),
     }
 
 
@@ -159,7 +198,7 @@ def _loaded_window(saved: Mapping[str, Any], device: torch.device) -> Window:
         raise schema.damaged("its window has not as many losses as weights")
     scale = saved["scale"]
     return Window(
-        policy=FixedLength(saved["length"]),
+        policy=Budget(saved["budget"]) if "budget" in saved else FixedLength(saved["length"]),
         expected=saved["expected"],
         weighted=saved["weighted"],
         scale=None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device),
@@ -169,4 +208,6 @@ def _loaded_window(saved: Mapping[str, Any], device: torch.device) -> Window:
         awaits_step=saved["awaits_step"],
         due=saved["due"],
         failed=saved.get("failed", False),
+        dropped=list(saved.get("dropped", ())),
+        dropped_losses=list(saved.get("dropped", ())),
     )

@@ -6,11 +6,13 @@ thousand times its own. So before any gradient is communicated, all exchange a f
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -22,57 +24,57 @@ class Phase(IntEnum):
     """Where a rank is when it gives its status."""
 
     BATCH = 0
-    """At a micro-batch that does not close its window."""
+    """At a micro-batch that is not known to close its window."""
     CLOSE = 1
     FLUSH = 2
     STUCK = 3
     """Its optimizer has failed, and its loop has gone on to the next micro-batch."""
+    HOLD = 4
+    """It holds a window's batches, and is about to run them."""
 
 
 class Status(NamedTuple):
-    """One rank's, or the greatest of each field over all ranks."""
+    """One rank's numbers. After ``exchange``, each field is an array with those of all ranks."""
 
-    in_batch: bool = False
-    closing: bool = False
-    flushing: bool = False
-    stuck: bool = False
-    has_window: bool = False
-    before_backward: bool = False
-    will_not_reduce: bool = True
-    """False if DDP is set to reduce in the backward pass that follows."""
-    divisor: float = 0.0
-    max_count: float = 0.0
-    """Of the parameters; or at the start of an epoch, of the batches."""
-    negated_min_count: float = 0.0
+    phase: Any
+    parameters: Any = 0
+    has_window: Any = True
+    before_backward: Any = False
+    will_reduce: Any = False
+    """Whether DDP is set to reduce in the backward pass that follows."""
+    divisor: Any = 0.0
+    weight: Any = 0.0
+    batches: Any = 0
+    terms: Any = 0
+    """The number of losses, where the gate runs the forward pass. 0 if this rank cannot know."""
+    keys: Any = 0
+    """A checksum of their names."""
+    failed: Any = False
+    gate: Any = 0
+    """Tells several gates on the same ranks apart."""
 
-    @classmethod
-    def of(
-        cls,
-        phase: Phase,
-        count: float,
-        *,
-        has_window: bool = True,
-        before_backward: bool = False,
-        will_reduce: bool = False,
-        divisor: float = 0.0,
-    ) -> Status:
-        phases = [phase == each for each in Phase]
-        return cls._make(
-            [*phases, has_window, before_backward, not will_reduce, divisor, count, -count]
-        )
+    def any_in(self, *phases: Phase) -> bool:
+        return not set(self.phase.tolist()).isdisjoint(phases)
 
-    @property
-    def min_count(self) -> float:
-        return -self.negated_min_count
+
+def checksum(text: str) -> int:
+    """Of 24 bits, which a float32 holds exactly."""
+    return zlib.crc32(text.encode()) & 0xFFFFFF
 
 
 def exchange(status: Status, groups: Sequence[Any]) -> Status:
-    """The greatest of each field. It waits for the other ranks, but not for queued computation."""
+    return Status._make(gather(status, groups).T)
+
+
+def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
+    """A row for each rank. This waits for the other ranks, but not for queued computation."""
+    rows = np.array([values], np.float64)
     for group in groups:
         device = collective_device(group, torch.device("cpu"))
         # A collective waits for the current stream, so on an accelerator it gets an idle one.
-        with nullcontext() if device.type == "cpu" else torch.Stream(device):
-            values = backend_on(device).array(list(status))
-            dist.all_reduce(values, dist.ReduceOp.MAX, group)
-            status = Status._make(values.tolist())
-    return status
+        with torch.Stream(device) if device.type in ("cuda", "xpu") else nullcontext():
+            ours = backend_on(device).array(rows.ravel().tolist())
+            every = ours.new_empty(dist.get_world_size(group), len(ours))
+            dist.all_gather(list(every), ours, group)
+            rows = every.numpy(force=True).reshape(-1, len(values))
+    return rows

@@ -79,7 +79,8 @@ class OptimizerStepper:
             return
         for index in range(len(update.stepped), len(self.optimizers)):
             with _without_gradients(update.stepped_parameters):
-                self._step_one(index, update)
+                if not update.stepped_parameters or _has_gradients(self.optimizers[index]):
+                    self._step_one(index, update)
             update.stepped.append(self.optimizers[index])
             update.stepped_parameters = []
 
@@ -134,6 +135,10 @@ def torn(optimizer_name: str, update: Update, half_stepped: Sequence[torch.Tenso
 
 def as_list(items: Any) -> list[Any]:
     return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def _takes_update(optimizer: Any) -> bool:

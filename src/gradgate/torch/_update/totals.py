@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from gradgate._core.record import Record
 from gradgate.torch._kernels.arrays import backend_on, to_backend
 from gradgate.torch._update.reduce import DataParallel
 from gradgate.torch._update.update import Answer, Update
-from gradgate.torch._update.window import Window
+from gradgate.torch._update.window import Term, Window
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -28,16 +29,17 @@ class _Sums(NamedTuple):
     batches: Any
     weighted_batches: Any
     failed: Any
+    dropped: Any
 
 
 class WindowTotals:
     """What is on a device stays there, until the update's one wait fetches it."""
 
     def __init__(self, window: Window, ranks: DataParallel, update: Update) -> None:
-        self._weights, self._ranks = window.weights, ranks.size
+        self._window, self._ranks, self._terms = window, ranks.size, window.terms()
+        self._columns = 1 if window.shares is None else window.shares.columns
         self._scale = Answer(1.0) if window.scale is None else update.ask(window.scale)
-        self._scaled = window.scale is not None
-        self._losses = _losses(window, update)
+        self._losses = _losses(self._terms, update)
         batches = len(window.weights)
         sums = _Sums(
             math.fsum(window.weights),
@@ -46,24 +48,31 @@ class WindowTotals:
             batches,
             batches * window.weighted,
             window.failed,
+            len(window.dropped),
         )
-        self._sums, self._loss = Answer(np.array(sums, np.float64)), None
+        self._sums, self._loss_sums = Answer(np.array(sums, np.float64)), None
         if ranks.groups:
             backend = backend_on(ranks.device)
-            loss = backend.array(self._losses.value) @ backend.array(window.weights)
-            both = ranks.sum(torch.cat([loss[None], backend.array(list(sums))]))
-            self._loss, self._sums = update.ask(both[0]), update.ask(both[1:])
+            weights = backend.array([term.weight for term in self._terms])
+            columns = backend.array([term.column for term in self._terms], torch.int64)
+            both = backend.array([0.0] * self._columns + list(sums))
+            both.index_add_(0, columns, backend.array(self._losses.value) * weights)
+            ranks.sum(both)
+            self._loss_sums = update.ask(both[: self._columns])
+            self._sums = update.ask(both[self._columns :])
 
     def factor(self, backend: ArrayBackend) -> Array:
         """What makes the sums the true mean; inf, which makes the rules skip, if nothing does."""
-        sums, scale = (_moved(answer.value, backend) for answer in (self._sums, self._scale))
-        weight, divisors, having, batches, weighted, failed = _Sums(*sums)
-        # The ranks' gradients are averaged, and all were divided by the same number.
-        factor = divisors / having * self._ranks / weight / scale
+        values, scale = (_moved(answer.value, backend) for answer in (self._sums, self._scale))
+        sums, shares = _Sums(*values), self._window.shares
+        if shares is None:
+            # The ranks' gradients are averaged, and all were divided by the same number.
+            factor = sums.divisors / sums.ranks_with_divisor * self._ranks / sums.weight / scale
+        else:
+            factor = (1.0 if any(shares.totals) else math.inf) / scale
         # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
-        usable = (
-            (factor <= _FLOAT32_MAX) & (failed == 0) & ((weighted == 0) | (weighted == batches))
-        )
+        usable = (factor <= _FLOAT32_MAX) & (sums.failed == 0)
+        usable &= (sums.weighted_batches == 0) | (sums.weighted_batches == sums.batches)
         return backend.xp.where(usable, factor, math.inf)
 
     @property
@@ -71,25 +80,47 @@ class WindowTotals:
         return _Sums(*self._sums.value.tolist())
 
     def record(self, outcome: Outcome) -> Record:
-        sums, losses = self.fetched, self._losses.value.tolist()
-        record = outcome.record(weight=sums.weight, failed=bool(sums.failed))
-        if self._loss is None:
-            loss = sum(each * weight for each, weight in zip(losses, self._weights, strict=True))
-        else:
-            loss = float(self._loss.value)
-        record.add_losses(loss / sums.weight if sums.weight else None, losses)
-        record.loss_scale = float(self._scale.value) if self._scaled else None
-        if record.reason in ("empty", "failed"):  # the rules saw only a factor of inf
-            record.norm, record.norm_after, record.nonfinite, record.tensor_norms = 0.0, 0.0, (), {}
+        window, sums = self._window, self.fetched
+        totals = [sums.weight] if window.shares is None else window.shares.totals
+        nothing = not any(totals)
+        record = outcome.record(
+            weight=sums.weight,
+            empty=nothing and not sums.dropped,
+            overflowed=nothing,  # all that had any weight was dropped
+            failed=bool(sums.failed),
+        )
+        self._add_losses(record, totals)
+        record.dropped = tuple(window.dropped)
+        record.loss_scale = None if window.scale is None else float(self._scale.value)
+        if nothing or sums.failed:  # the rules saw only a factor of inf
+            record.norm = record.norm_after = math.nan if record.reason == "nonfinite" else 0.0
+            record.nonfinite, record.tensor_norms = (), {}
         return record
 
+    def _add_losses(self, record: Record, totals: Sequence[float]) -> None:
+        window, sums, bad = self._window, [0.0] * self._columns, set(self._window.dropped_losses)
+        for term, loss in zip(self._terms, self._losses.value.tolist(), strict=True):
+            sums[term.column] += term.weight * loss
+            if not math.isfinite(loss):
+                bad.add(term.position)
+        if self._loss_sums is not None:
+            sums = self._loss_sums.value.tolist()
+        # Without weight=, all losses have the one total.
+        means = {i: s / total for i, s in enumerate(sums) if (total := totals[i % len(totals)])}
+        record.loss = sum(means.values()) if means else None
+        record.nonfinite_batches = tuple(sorted(bad))
+        if window.shares is not None and (keys := window.shares.keys) and None not in keys:
+            columns = {key: column for column, key in enumerate(sorted(keys, key=str))}
+            record.losses = {key: means[columns[key]] for key in keys if columns[key] in means}
 
-def _losses(window: Window, update: Update) -> Answer:
-    tensors = [loss for loss in window.losses if isinstance(loss, torch.Tensor)]
+
+def _losses(terms: Sequence[Term], update: Update) -> Answer:
+    losses = [term.loss for term in terms]
+    tensors = [loss for loss in losses if isinstance(loss, torch.Tensor)]
     if not tensors:
-        return Answer(np.array(window.losses, np.float64))
-    if len(tensors) < len(window.losses) or len({loss.device for loss in tensors}) > 1:
-        tensors = list(map(backend_on(tensors[0].device).array, window.losses))
+        return Answer(np.array(losses, np.float64))
+    if len(tensors) < len(losses) or len({loss.device for loss in tensors}) > 1:
+        tensors = list(map(backend_on(tensors[0].device).array, losses))
     return update.ask(torch.stack(tensors))
 
 

@@ -44,6 +44,8 @@ class Update:
         # decide
         self.pending: PendingGradients | None = None
         self.report: Report
+        self.drops = 0
+        """The micro-batches that all ranks together have dropped from the window."""
         self.skip: Array | bool = False
         """An array, where it could not be read without waiting for the device."""
         self.factors: Array | None = None
@@ -92,7 +94,7 @@ class Observer:
     def before_batch(self, opens: bool) -> None:
         """Before a micro-batch's backward pass. It may raise, which changes nothing."""
 
-    def after_batch(self, loss: torch.Tensor, weight: float) -> None:
+    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
         """After it, with its gradients added to the window's."""
 
     def before_update(self, flushed: bool) -> None:

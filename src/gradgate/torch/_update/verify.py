@@ -62,7 +62,7 @@ class GradientMonitor(Observer):
             self.check("between two micro-batches of a window")
         self._watched, self._grads, self._present, self._versions = [], [], [], []
 
-    def after_batch(self, loss: torch.Tensor, weight: float) -> None:
+    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
         GradientMonitor._backward_passes += 1
         self.remember()
         if self._samples and self._present:

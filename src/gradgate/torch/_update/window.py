@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradgate._core import checks
+from gradgate._core.record import Record
 from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gradients.dtensors import whole
 
@@ -21,9 +22,38 @@ _SHORTFALL, _EXCESS = 4, 2
 A new guess in mid-window costs a pass over the sums."""
 
 
-def expected_batches(policy: WindowPolicy, left: int | None, float16: bool) -> int:
-    limit = _MAX_EXPECTED_IN_FLOAT16 if float16 else _MAX_EXPECTED
-    return min(policy.length, left or limit, limit)
+class Term(NamedTuple):
+    """One loss of one micro-batch."""
+
+    position: int
+    column: int
+    """Which of several losses it is, in the sorted order of their names."""
+    weight: float
+    loss: float | torch.Tensor
+
+
+@dataclass
+class Shares:
+    """What a window has besides, if the gate holds its batches and knows their weights."""
+
+    totals: list[float]
+    """The weight of each loss over all ranks, or one for all losses."""
+    keys: list[Any] | None
+    review: Callable[[Record], None]
+    """Sees the decision before it takes effect, and may raise to take it back."""
+    commit: Callable[[], None]
+    terms: list[Term] = field(default_factory=list)
+    columns_elsewhere: int = 1
+
+    @property
+    def columns(self) -> int:
+        return max(len(self.keys or ()), len(self.totals), self.columns_elsewhere)
+
+
+def loss_value(loss: torch.Tensor) -> float | torch.Tensor:
+    """A number if reading it costs nothing, and else a copy on its device."""
+    loss = whole(loss)
+    return loss.item() if loss.is_cpu else loss.detach().reshape(()).clone()
 
 
 def checked_weight(weight: Any) -> float:
@@ -101,14 +131,19 @@ class Window:
     """Whether all ranks have said that they close their windows."""
     all_flush: bool = False
     """Whether all have done so by ``flush``. If not, some have more micro-batches to come."""
-    broadcast: bool = False
-    """Whether DDP's buffers have been broadcast for it."""
+    decided: bool = False
+    """Whether its decision stands."""
+    dropped: list[int] = field(default_factory=list)
+    dropped_losses: list[int] = field(default_factory=list)
+    """Those of the dropped positions whose loss was not finite."""
+    shares: Shares | None = None
 
     def __post_init__(self) -> None:
         self.total = sum(self.weights)
+        self.full = self.due and self.policy._is_full(len(self.weights), math.inf)
 
     def admit(self, weighted: bool) -> None:
-        if self.policy.is_full(self.weights):
+        if self.full:
             raise RuntimeError(
                 f"The window of {len(self.weights)} is full. Call step() after each backward(), "
                 "also after loading a state that was saved between the two, and add up the "
@@ -134,19 +169,23 @@ class Window:
         needed = max(total / count * batches, weight)
         return needed if needed > _EXCESS * self.divisor else self.divisor
 
-    def seed(self, loss: torch.Tensor, weight: float) -> torch.Tensor:
-        """The gradient to start from, which is cheaper than one more node in the graph."""
-        seed = torch.full_like(loss, weight / self.divisor)
-        return seed if self.scale is None else seed.mul_(self.scale.to(loss.device))
+    def expect(self, weight: float, left: int | None, float16: bool) -> None:
+        """Before the first micro-batch, which is to have this weight over all ranks."""
+        limit = _MAX_EXPECTED_IN_FLOAT16 if float16 else _MAX_EXPECTED
+        self.expected = math.ceil(min(self.policy._expected_batches(weight), left or limit, limit))
 
-    def add(self, loss: torch.Tensor | None, weight: float, last: bool) -> None:
-        value: float | torch.Tensor = 0.0
-        if loss is not None:
-            loss = whole(loss)
-            if weight:
-                value = loss.item() if loss.is_cpu else loss.detach().reshape(()).clone()
+    def add(self, loss: torch.Tensor | None, weight: float, last: bool, everywhere: float) -> None:
+        """``everywhere`` is the window's weight on all ranks, with this micro-batch."""
+        loss = None if loss is None else whole(loss)  # on all ranks, as it may communicate
         self.weights.append(weight)
-        self.losses.append(value)
+        self.losses.append(0.0 if loss is None or not weight else loss_value(loss))
         self.total += weight
         self.awaits_step = True
-        self.due = last or self.policy.is_full(self.weights)
+        self.full = self.policy._is_full(len(self.weights), everywhere)
+        self.due = last or self.full
+
+    def terms(self) -> list[Term]:
+        if self.shares is not None:
+            return self.shares.terms
+        rows = zip(self.weights, self.losses, strict=True)
+        return [Term(position, 0, weight, loss) for position, (weight, loss) in enumerate(rows)]

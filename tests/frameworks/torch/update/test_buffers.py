@@ -110,6 +110,18 @@ def test_a_models_own_buffers(way, size):
     assert model.mask.tolist() == [0, -math.inf]
 
 
+@pytest.mark.parametrize("in_an_epoch", [False, True])
+def test_an_observer_that_starts_at_inf_gets_it_back(in_an_epoch):
+    def observe(module, inputs):
+        module.least.copy_(inputs[0].min().minimum(module.least))
+
+    model, gate = start(Averaging("in place"))
+    model.register_forward_pre_hook(observe)
+    for batch in (gate.epoch if in_an_epoch else iter)([bad(), GOOD]):
+        feed(gate, model, batch)
+    assert model.least.item() == 0
+
+
 def test_a_buffer_that_is_reset_to_inf_on_purpose_is_left_alone(caplog):
     model, gate = start(Averaging("in place"))
     model.least.fill_(1)

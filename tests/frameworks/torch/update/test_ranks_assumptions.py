@@ -8,12 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import ranks
+from support.parallel import REPLICATED, after_large_batches, data_of, gated, weights_of
 from support.reference import close
-from support.sharding import full
-from support.toy import Rig, Toy, batches, large_batch_step, loss_of, network
+from support.toy import Rig, Toy, loss_of, network
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradgate.torch import Gate, optim
@@ -21,46 +19,6 @@ from gradgate.torch._update import fsdp
 
 two = ranks.fixture(2)
 DOUBLE = torch.float64
-
-
-def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
-    if isinstance(model, torch.nn.Sequential):
-        fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-WRAPS = {
-    "DDP": DDP,
-    "bucket views": lambda m: DDP(m, gradient_as_bucket_view=True, bucket_cap_mb=1e-5),
-    "unused": lambda m: DDP(m, find_unused_parameters=True),
-    "no wrapper": lambda m: m,
-    "FSDP2": sharded,
-}
-REPLICATED = list(WRAPS)[:-1]
-
-
-def gated(setup, model, rate=0.1, **options):
-    model = WRAPS[setup](model)
-    group = dist.group.WORLD if setup == "no wrapper" else None
-    return model, Gate(
-        model, torch.optim.SGD(model.parameters(), lr=rate), data_group=group, **options
-    )
-
-
-def weights_of(model):
-    return torch.cat([full(p.detach()).flatten() for p in model.parameters()]).tolist()
-
-
-def after_large_batches(*windows):
-    model = network(DOUBLE)
-    for window in windows:
-        large_batch_step(model, torch.optim.SGD(model.parameters(), lr=0.1), window, math.inf)
-    return pytest.approx(weights_of(model), abs=1e-12)
-
-
-def data_of(rank, count):
-    return batches([2 + rank, 5, 1, 3, 4, 2, 6][:count], DOUBLE, seed=rank)
 
 
 class Pair(torch.nn.ModuleList):
@@ -191,6 +149,56 @@ def test_uneven_loaders_give_the_update_of_all_their_batches(two, setup, counts,
     assert first == (after_large_batches(*windows), len(windows))
 
 
+def _two_forward_passes(rank):
+    norm = torch.nn.BatchNorm1d(1)
+    model, gate = gated("DDP", norm)
+    for batch in gate.epoch([torch.tensor([[1.0], [3.0]])] * (1 + 2 * rank)):
+        gate.backward((model(batch) * model(batch)).mean())
+        gate.step()
+    gate.close()
+    return norm.num_batches_tracked.item(), model.will_sync_module_buffers()
+
+
+def test_two_forward_passes_and_the_buffers_of_the_rank_that_goes_on(two):
+    assert two.run(_two_forward_passes) == [(6, True)] * 2
+
+
+def _two_gates(rank, counts):
+    rigs = [Rig(wrap=DDP, accumulate=2) for _ in range(2)]
+    even = counts[0] == counts[1]
+    with nullcontext() if even else pytest.raises(RuntimeError, match="different gates"):
+        for batch in rigs[0].gate.epoch(rigs[1].gate.epoch([2.0 * rank] * counts[rank])):
+            for rig in rigs:
+                rig.feed(batch)
+    return [rig.used for rig in rigs]
+
+
+def test_two_gates_need_even_loaders(two):
+    assert two.run(_two_gates, (3, 3)) == [[[[1], [1]]] * 2] * 2
+    two.run(_two_gates, (6, 3))
+
+
+def _static_graph_without_a_batch(rank):
+    rig = Rig(wrap=lambda toy: DDP(toy, static_graph=True))
+    with pytest.raises(RuntimeError, match="remove static_graph"):
+        rig.epoch([1.0] * rank)
+
+
+def test_a_static_graph_needs_a_first_batch_on_every_rank(two):
+    two.run(_static_graph_without_a_batch)
+
+
+def _loaded_on_one_rank(rank):
+    rig = Rig(wrap=DDP)
+    torch.nn.init.constant_(rig.toy.w, rank)
+    with pytest.warns(UserWarning, match="The ranks have different weights"):
+        rig.feed(1.0)
+
+
+def test_replicas_with_different_weights_get_a_warning(two):
+    two.run(_loaded_on_one_rank)
+
+
 def _uneven_sharded(rank, counts, way):
     with pytest.raises(RuntimeError, match="run out of batches before the others"):
         _uneven(rank, "FSDP2", counts, way)
@@ -240,6 +248,15 @@ def test_all_ranks_drop_a_window_in_which_a_backward_pass_failed(
     windows = [data_of(0, 6)[i : i + 2] + data_of(1, 6)[i : i + 2] for i in kept]
     assert first == second
     assert first == (after_large_batches(*windows), ["failed"])
+
+
+@pytest.mark.parametrize("where", ["start", "middle"])
+def test_a_static_graph_whose_first_backward_pass_fails_on_one_rank(two, where):
+    windows = [data_of(0, 6)[i : i + 2] + data_of(1, 6)[i : i + 2] for i in (2, 4)]
+    assert (
+        two.run(_failing, "static", (1,), 0, where)
+        == [(after_large_batches(*windows), ["failed"])] * 2
+    )
 
 
 @pytest.mark.parametrize("where", ["start", "middle"])
@@ -337,7 +354,7 @@ def _differing(rank, what):
         model.register_comm_hook(None, noop_hook)
     gate = Gate(
         model,
-        torch.optim.SGD(held, lr=1),
+        torch.optim.SGD(held, lr=1 + rank * (what == "rates")),
         clip=1.0 + rank * (what == "rules"),
         scaler=torch.amp.GradScaler("cpu", init_scale=2.0 + 2 * rank * (what == "scales")),
     )
@@ -347,7 +364,7 @@ def _differing(rank, what):
     return weights_of(model)
 
 
-@pytest.mark.parametrize("what", ["gradients", "rules", "scales", "parameters"])
+@pytest.mark.parametrize("what", ["gradients", "rules", "scales", "rates", "parameters"])
 def test_ranks_that_differ_all_raise_before_any_steps(two, what):
     assert two.run(_differing, what) == [[0, 0]] * 2
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -173,6 +173,51 @@ def test_adam_that_fails_with_its_moments_advanced_is_not_stepped_again(update, 
     for call in (gate.step, gate.state_dict, lambda: gate.backward(loss_of(model, data[0]))):
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+def test_sgd_that_fails_before_it_has_stored_its_first_momentum_is_not_stepped_again():
+    model = network()
+    gate = Gate(model, torch.optim.SGD(model.parameters(), momentum=0.9, foreach=False))
+    gate.backward(loss_of(model, batches([3])[0]))
+    with failing(torch.Tensor, "clone", 1), pytest.raises(OOM):
+        gate.step()
+    with pytest.raises(RuntimeError, match=r"SGD failed in the middle of stepping '0\.weight'"):
+        gate.step()
+
+
+class Averaging(torch.optim.Optimizer):
+    """As many a library's: it counts in its group, and writes the weights through `.data`."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        (group,) = self.param_groups
+        group["step"] = group.get("step", 0) + 1
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            state.setdefault("limit", torch.ones_like(parameter))
+            state.setdefault("sum", torch.zeros_like(parameter)).add_(parameter.grad)
+            parameter.data -= state["sum"] / group["step"]
+
+
+@pytest.mark.parametrize("update", [0, 2])
+@pytest.mark.parametrize("after", [0, 1])
+def test_another_librarys_optimizer_is_tried_again_only_if_it_has_changed_nothing(update, after):
+    model = torch.nn.ModuleList([Toy(), Toy()])
+    gate = Gate(model, Averaging(model.parameters()))
+    for index in range(update + 1):
+        gate.backward(model[0](2.0) + model[1](2.0))
+        if index == update:
+            with failing(torch, "zeros_like", after), pytest.raises(OOM):
+                gate.step()
+        with (
+            pytest.raises(RuntimeError, match="Averaging failed")
+            if after and index == update
+            else nullcontext()
+        ):
+            gate.step()
+    assert after or [p.item() for p in model.parameters()] == [-2 * (update + 1)] * 2
 
 
 def test_our_optimizer_that_fails_while_it_writes_is_not_stepped_again(monkeypatch):
