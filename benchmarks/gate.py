@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 from harness import GPT2, header, machine, row, times
 
+from gradgate import TensorNorm, Value
 from gradgate.torch import Gate, optim
+
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "tests")]
+from support import counts, gate_counts
+from tiny_transformer import Batch, TinyTransformer, mean_loss, read_text, uneven_batches
 
 WINDOW = 4
 
@@ -90,7 +98,86 @@ def micro_batch_times(windows: int = 1500) -> None:
         row(name, plain, ours, ours - plain)
 
 
+def demo_times(rounds: int = 400) -> None:
+    """Whole updates of the demo's model, in turn on the same batches."""
+    data = list(uneven_batches(read_text()[0], WINDOW * rounds))
+
+    def start() -> tuple[torch.nn.Module, Gate]:
+        torch.manual_seed(0)
+        model = TinyTransformer()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+        return model, Gate(model, optimizer, clip=1.0, accumulate=WINDOW, on_nonfinite="drop")
+
+    (looped_model, looped), (held_model, held) = start(), start()
+    checks = [0.0]
+    for observer in looped._loop.checks:
+        _time_calls(observer, checks)
+
+    def loop(window: Sequence[Batch]) -> None:
+        for batch in window:
+            looped.backward(mean_loss(looped_model, batch), weight=batch.tokens)
+            looped.step()
+
+    def train(window: Sequence[Batch]) -> None:
+        held.update(window, partial(mean_loss, held_model), weight=lambda batch: batch.tokens)
+
+    seconds: dict[Callable[..., None], list[float]] = {loop: [], train: []}
+    for index in range(rounds):
+        for run in (loop, train) if index % 2 else (train, loop):
+            start_time = time.perf_counter()
+            run(data[index * WINDOW : (index + 1) * WINDOW])
+            seconds[run].append(time.perf_counter() - start_time)
+    ratio = statistics.median(b / a for a, b in zip(*seconds.values(), strict=True))
+    header("The demo's update", "ms", "All checks", "`train` over `backward` and `step`")
+    total = sum(seconds[loop])
+    row("4 micro-batches", 1000 * total / rounds, f"{checks[0] / total:.2%}", f"{ratio - 1:+.1%}")
+
+
+def _time_calls(observer: object, seconds: list[float]) -> None:
+    """Add the time of each call that the pipeline makes to this observer."""
+
+    def timed(method: Callable[..., None], *arguments: object, **options: object) -> None:
+        start = time.perf_counter()
+        method(*arguments, **options)
+        seconds[0] += time.perf_counter() - start
+
+    for name in (
+        "before_batch",
+        "after_batch",
+        "before_update",
+        "verify",
+        "before_step",
+        "after_update",
+    ):
+        setattr(observer, name, partial(timed, getattr(observer, name)))
+
+
+def device_counts() -> None:
+    """What a step with PyTorch's fused AdamW would cost on CUDA. Only Python's time is measured."""
+    header("Counted on the meta device", "Launches", "Bytes", "Bytes, limit not reached", "Python")
+    for name, shapes in counts.SHAPES.items():
+        for dtype in (torch.float32, torch.bfloat16):
+            theirs = gate_counts.of_pytorch(shapes, dtype)
+            for clip in (1.0, TensorNorm(0.5), Value(0.5)):
+                ours, base = gate_counts.of_gate(shapes, dtype, clip), theirs.count()
+                seconds = gate_counts.python_seconds({"theirs": theirs, "ours": ours})
+                reached, unreached = ours.count(), ours.count(1e-3)
+                row(
+                    f"{name}, {str(dtype).removeprefix('torch.')}, `{clip}`",
+                    f"{reached.launches} ({times(reached.launches / base.launches)})",
+                    times(reached.bytes / base.bytes),
+                    times(unreached.bytes / base.bytes),
+                    times(seconds["ours"] / seconds["theirs"]),
+                )
+
+
 if __name__ == "__main__":
     machine(f"torch {torch.__version__}", f"{torch.get_num_threads()} threads")
-    update_times()
-    micro_batch_times()
+    parts = {
+        "update": update_times,
+        "batch": micro_batch_times,
+        "demo": demo_times,
+        "counts": device_counts,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

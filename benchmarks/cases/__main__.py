@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import warnings
 
+import bad_batches
 import clipping
 import sharding
 import updating
@@ -15,5 +16,5 @@ import updating
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    for part in (clipping, updating, sharding):
+    for part in (clipping, updating, bad_batches, sharding):
         part.main()

@@ -6,8 +6,9 @@ at the call.
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -180,6 +181,41 @@ def fsdp2_gathered(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tensor]:
 def fsdp2_defers(unit: Any) -> bool:
     """Whether the unit keeps its gradients to itself, for a later backward pass to reduce."""
     return not (unit.reduce_grads and unit.all_reduce_grads)
+
+
+def hsdp_replica_group(unit: Any) -> Any:
+    """The group of a unit's replicas, if it has any and the user has left their averaging alone."""
+    TORCH.require(unit, "_all_reduce_hook")
+    info = unit.mesh_info
+    if info.replicate_mesh_dim is None or info.shard_mesh_dim is None:
+        return None
+    as_made = unit.gradient_divide_factor is None and unit._all_reduce_hook is None
+    return info.replicate_process_group if as_made and not fsdp2_defers(unit) else None
+
+
+@contextmanager
+def without_replicas(units: Sequence[Any]) -> Iterator[None]:
+    """Have these units average only over their shards, and add that to ``.grad`` as usual.
+
+    FSDP's own switch keeps the sums in a flat buffer, which cannot be flushed, saved or rescaled,
+    and which mixes up parameters that not every micro-batch uses.
+    """
+    found = [unit.mesh_info for unit in units]
+    try:
+        for unit, info in zip(units, found, strict=True):
+            unit.mesh_info = copy.copy(info)
+            unit.mesh_info.__class__ = sharding_only(info)
+        yield
+    finally:
+        for unit, info in zip(units, found, strict=True):
+            unit.mesh_info = info
+
+
+def sharding_only(info: Any) -> type:
+    for base in type(info).__mro__:
+        if base.__name__ == "FSDPMeshInfo":
+            return base
+    raise TORCH.lacks("FSDPMeshInfo")
 
 
 def fsdp2_divisor(unit: Any) -> float | None:

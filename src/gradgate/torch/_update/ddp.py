@@ -102,12 +102,17 @@ class DDPControl:
                 parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
 
     def after_reducing(self, failed: bool) -> None:
-        """All ranks are here, while at the next forward pass some may have run out of batches."""
         if failed:
             self.cancel()
             # A static graph may have been recorded from half a backward pass.
             self._trusted &= self._has_reduced or not self._is_static
         self.synced, self._has_reduced = False, True
+
+    def rebuild_buckets(self) -> None:
+        """All ranks are here, while at the next forward pass some may have run out of batches.
+
+        It may put other tensors into ``.grad``, so it must not come between measuring and writing.
+        """
         for wrapper in self._wrappers:
             wrapper.rebuild_buckets()
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gradgate.torch import _private
+from gradgate.torch._gradients.collectives import all_reduce_sum
+from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.wrappers import Wrapper
 
 SECONDS_FOR_ALL_TO_FAIL = 30.0
@@ -28,6 +30,7 @@ class FSDPControl:
         self._units = [unit for _, unit in units]
         self._version1 = list(modules.difference(module for module, _ in units))
         self.reduced_ids = {id(p) for wrapper in wrappers for p in wrapper.parameters}
+        self._replicas_reduced = False
         self.holds_gradients = False
         """Whether FSDP has sums of this window that it has not yet reduced into ``.grad``."""
 
@@ -38,6 +41,26 @@ class FSDPControl:
     def moves_gradients(self) -> bool:
         """FSDP1 takes the sums out of ``.grad`` in each forward pass."""
         return bool(self._version1)
+
+    def backward(self, backward: Callable[[], None], whole_window: bool) -> None:
+        """Under HSDP the replicas are left out, unless this micro-batch is the whole window."""
+        self._replicas_reduced = whole_window
+        units = [] if whole_window else [u for u in self._units if _private.hsdp_replica_group(u)]
+        with _private.without_replicas(units):
+            backward()
+
+    def forget_reduction(self) -> None:
+        self._replicas_reduced = False
+
+    def average_replicas(self, sums: Mapping[int, torch.Tensor | None]) -> None:
+        """``sums`` are by the id of their parameters. Averaging twice would do no harm."""
+        by_group: dict[Any, list[torch.Tensor]] = {}
+        for unit in () if self._replicas_reduced else self._units:
+            if (group := _private.hsdp_replica_group(unit)) is not None:
+                totals = (sums.get(id(p), p.grad) for p in _private.fsdp2_shards(unit))
+                by_group.setdefault(group, []).extend(local(t) for t in totals if t is not None)
+        for group, tensors in by_group.items():
+            all_reduce_sum(tensors, group, divisor=dist.get_world_size(group))
 
     def after_backward(self) -> None:
         self.holds_gradients = any(map(_private.fsdp2_defers, self._units)) or any(

@@ -112,6 +112,7 @@ class UpdateLoop(Observer):
         reporter = Reporter(self.skips, log if ranks.leads else None, log_tensors_every)
 
         checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
+        self.checks = [self.buffers, *checks]
         first: list[Observer] = [self.buffers, self, self.scale, reporter, self.accumulator]
         self._observers = [*first, *checks, host, schedulers, last]
         self.pipeline = Pipeline(self.source, engine, stepper, self._observers)
@@ -217,7 +218,7 @@ class UpdateLoop(Observer):
         """After a failed backward pass the caller will not call ``step``, but other ranks do."""
         self.epochs.note_used()
         if window.due:
-            self.update(Phase.CLOSE)
+            self.update()
 
     def _refuse_unscaled(self) -> None:
         if self.scale.has_unscaled(self._stepper.every_form):
@@ -235,7 +236,7 @@ class UpdateLoop(Observer):
                 "place of loss.backward(); to close a short window, call gate.flush()."
             )
         if window.due:
-            return self.update(Phase.CLOSE)
+            return self.update()
         window.awaits_step = False
         if self.monitor.moved_in_forward:
             self.monitor.check("between two micro-batches of a window")
@@ -245,22 +246,28 @@ class UpdateLoop(Observer):
     def flush(self) -> Report | None:
         """A rank stays here, taking part in the others' updates, until all of them flush."""
         report = None
-        while self.source.agree_to_close(Phase.FLUSH, self.policy()):
+        while self._close_window(Phase.FLUSH):
             window = self.source.window
-            report = self.update(Phase.FLUSH)
+            report = self.pipeline.run()
             if window is not None and window.all_flush:
                 break
         return report
 
     @operation
-    def update(self, phase: Phase) -> Report:
-        if self.pipeline.unfinished is None:
-            self.source.agree_to_close(phase, self.policy())
+    def update(self) -> Report:
+        self._close_window(Phase.CLOSE)
+        return self.pipeline.run()
+
+    def _close_window(self, phase: Phase) -> bool:
+        """Says whether there is an update to make, on this rank or any other."""
+        if self.pipeline.unfinished is not None:
+            return True
+        if self.source.window is not None:
             self._refuse_unscaled()
             self.ranks.fsdp.check(self.ranks.size)
             for observer in self._observers:
                 observer.before_update(flushed=phase == Phase.FLUSH)
-        return self.pipeline.run()
+        return self.source.agree_to_close(phase, self.policy())
 
     def before_step(self, update: Update) -> None:
         window = self.source.window
@@ -268,6 +275,7 @@ class UpdateLoop(Observer):
             window.decided = True
             if window.shares is not None:
                 window.shares.commit()
+            self.ranks.ddp.rebuild_buckets()
             self.ranks.broadcast_buffers()
 
     def after_update(self, update: Update) -> None:
@@ -313,7 +321,7 @@ class UpdateLoop(Observer):
     def _run_epoch(self, batches: Generator[T]) -> Iterator[T]:
         try:
             if (window := self.source.window) is not None and window.due:
-                self.update(Phase.CLOSE)  # the state was saved between backward() and step()
+                self.update()  # the state was saved between backward() and step()
             self.buffers.check_now()
             for batch in self._in_lockstep(batches) if self.ranks.lockstep else batches:
                 if self.ranks.ddp:

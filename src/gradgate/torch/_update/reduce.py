@@ -161,6 +161,8 @@ class DataParallel:
         dtype_of: Callable[[torch.Tensor], torch.dtype],
     ) -> list[torch.Tensor | None]:
         """``sums``, averaged in place where no wrapper has done so, and made where absent."""
+        if self.fsdp:
+            self.fsdp.average_replicas(dict(zip(map(id, parameters), sums, strict=True)))
         done = (
             self.fsdp.reduced_ids | self.ddp.reduced_ids
             if self.ddp.synced

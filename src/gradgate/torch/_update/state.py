@@ -125,6 +125,7 @@ def load(loop: UpdateLoop, state: Mapping[str, Any], local: dict[str, Any] | Non
     vars(loop.split_limit).update(limit)
     loop.drops = state.get("drops", 0)
     loop.ranks.ddp.synced = False
+    loop.ranks.fsdp.forget_reduction()
     loop.buffers.start_afresh()
     loop.monitor.remember()
 

@@ -54,13 +54,18 @@ class GradientMonitor(Observer):
         self._versions = list(map(_version, self._present))
         self._passes_seen, self._sampled = GradientMonitor._backward_passes, None
 
+    def _forget(self) -> None:
+        """The gate is about to change them itself, and nothing must keep them alive."""
+        self._watched, self._grads, self._present, self._versions = [], [], [], []
+        self._sampled = None
+
     def before_batch(self, opens: bool) -> None:
         if opens:
             self._check_for_lost_gradients()
             self._samples, self._changes = self._windows % SAMPLE_EVERY == 0, []
         elif not self.moved_in_forward:
             self.check("between two micro-batches of a window")
-        self._watched, self._grads, self._present, self._versions = [], [], [], []
+        self._forget()
 
     def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
         GradientMonitor._backward_passes += 1
@@ -75,7 +80,7 @@ class GradientMonitor(Observer):
         if not (flushed and self.moved_in_forward):
             between = "two micro-batches of a window" if flushed else "backward() and step()"
             self.check(f"between {between}")
-        self._watched, self._grads, self._present, self._versions = [], [], [], []
+        self._forget()
 
     def verify(self, update: Update) -> None:
         self._changed = update.ask(torch.stack(self._changes).any()) if self._changes else None

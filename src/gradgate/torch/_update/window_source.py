@@ -82,7 +82,12 @@ class WindowSource(GradientSource):
             )
         reduces, everywhere = self._settle_divisor(window, weight, last)
         try:
-            backward()
+            if ranks.fsdp:
+                ranks.fsdp.backward(
+                    backward, not window.weights and (last or window.policy._next_fills(0))
+                )
+            else:
+                backward()
             if reduces:
                 ranks.ddp.check_finished()
             self._accumulator.absorb()

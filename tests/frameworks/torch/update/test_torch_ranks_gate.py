@@ -429,3 +429,33 @@ def _evaluated_first(rank):
 
 def test_fsdp2s_gathered_parameters_are_named_and_muted(two):
     assert two.run(_evaluated_first) == [(["0.weight", "0.bias", "2.weight", "2.bias"], False)] * 2
+
+
+def _replicas(rank):
+    model, data = SETUPS["HSDP"][0](network(DOUBLE)), batches([2, 3, 1, 4, 2], DOUBLE, seed=rank)
+    gate, counts = Gate(model, sgd(model.parameters()), accumulate=3), []
+    for batch in data[:3]:
+        with counting_collectives() as names:
+            gate.backward(loss_of(model, batch), weight=len(batch[0]))
+        counts.append(names.count("gloo:all_reduce"))
+        gate.step()
+    with counting_collectives() as names:
+        loss_of(model, data[0]).backward()
+    model.zero_grad()
+    gate.update(
+        data[3:] if rank else [], lambda batch: loss_of(model, batch), weight=lambda b: len(b[0])
+    )
+    whole = network(DOUBLE)
+    optimizer, every = (
+        sgd(whole.parameters()),
+        [batches([2, 3, 1, 4, 2], DOUBLE, seed=r) for r in range(4)],
+    )
+    large_batch_step(whole, optimizer, [b for each in every for b in each[:3]], math.inf)
+    large_batch_step(whole, optimizer, [b for each in every[1:] for b in each[3:]], math.inf)
+    torch.testing.assert_close(weights_of(model), weights_of(whole), rtol=1e-10, atol=1e-12)
+    return [names.count("gloo:all_reduce") - count for count in counts]
+
+
+def test_under_hsdp_the_replicas_reduce_once_a_window(four):
+    """Each micro-batch has two all-reduces fewer than without a gate: one for each unit."""
+    assert four.run(_replicas) == [[2, 2, 2]] * 4

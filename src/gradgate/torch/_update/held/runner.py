@@ -24,7 +24,7 @@ from gradgate.torch._update.held.plan import Plan, Planner, failed_elsewhere, so
 from gradgate.torch._update.held.random_state import RandomState, devices_with_generators
 from gradgate.torch._update.held.splitting import Piece, Splitter, is_out_of_memory
 from gradgate.torch._update.loop import UpdateLoop, operation
-from gradgate.torch._update.status import Phase, gather
+from gradgate.torch._update.status import gather
 from gradgate.torch._update.window import Shares, Term, Window, loss_value
 
 _UNTIL_TOLD = FixedLength(sys.maxsize)
@@ -128,9 +128,10 @@ class _HeldWindow:
             while True:
                 self._fill()
                 try:
-                    return loop.update(Phase.CLOSE)
+                    return loop.update()
                 except _RunAgain as again:
                     record = again.record
+                loop.ranks.ddp.rebuild_buckets()
                 self._drop(record)
         except BaseException:
             if self._window is None or not self._window.decided:
@@ -212,15 +213,20 @@ class _HeldWindow:
                 batch.random_state = RandomState(self._devices)
             pieces = runner.splitter.pieces(batch)
             self._was_cut |= len(pieces) > 1
+            last = count == (self._plan.passes if ranks.fsdp else len(kept))
             for self._piece in pieces:
-                yield position, self._piece, count == len(kept) and not runner.splitter.enabled
+                yield position, self._piece, last and not runner.splitter.enabled
             if runner.may_repeat and batch.changed_tensors():
                 self._warn_of_writes()
         if spare is not None and len(kept) < self._plan.passes:
             random_state = RandomState(self._devices)
             with self._loop.buffers.unchanged():
-                for _ in range(len(kept), self._plan.passes):
-                    yield None, Piece(spare.batch, dict.fromkeys(spare.weights, 0.0), 0), False
+                for count in range(len(kept) + 1, self._plan.passes + 1):
+                    yield (
+                        None,
+                        Piece(spare.batch, dict.fromkeys(spare.weights, 0.0), 0),
+                        count == self._plan.passes,
+                    )
             random_state.restore()
 
     def _spare(self) -> HeldBatch | None:
