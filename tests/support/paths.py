@@ -31,7 +31,11 @@ def force(path, monkeypatch):
     monkeypatch.setenv("GRADGATE_ISA", path if native else "")
     if path == "never-waiting":
         monkeypatch.setattr("gradgate.torch.Clipper._waits_first", lambda *_: False)
-    if path in ("like-cuda", "never-waiting"):
+    if path == "fused":
+        from support import fused
+
+        fused.force(monkeypatch)
+    if path in ("like-cuda", "never-waiting", "fused"):
         monkeypatch.setattr("gradgate.torch._kernels.portable.CONVERTS_ON_LOAD", {"cpu"})
     if path == "no-float64":
         monkeypatch.setattr("gradgate.torch._kernels.arrays.HAS_FLOAT64", set())

@@ -32,6 +32,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from torch.utils.dlpack import to_dlpack
 
 from gradgate.torch._kernels import arrays, foreach, memory, portable
+from gradgate.torch.optim import _fused
 from support import ranks
 
 DEVICE = "sim"
@@ -142,6 +143,7 @@ def install():
         operators.impl(name, kernel, "PrivateUse1")
     for types in (arrays.HAS_FLOAT64, portable.CONVERTS_ON_LOAD, foreach.HAS_UNSCALE):
         types.add(DEVICE)
+    _fused.HAS_FUSED.add(DEVICE)
     return everything, operators
 
 

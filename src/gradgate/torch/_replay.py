@@ -137,10 +137,10 @@ class _CapturedOutcome(Outcome):
     """The outcome of a call in a CUDA graph, which has no values until a replay."""
 
     def report(self) -> Report:
-        return _ReplayedReport(lambda: self.fetch_record())
+        return ReplayedReport(lambda: self.fetch_record())
 
 
-class _ReplayedReport(Report):
+class ReplayedReport(Report):
     """The report of a call in a CUDA graph. Like the graph's tensors, it follows each replay."""
 
     __slots__ = ()

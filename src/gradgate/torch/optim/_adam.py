@@ -1,19 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array
 from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.wrappers import is_flat_shard
 from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
 from gradgate.torch.optim._formulas import Adaptive
-from gradgate.torch.optim._plan import Part
-from gradgate.torch.optim._trust import trust_ratios
 
 
 class _Adaptive(Optimizer):
@@ -168,15 +164,5 @@ class Lamb(_Adaptive):
     def _formula(self, group: Group) -> Adaptive:
         return super()._formula(group)._replace(decoupled=True, amsgrad=False)
 
-    def _trust(
-        self, parameters: Sequence[Tensor], parts: Sequence[tuple[Group, Part, Array]]
-    ) -> list[Array | None]:
-        def adapts(group: Group) -> bool:
-            return bool(group["always_adapt"] or group["weight_decay"])
-
-        if not any(map(adapts, self.param_groups)):
-            return super()._trust(parameters, parts)
-        ratios = trust_ratios(
-            parameters, [(part, factors) for group, part, factors in parts if adapts(group)]
-        )
-        return [part.share(ratios) if adapts(group) else None for group, part, _ in parts]
+    def _adapts(self, group: Group) -> bool:
+        return bool(group["always_adapt"] or group["weight_decay"])

@@ -24,11 +24,12 @@ from gradgate.torch._gradients.collect import grads_of, named_parameters
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.step import FactorTaker, take_update, takes_update, torn
 from gradgate.torch._update.update import Update
-from gradgate.torch.optim import _state
+from gradgate.torch.optim import _graphs, _state
 from gradgate.torch.optim._factors import factors_for
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._plan import Part, moved, plan
+from gradgate.torch.optim._plan import Part, Planner, moved
 from gradgate.torch.optim._source import OptimizerSource
+from gradgate.torch.optim._trust import trust_ratios
 
 Group: TypeAlias = dict[str, Any]
 
@@ -45,6 +46,7 @@ class _Layout(NamedTuple):
     parameters: list[Tensor]
     members: list[range]
     """For each group, the places of its parameters."""
+    planners: list[Planner]
 
 
 class _Stepper(NamedTuple):
@@ -64,7 +66,7 @@ class _Stepper(NamedTuple):
 
 
 class Optimizer(FactorTaker):
-    """A subclass gives ``_formula`` and ``_check``, and may give ``_trust``."""
+    """A subclass gives ``_formula`` and ``_check``, and may give ``_adapts``."""
 
     _takes_sparse: ClassVar[bool] = False
     _needs: ClassVar[str]
@@ -84,11 +86,9 @@ class Optimizer(FactorTaker):
     def _formula(self, group: Group) -> Formula:
         raise NotImplementedError
 
-    def _trust(
-        self, parameters: Sequence[Tensor], parts: Sequence[tuple[Group, Part, Array]]
-    ) -> list[Array | None]:
-        """For each part, given with its factors: what multiplies the learning rate, if anything."""
-        return [None] * len(parts)
+    def _adapts(self, group: Group) -> bool:
+        """Whether LAMB's trust ratios multiply the group's learning rate."""
+        return False
 
     def _check(self, group: Group) -> None:
         """Refuse bad options. A subclass adds the checks of its own."""
@@ -132,8 +132,10 @@ class Optimizer(FactorTaker):
             check(grads_of(layout.parameters))
             stepper.step(update)
             return loss
+        if captured := _graphs.is_captured(layout.parameters):
+            _graphs.refuse_rules_with_state(self._engine.rules)
         scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        source = OptimizerSource(layout.names, layout.parameters, *scaling, check)
+        source = OptimizerSource(layout.names, layout.parameters, *scaling, check, captured)
         pipeline = Pipeline(source, self._engine, stepper)
         try:
             pipeline.run()
@@ -144,36 +146,48 @@ class Optimizer(FactorTaker):
         return loss
 
     def _apply(self, layout: _Layout, formulas: Sequence[Formula], update: Update) -> None:
+        jobs = self._jobs(layout, formulas, update)
+        trusts: Iterator[Array | None] = iter(())
+        if any(map(self._adapts, self.param_groups)):
+            adapting = [(part, factors) for group, part, factors in jobs if self._adapts(group)]
+            trusts = iter(trust_ratios(layout.parameters, adapting))
+
+        for group, part, factors in jobs:
+            rates = _rates(group["lr"], next(trusts) if self._adapts(group) else None, part)
+            skip = None if update.skip is False else _flag(update.skip, part.steps.backend)
+            written = _at(layout.parameters, part.indices)
+            # Autograd must learn of the writes, or it would differentiate through stale values.
+            torch.autograd.graph.increment_version(written)
+            try:
+                part.steps.step(factors, rates, skip)
+            except BaseException:
+                if part.steps.begun:
+                    update.torn = torn(type(self).__name__, update, written)
+                raise
+            update.stepped_parameters += written  # in case a later part, a hook or a wrapper fails
+
+    def _jobs(
+        self, layout: _Layout, formulas: Sequence[Formula], update: Update
+    ) -> list[tuple[Group, Part, Array]]:
+        """Each part with its group and its factors. Any refusal comes here, before a write."""
         all_grads = grads_of(layout.parameters)
         all_factors = factors_for(update, layout.parameters, all_grads)
-        parts = []
-        written: list[Tensor] = []
-        for group, formula, members in zip(
-            self.param_groups, formulas, layout.members, strict=True
+        names, may_skip = layout.names.first, update.skip is not False
+        jobs = []
+        for group, formula, members, planner in zip(
+            self.param_groups, formulas, layout.members, layout.planners, strict=True
         ):
             indices, parameters, grads = _present(members, layout.parameters, all_grads)
             if not indices:
                 continue
             rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"])
             factors = -all_factors if group.get("maximize") else all_factors
-            for part in plan(formula, rows, indices, layout.names.first):
-                parts.append((group, part, part.share(factors)))
-            written += parameters
-
-        # Any error has come by now, before the first write. Autograd must learn of the writes, or
-        # it would differentiate through stale values.
-        torch.autograd.graph.increment_version(written)
-        trusts = self._trust(layout.parameters, parts)
-        try:
-            for (group, part, factors), trust in zip(parts, trusts, strict=True):
-                backend = part.steps.backend
-                rate = _rate(group["lr"], backend)
-                skip = None if update.skip is False else moved(update.skip, backend) != 0
-                part.steps.step(factors, rate if trust is None else rate * trust, skip)
-        except BaseException:
-            update.torn = torn(type(self).__name__, update, written)
-            raise
-        update.stepped_parameters += written  # in case a hook or a wrapper fails after this
+            parts = planner.parts(
+                formula, rows, indices, names, adapts=self._adapts(group), may_skip=may_skip
+            )
+            jobs += [(group, part, part.share(factors)) for part in parts]
+        # The largest temporaries come first, so that memory runs out before a write if it does.
+        return sorted(jobs, key=lambda job: -job[1].nbytes)
 
     def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
         if self._takes_sparse:
@@ -196,7 +210,8 @@ class Optimizer(FactorTaker):
                 seen.update(map(id, held))
                 ends.append(len(seen))
             members = list(map(range, ends, ends[1:]))
-            self._layout = _Layout(list(map(list, listed)), names, parameters, members)
+            planners = [Planner() for _ in listed]
+            self._layout = _Layout(list(map(list, listed)), names, parameters, members, planners)
         return self._layout
 
     def _listed(self) -> Iterator[Tensor | tuple[str, Tensor]]:
@@ -298,10 +313,19 @@ def _present(
     return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
 
 
-def _rate(lr: float | Tensor, backend: ArrayBackend) -> Array:
-    if isinstance(lr, Tensor) and not lr.is_cpu:
-        return moved(lr.reshape(()), backend)
-    return backend.full((), float(lr))
+def _at(parameters: Sequence[Tensor], indices: Sequence[int]) -> Sequence[Tensor]:
+    if len(indices) == len(parameters):
+        return parameters
+    return list(map(parameters.__getitem__, indices))
+
+
+def _rates(lr: float | Tensor, trust: Array | None, part: Part) -> Array:
+    rate = part.take(lr.reshape(())) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
+    return part.take(rate if trust is None else rate * trust)
+
+
+def _flag(skip: Tensor, backend: ArrayBackend) -> Array:
+    return skip if skip.device == backend.device else moved(skip, backend) != 0
 
 
 def _same(first: Sequence[Sequence[Tensor]], second: Sequence[Sequence[Tensor]]) -> bool:

@@ -15,6 +15,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from gradgate._core.arrays import Array
+from gradgate._core.norms import Norms
+
 
 class Momentum(NamedTuple):
     """SGD. Sutskever et al., "On the importance of initialization and momentum", 2013."""
@@ -92,6 +95,13 @@ class Adaptive(NamedTuple):
 
 
 Formula: TypeAlias = Momentum | Adaptive
+
+
+def trust_ratio(weights: Norms, directions: Norms) -> Array:
+    """LAMB's ‖weights‖ / ‖direction‖, or 1 if either is 0 or not finite."""
+    ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)
+    usable = (weights.scale > 0) & (directions.scale > 0) & weights.finite & directions.finite
+    return weights.xp.where(usable, ratios, 1.0)
 
 
 def _bias_correction(beta: float, steps: Tensor) -> Tensor:

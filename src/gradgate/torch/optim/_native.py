@@ -17,10 +17,11 @@ from gradgate.torch.optim._rows import Rows
 class NativeSteps:
     """Takes the rows whose tensors are real, of one dtype, and dense in the same order.
 
-    The others are listed in ``rejected``, and count as empty.
+    Any others are listed in ``rejected``.
     """
 
     backend = NUMPY
+    takes_numpy = begun = True
 
     def __init__(self, formula: Formula, rows: Rows) -> None:
         from gradgate._kernels import _native

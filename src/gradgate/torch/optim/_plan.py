@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import grouped
+from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch._kernels.memory import has_memory
+from gradgate.torch.optim._batches import Batch, batches_of, fingerprint
 from gradgate.torch.optim._formulas import Formula
+from gradgate.torch.optim._fused import FusedSteps
 from gradgate.torch.optim._native import NativeSteps
 from gradgate.torch.optim._portable import PortableSteps
 from gradgate.torch.optim._rows import Rows, Steps
 from gradgate.torch.optim._sparse import SparseSteps
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Part(NamedTuple):
@@ -28,55 +26,85 @@ class Part(NamedTuple):
 
     indices: Sequence[int]
     steps: Steps
+    nbytes: int = 0
+    """The size of the weights, if the temporaries grow with it."""
+
+    def take(self, values: Array) -> Array:
+        """An array of any backend, or a float, as ``steps`` takes it."""
+        return moved(values, self._backend_for(values))
 
     def share(self, values: Array) -> Array:
-        """This part's entries of a vector over all parameters, or a 0-d array, in its backend."""
-        values = moved(values, self.steps.backend)
-        return entries(values, self.indices, self.steps.backend) if values.ndim else values
+        """As ``take``, with only this part's entries of a vector over all parameters."""
+        taken = self.take(values)
+        return entries(taken, self.indices, self._backend_for(values)) if taken.ndim else taken
+
+    def _backend_for(self, values: Array) -> ArrayBackend:
+        stays = self.steps.takes_numpy and not isinstance(values, torch.Tensor)
+        return NUMPY if stays else self.steps.backend
 
 
 def moved(values: Array, backend: ArrayBackend) -> Array:
-    """An array of any backend as numbers of ``backend``."""
-    return (
-        to_backend(backend, values) if isinstance(values, torch.Tensor) else backend.array(values)
-    )
+    """An array of any backend, or a float, as numbers of ``backend``."""
+    if isinstance(values, torch.Tensor):
+        return to_backend(backend, values)
+    return backend.array(values) if getattr(values, "ndim", 0) else backend.full((), float(values))
 
 
 def entries(values: Array, indices: Sequence[int], backend: ArrayBackend) -> Array:
     return backend.xp.take(values, backend.constant(tuple(indices), backend.xp.int64))
 
 
-def plan(formula: Formula, rows: Rows, indices: Sequence[int], names: Sequence[str]) -> list[Part]:
-    """Parts that step each row once. A row that one part counts as empty is in a later one.
+class Planner:
+    """Plans the steps of one parameter group. It keeps the last batches, and never a tensor."""
 
-    ``indices`` are the rows' places among ``names``. Raises for a row that cannot be stepped.
-    """
-    parts: list[Part] = []
-    # The usual case needs no look at any one tensor from Python.
-    if (steps := _by_triton(formula, rows)) is not None:
-        return [Part(indices, steps)]
-    rows, indices = _natively(formula, rows, indices, parts)
-    if not indices:
+    def __init__(self) -> None:
+        self._key: tuple[Any, ...] = ()
+        self._batches: list[Batch] = []
+
+    def parts(
+        self,
+        formula: Formula,
+        rows: Rows,
+        indices: Sequence[int],
+        names: Sequence[str],
+        *,
+        adapts: bool,
+        may_skip: bool,
+    ) -> list[Part]:
+        """Parts that step each row once. Raises for a row that cannot be stepped.
+
+        ``indices`` are the rows' places among ``names``. ``adapts`` says that the step has trust
+        ratios, and ``may_skip`` that only the device knows whether it is skipped.
+        """
+        parts: list[Part] = []
+        # The usual cases need no look at any one tensor from Python.
+        if (steps := _by_triton(formula, rows)) is not None:
+            return [Part(indices, steps)]
+        rows, indices = _natively(formula, rows, indices, parts)
+        if not indices:
+            return parts
+        if layout.running():
+            rows = rows.viewed(local)
+        found = fingerprint(rows)
+        key = found, formula.moments, formula.counts, adapts, may_skip
+        if found is None or key != self._key:
+            self._batches = batches_of(formula, rows, [names[i] for i in indices], adapts, may_skip)
+            self._key = key
+
+        for members, limit, nbytes in self._batches:
+            batch, places = rows.take(members), list(map(indices.__getitem__, members))
+            if batch.grads[0].layout != torch.strided:
+                parts.append(Part(places, SparseSteps(formula, batch)))
+                continue
+            batch, left = _natively(formula, batch if limit else batch.real(), places, parts)
+            if not left:
+                continue
+            if (steps := _by_triton(formula, batch)) is None:
+                steps = (
+                    FusedSteps(formula, batch, limit) if limit else PortableSteps(formula, batch)
+                )
+            parts.append(Part(left, steps, nbytes))
         return parts
-    rows = rows.viewed(local)
-    for index, row in zip(indices, zip(*rows.shaped(), strict=True), strict=True):
-        _check(names[index], row)
-
-    seen: Counter[Hashable] = Counter()
-    for members in grouped(range(len(indices)), lambda i: _kind(rows, i, seen)).values():
-        group, places = rows.take(members), [indices[i] for i in members]
-        if group.grads[0].layout != torch.strided:
-            parts.append(Part(places, SparseSteps(formula, group)))
-            continue
-        group, left = _natively(formula, group.real(), places, parts)
-        if left:
-            parts.append(Part(left, _steps_for(formula, group)))
-    return parts
-
-
-def _steps_for(formula: Formula, rows: Rows) -> Steps:
-    """For real, strided rows on one device, of one dtype in each column, that share no weights."""
-    return _by_triton(formula, rows) or PortableSteps(formula, rows)
 
 
 def _by_triton(formula: Formula, rows: Rows) -> Steps | None:
@@ -91,41 +119,12 @@ def _natively(
     formula: Formula, rows: Rows, indices: Sequence[int], parts: list[Part]
 ) -> tuple[Rows, Sequence[int]]:
     """Add a part for the rows that the native back end takes, and return the others."""
-    if not (choice().native and rows.weights[0].is_cpu):
+    if not (rows.weights[0].is_cpu and choice().native):
         return rows, indices
     native = NativeSteps(formula, rows)
-    if len(native.rejected) < len(indices):
+    if not (rejected := native.rejected):
         parts.append(Part(indices, native))
-    return rows.take(native.rejected), [indices[i] for i in native.rejected]
-
-
-def _kind(rows: Rows, index: int, seen: Counter[Hashable]) -> Hashable:
-    """Rows of one kind share a back end. Sparse ones, and those with the same weights, do not."""
-    weights = rows.weights[index]
-    if rows.grads[index].layout != torch.strided:
-        return index
-    memory = (weights.device, weights.data_ptr() if has_memory(weights) else id(weights))
-    seen[memory] += 1
-    dtypes = tuple(None if c[index] is None else c[index].dtype for c in rows.shaped())
-    return weights.device, dtypes, seen[memory]
-
-
-def _check(name: str, row: Sequence[torch.Tensor | None]) -> None:
-    weights, *others = (tensor for tensor in row if tensor is not None)
-    if weights.layout != torch.strided or weights.is_conj() or weights.is_neg():
-        raise TypeError(
-            f"Parameter {name!r} is sparse, or a lazily conjugated view, and cannot be stepped in "
-            "place. Make it from tensor.to_dense().resolve_conj().resolve_neg()."
-        )
-    if weights.dtype.to_real() not in _DTYPES:
-        raise TypeError(
-            f"Parameter {name!r} has dtype {weights.dtype}. Convert it to a float dtype of 16, 32 "
-            "or 64 bits."
-        )
-    for other in others:
-        if (other.shape, other.device) != (weights.shape, weights.device):
-            raise ValueError(
-                f"Parameter {name!r} has shape {tuple(weights.shape)} on {weights.device}, but its "
-                f"gradient or state has shape {tuple(other.shape)} on {other.device}. Move the "
-                "model before the optimizer steps or loads a state, and load only its own state."
-            )
+        return rows, ()
+    if taken := sorted(set(range(len(indices))).difference(rejected)):
+        parts.append(Part([indices[i] for i in taken], NativeSteps(formula, rows.take(taken))))
+    return rows.take(rejected), [indices[i] for i in rejected]

@@ -65,6 +65,8 @@ class _Bucket:
 class PortableSteps:
     """Real, strided rows on one device, of one dtype in each column, that share no weights."""
 
+    takes_numpy, begun = False, True
+
     def __init__(self, formula: Formula, rows: Rows) -> None:
         self.backend: ArrayBackend = backend_on(rows.weights[0].device)
         self._formula = formula

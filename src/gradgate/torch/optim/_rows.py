@@ -1,7 +1,7 @@
 """The interface between a formula and the back end that runs it.
 
 A back end is a class with the methods of ``Steps``, made from a formula and ``Rows``.
-``_plan.plan`` chooses one for each parameter.
+``_plan.Planner`` chooses one for each parameter.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ class Rows(NamedTuple):
     """If ``formula.counts``, the steps taken so far, each as a 0-d float32 tensor."""
 
     def take(self, indices: Sequence[int]) -> Rows:
+        """The rows at ``indices``, which ascend."""
+        if len(indices) == len(self.weights):
+            return self._each(list)
         return self._each(lambda column: [column[i] for i in indices])
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> Rows:
@@ -54,15 +57,38 @@ class Rows(NamedTuple):
         )
 
 
+def alike(columns: Sequence[Sequence[Tensor]]) -> bool:
+    """Whether in each row of dense tensors, the same place in memory means the same element."""
+    weights, *others = columns
+    shapes, strides = list(map(Tensor.size, weights)), list(map(Tensor.stride, weights))
+    return all(
+        list(map(Tensor.size, column)) == shapes
+        and (
+            list(map(Tensor.stride, column)) == strides
+            or all(map(_same_order, weights, column))  # the stride of an axis of length 1 is free
+        )
+        for column in others
+    )
+
+
+def _same_order(first: Tensor, second: Tensor) -> bool:
+    axes = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(length < 2 or one == other for length, one, other in axes)
+
+
 class Steps(Protocol):
     """One formula over some rows. Making one writes nothing, and no method waits for a device.
 
     Arguments are arrays of ``backend``, with one entry for each row, or 0-d for all of them. The
     true gradient is ``factor × grad``, of either sign; ``grads`` are never written. Arithmetic is
-    in float32 or the weights' dtype, whichever is wider, and only what is stored is rounded.
+    in float32 or the weights' dtype, whichever is wider.
     """
 
     backend: ArrayBackend
+    takes_numpy: bool
+    """Whether factors and rates that are in NumPy may stay there."""
+    begun: bool
+    """Whether a ``step`` that has failed may have written anything."""
 
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         """Each row's 2-norm of the weights, and of the direction that ``step`` would take."""

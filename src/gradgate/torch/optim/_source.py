@@ -14,6 +14,7 @@ from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._kernels.native import NativeKernels
 from gradgate.torch._gradients.collect import collect, grads_of
+from gradgate.torch._replay import ReplayedReport
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.update import Update
 from gradgate.torch.optim._plan import moved
@@ -22,7 +23,8 @@ from gradgate.torch.optim._plan import moved
 class OptimizerSource(GradientSource):
     """``scale`` and ``found_inf`` are what a ``GradScaler`` leaves on an optimizer for its step.
 
-    ``check`` gets gradients that may not all be dense, and may refuse them.
+    ``check`` gets gradients that may not all be dense, and may refuse them. ``captured`` says that
+    the step is being recorded into a CUDA graph.
     """
 
     waits = False
@@ -34,9 +36,10 @@ class OptimizerSource(GradientSource):
         scale: torch.Tensor | None,
         found_inf: torch.Tensor | None,
         check: Callable[[Sequence[torch.Tensor | None]], None],
+        captured: bool,
     ) -> None:
         self._names, self._parameters, self._check = names, parameters, check
-        self._scale, self._found_inf = scale, found_inf
+        self._scale, self._found_inf, self._captured = scale, found_inf, captured
         self._overflowed: Array | None = None
 
     def accumulate(self) -> Update:
@@ -56,14 +59,13 @@ class OptimizerSource(GradientSource):
         return Unscale(1 / _number(self._scale, 1.0, backend), limits, limits, self._overflowed)
 
     def report(self, update: Update, outcome: Outcome) -> Report:
-        if (found_by_scaler := self._overflowed) is None:
-            return outcome.report()
+        found_by_scaler = [] if self._overflowed is None else [self._overflowed]
 
         def fetch() -> Record:
-            fetched, (overflowed,) = outcome.fetch(found_by_scaler)
-            return fetched.record(overflowed=bool(overflowed))
+            fetched, overflowed = outcome.fetch(*found_by_scaler)
+            return fetched.record(overflowed=any(overflowed))
 
-        return Report(fetch)
+        return ReplayedReport(fetch) if self._captured else Report(fetch)
 
 
 def _number(value: torch.Tensor | None, absent: float, backend: ArrayBackend) -> Array:

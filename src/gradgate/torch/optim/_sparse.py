@@ -19,6 +19,8 @@ class SparseSteps:
     With them every weight moves, and the gradient is made dense for the length of the call.
     """
 
+    takes_numpy, begun = False, True
+
     def __init__(self, formula: Formula, rows: Rows) -> None:
         self.backend: ArrayBackend = backend_on(rows.weights[0].device)
         self._formula = formula

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradgate.torch.optim import _graphs
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._rows import Rows
 
 COUNT, COMPENSATION = "step", "compensation"
+_DEVICE = attrgetter("device")
 
 
 def rows_of(
@@ -28,7 +30,7 @@ def rows_of(
     states = list(map(state.__getitem__, parameters)) if keys else []
     try:
         columns = [list(map(itemgetter(key), states)) for key in keys]
-        complete = parameters[0].is_cpu
+        complete = parameters[0].is_cpu or not formula.counts or _beside(columns[-1], parameters)
     except KeyError:
         complete = False
     if keys and not complete:
@@ -40,9 +42,14 @@ def rows_of(
     return Rows(parameters, grads, columns, compensations, counts)
 
 
+def _beside(counts: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+    return list(map(_DEVICE, counts)) == list(map(_DEVICE, parameters))
+
+
 def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> None:
     if formula.counts:
         if COUNT not in state:
+            _graphs.refuse_new_state(parameter)
             # SGD's buffer may come without a count, and all that matters then is that it is not 0.
             state[COUNT] = torch.full((), formula.moments[0] in state, dtype=torch.float32)
         # On the weights' device, so that a skip can leave it unchanged with no wait.
@@ -50,15 +57,20 @@ def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> Non
             state[COUNT] = state[COUNT].to(parameter.device, non_blocking=not parameter.is_cpu)
     for key in formula.moments:
         if key not in state:
-            state[key] = torch.zeros_like(parameter)
+            state[key] = _zeros(parameter)
 
 
 def _compensation(parameter: Tensor, state: Mapping[Tensor, dict[str, Any]]) -> Any:
     if parameter.dtype.itemsize != 2:
         return None
     if COMPENSATION not in (entry := state[parameter]):
-        entry[COMPENSATION] = torch.zeros_like(parameter)
+        entry[COMPENSATION] = _zeros(parameter)
     return entry[COMPENSATION]
+
+
+def _zeros(parameter: Tensor) -> Tensor:
+    _graphs.refuse_new_state(parameter)
+    return torch.zeros_like(parameter)
 
 
 def adopted(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,17 +16,19 @@ from gradgate.torch._kernels.triton import steps
 from gradgate.torch._kernels.triton.kernels import addresses_of, apart, join_chunks
 from gradgate.torch._kernels.triton.table import DTYPES, THREADS, Table, launch
 from gradgate.torch.optim._formulas import Adaptive, Formula
-from gradgate.torch.optim._rows import Rows
+from gradgate.torch.optim._rows import Rows, alike
 
 # Each thread takes 16 bytes of a 16-bit column. In larger programs, six columns spill registers.
 _STEP_THREADS = 128
 BLOCK = 8 * _STEP_THREADS
 
-_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+_DTYPE = attrgetter("dtype")
 
 
 class TritonSteps:
     """Rows on one device that share no weights. A step is one launch for each dtype."""
+
+    takes_numpy, begun = False, True
 
     def __init__(self, formula: Formula, rows: Rows, table: Table, counts: Sequence[int]) -> None:
         self.backend: ArrayBackend = table.backend
@@ -47,7 +49,7 @@ class TritonSteps:
             {*dtypes, *grad_dtypes}.issubset(DTYPES)
             and all(list(map(_DTYPE, column)) == dtypes for column in state)
             and set(map(_DTYPE, counts)) <= {torch.float32}
-            and _alike(columns)
+            and alike(columns)
             and apart(weights, addresses[: len(weights)])
         ):
             return None
@@ -107,25 +109,6 @@ class TritonSteps:
 
     def _flag(self, value: bool) -> Array:
         return self.backend.constant((value,), torch.bool)
-
-
-def _alike(columns: Sequence[Sequence[Tensor]]) -> bool:
-    """Whether in each row of dense tensors, the same place in memory means the same element."""
-    weights, *others = columns
-    shapes, strides = list(map(_SHAPE, weights)), list(map(Tensor.stride, weights))
-    return all(
-        list(map(_SHAPE, column)) == shapes
-        and (
-            list(map(Tensor.stride, column)) == strides
-            or all(map(_same_order, weights, column))  # the stride of an axis of length 1 is free
-        )
-        for column in others
-    )
-
-
-def _same_order(first: Tensor, second: Tensor) -> bool:
-    axes = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return all(length < 2 or one == other for length, one, other in axes)
 
 
 def _options(formula: Formula) -> dict[str, Any]:

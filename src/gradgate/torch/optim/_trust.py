@@ -8,17 +8,37 @@ from torch import Tensor
 
 from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.norms import Norms
+from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.dtensors import whole_norms
 from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch.optim._formulas import trust_ratio
+from gradgate.torch.optim._fused import FusedSteps
 from gradgate.torch.optim._plan import Part, moved
 
 
-def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
-    """‖weights‖ / ‖direction‖ for each parameter, or 1 if either is 0 or not finite.
+def trust_ratios(
+    parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]
+) -> list[Array | None]:
+    """For each part, given with its factors: its ratios, or None if its step will find them.
 
-    Parts come with their factors. The directions are worked out here and again in the step, so
-    that they need no memory.
+    The directions are worked out here and again in the step, so that they need no memory.
     """
+    sharded = bool(layout.rounds(parameters))
+    left_to_step = [
+        not sharded and isinstance(part.steps, FusedSteps) and part.steps.adapt_in_step()
+        for part, _ in parts
+    ]
+    if all(left_to_step) and not sharded:
+        return [None] * len(parts)
+    pairs = list(zip(parts, left_to_step, strict=True))
+    ratios = _measured(parameters, [item for item, left in pairs if not left])
+    return [
+        None if left else moved(part.share(ratios), part.steps.backend) for (part, _), left in pairs
+    ]
+
+
+def _measured(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
+    """A ratio for each parameter, from the norms of the whole tensors."""
     device = next((p.device for p in parameters if not p.is_cpu), None)
     backend = NUMPY if device is None else backend_on(device)
     xp, shape = backend.xp, (len(parameters),)
@@ -29,7 +49,4 @@ def trust_ratios(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array
             all_norms.scale[places] = moved(measured.scale, backend)
             all_norms.ratio[places] = moved(measured.ratio, backend)
     with backend.quiet():
-        weights, directions = (whole_norms(parameters, norms) for norms in local)
-        ratios = weights.scale / directions.scale * (weights.ratio / directions.ratio)
-        usable = (weights.scale > 0) & (directions.scale > 0) & weights.finite & directions.finite
-        return xp.where(usable, ratios, 1.0)
+        return trust_ratio(*(whole_norms(parameters, norms) for norms in local))

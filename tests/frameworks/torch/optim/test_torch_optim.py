@@ -29,9 +29,9 @@ import gradgate
 from gradgate.torch import Clipper, optim
 
 
-@pytest.fixture(params=[*paths.available(paths.COMMON), "like-cuda", "no-float64"])
+@pytest.fixture(params=[*paths.available(paths.COMMON), "like-cuda", "no-float64", "fused"])
 def backend(request, monkeypatch):
-    """On the last two the host does not learn of a skip, as on an accelerator."""
+    """On the last three the host does not learn of a skip, as on an accelerator."""
     paths.force(request.param, monkeypatch)
     if request.param not in paths.COMMON:
         monkeypatch.setattr("gradgate.torch._update.decide.READS_FREELY", set())
