@@ -91,6 +91,8 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function.namespace == "profiler":  # around an optimizer's step, and only on the host
+            return function(*args, **kwargs)
         assert function is not aten._local_scalar_dense.default, "a capture cannot read a value"
         if function._schema.is_mutable:
             self.nodes.append(lambda: function(*args, **kwargs))

@@ -1,5 +1,7 @@
 """CUDA's arithmetic for the operators of the fused back end, where the CPU's differs."""
 
+from itertools import chain
+
 import torch
 
 _FUSED_SGD, _MULTIPLY = torch._fused_sgd_, torch._foreach_mul
@@ -11,7 +13,7 @@ def _fused_sgd(weights, grads, buffers, **options):
         return _FUSED_SGD(weights, grads, buffers, **options)
     wide = [[tensor.float() for tensor in column] for column in (weights, grads, buffers)]
     _FUSED_SGD(*wide, **options)
-    for stored, result in zip([*weights, *grads, *buffers], sum(wide, []), strict=True):
+    for stored, result in zip([*weights, *grads, *buffers], chain(*wide), strict=True):
         stored.copy_(result)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gradgate._core.errors import warn
-from gradgate._core.interface import Gradients, Weights
+from gradgate._core.interface import Gradients, Kernels, Weights
 from gradgate._core.names import Names, as_list, named
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.aliases import distinct_kernels, resolve_signs
@@ -90,7 +90,13 @@ def collect(
         resolve_signs(parameters, grads)
     if rounds := layout.rounds(parameters, source):
         return collect_shards(parameters, grads, rounds)
-    kernels = distinct_kernels(grads, parameters)
+    return gradients_of(parameters, grads, distinct_kernels(grads, parameters))
+
+
+def gradients_of(
+    parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None], kernels: Kernels
+) -> Gradients:
+    """For gradients that are distinct and whole, and their kernels."""
 
     def weights() -> Weights:
         with_grads = [None if g is None else p for p, g in zip(parameters, grads, strict=True)]

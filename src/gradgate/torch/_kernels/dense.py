@@ -6,7 +6,7 @@ the dtypes alone, so it is cached, and holds no tensor.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter
@@ -79,6 +79,16 @@ class DenseKernels:
             dtypes = tuple([t.dtype if t is not None and t.numel() else None for t in tensors])
         plan = _plan(dtypes)
         return cls(tensors, plan, tuple(addresses), sizes) if plan and plan.groups else None
+
+    def for_alike(self) -> Callable[[Tensors], DenseKernels]:
+        """Makes the kernels of tensors that are known to differ from these only in address."""
+        plan, sizes = self._plan, self._sizes
+
+        def make(tensors: Tensors) -> DenseKernels:
+            addresses = tuple(map(torch.Tensor.data_ptr, [t for t in tensors if t is not None]))
+            return DenseKernels(tensors, plan, addresses, sizes)
+
+        return make
 
     def __len__(self) -> int:
         return len(self._plan.places)

@@ -25,9 +25,11 @@ from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.step import FactorTaker, take_update, takes_update, torn
 from gradgate.torch._update.update import Update
 from gradgate.torch.optim import _graphs, _state
+from gradgate.torch.optim._collector import Collector
 from gradgate.torch.optim._factors import factors_for
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._plan import Part, Planner, moved
+from gradgate.torch.optim._rows import Skip, at
 from gradgate.torch.optim._source import OptimizerSource
 from gradgate.torch.optim._trust import trust_ratios
 
@@ -47,6 +49,7 @@ class _Layout(NamedTuple):
     members: list[range]
     """For each group, the places of its parameters."""
     planners: list[Planner]
+    collector: Collector
 
 
 class _Stepper(NamedTuple):
@@ -126,16 +129,18 @@ class Optimizer(FactorTaker):
                 loss = closure()
         layout = self._current_layout()
         formulas = [self._formula(group) for group in self.param_groups]
-        stepper = _Stepper(partial(self._apply, layout, formulas), self._engine)
         check = partial(self._check_layouts, layout.names)
         if (update := take_update(self)) is not None:  # a gate has decided already
             check(grads_of(layout.parameters))
-            stepper.step(update)
+            _Stepper(partial(self._apply, layout, formulas, None), self._engine).step(update)
             return loss
         if captured := _graphs.is_captured(layout.parameters):
             _graphs.refuse_rules_with_state(self._engine.rules)
         scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        source = OptimizerSource(layout.names, layout.parameters, *scaling, check, captured)
+        source = OptimizerSource(
+            layout.names, layout.parameters, layout.collector, *scaling, check, captured
+        )
+        stepper = _Stepper(partial(self._apply, layout, formulas, source), self._engine)
         pipeline = Pipeline(source, self._engine, stepper)
         try:
             pipeline.run()
@@ -145,21 +150,31 @@ class Optimizer(FactorTaker):
             self.report = pipeline.report or self.report
         return loss
 
-    def _apply(self, layout: _Layout, formulas: Sequence[Formula], update: Update) -> None:
-        jobs = self._jobs(layout, formulas, update)
+    def _apply(
+        self,
+        layout: _Layout,
+        formulas: Sequence[Formula],
+        source: OptimizerSource | None,
+        update: Update,
+    ) -> None:
+        """``source`` is None under a gate."""
+        jobs = self._jobs(layout, formulas, source, update)
         trusts: Iterator[Array | None] = iter(())
         if any(map(self._adapts, self.param_groups)):
             adapting = [(part, factors) for group, part, factors in jobs if self._adapts(group)]
             trusts = iter(trust_ratios(layout.parameters, adapting))
 
+        skips: dict[Any, Skip] = {}
         for group, part, factors in jobs:
             rates = _rates(group["lr"], next(trusts) if self._adapts(group) else None, part)
-            skip = None if update.skip is False else _flag(update.skip, part.steps.backend)
-            written = _at(layout.parameters, part.indices)
+            backend = part.steps.backend
+            if update.skip is not False and backend.device not in skips:
+                skips[backend.device] = Skip(_flag(update.skip, backend))
+            written = at(layout.parameters, part.indices)
             # Autograd must learn of the writes, or it would differentiate through stale values.
             torch.autograd.graph.increment_version(written)
             try:
-                part.steps.step(factors, rates, skip)
+                part.steps.step(factors, rates, skips.get(backend.device))
             except BaseException:
                 if part.steps.begun:
                     update.torn = torn(type(self).__name__, update, written)
@@ -167,23 +182,37 @@ class Optimizer(FactorTaker):
             update.stepped_parameters += written  # in case a later part, a hook or a wrapper fails
 
     def _jobs(
-        self, layout: _Layout, formulas: Sequence[Formula], update: Update
+        self,
+        layout: _Layout,
+        formulas: Sequence[Formula],
+        source: OptimizerSource | None,
+        update: Update,
     ) -> list[tuple[Group, Part, Array]]:
         """Each part with its group and its factors. Any refusal comes here, before a write."""
-        all_grads = grads_of(layout.parameters)
+        # In the update, a gradient that is another's twin has given way to None.
+        current = source is not None and all(map(operator.is_not, update.grads, repeat(None)))
+        all_grads = update.grads if current else grads_of(layout.parameters)
+        seen = None if source is None else source.seen
         all_factors = factors_for(update, layout.parameters, all_grads)
         names, may_skip = layout.names.first, update.skip is not False
-        jobs = []
+        jobs, earlier = [], 0
         for group, formula, members, planner in zip(
             self.param_groups, formulas, layout.members, layout.planners, strict=True
         ):
             indices, parameters, grads = _present(members, layout.parameters, all_grads)
             if not indices:
                 continue
-            rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"])
+            rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"], earlier)
+            earlier += len(indices)
             factors = -all_factors if group.get("maximize") else all_factors
             parts = planner.parts(
-                formula, rows, indices, names, adapts=self._adapts(group), may_skip=may_skip
+                formula,
+                rows,
+                indices,
+                names,
+                adapts=self._adapts(group),
+                may_skip=may_skip,
+                seen=seen,
             )
             jobs += [(group, part, part.share(factors)) for part in parts]
         # The largest temporaries come first, so that memory runs out before a write if it does.
@@ -211,7 +240,9 @@ class Optimizer(FactorTaker):
                 ends.append(len(seen))
             members = list(map(range, ends, ends[1:]))
             planners = [Planner() for _ in listed]
-            self._layout = _Layout(list(map(list, listed)), names, parameters, members, planners)
+            self._layout = _Layout(
+                list(map(list, listed)), names, parameters, members, planners, Collector()
+            )
         return self._layout
 
     def _listed(self) -> Iterator[Tensor | tuple[str, Tensor]]:
@@ -313,18 +344,12 @@ def _present(
     return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
 
 
-def _at(parameters: Sequence[Tensor], indices: Sequence[int]) -> Sequence[Tensor]:
-    if len(indices) == len(parameters):
-        return parameters
-    return list(map(parameters.__getitem__, indices))
-
-
 def _rates(lr: float | Tensor, trust: Array | None, part: Part) -> Array:
     rate = part.take(lr.reshape(())) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
     return part.take(rate if trust is None else rate * trust)
 
 
-def _flag(skip: Tensor, backend: ArrayBackend) -> Array:
+def _flag(skip: Array, backend: ArrayBackend) -> Array:
     return skip if skip.device == backend.device else moved(skip, backend) != 0
 
 

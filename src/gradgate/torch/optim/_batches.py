@@ -17,7 +17,7 @@ from gradgate.torch.optim._fused import bucket_bytes, is_fusable
 from gradgate.torch.optim._rows import Rows
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_DTYPE, _BYTES = attrgetter("dtype"), attrgetter("nbytes")
+_DTYPE = attrgetter("dtype")
 
 
 class Batch(NamedTuple):
@@ -36,16 +36,17 @@ def batches_of(
     """Raises for a row that cannot be stepped. Each sparse gradient has a batch to itself."""
     kinds: list[tuple[bool, Hashable]] = []
     seen: Counter[Hashable] = Counter()
-    for name, *listed in zip(names, *rows.shaped(), strict=True):
+    for index, (name, *listed) in enumerate(zip(names, *rows.shaped(), strict=True)):
         weights, grad, *_ = row = [tensor for tensor in listed if tensor is not None]
         _check(name, row)
         if grad.layout != torch.strided:
-            kinds.append((False, len(kinds)))
+            kinds.append((False, index))
             continue
         memory = (weights.device, weights.data_ptr() if has_memory(weights) else id(weights))
         seen[memory] += 1
         kind = weights.device, tuple(map(_DTYPE, row)), seen[memory]
-        kinds.append((is_fusable(formula, row, adapts, may_skip), kind))
+        count = rows.counts[index] if rows.counts else None
+        kinds.append((is_fusable(formula, row, count, adapts, may_skip), kind))
 
     batches: list[Batch] = []
     for (fusable, _), members in grouped(range(len(kinds)), kinds.__getitem__).items():
@@ -56,26 +57,28 @@ def batches_of(
     return batches
 
 
-def fingerprint(rows: Rows) -> list[Any] | None:
-    """While this stays equal, so do the batches. None if the tensors have no addresses.
+def fingerprint(weights: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Any] | None:
+    """What a plan assumes of weights and their gradients. None unless all are plain tensors.
 
-    Weights and state stay where they are, so another dtype, shape or device shows in an address.
-    Gradients move with each step, but PyTorch holds them to their weights' shape and device.
+    Weights stay where they are, so another dtype, shape or device shows in an address. Gradients
+    move with each step, but PyTorch holds them to their weights' shape and device.
     """
-    weights, grads, *state = rows.shaped()
-    if rows.compensations is not None:
-        state[-1] = [tensor for tensor in state[-1] if tensor is not None]
     if not {*map(type, weights), *map(type, grads)}.issubset(PLAIN):
         return None
     try:
-        found: list[Any] = [list(map(Tensor.data_ptr, column)) for column in (weights, *state)]
-        found += [list(map(_BYTES, weights)), list(map(_DTYPE, grads))]
+        found: list[Any] = [list(map(Tensor.data_ptr, weights)), list(map(_DTYPE, grads))]
         for column in (weights, grads):
             contiguous = all(map(Tensor.is_contiguous, column))
-            found.append(contiguous or [(t.layout, t.stride()) for t in column])
+            found.append(contiguous or [(t.layout, t.shape, t.stride()) for t in column])
     except RuntimeError:  # sparse, or on a lazy device
         return None
     return found
+
+
+def state_addresses(rows: Rows) -> list[list[int]]:
+    """As for weights, these show whether the state is still what a plan was made for."""
+    columns = [*rows.moments, [t for t in rows.compensations or () if t is not None]]
+    return [list(map(Tensor.data_ptr, column)) for column in columns]
 
 
 def _buckets(rows: Rows, members: Sequence[int], limit: int) -> Iterator[Batch]:
@@ -87,12 +90,16 @@ def _buckets(rows: Rows, members: Sequence[int], limit: int) -> Iterator[Batch]:
             yield Batch([member], limit, limit)
             continue
         if total + size > limit:
-            yield Batch(run, limit, total)
+            yield Batch(_as_range(run), limit, total)
             run, total = [], 0
         run.append(member)
         total += size
     if run:
-        yield Batch(run, limit, total)
+        yield Batch(_as_range(run), limit, total)
+
+
+def _as_range(run: list[int]) -> Sequence[int]:
+    return range(run[0], run[-1] + 1) if run[-1] - run[0] < len(run) else run
 
 
 def _check(name: str, row: Sequence[Tensor]) -> None:

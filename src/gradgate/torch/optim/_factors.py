@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
 
 from gradgate._core.arrays import NUMPY, Array
@@ -18,7 +19,7 @@ def factors_for(
     update: Update, parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]
 ) -> Array:
     """One for each of ``parameters``, or 0-d for all, in any backend."""
-    factors = NUMPY.full((), 1.0) if update.factors is None else update.factors
+    factors = np.float64(1) if update.factors is None else update.factors
     if not factors.ndim:
         return factors
     if parameters is update.parameters and all(map(operator.is_, grads, update.grads)):

@@ -10,7 +10,7 @@ at a rate that leaves a multiple of the direction there.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.eager import eager_kernels
 from gradgate.torch._kernels.memory import PLAIN, is_dense
 from gradgate.torch.optim._formulas import Adaptive, Formula, Momentum, trust_ratio
-from gradgate.torch.optim._rows import Rows, alike
+from gradgate.torch.optim._rows import Rows, Skip, alike
 from gradgate.torch.optim._scratch import Scratch
 
 # Device types with fused optimizers, and those of them whose kernels do not obey ``found_inf``.
@@ -40,13 +40,17 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 _PLAIN_SGD = Momentum(0.0, 0.0, 0.0, nesterov=False)
 
 
-def is_fusable(formula: Formula, row: Sequence[Tensor], adapts: bool, may_skip: bool) -> bool:
+def is_fusable(
+    formula: Formula, row: Sequence[Tensor], count: Tensor | None, adapts: bool, may_skip: bool
+) -> bool:
     """For the shaped tensors of one row. ``may_skip`` says that the device decides on the skip."""
     weights = row[0]
     device, dtype = weights.device.type, weights.dtype
     if device not in HAS_FUSED or not dtype.is_floating_point:
         return False
     if device in CANNOT_SKIP and (may_skip or dtype != torch.float32):
+        return False
+    if count is not None and (count.device, count.dtype) != (weights.device, torch.float32):
         return False
     kahan = len(row) > 2 + len(formula.moments)
     if dtype == torch.float16 and (adapts or kahan or _is_dampened(formula)):
@@ -95,25 +99,25 @@ class FusedSteps:
         )
         return weights, directions
 
-    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
-        found_inf = None if skip is None else skip.float()
+    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
         undampened = None
         if _is_dampened(self._formula):  # each row's count says whether this is its first step
             (undampened,) = self._formula.coefficients(
                 self.backend.array(torch.stack(self._counts))
             )
         for piece in self._pieces:
-            self._step(piece, factors, rates, found_inf, undampened)
+            self._step(piece, factors, rates, skip, undampened)
 
     def _step(
         self,
         rows: Rows,
         factors: Array,
         rates: Array,
-        found_inf: Tensor | None,
+        skip: Skip | None,
         undampened: Tensor | None,
     ) -> None:
         formula, divisor = self._formula, None
+        found_inf = None if skip is None else skip.found_inf
         if undampened is not None:
             grads = self._dampened(rows, factors, undampened)
             formula = formula._replace(dampening=0.0, weight_decay=0.0)  # type: ignore[call-arg]
@@ -124,12 +128,12 @@ class FusedSteps:
         rows = rows._replace(grads=grads)
         per_row = self._adapts or rates.ndim
         if not per_row and rows.compensations is None:
-            self._begin(found_inf)
+            self._begin(skip)
             _fused(formula, rows, rates, found_inf, divisor)
             return
 
         scratch = Scratch(rows.weights)
-        self._begin(found_inf)
+        self._begin(skip)
         rates = rates if isinstance(rates, Tensor) else rates.tolist()
         gain = _directions(formula, rows, scratch, found_inf)
         if self._adapts:
@@ -141,11 +145,11 @@ class FusedSteps:
         if rows.compensations is not None:
             _carry_over(rows.weights, targets, scratch, found_inf)
 
-    def _begin(self, found_inf: Tensor | None) -> None:
+    def _begin(self, skip: Skip | None) -> None:
         """The first write, once the temporaries are there: the counts rise."""
         if self.begun:
             return
-        rise = None if found_inf is None or not self._counts else 1 - found_inf
+        rise = skip.rise if skip and self._counts else None
         self.begun = True
         if rise is not None:
             torch._foreach_add_(self._counts, rise, alpha=1)  # alpha picks the tensor's overload
@@ -179,7 +183,7 @@ class FusedSteps:
 
     def _with_divisor(
         self, grads: Sequence[Tensor], factors: Tensor
-    ) -> tuple[list[Tensor], Tensor]:
+    ) -> tuple[Sequence[Tensor], Tensor]:
         """A copy and what the operator divides it by, as true gradients may underflow float16."""
         scratch = Scratch.copy_of(grads)
         if factors.ndim:
@@ -188,7 +192,7 @@ class FusedSteps:
             factors = greatest
         return scratch.tensors, factors.reciprocal().float()
 
-    def _dampened(self, rows: Rows, factors: Array, shares: Tensor) -> list[Tensor]:
+    def _dampened(self, rows: Rows, factors: Array, shares: Tensor) -> Sequence[Tensor]:
         """What SGD adds to its buffer: each row's share of the true gradient with its decay."""
         scratch, factors = Scratch.copy_of(rows.grads), self.backend.array(factors)
         if decay := self._formula.weight_decay:
@@ -214,15 +218,22 @@ def _fused(
         "found_inf": found_inf,
     }
     columns: list[Any] = [rows.weights, rows.grads, *rows.moments]
+    operator: Callable[..., None]
     if isinstance(formula, Adaptive):
         beta1, beta2, eps, _, decoupled, amsgrad = formula
         operator = torch._fused_adamw_ if decoupled else torch._fused_adam_
         columns += [rows.counts] if amsgrad else [[], rows.counts]
-        operator(*columns, beta1=beta1, beta2=beta2, eps=eps, amsgrad=amsgrad, **options)
+        options |= {"beta1": beta1, "beta2": beta2, "eps": eps, "amsgrad": amsgrad}
     else:
+        operator = torch._fused_sgd_
         columns += [] if formula.momentum else [[]]
         options |= {"momentum": formula.momentum, "nesterov": formula.nesterov}
-        torch._fused_sgd_(*columns, dampening=0.0, is_first_step=False, **options)
+        options |= {"dampening": 0.0, "is_first_step": False}
+    try:
+        operator(*columns, **options)
+    except NotImplementedError:
+        if not rows.weights[0].is_meta:  # which lacks some of them, and has nothing to compute
+            raise
 
 
 def _subtract(
@@ -261,7 +272,7 @@ def _carry_over(
 
 def _pieces(rows: Rows, limit: int) -> list[Rows]:
     first = rows.weights[0]
-    if first.nbytes <= limit:
+    if len(rows.weights) > 1 or first.nbytes <= limit:
         return [rows]
     size, step = first.numel(), limit // first.itemsize
 

@@ -7,11 +7,10 @@ import torch
 
 from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.norms import Norms
-from gradgate._kernels.choice import choice
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._kernels.native import openmp, views
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._rows import Rows
+from gradgate.torch.optim._rows import Rows, Skip
 
 
 class NativeSteps:
@@ -23,7 +22,7 @@ class NativeSteps:
     backend = NUMPY
     takes_numpy = begun = True
 
-    def __init__(self, formula: Formula, rows: Rows) -> None:
+    def __init__(self, formula: Formula, rows: Rows, isa: str) -> None:
         from gradgate._kernels import _native
 
         self._count = len(rows.weights)
@@ -35,7 +34,7 @@ class NativeSteps:
             views(rows.compensations),
             views(rows.counts),
             PLAIN,
-            choice().isa,
+            isa,
             torch.get_num_threads(),
             openmp(),
         )
@@ -46,8 +45,8 @@ class NativeSteps:
         self._steps.measure(self._formula, self._vector(factors), scales.ravel(), ratios.ravel())
         return Norms(NUMPY.xp, scales[0], ratios[0]), Norms(NUMPY.xp, scales[1], ratios[1])
 
-    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
-        if not skip:
+    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+        if skip is None or not skip.flag:
             self._steps.step(self._formula, self._vector(factors), self._vector(rates))
 
     def _vector(self, values: Array) -> Array:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
-from gradgate._kernels.choice import choice
-from gradgate.torch._gradients import layout
+from gradgate._kernels.choice import Choice, choice
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch.optim._batches import Batch, batches_of, fingerprint
+from gradgate.torch.optim._batches import Batch, batches_of, fingerprint, state_addresses
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._fused import FusedSteps
 from gradgate.torch.optim._native import NativeSteps
 from gradgate.torch.optim._portable import PortableSteps
-from gradgate.torch.optim._rows import Rows, Steps
+from gradgate.torch.optim._rows import Rows, Steps, at
 from gradgate.torch.optim._sparse import SparseSteps
 
 
@@ -47,7 +47,9 @@ def moved(values: Array, backend: ArrayBackend) -> Array:
     """An array of any backend, or a float, as numbers of ``backend``."""
     if isinstance(values, torch.Tensor):
         return to_backend(backend, values)
-    return backend.array(values) if getattr(values, "ndim", 0) else backend.full((), float(values))
+    if getattr(values, "ndim", 0):
+        return backend.array(values)
+    return np.float64(values) if backend is NUMPY else backend.full((), float(values))
 
 
 def entries(values: Array, indices: Sequence[int], backend: ArrayBackend) -> Array:
@@ -70,36 +72,41 @@ class Planner:
         *,
         adapts: bool,
         may_skip: bool,
+        seen: list[Any] | None,
     ) -> list[Part]:
         """Parts that step each row once. Raises for a row that cannot be stepped.
 
         ``indices`` are the rows' places among ``names``. ``adapts`` says that the step has trust
-        ratios, and ``may_skip`` that only the device knows whether it is skipped.
+        ratios, and ``may_skip`` that only the device knows whether it is skipped. ``seen`` is a
+        fingerprint that covers these rows, if one has been taken in this step.
         """
         parts: list[Part] = []
         # The usual cases need no look at any one tensor from Python.
-        if (steps := _by_triton(formula, rows)) is not None:
+        chosen = choice()
+        if (steps := _by_triton(chosen, formula, rows)) is not None:
             return [Part(indices, steps)]
-        rows, indices = _natively(formula, rows, indices, parts)
+        rows, indices = _natively(chosen, formula, rows, indices, parts)
         if not indices:
             return parts
-        if layout.running():
+        if (seen := seen or fingerprint(rows.weights, rows.grads)) is None:
             rows = rows.viewed(local)
-        found = fingerprint(rows)
-        key = found, formula.moments, formula.counts, adapts, may_skip
-        if found is None or key != self._key:
+            seen = fingerprint(rows.weights, rows.grads)
+        key = seen, seen and state_addresses(rows), indices, formula.counts, adapts, may_skip
+        if seen is None or key != self._key:
             self._batches = batches_of(formula, rows, [names[i] for i in indices], adapts, may_skip)
             self._key = key
 
         for members, limit, nbytes in self._batches:
-            batch, places = rows.take(members), list(map(indices.__getitem__, members))
+            batch, places = rows.take(members), at(indices, members)
             if batch.grads[0].layout != torch.strided:
                 parts.append(Part(places, SparseSteps(formula, batch)))
                 continue
-            batch, left = _natively(formula, batch if limit else batch.real(), places, parts)
+            batch, left = _natively(
+                chosen, formula, batch if limit else batch.real(), places, parts
+            )
             if not left:
                 continue
-            if (steps := _by_triton(formula, batch)) is None:
+            if (steps := _by_triton(chosen, formula, batch)) is None:
                 steps = (
                     FusedSteps(formula, batch, limit) if limit else PortableSteps(formula, batch)
                 )
@@ -107,8 +114,8 @@ class Planner:
         return parts
 
 
-def _by_triton(formula: Formula, rows: Rows) -> Steps | None:
-    if choice().path != "triton":
+def _by_triton(chosen: Choice, formula: Formula, rows: Rows) -> Steps | None:
+    if chosen.path != "triton":
         return None
     from gradgate.torch.optim._triton import TritonSteps
 
@@ -116,15 +123,17 @@ def _by_triton(formula: Formula, rows: Rows) -> Steps | None:
 
 
 def _natively(
-    formula: Formula, rows: Rows, indices: Sequence[int], parts: list[Part]
+    chosen: Choice, formula: Formula, rows: Rows, indices: Sequence[int], parts: list[Part]
 ) -> tuple[Rows, Sequence[int]]:
     """Add a part for the rows that the native back end takes, and return the others."""
-    if not (rows.weights[0].is_cpu and choice().native):
+    if not (rows.weights[0].is_cpu and chosen.native):
         return rows, indices
-    native = NativeSteps(formula, rows)
+    native = NativeSteps(formula, rows, chosen.isa)
     if not (rejected := native.rejected):
         parts.append(Part(indices, native))
         return rows, ()
     if taken := sorted(set(range(len(indices))).difference(rejected)):
-        parts.append(Part([indices[i] for i in taken], NativeSteps(formula, rows.take(taken))))
+        parts.append(
+            Part([indices[i] for i in taken], NativeSteps(formula, rows.take(taken), chosen.isa))
+        )
     return rows.take(rejected), [indices[i] for i in rejected]

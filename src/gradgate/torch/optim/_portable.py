@@ -18,7 +18,7 @@ from gradgate._kernels.portable import blocks
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.portable import TorchPortable
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._rows import Rows
+from gradgate.torch.optim._rows import Rows, Skip
 
 # In elements. The CPU's buckets fit its cache; an accelerator's are larger, to hide the launches.
 CPU_BUCKET, DEVICE_BUCKET = 1 << 16, 1 << 22
@@ -81,7 +81,7 @@ class PortableSteps:
                 norms.append(TorchPortable(values.split_with_sizes(bucket.sizes), True).measure(2))
         return self._by_row(weights), self._by_row(directions)
 
-    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
         stored = self._rows.weights[0].dtype
         for bucket, old, direction, moments in self._directions(factors):
             weights, change = old[0], bucket.spread(-rates) * direction
@@ -93,9 +93,11 @@ class PortableSteps:
                 lost = (weights - new[0]).add_(change)
                 new[len(old) - 1] = lost.masked_fill_(lost.isnan(), 0)  # a weight of −inf gives NaN
             for column, values in new.items():
-                bucket.write(column, values if skip is None else old[column].where(skip, values))
+                bucket.write(
+                    column, values if skip is None else old[column].where(skip.flag, values)
+                )
         if counts := self._rows.counts:
-            rises: Any = 1 if skip is None else [(~skip).float()] * len(counts)
+            rises: Any = 1 if skip is None else [skip.rise] * len(counts)
             torch._foreach_add_(list(counts), rises)
 
     def _directions(

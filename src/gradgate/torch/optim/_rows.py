@@ -7,13 +7,16 @@ A back end is a class with the methods of ``Steps``, made from a formula and ``R
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.norms import Norms
+
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -29,10 +32,7 @@ class Rows(NamedTuple):
     """If ``formula.counts``, the steps taken so far, each as a 0-d float32 tensor."""
 
     def take(self, indices: Sequence[int]) -> Rows:
-        """The rows at ``indices``, which ascend."""
-        if len(indices) == len(self.weights):
-            return self._each(list)
-        return self._each(lambda column: [column[i] for i in indices])
+        return self._each(lambda column: at(column, indices))
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> Rows:
         return self._each(lambda column: [None if t is None else view(t) for t in column])
@@ -57,6 +57,12 @@ class Rows(NamedTuple):
         )
 
 
+def at(items: Sequence[T], indices: Sequence[int]) -> list[T]:
+    if isinstance(indices, range):
+        return list(items[indices.start : indices.stop])
+    return list(map(items.__getitem__, indices))
+
+
 def alike(columns: Sequence[Sequence[Tensor]]) -> bool:
     """Whether in each row of dense tensors, the same place in memory means the same element."""
     weights, *others = columns
@@ -76,6 +82,23 @@ def _same_order(first: Tensor, second: Tensor) -> bool:
     return all(length < 2 or one == other for length, one, other in axes)
 
 
+class Skip:
+    """Whether a step is skipped, as a 0-d boolean array. The parts on one device share it."""
+
+    def __init__(self, flag: Array) -> None:
+        self.flag = flag
+
+    @cached_property
+    def found_inf(self) -> Tensor:
+        """As the fused operators take it."""
+        return self.flag.float()  # type: ignore[no-any-return]
+
+    @cached_property
+    def rise(self) -> Tensor:
+        """What the step adds to the counts."""
+        return torch.rsub(self.found_inf, 1)
+
+
 class Steps(Protocol):
     """One formula over some rows. Making one writes nothing, and no method waits for a device.
 
@@ -93,9 +116,9 @@ class Steps(Protocol):
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         """Each row's 2-norm of the weights, and of the direction that ``step`` would take."""
 
-    def step(self, factors: Array, rates: Array, skip: Array | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
         """``weights −= rate × direction``; the moments advance, and the counts rise by 1.
 
-        Where ``skip`` (0-d, boolean) is given and true, everything keeps its bits, although the
+        Where ``skip`` is given and true, everything keeps its bits, although the
         gradients may hold NaN.
         """

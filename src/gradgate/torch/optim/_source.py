@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -13,10 +14,11 @@ from gradgate._core.pending import Unscale
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._kernels.native import NativeKernels
-from gradgate.torch._gradients.collect import collect, grads_of
+from gradgate.torch._gradients.collect import grads_of
 from gradgate.torch._replay import ReplayedReport
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.update import Update
+from gradgate.torch.optim._collector import Collector
 from gradgate.torch.optim._plan import moved
 
 
@@ -33,6 +35,7 @@ class OptimizerSource(GradientSource):
         self,
         names: Names,
         parameters: Sequence[torch.Tensor],
+        collector: Collector,
         scale: torch.Tensor | None,
         found_inf: torch.Tensor | None,
         check: Callable[[Sequence[torch.Tensor | None]], None],
@@ -40,14 +43,17 @@ class OptimizerSource(GradientSource):
     ) -> None:
         self._names, self._parameters, self._check = names, parameters, check
         self._scale, self._found_inf, self._captured = scale, found_inf, captured
+        self._collector = collector
         self._overflowed: Array | None = None
+        self.seen: list[Any] | None = None
+        """The fingerprint of the weights and gradients, if collecting them took one."""
 
     def accumulate(self) -> Update:
         return Update(self._names, self._parameters, grads_of(self._parameters))
 
     def reduce(self, update: Update) -> None:
-        update.gradients = collect(update.parameters, update.grads)
-        if not isinstance(update.gradients.kernels, NativeKernels):
+        update.gradients, self.seen = self._collector.collect(update.parameters, update.grads)
+        if self.seen is None and not isinstance(update.gradients.kernels, NativeKernels):
             self._check(update.grads)
 
     def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:

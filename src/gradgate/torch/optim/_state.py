@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
+from itertools import islice
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._rows import Rows
 
 COUNT, COMPENSATION = "step", "compensation"
-_DEVICE = attrgetter("device")
+_IS_CPU = attrgetter("is_cpu")
 
 
 def rows_of(
@@ -23,14 +24,19 @@ def rows_of(
     state: Mapping[Tensor, dict[str, Any]],
     formula: Formula,
     kahan: bool,
+    first: int,
 ) -> Rows:
-    """The parameters with their gradients and state. Whatever state they lack is made."""
+    """The parameters with their gradients and state. Whatever state they lack is made.
+
+    ``first`` is the number of parameters with gradients in the groups before theirs.
+    """
     keys = (*formula.moments, *([COUNT] if formula.counts else []))
     # `state` makes an entry for each parameter that it is asked for, and plain SGD has none.
-    states = list(map(state.__getitem__, parameters)) if keys else []
+    states = _entries(parameters, state, first) if keys else []
     try:
         columns = [list(map(itemgetter(key), states)) for key in keys]
-        complete = parameters[0].is_cpu or not formula.counts or _beside(columns[-1], parameters)
+        # PyTorch loads the counts onto the CPU.
+        complete = parameters[0].is_cpu or not (formula.counts and any(map(_IS_CPU, columns[-1])))
     except KeyError:
         complete = False
     if keys and not complete:
@@ -42,8 +48,14 @@ def rows_of(
     return Rows(parameters, grads, columns, compensations, counts)
 
 
-def _beside(counts: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
-    return list(map(_DEVICE, counts)) == list(map(_DEVICE, parameters))
+def _entries(
+    parameters: Sequence[Tensor], state: Mapping[Tensor, dict[str, Any]], first: int
+) -> list[dict[str, Any]]:
+    """A tensor's hash is computed in Python, so look first where the entries usually stand."""
+    end = first + len(parameters)
+    if end <= len(state) and all(map(is_, parameters, islice(state, first, end))):
+        return list(islice(state.values(), first, end))
+    return list(map(state.__getitem__, parameters))
 
 
 def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> None:

@@ -40,7 +40,8 @@ def trust_ratios(
 def _measured(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
     """A ratio for each parameter, from the norms of the whole tensors."""
     device = next((p.device for p in parameters if not p.is_cpu), None)
-    backend = NUMPY if device is None else backend_on(device)
+    on_the_cpu = parts[0][0].steps.backend if parts else NUMPY
+    backend = on_the_cpu if device is None else backend_on(device)
     xp, shape = backend.xp, (len(parameters),)
     local = [Norms(xp, backend.full(shape, 0.0), backend.full(shape, 1.0)) for _ in range(2)]
     for part, factors in parts:

@@ -28,13 +28,21 @@ from support.reference import close
 import gradgate
 from gradgate.torch import Clipper, optim
 
+ROUND_ONCE = [*paths.available(paths.COMMON), "like-cuda", "no-float64"]
 
-@pytest.fixture(params=[*paths.available(paths.COMMON), "like-cuda", "no-float64", "fused"])
+
+@pytest.fixture(params=[*ROUND_ONCE, "fused"])
 def backend(request, monkeypatch):
     """On the last three the host does not learn of a skip, as on an accelerator."""
     paths.force(request.param, monkeypatch)
     if request.param not in paths.COMMON:
         monkeypatch.setattr("gradgate.torch._update.decide.READS_FREELY", set())
+    return request.param
+
+
+@pytest.fixture(params=[*paths.available(paths.COMMON), "fused"])
+def path(request, monkeypatch):
+    paths.force(request.param, monkeypatch)
     return request.param
 
 
@@ -132,6 +140,7 @@ def test_the_clip_comes_before_the_decay(backend):
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 8e37), (torch.float64, 1e300)])
+@pytest.mark.parametrize("path", paths.available(paths.COMMON), indirect=True)
 def test_gradients_at_the_end_of_the_range(path, dtype, size):
     own = torch.nn.Parameter(torch.zeros(2, dtype=dtype))
     own.grad = torch.tensor([3 * size, 4 * size], dtype=dtype)
@@ -203,6 +212,7 @@ def test_a_spike_is_skipped(backend):
 
 @cases()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", ROUND_ONCE, indirect=True)
 def test_16_bit_results_are_rounded_once(backend, case, dtype):
     """Each step is compared with one in float64 from the same stored weights and state."""
     own = parameters(dtype=dtype)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import paths
 from support.optimizers import (
     assert_equal,
     assert_near,
@@ -17,6 +18,12 @@ from support.reference import close
 
 import gradgate
 from gradgate.torch import Clipper, Gate, optim
+
+
+@pytest.fixture(params=[*paths.available(paths.COMMON), "fused"])
+def path(request, monkeypatch):
+    paths.force(request.param, monkeypatch)
+    return request.param
 
 
 def loss_of(own, seed):
@@ -78,7 +85,8 @@ def test_a_twin_gradient_gets_the_gates_factor(path):
     gate = Gate(model, optim.SGD(model.parameters(), lr=1), clip=gradgate.TensorNorm(1.0))
     gate.backward(model[0] @ torch.tensor([3.0, 4.0]))
     model[1].grad = model[0].grad
-    gate.step()
+    with pytest.warns(UserWarning, match="The gradients changed between"):
+        gate.step()
     assert torch.cat(list(model)).tolist() == close([-0.6, -0.8] * 2)
 
 
