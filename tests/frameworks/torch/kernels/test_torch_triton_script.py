@@ -1,5 +1,6 @@
 """benchmarks/gpu.py, as far as it goes without a GPU."""
 
+import importlib
 import os
 import site
 import subprocess
@@ -24,6 +25,40 @@ def test_a_rehearsal_goes_through_every_part():
     packages = os.pathsep.join(site.getsitepackages())
     output = run(sys.executable, "-S", SCRIPT, "--rehearse", PYTHONPATH=packages)
     assert "A rehearsal on the CPU" in output
-    rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| ")]
-    assert [row[-1] for row in rows[1:5]] == ["passed |"] * 4
-    assert [" ms, " in row[2] for row in rows[5:]] == [True] * 6
+    rows = [line[2:-2].split(" | ") for line in output.splitlines() if line.startswith("| ")][1:]
+    assert {row[-1] for row in rows} <= {"passed", "met", "missed"}
+    for word in ("Native", "Gate.step", "bfloat16", "scaler", "DDP", "FSDP2", "Clip", "Tests"):
+        assert any(word in row[0] for row in rows), word
+    assert all(" ms, " in row[2] for row in rows if row[-1] != "passed")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.syspath_prepend(str(SCRIPT.parent))
+    return importlib.import_module("gpu")
+
+
+def test_the_parts_fit_in_eight_minutes(gpu):
+    assert sum(part.seconds for part in gpu.PARTS) <= 8 * 60 - 15
+
+
+def test_it_goes_on_past_a_part_that_fails_or_hangs(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "GRACE_SECONDS", 0.5)
+
+    def part(program, seconds):
+        def work(name, device, folder, left):
+            return [[name, gpu.python(["-c", program], device, left)]]
+
+        return gpu.Part(program, seconds, work)
+
+    parts = [part("while True: pass", 1), part("raise SystemExit(3)", 60), part("pass", 60)]
+    problems = [problem for _, problem in gpu.run_all(parts, "cpu")]
+    assert problems == ["ran out of time", "exit status 3", None]
+
+
+def test_a_skipped_test_is_counted_and_is_no_failure(gpu, tmp_path):
+    cases = [("a", ""), ("b", "<skipped/>"), ("c[triton]", "")]
+    listed = "".join(f'<testcase classname="t" name="{n}">{tag}</testcase>' for n, tag in cases)
+    (results := tmp_path / "results.xml").write_text(f"<testsuite>{listed}</testsuite>")
+    line = gpu.summary("Tests", results, None)
+    assert (line[1], line[2], line[-1]) == ("1 passed, 1 skipped", "1 passed", "passed")
