@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -13,16 +14,19 @@ from gradgate._core.pending import Unscale
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._kernels.native import NativeKernels
-from gradgate.torch._gradients.collect import collect, grads_of
+from gradgate.torch._gradients.collect import grads_of
+from gradgate.torch._replay import ReplayedReport
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.update import Update
+from gradgate.torch.optim._collector import Collector
 from gradgate.torch.optim._plan import moved
 
 
 class OptimizerSource(GradientSource):
     """``scale`` and ``found_inf`` are what a ``GradScaler`` leaves on an optimizer for its step.
 
-    ``check`` gets gradients that may not all be dense, and may refuse them.
+    ``check`` gets gradients that may not all be dense, and may refuse them. ``captured`` says that
+    the step is being recorded into a CUDA graph.
     """
 
     waits = False
@@ -31,20 +35,25 @@ class OptimizerSource(GradientSource):
         self,
         names: Names,
         parameters: Sequence[torch.Tensor],
+        collector: Collector,
         scale: torch.Tensor | None,
         found_inf: torch.Tensor | None,
         check: Callable[[Sequence[torch.Tensor | None]], None],
+        captured: bool,
     ) -> None:
         self._names, self._parameters, self._check = names, parameters, check
-        self._scale, self._found_inf = scale, found_inf
+        self._scale, self._found_inf, self._captured = scale, found_inf, captured
+        self._collector = collector
         self._overflowed: Array | None = None
+        self.seen: list[Any] | None = None
+        """The fingerprint of the weights and gradients, if collecting them took one."""
 
     def accumulate(self) -> Update:
         return Update(self._names, self._parameters, grads_of(self._parameters))
 
     def reduce(self, update: Update) -> None:
-        update.gradients = collect(update.parameters, update.grads)
-        if not isinstance(update.gradients.kernels, NativeKernels):
+        update.gradients, self.seen = self._collector.collect(update.parameters, update.grads)
+        if self.seen is None and not isinstance(update.gradients.kernels, NativeKernels):
             self._check(update.grads)
 
     def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
@@ -56,14 +65,13 @@ class OptimizerSource(GradientSource):
         return Unscale(1 / _number(self._scale, 1.0, backend), limits, limits, self._overflowed)
 
     def report(self, update: Update, outcome: Outcome) -> Report:
-        if (found_by_scaler := self._overflowed) is None:
-            return outcome.report()
+        found_by_scaler = [] if self._overflowed is None else [self._overflowed]
 
         def fetch() -> Record:
-            fetched, (overflowed,) = outcome.fetch(found_by_scaler)
-            return fetched.record(overflowed=bool(overflowed))
+            fetched, overflowed = outcome.fetch(*found_by_scaler)
+            return fetched.record(overflowed=any(overflowed))
 
-        return Report(fetch)
+        return ReplayedReport(fetch) if self._captured else Report(fetch)
 
 
 def _number(value: torch.Tensor | None, absent: float, backend: ArrayBackend) -> Array:
