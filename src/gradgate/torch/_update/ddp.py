@@ -93,6 +93,7 @@ class DDPControl:
         if self.records_static_graph:
             for wrapper in self._wrappers:
                 wrapper.reduce_static_graph()
+            self._trusted = False  # DDP has recorded half a graph, and would refuse a whole one
             return
         sparse = {id(p) for wrapper in self._wrappers for p in wrapper.sparse_parameters()}
         for parameter in self._reduced:
@@ -104,7 +105,7 @@ class DDPControl:
     def after_reducing(self, failed: bool) -> None:
         if failed:
             self.cancel()
-            # A static graph may have been recorded from half a backward pass.
+            # Another rank may have recorded half a static graph.
             self._trusted &= self._has_reduced or not self._is_static
         self.synced, self._has_reduced = False, True
 
