@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -56,9 +57,19 @@ class PlainNorms(Norms):
 class FetchedNorms(Norms):
     """``PlainNorms`` that have been fetched."""
 
-    def __init__(self, values: Array) -> None:
-        super().__init__(NUMPY.xp, values, np.ones(len(values)))
-        self._total = Norms(NUMPY.xp, np.sqrt(values.dot(values)), np.float64(1))
+    def __init__(self, values: Array, total: Array = None) -> None:
+        super().__init__(NUMPY.xp, values, _ones(len(values)))
+        total = np.sqrt(values.dot(values)) if total is None else total
+        self._total = Norms(NUMPY.xp, total, np.float64(1))
+
+    @property
+    def value(self) -> Array:
+        return self.scale
+
+    def times(self, factors: Array) -> Norms:
+        if np.ndim(factors) or not math.isfinite(total := self._total.scale * factors):
+            return super().times(factors)
+        return FetchedNorms(self.scale * factors, total)
 
     @property
     def any_nonfinite(self) -> Array:
@@ -66,3 +77,8 @@ class FetchedNorms(Norms):
 
     def joint(self, ord: float, axis: Axis = None) -> Norms:
         return self._total if ord == 2 and axis is None else super().joint(ord, axis)
+
+
+@lru_cache(maxsize=16)
+def _ones(length: int) -> Array:
+    return np.broadcast_to(1.0, length)  # which cannot be written

@@ -96,8 +96,10 @@ class StepProgress:
         entries = self._state().values()
         if self._is_pytorchs:
             # The count of steps or the momentum stands first, and is written first.
-            with suppress(AttributeError, StopIteration):
-                return [(next(iter(entry.values()))._version,) for entry in entries]
+            with suppress(AttributeError, TypeError):
+                firsts = map(next, map(iter, map(dict.values, entries)))
+                if len(marks := list(zip(map(_version, firsts)))) == len(entries):
+                    return marks  # an empty entry would have ended the list early
             return [_numbers(entry)[:1] for entry in entries]
         return list(map(_numbers, entries))
 

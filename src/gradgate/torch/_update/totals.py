@@ -64,7 +64,7 @@ class WindowTotals:
     def factor(self, backend: ArrayBackend) -> Array:
         """What makes the sums the true mean; inf, which makes the rules skip, if nothing does."""
         values, scale = (_moved(answer.value, backend) for answer in (self._sums, self._scale))
-        sums, shares = _Sums(*values), self._window.shares
+        sums, scale, shares = _Sums(*values), scale[()], self._window.shares
         if shares is None:
             # The ranks' gradients are averaged, and all were divided by the same number.
             factor = sums.divisors / sums.ranks_with_divisor * self._ranks / sums.weight / scale
@@ -99,7 +99,7 @@ class WindowTotals:
 
     def _add_losses(self, record: Record, totals: Sequence[float]) -> None:
         window, sums, bad = self._window, [0.0] * self._columns, set(self._window.dropped_losses)
-        for term, loss in zip(self._terms, self._losses.value.tolist(), strict=True):
+        for term, loss in zip(self._terms, self._losses.value.ravel().tolist(), strict=True):
             sums[term.column] += term.weight * loss
             if not math.isfinite(loss):
                 bad.add(term.position)
@@ -121,7 +121,7 @@ def _losses(terms: Sequence[Term], update: Update) -> Answer:
         return Answer(np.array(losses, np.float64))
     if len(tensors) < len(losses) or len({loss.device for loss in tensors}) > 1:
         tensors = list(map(backend_on(tensors[0].device).array, losses))
-    return update.ask(torch.stack(tensors))
+    return update.ask(torch.stack(tensors) if len(tensors) > 1 else tensors[0])
 
 
 def _moved(values: Any, backend: ArrayBackend) -> Array:

@@ -13,6 +13,7 @@ from gradgate._core import checks
 from gradgate._core.record import Record
 from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gradients.dtensors import whole
+from gradgate.torch._kernels.arrays import backend_on
 
 _MAX_EXPECTED, _MAX_EXPECTED_IN_FLOAT16 = 64, 8
 """A micro-batch is never divided by more than this many of its like, however long the window. One
@@ -53,7 +54,9 @@ class Shares:
 def loss_value(loss: torch.Tensor) -> float | torch.Tensor:
     """A number if reading it costs nothing, and else a copy on its device."""
     loss = whole(loss)
-    return loss.item() if loss.is_cpu else loss.detach().reshape(()).clone()
+    if loss.is_cpu:
+        return loss.item()
+    return loss.detach().reshape(()).to(backend_on(loss.device).dtype, copy=True)
 
 
 def checked_weight(weight: Any) -> float:
