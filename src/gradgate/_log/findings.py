@@ -19,7 +19,12 @@ _DOMINANT_MIN_TENSORS = 8  # among fewer tensors, a dominant one is no surprise
 _TREND_MIN_UPDATES = 5  # in each of the two tenths of the run that are compared
 _TREND_RISE, _TREND_FALL = 3, 10  # factors by which the median norm changed
 _MAX_SENTENCES = 5  # of one kind
-_REASONS = {"nonfinite": "NaN or inf", "spike": "a spike", "empty": "a window of weight 0"}
+_REASONS = {
+    "nonfinite": "NaN or inf",
+    "spike": "a spike",
+    "empty": "a window of weight 0",
+    "failed": "a failed backward pass",
+}
 
 
 def percent(share: float) -> str:

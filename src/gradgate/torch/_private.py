@@ -256,3 +256,8 @@ def keeps_workers(loader: Any) -> bool:
 
 def drop_workers(loader: Any) -> None:
     loader._iterator = None
+
+
+def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own buffers. ``named_buffers`` would leave out those that are None."""
+    return dict(module._buffers.items())

@@ -19,6 +19,8 @@ from gradgate._core.names import without_wrappers
 from gradgate._core.skips import RateLimitedLog
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.dispatch import kernels_for
+from gradgate.torch._private import buffer_slots
+from gradgate.torch._update.module_state import ModuleState
 from gradgate.torch._update.sampling import SAMPLE_EVERY
 from gradgate.torch._update.update import Answer, Observer, Update
 
@@ -77,6 +79,9 @@ class BufferGuard(Observer):
         self._windows = 0
         self._asked: Answer | None = None
         self._any_nonfinite = False
+        self._marked: list[ModuleState] = []
+        self._filled = 0
+        """How many buffers were not None at the last mark."""
         self._find()
 
     def check_now(self, bad_batch: bool = False) -> None:
@@ -86,9 +91,16 @@ class BufferGuard(Observer):
 
     def mark(self) -> None:
         """Keep the values for ``rewind``. Which large buffers are constant shows only later."""
+        self._marked = list(map(ModuleState, self._owners))
+        filled = sum(t is not None for state in self._marked for t in state.buffers.values())
+        if filled != self._filled:
+            self._filled = filled
+            self._find()
         _copy(self._copied if self._windows else self._copied + self._uncopied, "marked")
 
     def rewind(self) -> None:
+        for state in self._marked:
+            state.restore()
         for buffer in self._copied + self._uncopied:
             buffer.restore("marked")
         _copy(self._copied)
@@ -132,6 +144,7 @@ class BufferGuard(Observer):
 
     def after_update(self, update: Update) -> None:
         self._windows += 1
+        self._marked = []
         for buffer in self._uncopied:
             buffer.copies.clear()
         if self._windows == 1 or self._windows % SAMPLE_EVERY == 0:
@@ -198,6 +211,7 @@ class BufferGuard(Observer):
                 self._add([buffer])
 
     def _find(self) -> None:
+        self._owners = [module for module in self._model.modules() if buffer_slots(module)]
         known = {(id(b.module), b.key) for b in (*self._copied, *self._uncopied)}
         new = [b for b in _buffers_of(self._model) if (id(b.module), b.key) not in known]
         room = _COPIED_AT_ONCE - _bytes(self._copied)
@@ -220,7 +234,7 @@ def _buffers_of(model: torch.nn.Module) -> Iterator[_Buffer]:
         for key, tensor in module.named_buffers(recurse=False):
             if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
                 continue
-            if not tensor.is_quantized and tensor.numel():
+            if not tensor.is_quantized:
                 yield _Buffer(without_wrappers(f"{path}.{key}" if path else key), module, key)
 
 

@@ -78,3 +78,12 @@ def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
             dist.all_gather(list(every), ours, group)
             rows = every.numpy(force=True).reshape(-1, len(values))
     return rows
+
+
+def first_given(value: Any, groups: Sequence[Any]) -> Any:
+    """The first of the ranks' Python objects that is not None. This waits for the device."""
+    for group in groups:
+        every: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(every, value, group=group)
+        value = next((each for each in every if each is not None), None)
+    return value

@@ -83,6 +83,8 @@ class OptimizerStepper:
                     self._step_one(index, update)
             update.stepped.append(self.optimizers[index])
             update.stepped_parameters = []
+        # Or an autocast block around the whole loop would go on using its casts of the old weights.
+        torch.clear_autocast_cache()
 
     def _step_one(self, index: int, update: Update) -> None:
         optimizer, progress = self.optimizers[index], self._progress[index]

@@ -14,6 +14,7 @@ from gradgate._core.engine import Outcome
 from gradgate._core.record import Record
 from gradgate.torch._kernels.arrays import backend_on, to_backend
 from gradgate.torch._update.reduce import DataParallel
+from gradgate.torch._update.status import first_given
 from gradgate.torch._update.update import Answer, Update
 from gradgate.torch._update.window import Term, Window
 
@@ -37,6 +38,7 @@ class WindowTotals:
 
     def __init__(self, window: Window, ranks: DataParallel, update: Update) -> None:
         self._window, self._ranks, self._terms = window, ranks.size, window.terms()
+        self._groups = ranks.groups
         self._columns = 1 if window.shares is None else window.shares.columns
         self._scale = Answer(1.0) if window.scale is None else update.ask(window.scale)
         self._losses = _losses(self._terms, update)
@@ -109,7 +111,10 @@ class WindowTotals:
         means = {i: s / total for i, s in enumerate(sums) if (total := totals[i % len(totals)])}
         record.loss = sum(means.values()) if means else None
         record.nonfinite_batches = tuple(sorted(bad))
-        if window.shares is not None and (keys := window.shares.keys) and None not in keys:
+        keys = window.shares and window.shares.keys
+        if window.shares is not None and window.shares.some_idle:
+            keys = first_given(keys, self._groups)
+        if keys and None not in keys:
             columns = {key: column for column, key in enumerate(sorted(keys, key=str))}
             record.losses = {key: means[columns[key]] for key in keys if columns[key] in means}
 

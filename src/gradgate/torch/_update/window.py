@@ -45,6 +45,8 @@ class Shares:
     commit: Callable[[], None]
     terms: list[Term] = field(default_factory=list)
     columns_elsewhere: int = 1
+    some_idle: bool = False
+    """Whether any rank has made no pass, and must be told the keys."""
 
     @property
     def columns(self) -> int:

@@ -250,3 +250,22 @@ def _dropping_in_backward(rank, setup):
 def test_backward_drops_a_bad_loss_on_one_rank(two, setup):
     expected = after_large_batches(*good_windows((4, 4), FAULTS["data"]))
     assert two.run(_dropping_in_backward, setup) == [(expected, 1)] * 2
+
+
+def _named_losses(rank, weighted):
+    model, gate = gated("DDP", network(DOUBLE))
+
+    def losses_of(batch):
+        loss = loss_of(model, batch)
+        return {"whole": loss, "half": loss / 2}
+
+    weight = (lambda batch: {"whole": rows(batch), "half": 1}) if weighted else None
+    reports = gate.train(data_of(rank, 2 * rank), losses_of, weight=weight)
+    return [report.losses for report in reports]
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_rank_without_batches_reports_the_losses_by_name(two, weighted):
+    first, second = two.run(_named_losses, weighted)
+    assert first == second
+    assert [losses["whole"] / losses["half"] for losses in first] == [close(2, 1e-12)] * 2

@@ -210,3 +210,18 @@ def test_a_real_limit_on_memory():
     """)
     first, last = map(int, output.split())
     assert last <= 256 < first
+
+
+@pytest.mark.parametrize(
+    ("batch", "weight"),
+    [
+        ([torch.ones(6, 3) for _ in range(4)], len),
+        ({"inputs": torch.ones(6, 3), "count": 6}, lambda batch: batch["count"]),
+    ],
+)
+def test_halves_that_each_claim_the_whole_weight_are_refused(batch, weight):
+    def too_large(_):
+        raise OOM
+
+    with pytest.raises(ValueError, match="each half the count of the whole"):
+        Tight(0).gate.update([batch], too_large, weight=weight, split=True)

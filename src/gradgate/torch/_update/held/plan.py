@@ -24,6 +24,8 @@ class Plan(NamedTuple):
     """The most batches that any rank has to run."""
     all_have_one: bool
     """Whether each rank has a batch, if only an old one, with which to take part in a pass."""
+    some_idle: bool = False
+    """Whether any rank makes no pass, and so does not learn the names of the losses."""
 
 
 def sorted_keys(keys: Any) -> list[Any]:
@@ -97,6 +99,7 @@ class Planner:
         status = self._ranks.agree(ours)
         weight, terms = float(status.weight.sum()), int(status.terms.max())
         plan = Plan([weight], weight, int(status.batches.max()), bool(status.has_window.all()))
+        plan = plan._replace(some_idle=not (self._ranks.fsdp or status.batches.all()))
         if error is not None:
             return plan
         if status.failed.any():

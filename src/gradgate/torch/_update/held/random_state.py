@@ -18,13 +18,14 @@ class RandomState:
             random.getstate(),
             np.random.get_state(),
         )
-        self._devices = [(d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
+        self.devices = devices
+        self._on_devices = [(d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        for device, state in self._devices:
+        for device, state in self._on_devices:
             torch.get_device_module(device).set_rng_state(state, device)
 
 

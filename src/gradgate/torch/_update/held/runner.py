@@ -12,19 +12,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from gradgate._core.errors import warn
 from gradgate._core.record import Record
 from gradgate._core.report import Report
-from gradgate._core.windows import FixedLength
+from gradgate._core.windows import FixedLength, WindowPolicy
 from gradgate.torch._update import graphs
 from gradgate.torch._update.held.batches import HeldBatch, checked_losses, disposable
 from gradgate.torch._update.held.plan import Plan, Planner, failed_elsewhere, sorted_keys
 from gradgate.torch._update.held.random_state import RandomState, devices_with_generators
 from gradgate.torch._update.held.splitting import Piece, Splitter, is_out_of_memory
 from gradgate.torch._update.loop import UpdateLoop, operation
-from gradgate.torch._update.status import gather
+from gradgate.torch._update.status import first_given, gather
 from gradgate.torch._update.window import Shares, Term, Window, loss_value
 
 _UNTIL_TOLD = FixedLength(sys.maxsize)
@@ -68,7 +67,7 @@ class WindowRunner:
                 "batch, pass [batch]."
             )
         _require_no_window(self.loop)
-        return _run(self.loop, _HeldWindow(self, *self.planner.read(iter(batches), None), False))
+        return _run(self.loop, self._read(iter(batches), None))
 
     def train(self, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
         return self._epoch(self.loop.epochs.begin(loader, resume, held=True))
@@ -78,13 +77,23 @@ class WindowRunner:
         loop.buffers.check_now()
         while True:
             _require_no_window(loop)
-            held, plan = self.planner.read(batches, loop.policy())
-            if not plan.passes:
+            window = self._read(batches, loop.policy())
+            if window.is_empty:
                 break
-            report = _run(loop, _HeldWindow(self, held, plan, True))
-            del held
+            report = _run(loop, window)
+            del window
             yield report
         loop.epochs.finish()
+
+    def _read(self, batches: Iterator[Any], policy: WindowPolicy | None) -> _HeldWindow:
+        """A window starts before its batches are read, as a loader draws random numbers too."""
+        start = RandomState(devices_with_generators(self.loop.parameters.tensors))
+        try:
+            held, plan = self.planner.read(batches, policy)
+        except BaseException:
+            start.restore()
+            raise
+        return _HeldWindow(self, held, plan, start, from_loader=policy is not None)
 
 
 @operation
@@ -107,11 +116,17 @@ class _HeldWindow:
     """One window, from its first pass to its update. If that fails, nothing has changed."""
 
     def __init__(
-        self, runner: WindowRunner, held: list[HeldBatch], plan: Plan, from_loader: bool
+        self,
+        runner: WindowRunner,
+        held: list[HeldBatch],
+        plan: Plan,
+        start: RandomState,
+        from_loader: bool,
     ) -> None:
         self._runner, self._loop = runner, runner.loop
         self._held, self._plan, self._from_loader = held, plan, from_loader
-        self._devices = devices_with_generators(self._loop.parameters.tensors)
+        self._start, self._devices = start, start.devices
+        self.is_empty = not plan.passes
         self._window: Window | None = None
         self._piece: Piece | None = None
         self._keys: list[Any] | None = None
@@ -122,7 +137,7 @@ class _HeldWindow:
 
     def run(self) -> Report:
         loop = self._loop
-        random_state, limit = RandomState(self._devices), replace(loop.split_limit)
+        limit = replace(loop.split_limit)
         loop.buffers.mark()
         try:
             while True:
@@ -136,7 +151,7 @@ class _HeldWindow:
         except BaseException:
             if self._window is None or not self._window.decided:
                 self._start_again()
-                random_state.restore()
+                self._start.restore()
                 vars(loop.split_limit).update(vars(limit))
             raise
         finally:
@@ -193,6 +208,7 @@ class _HeldWindow:
         loop = self._loop
         self._window = window = loop.open_window(_UNTIL_TOLD, self._runner.weighted)
         window.shares = Shares(self._plan.totals, self._keys, self._review, self._commit)
+        window.shares.some_idle = self._plan.some_idle
         window.dropped = [position for position, batch in enumerate(self._held) if batch.dropped]
         window.dropped_losses = list(self._bad_losses)
         loop.source.window = window
@@ -232,12 +248,11 @@ class _HeldWindow:
     def _spare(self) -> HeldBatch | None:
         """A rank that has not had one batch gets a copy of another rank's."""
         planner = self._runner.planner
-        for group in () if self._plan.all_have_one else self._loop.ranks.groups:
-            every: list[Any] = [None] * dist.get_world_size(group)
+        if not self._plan.all_have_one:
             ours = planner.spare and (planner.spare.batch, planner.spare.weights)
-            dist.all_gather_object(every, ours, group=group)
-            if planner.spare is None and (found := next(filter(None, every), None)):
-                planner.spare = HeldBatch(found[0], lambda _, weights=found[1]: weights)  # type: ignore[misc]
+            found = first_given(ours, self._loop.ranks.groups)
+            if planner.spare is None and found:
+                planner.spare = HeldBatch(found[0], lambda _: found[1])
         return planner.spare
 
     def _run_batches(self) -> None:

@@ -66,6 +66,14 @@ class Splitter:
         counts = [
             weigh(half, self._weight) if self._weight else {None: _rows(half)} for half in two
         ]
+        if self._weight and any(
+            0 < w == counts[0][k] == counts[1][k] for k, w in piece.weights.items()
+        ):
+            raise ValueError(
+                "Memory ran out and a batch was cut in two, but weight gives each half the count "
+                "of the whole. Have it count from the batch's tensors. If the batch is a list of "
+                "samples, or holds its own count, pass a split=f that cuts it rightly."
+            )
         totals = {key: sum(count[key] for count in counts) for key in piece.weights}
         return [
             Piece(
