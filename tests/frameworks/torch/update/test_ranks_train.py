@@ -261,7 +261,7 @@ def _named_losses(rank, weighted):
 
     weight = (lambda batch: {"whole": rows(batch), "half": 1}) if weighted else None
     reports = gate.train(data_of(rank, 2 * rank), losses_of, weight=weight)
-    return [report.losses for report in reports]
+    return [dict(report.losses) for report in reports]
 
 
 @pytest.mark.parametrize("weighted", [False, True])
