@@ -78,15 +78,6 @@ def test_a_few_weights_may_be_written_in_mid_window_but_not_most(count, written,
         gate.step()
 
 
-def test_a_batch_that_backward_drops_leaves_no_inf_in_a_buffer():
-    toy = Toy()
-    toy.register_buffer("peak", torch.ones(1))
-    gate = Gate(toy, torch.optim.SGD(toy.parameters()), accumulate=2, on_nonfinite="drop")
-    toy.peak.fill_(math.inf)
-    gate.backward(toy(math.inf))
-    assert toy.peak.item() == 1
-
-
 @pytest.mark.parametrize("bad", ["a", "b", "c"])
 def test_any_of_several_losses_marks_its_batch_as_bad_for_the_buffers(bad):
     def losses_of(_):

@@ -29,7 +29,7 @@ def test_a_windows_optional_key_is_checked(rig, key):
     refused(rig, state, key)
 
 
-@pytest.mark.parametrize("key", ["updates", "drops"])
+@pytest.mark.parametrize("key", ["version", "updates", "drops"])
 def test_a_state_of_version_1_is_checked(rig, key):
     state = {**Rig().gate.state_dict(), "version": 1, key: "1"}
     refused(rig, state, key)

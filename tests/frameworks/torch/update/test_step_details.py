@@ -182,3 +182,14 @@ def test_ctrl_c_in_a_pass_waits_and_the_handler_is_then_the_programs_again(held)
     finally:
         signal.signal(signal.SIGINT, before)
     assert seen == [(1, int(held))]
+
+
+def test_flush_finishes_an_update_whose_checks_had_raised():
+    rig = Rig(scaler=torch.amp.GradScaler("cpu", init_scale=2.0))
+    rig.toy.half()
+    rig.gate.backward(rig.toy(3.0))
+    with pytest.raises(ValueError, match="float16 parameters"):
+        rig.gate.step()
+    rig.toy.float()
+    rig.gate.flush()
+    assert rig.toy.w.item() == -3

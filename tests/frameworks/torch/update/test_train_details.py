@@ -1,5 +1,6 @@
 """Corners of running held batches again: probing, cutting, and what stays between the tries."""
 
+import collections
 import gc
 import math
 import weakref
@@ -167,3 +168,23 @@ def test_halves_that_both_weigh_nothing_share_their_batchs_weight():
     rig, batch = Rig(), torch.tensor([1.0, 3.0])
     report = rig.gate.update([batch], loss_of, weight=lambda rows: len(rows) - 1, split=True)
     assert (report.weight, rig.toy.w.item()) == (1, -2)
+
+
+def test_a_mapping_that_is_cut_keeps_its_class():
+    def loss_of(batch):
+        assert type(batch) is collections.UserDict
+        if len(batch["x"]) > 1:
+            raise OOM
+        return rig.toy(batch["x"])
+
+    rig = Rig()
+    rig.gate.update([collections.UserDict(x=torch.tensor([1.0, 3.0]))], loss_of, split=True)
+    assert rig.toy.w.item() == -2
+
+
+def test_a_batch_may_be_made_in_inference_mode():
+    with torch.inference_mode():
+        batch = torch.tensor([2.0])
+    rig = Rig()
+    rig.gate.update([batch], lambda rows: rig.toy(rows.clone()))
+    assert rig.toy.w.item() == -2

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.toy import Rig, Toy, stored
 
-from gradgate import Budget
+from gradgate import Budget, NonFiniteGradientError, Value
 from gradgate.torch import Gate
 
 
@@ -129,14 +129,21 @@ def test_a_skip_that_does_not_raise_clears_the_gradients():
     assert rig.toy.w.grad is None
 
 
-def test_an_error_in_on_skip_leaves_the_gradients_as_they_were():
-    def refuse(report):
-        raise KeyError
-
-    rig = Rig(2, on_skip=refuse)
-    with pytest.raises(KeyError):
+@pytest.mark.parametrize("options", [{"on_nonfinite": "raise"}, {"on_skip": lambda _: 1 / 0}])
+def test_a_skip_that_raises_leaves_gradients_that_no_rule_has_clamped(options):
+    rig = Rig(2, clip=Value(1), **options)
+    with pytest.raises((NonFiniteGradientError, ZeroDivisionError)):
         rig.feed([math.inf, 3.0])
     assert rig.toy.w.grad.tolist() == [math.inf, 3]
+
+
+def test_a_loss_with_no_graph_is_refused_and_the_window_kept():
+    rig = Rig(accumulate=2)
+    rig.feed(1.0)
+    with pytest.raises(ValueError, match="does not require grad"):
+        rig.gate.backward(torch.tensor(1.0))
+    rig.feed(3.0)
+    assert rig.toy.w.item() == -2
 
 
 @pytest.mark.parametrize("when", ["backward", "flush", "state_dict"])
