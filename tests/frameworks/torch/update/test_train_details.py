@@ -188,3 +188,16 @@ def test_a_batch_may_be_made_in_inference_mode():
     rig = Rig()
     rig.gate.update([batch], lambda rows: rig.toy(rows.clone()))
     assert rig.toy.w.item() == -2
+
+
+def test_windows_that_need_no_cut_do_not_bring_a_larger_try_nearer():
+    def loss_of(batch):
+        rows.append(len(batch))
+        if len(batch) > 1:
+            raise OOM
+        return rig.toy(batch)
+
+    rig, rows = Rig(), []
+    for size in [2] + [1] * 16 + [2]:
+        rig.gate.update([torch.ones(size)], loss_of, split=True)
+    assert rows.count(2) == 1

@@ -188,3 +188,14 @@ def test_a_state_loads_after_its_group_was_added_to_the_new_gates_optimizer():
     gate.load_state_dict(whole.state_dict())
     gate.flush()
     assert [toy.w.item() for toy in model] == [-1, -2]
+
+
+def test_a_load_replaces_sums_that_the_saved_window_did_not_have():
+    model = torch.nn.ModuleList([Toy(), Toy()])
+    gate = Gate(model, torch.optim.SGD(model.parameters(), lr=1), accumulate=3)
+    gate.backward(model[0](1.0))
+    state = gate.state_dict()
+    gate.backward(model[1](5.0))
+    gate.load_state_dict(state)
+    gate.flush()
+    assert [toy.w.item() for toy in model] == [-1, 0]
