@@ -144,7 +144,9 @@ def test_a_batch_with_no_size_is_halved_ten_times_at_most():
 
     rig, tried = Rig(), []
     with pytest.raises(OOM):
-        rig.gate.update([0], loss_of, weight=lambda _: 1, split=lambda depth: (depth + 1,) * 2)
+        rig.gate.update(
+            [0], loss_of, weight=lambda depth: 2**-depth, split=lambda depth: (depth + 1,) * 2
+        )
     assert tried == list(range(11))
 
 
