@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gradgate._core import checks
 from gradgate._core.arrays import NUMPY
-from gradgate._core.engine import RuleEngine
+from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
@@ -31,11 +31,14 @@ class BaseClipper:
     def _clip(self, names: Names, gradients: Gradients) -> Report:
         return self._checked(*self._apply(names, gradients))
 
+    def _decide(self, names: Names, pending: PendingGradients) -> Outcome:
+        return self._engine.decide(names, pending)
+
     def _apply(self, names: Names, gradients: Gradients) -> tuple[Report, bool]:
         """The report, and whether the gradients are known to be finite without reading it."""
         with gradients.kernels.backend.quiet():
             pending = PendingGradients(gradients)
-            outcome = self._engine.decide(names, pending)
+            outcome = self._decide(names, pending)
             pending.write()
         return outcome.report(), pending.backend is NUMPY and not pending.skip
 

@@ -7,7 +7,10 @@ import torch
 
 from gradgate._clipper import BaseClipper
 from gradgate._core.arrays import NUMPY
+from gradgate._core.engine import Outcome
 from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
 from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.collect import collect, grads_of, named_parameters
@@ -66,6 +69,13 @@ class Clipper(BaseClipper):
                 gradients, _ = fetched(gradients, norms, rules=self._engine.rules)
             report, finite = self._apply(names, gradients)
         return self._checked(report, finite)  # last, so that a compiled graph has all the rest
+
+    def _decide(self, names: Names, pending: PendingGradients) -> Outcome:
+        if not torch.compiler.is_compiling():
+            return self._engine.decide(names, pending)
+        from gradgate.torch._compiled import decide_in_trace
+
+        return decide_in_trace(self._engine, names, pending)
 
     def _waits_first(self, gradients: Gradients) -> bool:
         """A call that may raise must wait. If it does so first, the rules can run in NumPy."""

@@ -5,18 +5,24 @@ It is imported while the compiler traces, since its decorators import the compil
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from gradgate._core.engine import Outcome
+from gradgate._core.names import Names
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
+from gradgate.torch._replay import ReplayableRuleEngine
+
+# The compiler runs it once, untraced. It is a method, as PyTorch 2.10 passes no other object.
+torch.compiler.assume_constant_result(ReplayableRuleEngine.prepare)
 
 
-@torch.compiler.assume_constant_result
-def prepare_once(engine: Any, first: Any, further: Any, outside: Any, device: Any) -> None:
-    """The compiler runs this once, and does not trace it."""
-    engine.prepare(first, further, outside, device)
+def decide_in_trace(
+    engine: ReplayableRuleEngine, names: Names, pending: PendingGradients
+) -> Outcome:
+    if not engine.made_in_trace:
+        engine.prepare(names.first, names.further, names.outside, pending.backend.device)
+    return TracedOutcome(*engine.decide(names, pending))
 
 
 class TracedOutcome(Outcome):

@@ -228,7 +228,11 @@ def fsdp2_reset(model: torch.nn.Module) -> None:
         state = module._get_fsdp_state()
         TORCH.require(state, "_is_root")
         if state._is_root:
-            TORCH.require(module, "reset_iter_state")
+            if not hasattr(module, "reset_iter_state"):
+                raise RuntimeError(
+                    f"FSDP2 in PyTorch {torch.__version__} cannot recover from a pass that failed. "
+                    "Restart from a checkpoint, or use PyTorch 2.13, where it can."
+                )
             module.reset_iter_state()
     for whole in fsdp2_gathered(model):
         whole.grad = None

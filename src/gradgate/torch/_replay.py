@@ -25,7 +25,7 @@ class ReplayableRuleEngine(RuleEngine):
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         super().__init__(rules)
-        self._made_in_trace = torch.compiler.is_compiling()
+        self.made_in_trace = torch.compiler.is_compiling()
         self._count: torch.Tensor | None = None
         """The step. While this is a tensor, ``step`` is out of date."""
         self._kept: list[State] = []
@@ -33,14 +33,8 @@ class ReplayableRuleEngine(RuleEngine):
         float64 tensor on the CPU."""
 
     def decide(self, names: Names, pending: PendingGradients) -> Outcome:
-        if not torch.compiler.is_compiling():
-            outcome = super().decide(names, pending)
-            return _CapturedOutcome(*outcome) if _capturing(pending.backend) else outcome
-        from gradgate.torch._compiled import TracedOutcome, prepare_once
-
-        if not self._made_in_trace:
-            prepare_once(self, names.first, names.further, names.outside, pending.backend.device)
-        return TracedOutcome(*super().decide(names, pending))
+        outcome = super().decide(names, pending)
+        return _CapturedOutcome(*outcome) if _capturing(pending.backend) else outcome
 
     @property
     def in_tensors(self) -> bool:
