@@ -31,14 +31,14 @@ class BaseClipper:
     def _clip(self, names: Names, gradients: Gradients) -> Report:
         return self._checked(*self._apply(names, gradients))
 
-    def _decide(self, names: Names, pending: PendingGradients) -> Outcome:
+    def _run_rules(self, names: Names, pending: PendingGradients) -> Outcome:
         return self._engine.decide(names, pending)
 
     def _apply(self, names: Names, gradients: Gradients) -> tuple[Report, bool]:
         """The report, and whether the gradients are known to be finite without reading it."""
         with gradients.kernels.backend.quiet():
             pending = PendingGradients(gradients)
-            outcome = self._decide(names, pending)
+            outcome = self._run_rules(names, pending)
             pending.write()
         return outcome.report(), pending.backend is NUMPY and not pending.skip
 

@@ -70,7 +70,7 @@ class Clipper(BaseClipper):
             report, finite = self._apply(names, gradients)
         return self._checked(report, finite)  # last, so that a compiled graph has all the rest
 
-    def _decide(self, names: Names, pending: PendingGradients) -> Outcome:
+    def _run_rules(self, names: Names, pending: PendingGradients) -> Outcome:
         if not torch.compiler.is_compiling():
             return self._engine.decide(names, pending)
         from gradgate.torch._compiled import decide_in_trace
