@@ -1,5 +1,6 @@
 import importlib
 import pkgutil
+import signal
 import sys
 
 import pytest
@@ -89,3 +90,11 @@ def subnormal_numbers():
     """MegEngine's operators make the processor flush them, which the next test must not inherit."""
     if host := sys.modules.get("support.hosts.on_megengine"):
         host.keep_subnormals()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _interruptible():
+    """A shell's background job inherits an ignored SIGINT, and passes that on to its children."""
+    found = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, found)
