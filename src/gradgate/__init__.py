@@ -6,7 +6,9 @@ This module holds what all frameworks share. Each framework has a module of its 
 
 from gradgate._core import pickles as _pickles
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError
+from gradgate._core.explanation import Explanation
 from gradgate._core.report import Report
+from gradgate._core.rule import Rule
 from gradgate._core.schedule import Schedule
 from gradgate._core.windows import Budget
 from gradgate._rules.adagc import AdaGC
@@ -25,9 +27,11 @@ __all__ = [
     "AdaGC",
     "AutoClip",
     "Budget",
+    "Explanation",
     "GlobalNorm",
     "NonFiniteGradientError",
     "Report",
+    "Rule",
     "Schedule",
     "SkipSpikes",
     "TensorNorm",

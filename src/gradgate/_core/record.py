@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gradgate._core.explanation import Explanation
+
 
 @dataclass
 class Record:
@@ -28,6 +30,10 @@ class Record:
     nonfinite_batches: tuple[int, ...] = ()
     dropped: tuple[int, ...] = ()
     losses: dict[str, float] | None = None
+    explanation: Explanation | None = None
+    update_ratios: dict[str, float] | None = None
+    batch_norms: tuple[float, ...] | None = None
+    noise_scale: float | None = None
 
     def add_losses(self, mean: float | None, each: Sequence[float]) -> None:
         """The window's loss over all ranks, and that of each micro-batch on this one."""

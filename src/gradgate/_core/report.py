@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 from gradgate._core import checks
+from gradgate._core.explanation import Explanation
 from gradgate._core.record import Record
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ _FORMAT, _VERSION = "gradgate.Report", 2
 _PICKLED = (
     *("step", "norm", "norm_after", "clipped", "skipped", "reason", "tensor_norms", "nonfinite"),
     *("loss", "weight", "loss_scale", "nonfinite_batches", "dropped", "losses"),
+    *("explanation", "update_ratios", "batch_norms", "noise_scale"),
 )
 
 
@@ -70,6 +72,14 @@ class Report:
     """Under ``on_nonfinite="drop"``: the positions that were left out of this rank's window."""
     losses = _Field[Mapping[str, float] | None]()
     """With several losses: the mean of each that had any weight. ``loss`` is their sum."""
+    explanation = _Field[Explanation | None]()
+    """With ``explain=True``: why this step was skipped or dropped a batch, if that was examined."""
+    update_ratios = _Field[Mapping[str, float] | None]()
+    """With ``health=``: the norm of each stored weight's change, over that of the weight."""
+    batch_norms = _Field[tuple[float, ...] | None]()
+    """With ``health=``: the norm of each micro-batch's own mean gradient, on this rank."""
+    noise_scale = _Field[float | None]()
+    """With ``health=``: the smoothed gradient noise scale, in units of ``weight``."""
 
     def __init__(self, fetch: Callable[[], Record | dict[str, Any]]) -> None:
         """Reports are made by the library; ``fetch`` is no part of the public interface."""
@@ -108,6 +118,8 @@ class Report:
 
 
 def _copy(value: Any) -> Any:
+    if isinstance(value, Explanation):
+        return value.as_dict()
     if isinstance(value, dict):
         return dict(value)
     return list(value) if isinstance(value, tuple) else value

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import weakref
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 from gradgate._core import checks
 from gradgate._core.errors import warn
@@ -17,6 +17,9 @@ from gradgate._log.spikes import SpikeDetector
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
+
+LogTarget: TypeAlias = str | os.PathLike[str] | None
+"""What ``log=`` takes."""
 
 _HEADER_SEARCH_BYTES = 4096  # far more than a header takes
 
@@ -50,7 +53,8 @@ class LogWriter:
     def write(self, report: Report, drops: int = 0) -> None:
         """``drops`` counts the micro-batches that all ranks together dropped in this step."""
         record = {**report.as_dict(), "drops": drops}
-        for key in ("dropped", "drops", "losses"):
+        optional = ("explanation", "update_ratios", "batch_norms", "noise_scale")
+        for key in ("dropped", "drops", "losses", *optional):
             if not record[key]:
                 del record[key]
         # After a resume, the report judges spikes by earlier norms that this detector has not

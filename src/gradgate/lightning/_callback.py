@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import torch
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._core.skips import SkipPolicy, checked_callback
-from gradgate._log.writer import TENSORS_EVERY
+from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._host import LightningHost, estimating
@@ -45,7 +44,7 @@ class GateCallback(Callback):
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,
-        log: str | os.PathLike[str] | None = None,
+        log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
         SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once

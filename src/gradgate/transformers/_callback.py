@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ from transformers import TrainerCallback
 from gradgate._core import checks
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, checked_callback
-from gradgate._log.writer import TENSORS_EVERY
+from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.transformers._private import calling_trainer, check
 from gradgate.transformers._run import Run
@@ -35,7 +34,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,
-        log: str | os.PathLike[str] | None = None,
+        log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
         SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once

@@ -18,7 +18,7 @@ from gradgate.torch._update.accelerate import AccelerateHost
 from gradgate.torch._update.buffers import BufferGuard
 from gradgate.torch._update.coverage import CoverageCheck
 from gradgate.torch._update.loss_scale import LossScale
-from gradgate.torch._update.observe import OnUpdate, Reporter
+from gradgate.torch._update.observe import OnUpdate, Reporter, RunFacts
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.rounding import RoundingCheck
@@ -62,8 +62,9 @@ class Run(GradientSource):
         )
         checkpoint = _checkpoint.StateKeeper(trainer.state, engine, skips)
         logs = TrainerLogs(skips, trainer.args.logging_nan_inf_filter)
-        log = options["log"] if trainer.state.is_world_process_zero else None
-        reporter = Reporter(skips, log, options["log_tensors_every"])
+        leads = trainer.state.is_world_process_zero
+        facts = RunFacts(engine, stepper.optimizers, lambda: int(trainer.state.epoch or 0), leads)
+        reporter = Reporter(skips, options["log"], options["log_tensors_every"], facts)
         self._buffers = BufferGuard(trainer.model, skips.log)
         checks = [CoverageCheck(self._parameters), RoundingCheck(self._parameters)]
         observers = [self._buffers, host, self._scale, logs, reporter, checkpoint, *checks]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -13,7 +12,7 @@ from gradgate._core.errors import warn
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate
 from gradgate._core.windows import Budget
-from gradgate._log.writer import TENSORS_EVERY
+from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip
 from gradgate.torch._update import state
 from gradgate.torch._update.accelerate import host_for
@@ -58,7 +57,7 @@ class Gate:
         on_skip: Callable[[Report], object] | None = None,
         on_update: Callable[[Report], object] | None = None,
         data_group: torch.distributed.ProcessGroup | None = None,
-        log: str | os.PathLike[str] | None = None,
+        log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
     ) -> None:
         self._loop = UpdateLoop(

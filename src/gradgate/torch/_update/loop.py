@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
@@ -16,6 +15,7 @@ from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.skips import SkipPolicy
 from gradgate._core.windows import WindowPolicy
+from gradgate._log.writer import LogTarget
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._update.accumulate import GradientAccumulator
@@ -24,7 +24,7 @@ from gradgate.torch._update.coverage import CoverageCheck
 from gradgate.torch._update.epochs import RUNNING, EpochTracker
 from gradgate.torch._update.host import Host
 from gradgate.torch._update.loss_scale import LossScale
-from gradgate.torch._update.observe import OnUpdate, Reporter
+from gradgate.torch._update.observe import OnUpdate, Reporter, RunFacts
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.reduce import DataParallel
@@ -71,7 +71,7 @@ class UpdateLoop(Observer):
         on_nonfinite: str,
         max_consecutive_skips: int | None,
         on_skip: Callable[[Report], object] | None,
-        log: str | os.PathLike[str] | None,
+        log: LogTarget,
         log_tensors_every: int,
         on_update: Callable[[Report], object] | None = None,
         scaler: Any = None,
@@ -109,7 +109,8 @@ class UpdateLoop(Observer):
         )
         self.source.keeps_skipped = self.skips.shows_gradients
         self.buffers = BufferGuard(model, self.skips.log)
-        reporter = Reporter(self.skips, log if ranks.leads else None, log_tensors_every)
+        facts = RunFacts(engine, stepper.optimizers, lambda: self.epochs.finished, ranks.leads)
+        reporter = Reporter(self.skips, log, log_tensors_every, facts)
 
         checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
         self.checks = [self.buffers, *checks]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from gradgate._core.engine import RuleEngine
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, checked_callback
-from gradgate._log.writer import LogWriter
+from gradgate._log.writer import LogTarget, LogWriter
 from gradgate.torch._update.update import Observer, Update
 
 
@@ -25,14 +26,26 @@ def observe(update: Update, observers: Sequence[Observer]) -> None:
             update.error = None  # or its traceback would keep the gradients alive, in a cycle
 
 
+class RunFacts(NamedTuple):
+    """Where the log gets what is not in a report."""
+
+    engine: RuleEngine
+    optimizers: Sequence[Any]
+    epoch: Callable[[], int]
+    leads: bool
+    """Whether this is the rank that writes."""
+
+
 class Reporter(Observer):
     """Writes each report to the log, and then gives it to the skip policy, which may raise."""
 
     def __init__(
-        self, skips: SkipPolicy, log: str | os.PathLike[str] | None, tensors_every: int
+        self, skips: SkipPolicy, log: LogTarget, tensors_every: int, facts: RunFacts
     ) -> None:
         self._skips = skips
-        self._log = None if log is None else LogWriter(log, tensors_every=tensors_every)
+        self._log = (
+            None if log is None or not facts.leads else LogWriter(log, tensors_every=tensors_every)
+        )
 
     def after_update(self, update: Update) -> None:
         try:

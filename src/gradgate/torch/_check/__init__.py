@@ -1,0 +1,1 @@
+"""Watching a loop that has no gate, for the faults that a gate would prevent."""

@@ -1,0 +1,1 @@
+"""Looking into a run: why a batch went wrong, and how healthy the updates are."""
