@@ -15,7 +15,7 @@ import numpy as np
 from harness import GPT2, header, machine, row
 
 from gradgate._log.format import HEADER, encode
-from gradgate._log.writer import TENSORS_EVERY, LogWriter
+from gradgate._log.writer import TENSORS_EVERY, GateLog
 
 
 def writing(folder: Path, updates: int = 4 * TENSORS_EVERY) -> None:
@@ -31,7 +31,7 @@ def writing(folder: Path, updates: int = 4 * TENSORS_EVERY) -> None:
 
     model, optimizer = demo.start()
     gate = Gate(model, optimizer, clip=demo.LIMIT, accumulate=demo.WINDOW)
-    writer, steps, writes = LogWriter(folder / "demo.jsonl"), 0.0, 0.0
+    writer, steps, writes = GateLog(folder / "demo.jsonl", TENSORS_EVERY), 0.0, 0.0
     for batch in uneven_batches(read_text()[0], updates * demo.WINDOW):
         start = time.perf_counter()
         gate.backward(mean_loss(model, batch), weight=batch.tokens)

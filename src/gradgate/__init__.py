@@ -11,6 +11,8 @@ from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate._core.schedule import Schedule
 from gradgate._core.windows import Budget
+from gradgate._log.steps import read_log
+from gradgate._log.writer import Log
 from gradgate._rules.adagc import AdaGC
 from gradgate._rules.agc import AGC
 from gradgate._rules.auto_clip import AutoClip
@@ -29,6 +31,7 @@ __all__ = [
     "Budget",
     "Explanation",
     "GlobalNorm",
+    "Log",
     "NonFiniteGradientError",
     "Report",
     "Rule",
@@ -38,6 +41,7 @@ __all__ = [
     "TooManySkipsError",
     "Value",
     "ZClip",
+    "read_log",
 ]
 
 _pickles.publish(__name__)

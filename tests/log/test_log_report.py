@@ -177,7 +177,7 @@ def test_a_large_model_has_a_row_for_each_module(tmp_path, names, labels):
         (lambda i: {"loss_scale": 2.0 ** (16 - i)}, "fell below 1 at update 17"),
         (lambda i: {"skipped": i >= 80, "reason": "other"}, "Every update since 80 was skipped"),
         (lambda i: {"step": i + 5 * (i > 9)}, "lacks 5 updates, from update 10"),
-        (lambda i: {"step": i % 97}, "3 records replaced"),
+        (lambda i: {"step": i - 3 * (i > 96)}, "A rollback from"),
         (lambda i: {"tensor_norms": {"a": 1, "b": 0}}, "'b' has had no gradient since update 0"),
         (lambda i: {"tensor_norms": {**dict.fromkeys("abcdefg", 1), "h": 9}}, "'h' usually makes"),
     ],

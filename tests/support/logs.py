@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from gradgate import Report, SkipSpikes
-from gradgate._log.writer import LogWriter
+from gradgate._log.writer import TENSORS_EVERY, GateLog
 from gradgate.numpy import Clipper
 
-HEADER = '{"format":"gradgate.log","version":1}'
+HEADER = '{"format":"gradgate.log","version":2}'
 USUAL = {"embed.weight": 0.5, "block.0.weight": 0.01, "block.1.weight": 0.3, "head.weight": 0.8}
 
 
@@ -32,8 +32,12 @@ def reports(count=120, names=tuple(USUAL)):
         yield Report(fields.copy)
 
 
-def write(path, run, **options):
-    writer = LogWriter(path, **options)
+def report(step=0, norm=1.0, **fields):
+    return Report({"step": step, "norm": norm, "norm_after": norm, **fields}.copy)
+
+
+def write(path, run, tensors_every=TENSORS_EVERY):
+    writer = GateLog(path, tensors_every)
     for report in run:
         writer.write(report)
     writer.close()

@@ -96,7 +96,7 @@ class Analysis:
         """For each tensor, the last update at which its norm is recorded and not 0, or -1."""
         last = np.full(len(self.run.names), -1)
         for update, row in self.run.rows.items():
-            last[row.tensors[row.norms != 0]] = update
+            last[row.tensors[row.values != 0]] = update
         return last
 
     def limits(self) -> dict[float, float]:

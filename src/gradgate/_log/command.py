@@ -32,7 +32,7 @@ def report(log: Path, output: Path) -> None:
     # NaN, inf and 0 are normal in a log, so NumPy's warnings about them are silenced.
     with bar, log.open("rb") as file, np.errstate(all="ignore"):
         try:
-            run = read(file, bar.update)
+            run = read(file)
         except ValueError as error:
             raise ValueError(f"{log}, {error}") from None
         bar.set_description("drawing", refresh=False)

@@ -180,8 +180,8 @@ def _trends(analysis: Analysis) -> Iterator[str]:
 
 def _continuity(analysis: Analysis) -> Iterator[str]:
     run = analysis.run
-    if run.replaced:
-        yield f"{count(run.replaced, 'record')} replaced by a later record of the same step."
+    for step, last_step, ended in run.rollbacks[:_MAX_SENTENCES]:
+        yield f"A rollback from update {last_step} to {step} ended {count(ended, 'record')}."
     if missing := run.span - len(run.steps):
         gap = run.steps[np.argmax(np.diff(run.steps) > 1)] + 1
         yield f"The log lacks {count(missing, 'update')}, from update {gap}."

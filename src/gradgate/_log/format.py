@@ -1,20 +1,61 @@
-"""The lines of a log: a header, and then ``Report.as_dict()`` for each update, in strict JSON."""
+"""The lines of a log, in strict JSON: a header, and then a record for each update."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 from typing import Any
 
-FORMAT, VERSION = "gradgate.log", 1
+from gradgate._core.record import Record
+
+FORMAT, VERSION = "gradgate.log", 2
 
 LONGEST_LINE = 16 * 2**20
-"""In bytes: room for the norms of a hundred thousand tensors."""
+"""In characters: room for the norms of a hundred thousand tensors."""
 DEEPEST_LINE = 16
-"""Levels of brackets. The records of this version have two."""
+"""Levels of brackets. The records of this version have three."""
+
+KEYS = (
+    *("step", "time", "epoch", "lr", "lrs", "loss", "losses", "weight", "loss_scale"),
+    *("norm", "norm_after", "clipped", "skipped", "reason", "nonfinite", "nonfinite_batches"),
+    *("dropped", "drops", "explanation", "explanation_text", "tensor_norms"),
+    *("update_ratios", "batch_norms", "noise_scale", "rules", "versions"),
+)
+"""All keys of a record but ``numbers``, which holds the user's own."""
+USERS_MAY_FILL = ("lr", "epoch", "loss", "weight", "loss_scale")
+"""The keys that may also be names in ``numbers``, as only a gate records them."""
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def fields_of(record: Record, drops: int, with_tensors: bool) -> dict[str, Any]:
+    """What a line holds of a report. The keys that version 1 always had are always there."""
+    fields: dict[str, Any] = {
+        "step": record.step,
+        "norm": record.norm,
+        "norm_after": record.norm_after,
+        "clipped": record.clipped,
+        "skipped": record.skipped,
+        "reason": record.reason,
+        "nonfinite": record.nonfinite,
+        "loss": record.loss,
+        "weight": record.weight,
+        "loss_scale": record.loss_scale,
+        "nonfinite_batches": record.nonfinite_batches,
+    }
+    explanation = record.explanation
+    optional = {
+        "losses": record.losses,
+        "dropped": record.dropped or None,
+        "drops": drops or None,
+        "explanation": None if explanation is None else explanation.as_dict(),
+        "explanation_text": None if explanation is None else str(explanation),
+        "noise_scale": record.noise_scale,
+        "batch_norms": record.batch_norms,
+        "update_ratios": record.update_ratios,
+        "tensor_norms": record.tensor_norms if with_tensors else None,
+    }
+    return fields | {key: value for key, value in optional.items() if value is not None}
 
 
 def encode(record: dict[str, Any]) -> bytes:
@@ -29,29 +70,25 @@ def _nonfinite_to_strings(value: Any) -> Any:
     """JSON has no NaN or inf, so they become strings that Python and JavaScript convert back."""
     if isinstance(value, dict):
         return {key: _nonfinite_to_strings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_nonfinite_to_strings(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 HEADER = encode({"format": FORMAT, "version": VERSION})
 
 
-def check_header(line: bytes) -> None:
+def check_header(line: str) -> None:
     """Raise a ``ValueError`` with the cause, unless ``line`` is a supported log header."""
-    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
-        raise ValueError("the file is in UTF-16, and a log is in UTF-8. Convert it back.")
-    if line.startswith(b"\x1f\x8b"):
-        raise ValueError("the file is compressed with gzip. Unpack it.")
-    if b"}\r{" in line:
-        raise ValueError("the lines end in a bare CR. Convert them to LF or CRLF.")
     try:
         # A header is one short line, so there is no need to parse all of a long one.
-        header = json.loads(line.removeprefix(codecs.BOM_UTF8)[:1000].decode())
+        header = json.loads(line[:1000])
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(
-            f"this is not a gradgate log, which starts with {HEADER.decode().strip()} and not with "
-            f"{repr(line.strip()[:40])[1:]}."
+            "this is not a gradgate log, which is plain text in UTF-8 and starts with "
+            f"{HEADER.decode().strip()}, not with {line.strip()[:40]!a}."
         )
     version = header.get("version")
     if type(version) is not int or version < 1:

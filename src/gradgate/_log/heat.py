@@ -36,9 +36,9 @@ def heat(analysis: Analysis) -> Heat:
     sums, counts = np.zeros((width, len(layers))), np.zeros((width, 1))
     peaks = np.full((width, len(layers)), np.nan)
     for update, row in run.rows.items():
-        finite = np.fmin(row.norms / analysis.usual[row.tensors], _MAX_RATIO) * (row.norms > 0)
+        finite = np.fmin(row.values / analysis.usual[row.tensors], _MAX_RATIO) * (row.values > 0)
         ratios, column = np.zeros(len(layers)), columns[update]
-        np.maximum.at(ratios, layer_of[row.tensors], np.where(row.norms < np.inf, finite, np.inf))
+        np.maximum.at(ratios, layer_of[row.tensors], np.where(row.values < np.inf, finite, np.inf))
         if not is_event[update]:
             sums[column] += ratios
             counts[column] += 1

@@ -1,233 +1,195 @@
-"""Reading a log, line by line."""
+"""Reading a log into a ``Run``, by column, which takes far less memory than dicts."""
 
 from __future__ import annotations
 
-import codecs
-import json
 import math
-import re
 from array import array
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from gradgate._log.format import DEEPEST_LINE, LONGEST_LINE, check_header
-from gradgate._log.run import Ints, Row, Run, Skip
+from gradgate._log.fields import is_addition
+from gradgate._log.lines import records
+from gradgate._log.run import Drop, Explained, Ints, Rollback, Row, Run, Series, Skip
 
-_NUMBERS = ("norm", "norm_after", "loss", "loss_scale")
-_NONFINITE_STRINGS = ("NaN", "Infinity", "-Infinity")
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_LAST_STEP = 2**48  # well within the integers that a float64, and so a chart's axis, holds exactly
-_PROGRESS_BYTES = 2**20
-# Bypass json.loads, whose overhead per call adds up over a million short lines.
-_decode = json.JSONDecoder().raw_decode
+_COLUMNS = ("norm", "norm_after", "loss", "loss_scale", "weight", "lr", "epoch", "time")
+_BY_UPDATE = ("skips", "drops", "explanations", "rows", "ratios", "batch_norms")
+_BY_UPDATE_AT_STARTS = ("rules", "versions")
+_ON_EVERY_LINE = frozenset(
+    {*_COLUMNS, "step", "clipped", "skipped", "reason", "nonfinite", "nonfinite_batches"}
+)
 
 
-def read(file: BinaryIO, progress: Callable[[int], object] = lambda size: None) -> Run:
-    """The run in ``file``, or a ``ValueError`` with the line and the cause.
+class NoUpdatesError(ValueError):
+    """The log has no record yet."""
 
-    ``progress`` is told the number of bytes read since its last call.
-    """
-    builder, started = _RunBuilder(), False
-    truncation_error: ValueError | None = None
-    for number, line in _lines(file, progress):
-        try:
-            record = _parse(line) if started else None
-        except json.JSONDecodeError as error:
-            broken = ValueError(f"line {number}: not JSON ({error.msg}, at column {error.colno}).")
-            if truncation_error or not _is_truncated(line):
-                raise truncation_error or broken from None
-            truncation_error = broken
-            continue
-        except ValueError as error:
-            raise truncation_error or ValueError(f"line {number}: {error}") from None
-        is_header = record is None or "format" in record
-        if truncation_error and not is_header:
-            raise truncation_error
-        try:
-            if record is None or is_header:
-                check_header(line)
-                started, truncation_error = True, None
-            else:
-                builder.add(record)
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-    if not started:
-        raise ValueError("line 1: the file is empty. A log is written by Gate(..., log=PATH).")
+
+def read(file: BinaryIO) -> Run:
+    """The current run in ``file``, or a ``ValueError`` with the line and the cause."""
+    builder = _RunBuilder()
+    for record in records(file):
+        builder.add(record)
     if not builder.steps:
-        raise ValueError(f"line {number}: the log ends before its first update.")
+        raise NoUpdatesError("no update has been recorded yet.")
     return builder.finish()
 
 
-def _lines(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, with their numbers."""
-    number = unreported_bytes = 0
-    while line := file.readline(LONGEST_LINE + 1):
-        number += 1
-        if len(line) > LONGEST_LINE:
-            raise ValueError(
-                f"line {number}: longer than the limit of {LONGEST_LINE // 2**20} MiB, so this is "
-                "not a gradgate log, or is a damaged one."
-            )
-        unreported_bytes += len(line)
-        if unreported_bytes >= _PROGRESS_BYTES:
-            progress(unreported_bytes)
-            unreported_bytes = 0
-        if line := line.removeprefix(codecs.BOM_UTF8).strip():
-            yield number, line
-    progress(unreported_bytes)
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    if line.count(b"[") + line.count(b"{") > DEEPEST_LINE and _depth(line) > DEEPEST_LINE:
-        raise ValueError(f"nested deeper than the limit of {DEEPEST_LINE} levels.")
-    text = line.decode(errors="replace")
-    record, end = _decode(text)
-    if end < len(text):
-        raise json.JSONDecodeError("Extra data", text, end)
-    if type(record) is not dict:
-        raise ValueError(f"a record is a JSON object, not {_brief(record)}.")
-    return record
-
-
-def _is_truncated(line: bytes) -> bool:
-    """Whether a killed run could have left this line: a partial record, or zero bytes."""
-    brackets = _brackets(line)
-    return line[0] == 0 or (line.startswith(b"{") and brackets.count(b"{") > brackets.count(b"}"))
-
-
-def _brackets(line: bytes) -> bytes:
-    return re.sub(rb"[^][{}]+", b"", _STRING.sub(b"", line))
-
-
-def _depth(line: bytes) -> int:
-    depth = deepest = 0
-    for bracket in _brackets(line):
-        depth += 1 if bracket in b"[{" else -1
-        deepest = max(depth, deepest)
-        if not 0 <= depth <= DEEPEST_LINE:
-            break
-    return deepest
-
-
-def _brief(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 40 else text[:40] + "..."
-
-
-def _field_error(field: str, wanted: str, value: Any) -> ValueError:
-    return ValueError(f"{field} must be {wanted}, not {_brief(value)}.")
-
-
-def _number(field: str, value: Any) -> float:
-    if (
-        type(value) is float
-        or value in _NONFINITE_STRINGS
-        or (type(value) is int and abs(value) < 1e308)
-    ):
-        return float(value)
-    raise _field_error(field, "a number", value)
-
-
 class _RunBuilder:
-    """Validates records and stores them by column, which takes far less memory than dicts."""
+    """Takes checked records. One that goes back to a step ends all from that step on."""
 
     def __init__(self) -> None:
         self.steps = array("q")
-        self._numbers = {field: array("d") for field in _NUMBERS}
+        self._columns = {key: array("d") for key in _COLUMNS}
         self._clipped = bytearray()
-        self._skips: dict[int, Skip] = {}
+        self._series: dict[tuple[str, str], tuple[array[int], array[float]]] = defaultdict(
+            lambda: (array("q"), array("d"))
+        )
+        self._by_update: dict[str, dict[int, Any]] = {
+            key: {} for key in (*_BY_UPDATE, *_BY_UPDATE_AT_STARTS)
+        }
+        self._rollbacks: list[Rollback] = []
+        self._earlier = 0
         self._distinct_skips: dict[Skip, Skip] = {}
-        self._rows: dict[int, Row] = {}
         self._layouts: dict[bytes, Ints] = {}
-        self._last: tuple[list[str], Ints] = ([], np.zeros(0, np.int64))
+        self._last_names: list[str] = []
+        self._last_layout: Ints = np.zeros(0, np.int64)
         self._index_by_name: dict[str, int] = {}
 
     def add(self, record: dict[str, Any]) -> None:
-        step = record.get("step")
-        if type(step) is not int or not 0 <= step <= _LAST_STEP:
-            raise _field_error("step", "a whole number from 0 to 2^48", step)
-        if (norm := _number("norm", record.get("norm"))) < 0:
-            raise _field_error("norm", "0 or more", norm)
-        for field, column in self._numbers.items():
-            value = record.get(field)
-            if type(value) is not float:
-                value = math.nan if value is None else _number(field, value)
-            column.append(value)
-        clipped, skipped = record.get("clipped", False), record.get("skipped", False)
-        if type(clipped) is not bool or type(skipped) is not bool:
-            raise _field_error("clipped and skipped", "true or false", [clipped, skipped])
-        self._clipped.append(clipped)
-        if skipped:
-            self._skips[len(self.steps)] = self._skip(record)
-        if (norms := record.get("tensor_norms")) is not None:
-            self._rows[len(self.steps)] = self._row(norms)
-        self.steps.append(step)
+        step, steps = record["step"], self.steps
+        if is_addition(record):
+            if (update := bisect_left(steps, step)) < len(steps) and steps[update] == step:
+                self._add_numbers(update, record["numbers"])
+            return
+        if steps and step <= steps[-1]:
+            self._end_tail(step)
+        update = len(steps)
+        steps.append(step)
+        for key, column in self._columns.items():
+            value = record.get(key)
+            column.append(math.nan if value is None else value)
+        self._clipped.append(record.get("clipped") or False)
+        if record.get("skipped"):
+            skip = Skip(record["reason"], tuple(record.get("nonfinite") or ()))
+            self._by_update["skips"][update] = self._distinct_skips.setdefault(skip, skip)
+        if not _ON_EVERY_LINE.issuperset(record):
+            self._add_optional(update, record)
 
-    def _skip(self, record: dict[str, Any]) -> Skip:
-        reason, names = record.get("reason"), record.get("nonfinite", [])
-        if type(reason) is not str:
-            raise _field_error("the reason of a skip", "a string", reason)
-        if type(names) is not list or not all(type(name) is str for name in names):
-            raise _field_error("nonfinite", "a list of names", names)
-        skip = Skip(reason, tuple(names))
-        return self._distinct_skips.setdefault(skip, skip)
+    def _add_optional(self, update: int, record: dict[str, Any]) -> None:
+        get, by_update = record.get, self._by_update
+        if (norms := get("tensor_norms")) is not None:
+            by_update["rows"][update] = self._row(norms)
+        if ratios := get("update_ratios"):
+            by_update["ratios"][update] = self._row(ratios)
+        if batch_norms := get("batch_norms"):
+            by_update["batch_norms"][update] = np.array(batch_norms)
+        if get("drops") or get("dropped"):
+            positions = tuple(get("dropped") or ())
+            by_update["drops"][update] = Drop(get("drops") or len(positions), positions)
+        if explanation := get("explanation"):
+            by_update["explanations"][update] = Explained(
+                get("explanation_text") or "", explanation
+            )
+        for key in _BY_UPDATE_AT_STARTS:
+            if get(key) is not None:
+                by_update[key][update] = record[key]
+        if (noise_scale := get("noise_scale")) is not None:
+            self._add_series(update, "noise_scale", [("", noise_scale)])
+        if losses := get("losses"):
+            self._add_series(update, "losses", losses.items())
+        if lrs := get("lrs"):
+            self._add_series(update, "lrs", ((f"group {i}", lr) for i, lr in enumerate(lrs)))
+        if numbers := get("numbers"):
+            self._add_numbers(update, numbers)
 
-    def _row(self, norms: Any) -> Row:
-        if type(norms) is not dict:
-            raise _field_error("tensor_norms", "an object", norms)
-        values = list(norms.values())
-        if set(map(type, values)) != {float}:
-            values = [_number("a tensor's norm", value) for value in values]
-        if (names := list(norms)) != self._last[0]:
-            numbers = [
-                self._index_by_name.setdefault(name, len(self._index_by_name)) for name in names
-            ]
-            layout = np.array(numbers, np.int64)
-            self._last = names, self._layouts.setdefault(layout.tobytes(), layout)
-        return Row(self._last[1], np.array(values, np.float64))
+    def _add_numbers(self, update: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            if name in self._columns:
+                self._columns[name][update] = value
+            else:
+                self._add_series(update, "numbers", [(name, value)])
+
+    def _add_series(self, update: int, key: str, pairs: Iterable[tuple[str, float]]) -> None:
+        for name, value in pairs:
+            updates, values = self._series[key, name]
+            # A number can be added to an earlier step, and can replace one that is there.
+            at = bisect_left(updates, update) if updates and update <= updates[-1] else len(updates)
+            if at < len(updates) and updates[at] == update:
+                values[at] = value
+            else:
+                updates.insert(at, update)
+                values.insert(at, value)
+
+    def _row(self, by_name: dict[str, float]) -> Row:
+        if (names := list(by_name)) != self._last_names:
+            index = self._index_by_name
+            layout = np.array([index.setdefault(name, len(index)) for name in names], np.int64)
+            self._last_names = names
+            self._last_layout = self._layouts.setdefault(layout.tobytes(), layout)
+        return Row(self._last_layout, np.fromiter(by_name.values(), np.float64, len(names)))
+
+    def _end_tail(self, step: int) -> None:
+        kept = bisect_left(self.steps, step)
+        self._rollbacks = [rollback for rollback in self._rollbacks if rollback.step <= step]
+        if kept or step:
+            self._rollbacks.append(Rollback(step, self.steps[-1], len(self.steps) - kept))
+        else:
+            self._earlier = len(self.steps)
+        del self.steps[kept:], self._clipped[kept:]
+        for column in self._columns.values():
+            del column[kept:]
+        for updates, values in self._series.values():
+            end = bisect_left(updates, kept)
+            del updates[end:], values[end:]
+        for entries in self._by_update.values():
+            while entries and next(reversed(entries)) >= kept:
+                entries.popitem()
 
     def finish(self) -> Run:
-        # A resumed run may repeat steps. Keep the last record of each.
-        steps, from_end = np.unique(np.array(self.steps)[::-1], return_index=True)
-        kept = len(self.steps) - 1 - from_end
-        numbers = {field: np.array(column)[kept] for field, column in self._numbers.items()}
-
-        def by_update(by_record: dict[int, Any]) -> dict[int, Any]:
-            updates = np.flatnonzero(np.isin(kept, list(by_record)))
-            pairs = zip(updates.tolist(), kept[updates].tolist(), strict=True)
-            return {update: by_record[record] for update, record in pairs}
-
-        order, names = self._model_order(), list(self._index_by_name)
-        positions = np.argsort(order)
-        for layout in self._layouts.values():
+        # Only the layouts that are still in use, as an ended run may have had another model.
+        rows = (row for key in ("rows", "ratios") for row in self._by_update[key].values())
+        layouts = list({id(row.tensors): row.tensors for row in rows}.values())
+        order, names = _model_order(layouts), list(self._index_by_name)
+        positions = np.zeros(len(names), np.int64)
+        positions[order] = np.arange(len(order))
+        for layout in layouts:
             layout[:] = positions[layout]
+        series = {
+            key: Series(np.array(updates), np.array(values))
+            for key, (updates, values) in self._series.items()
+            if updates
+        }
+        fields: dict[str, Any] = {key: np.array(column) for key, column in self._columns.items()}
+        fields.update(self._by_update)
         return Run(
-            steps=steps,
-            clipped=np.array(self._clipped, bool)[kept],
-            skips=by_update(self._skips),
-            rows=by_update(self._rows),
+            steps=np.array(self.steps),
+            clipped=np.array(self._clipped, bool),
+            series=series,
             names=[names[number] for number in order],
-            replaced=len(self.steps) - len(steps),
-            **numbers,
+            rollbacks=self._rollbacks,
+            earlier=self._earlier,
+            **fields,
         )
 
-    def _model_order(self) -> list[int]:
-        """Recover the order of the model's tensors from records that each list only some.
 
-        A record omits tensors with no gradient. Starting from the longest record, each new tensor
-        is inserted after the one that precedes it in its record.
-        """
-        following: dict[int, int | None] = {-1: None}
-        for layout in sorted(self._layouts.values(), key=len, reverse=True):
-            previous = -1
-            for number in layout.tolist():
-                if number not in following:
-                    following[number], following[previous] = following[previous], number
-                previous = number
-        order, current = [], following[-1]
-        while current is not None:
-            order.append(current)
-            current = following[current]
-        return order
+def _model_order(layouts: list[Ints]) -> list[int]:
+    """Recover the order of the model's tensors from records that each list only some.
+
+    A record omits tensors with no gradient. Starting from the longest record, each new tensor
+    is inserted after the one that precedes it in its record.
+    """
+    following: dict[int, int | None] = {-1: None}
+    for layout in sorted(layouts, key=len, reverse=True):
+        previous = -1
+        for number in layout.tolist():
+            if number not in following:
+                following[number], following[previous] = following[previous], number
+            previous = number
+    order, current = [], following[-1]
+    while current is not None:
+        order.append(current)
+        current = following[current]
+    return order

@@ -1,10 +1,10 @@
-"""A log in memory: one entry for each update, in the order of the steps."""
+"""A run in memory: one entry for each update, in the order of the steps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,18 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 
 class Row(NamedTuple):
-    """The tensors' norms at one update."""
+    """A number for each of some tensors, at one update."""
 
     tensors: Ints
     """Positions in ``Run.names``."""
-    norms: Floats
+    values: Floats
+
+
+class Series(NamedTuple):
+    """A number that only some updates have."""
+
+    updates: Ints
+    values: Floats
 
 
 class Skip(NamedTuple):
@@ -29,11 +36,33 @@ class Skip(NamedTuple):
     nonfinite: tuple[str, ...]
 
 
+class Drop(NamedTuple):
+    """How many micro-batches all ranks dropped, and their positions on the rank that wrote."""
+
+    batches: int
+    positions: tuple[int, ...]
+
+
+class Explained(NamedTuple):
+    """An explanation's sentences, and its ``as_dict()``."""
+
+    text: str
+    fields: dict[str, Any]
+
+
+class Rollback(NamedTuple):
+    """The run went back to ``step`` after ``last_step``, which ended this many records."""
+
+    step: int
+    last_step: int
+    ended: int
+
+
 @dataclass(frozen=True)
 class Run:
-    """A parsed log. Each array has one entry per update, and a missing number is NaN.
+    """A log's current run. Each array has one entry per update, and a missing number is NaN.
 
-    ``skips`` and ``rows`` are keyed by position in the arrays, in ascending order.
+    An update is a position in the arrays. The dicts that are keyed by it are in ascending order.
     """
 
     steps: Ints
@@ -41,21 +70,40 @@ class Run:
     norm_after: Floats
     loss: Floats
     loss_scale: Floats
+    weight: Floats
+    lr: Floats
+    epoch: Floats
+    time: Floats
     clipped: Flags
+    series: dict[tuple[str, str], Series]
+    """By the record's key and a name within it, such as ``("numbers", "accuracy")``."""
     skips: dict[int, Skip]
+    drops: dict[int, Drop]
+    explanations: dict[int, Explained]
     rows: dict[int, Row]
+    """The norms of the gradients."""
+    ratios: dict[int, Row]
+    """The update-to-weight ratios."""
+    batch_norms: dict[int, Floats]
+    rules: dict[int, list[str]]
+    versions: dict[int, dict[str, Any]]
+    """One entry for each start of the run."""
     names: list[str]
     """In the model's order."""
-    replaced: int
-    """The number of records that were replaced by a later one of the same step."""
+    rollbacks: list[Rollback]
+    earlier: int
+    """The length of the run that this one replaced by starting afresh, or 0."""
+
+    def matrix(self, rows: Sequence[Row], absent: float = 0.0) -> Floats:
+        """Rows by tensors."""
+        matrix = np.full((len(rows), len(self.names)), absent)
+        for line, row in zip(matrix, rows, strict=True):
+            line[row.tensors] = row.values
+        return matrix
 
     def norms_at(self, updates: Sequence[int] | Ints) -> Floats:
         """Updates by tensors, with 0 for an absent gradient."""
-        matrix = np.zeros((len(updates), len(self.names)))
-        for line, update in zip(matrix, updates, strict=True):
-            row = self.rows[update]
-            line[row.tensors] = row.norms
-        return matrix
+        return self.matrix([self.rows[update] for update in updates])
 
     @property
     def span(self) -> int:

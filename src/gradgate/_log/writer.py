@@ -1,130 +1,270 @@
-"""Appending reports to a log."""
+"""``Log``: who may write to a path, and what each call adds to it."""
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import json
+import gc
 import os
+import platform
+import sys
+import time
 import weakref
-from typing import BinaryIO, TypeAlias
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
 
 from gradgate._core import checks
-from gradgate._core.errors import warn
+from gradgate._core.record import Record
 from gradgate._core.report import Report
-from gradgate._log.format import HEADER, LONGEST_LINE, check_header, encode
+from gradgate._core.rule import Rule
+from gradgate._log.file import LockedError, LogFile, is_regular
+from gradgate._log.format import encode, fields_of
+from gradgate._log.numbers import checked_numbers
 from gradgate._log.spikes import SpikeDetector
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
 
-LogTarget: TypeAlias = str | os.PathLike[str] | None
-"""What ``log=`` takes."""
+_PICKLE_FORMAT, _PICKLE_VERSION = "gradgate.Log", 1
+_LOCK_WAIT_SECONDS = 1.0  # another rank holds the lock for a moment, while it makes its own Log
+_PACKAGES = (
+    *("gradgate", "numpy", "torch", "lightning", "pytorch_lightning", "transformers"),
+    *("accelerate", "jax", "optax", "paddle", "mxnet", "megengine"),
+)
+_WRITERS: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
+"""For each path, the log of this process that has it."""
 
-_HEADER_SEARCH_BYTES = 4096  # far more than a header takes
 
+class Log:
+    """A file with a line for each step, for ``gradgate report`` and ``read_log``.
 
-class LogWriter:
-    """Appends one line for each report, unbuffered, so that a killed run loses none.
+    Every ``log=`` takes one. Reports from a ``Clipper``, an optimizer or JAX go in through
+    ``write``. Every rank may make one on the same path and give it to its gate: it then writes
+    on one rank, and does nothing on the others. It can be pickled, and the copy appends.
 
-    A bad path raises here. Once training runs, a failure to write is only a warning.
+    Args:
+        path: The file. Its directory must exist.
+        mode: ``"a"`` continues the log that is there, and ``"w"`` starts afresh.
+
+    Raises:
+        RuntimeError: If a log or a gate of this process is writing to the path. One of another
+            process is found when this log is first written to, or given to a gate.
+        ValueError: If ``mode`` is ``"a"`` and the file holds something other than a log.
+        OSError: If the file cannot be written.
+
+    Example:
+        >>> import numpy, tempfile, gradgate.numpy
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> clipper = gradgate.numpy.Clipper(1.0)
+        >>> with gradgate.Log(f"{folder.name}/run.jsonl") as log:
+        ...     log.write(clipper([numpy.array([3.0, 4.0])]), loss=2.5, accuracy=0.75)
+        >>> (step,) = gradgate.read_log(f"{folder.name}/run.jsonl")
+        >>> step["norm"], step["loss"], step["accuracy"]
+        (5.0, 2.5, 0.75)
+        >>> folder.cleanup()
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, tensors_every: int = TENSORS_EVERY) -> None:
-        self._every = checks.integer("log_tensors_every", tensors_every, 1)
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"log must be the path of a file, such as 'run.jsonl', not {path!r}.")
-        self._path = os.fspath(path)
-        try:
-            self._resumed = os.path.isfile(path) and _prepare(self._path)
-            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise type(error)(
-                f"Cannot write the log {self._path!r}: {error.strerror}. Give log= a file in a "
-                "directory that exists and can be written to."
-            ) from None
-        self._close = weakref.finalize(self, self._file.close)
-        self._spike_detector = SpikeDetector()
-        self._failing = False
-        # Bytes that must precede the next record: the header, or the rest of a partial line.
-        self._unwritten = b"" if self._resumed else HEADER
-        self._append(b"")
+    def __init__(self, path: str | os.PathLike[str], mode: Literal["a", "w"] = "a") -> None:
+        self._set_up(path, afresh=checks.choice("mode", mode, "a", "w") == "w")
+        self._claim(from_unused=False)
+        # Only a gate knows which rank writes, so the file is made ready now and locked later.
+        with suppress(LockedError):
+            LogFile(self._path, afresh=self._afresh, wait_seconds=0, warns=False).close()
+            self._afresh = False
+        _WRITERS[self._key] = self
 
-    def write(self, report: Report, drops: int = 0) -> None:
-        """``drops`` counts the micro-batches that all ranks together dropped in this step."""
-        record = {**report.as_dict(), "drops": drops}
-        optional = ("explanation", "update_ratios", "batch_norms", "noise_scale")
-        for key in ("dropped", "drops", "losses", *optional):
-            if not record[key]:
-                del record[key]
-        # After a resume, the report judges spikes by earlier norms that this detector has not
-        # seen. Until its window is full, keep the per-tensor norms of every update.
-        may_be_spike = self._resumed and not self._spike_detector.full
-        spike = self._spike_detector.update(record["norm"]) is not None
-        if not (spike or may_be_spike or record["skipped"] or record["step"] % self._every == 0):
-            del record["tensor_norms"]
-        self._append(encode(record))
+    def _set_up(self, path: str | os.PathLike[str], afresh: bool = False) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"A log needs the path of a file, such as 'run.jsonl', not {path!r}. "
+                "log= also takes a gradgate.Log."
+            )
+        self._path, self._key = os.path.abspath(path), os.path.realpath(path)
+        self._afresh: bool = afresh
+        self._file: LogFile | None = None
+        self._closed = self._on_other_rank = self._made_for_gate = False
+        self._tensors_every = TENSORS_EVERY
+        self._gate: object | None = None
+        """Stands for the gate that writes here now."""
+        self._last: Record | None = None
+        self._last_names: set[str] = set()
+        self._written: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+        self._rules: tuple[Rule, ...] | None = None
+
+    def write(self, report: Report | None, **numbers: Any) -> None:
+        """Record a step, with any numbers of your own.
+
+        A step is recorded once. For a report that is in the log already, as a gate's is, only
+        the numbers are added. JAX makes a new report of the same step for each micro-batch of the
+        next window, so from such a copy only names that the step lacks are added.
+
+        Args:
+            report: What a gate, a ``Clipper``, an optimizer or JAX reported. None is ignored.
+            **numbers: Python's or NumPy's numbers, or tensors of one element. ``lr`` and ``epoch``
+                fill those fields, as ``loss``, ``weight`` and ``loss_scale`` do if the report has
+                none. None is left out.
+
+        Raises:
+            TypeError: If ``report`` is no report, or a value is not one number.
+            ValueError: If a name is that of another field, or the log is closed.
+            RuntimeError: If the path has another writer.
+        """
+        self._require_open()
+        if report is None:
+            return
+        if not isinstance(report, Report):
+            raise TypeError(
+                f"write() takes a gradgate.Report, not a {type(report).__name__}. Pass what "
+                "gate.step() or a Clipper returned, optimizer.report or gradgate.jax.report(state)."
+            )
+        record = report._record()
+        numbers = checked_numbers(numbers, record)
+        if self._on_other_rank:
+            return
+        if self._written.get(record.step) is not record:
+            if self._last is None or _decision(record) != _decision(self._last):
+                self._add_step(record, len(record.dropped), {}, numbers)
+                return
+            numbers = {name: x for name, x in numbers.items() if name not in self._last_names}
+        if numbers:
+            self._open().append(encode({"step": record.step, "numbers": numbers}))
+            if self._last is not None and record.step == self._last.step:
+                self._last_names.update(numbers)
 
     def close(self) -> None:
-        # A network file system may report a full disk only now.
-        try:
-            self._close()
-        except OSError as error:
-            self._warn(error)
+        """Free the path for another writer. Each line was written at once, so none is pending."""
+        self._closed = True
+        self._release()
 
-    def _append(self, line: bytes) -> None:
-        data, written = self._unwritten + line, 0
-        try:
-            while written < len(data):
-                written += self._file.write(data[written:])
-        except OSError as error:
-            if written:
-                with contextlib.suppress(OSError):
-                    self._file.truncate(self._file.tell() - written)
-                    written = 0
-            # If the partial line could not be truncated away, the next write completes it.
-            self._unwritten = data[written:] if written else self._unwritten
-            self._warn(error)
+    def __enter__(self) -> Log:
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Log({self._path!r}{', closed' * self._closed})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        header = {"format": _PICKLE_FORMAT, "version": _PICKLE_VERSION}
+        return {**header, "path": self._path, "afresh": self._afresh}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        checks.stored(state, _PICKLE_FORMAT, _PICKLE_VERSION, "path", "afresh")
+        self._set_up(state["path"], state["afresh"])
+
+    def _add_step(
+        self, record: Record, drops: int, facts: dict[str, Any], numbers: dict[str, float]
+    ) -> None:
+        file, last, every = self._open(), self._last, self._tensors_every
+        if last is None or record.step <= last.step:
+            facts["versions"], self._rules, is_due = _versions(), None, True
+            self._spikes = SpikeDetector()
+            self._continues = record.step > 0 and (last is not None or file.had_records)
         else:
-            self._unwritten, self._failing = b"", False
+            is_due = record.step // every > last.step // every
+        if (rules := facts.pop("rules", None)) not in (None, self._rules):
+            facts["rules"], self._rules = [repr(rule) for rule in rules], rules
+        # After a resume, the report judges spikes by earlier norms that this detector has not
+        # seen. Until its window is full, keep the per-tensor norms of every update.
+        may_be_spike = self._continues and not self._spikes.full
+        is_spike = self._spikes.update(record.norm) is not None
+        with_tensors = is_due or is_spike or may_be_spike or record.skipped
+        line = fields_of(record, drops, with_tensors) | {"time": round(time.time(), 3)} | facts
+        file.append(encode(line | {"numbers": numbers} if numbers else line))
+        self._last = self._written[record.step] = record
+        self._last_names = set(numbers)
 
-    def _warn(self, error: OSError) -> None:
-        if not self._failing:
-            self._failing = True
-            warn(
-                f"Cannot write the log {self._path!r}: {error.strerror}. Training goes on, and "
-                "updates are left out of the log until it can be written again."
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"The log {self._path!r} is closed. Make a new gradgate.Log.")
+
+    def _open(self) -> LogFile:
+        if self._file is None or self._file.closed:
+            self._claim(from_unused=True)
+            self._file = LogFile(self._path, afresh=self._afresh, wait_seconds=_LOCK_WAIT_SECONDS)
+            _WRITERS[self._key], self._afresh = self, False
+        return self._file
+
+    def _claim(self, from_unused: bool) -> None:
+        """Raise if another log of this process has the path, and cannot give it up."""
+        if self._rival() is not None:
+            gc.collect()  # it may be kept only by a gate that is garbage
+        if (rival := self._rival()) is None:
+            return
+        if (self._made_for_gate and rival._made_for_gate) or not os.path.exists(self._key):
+            # As when a notebook's cell is run again. The old gate raises if it ever writes.
+            rival._gate = None
+            rival._release()
+        elif not (from_unused and (rival._file is None or rival._file.closed)):
+            raise RuntimeError(
+                f"The log {self._path!r} is open already, and a log has one writer. First close() "
+                "the Log or the gate that has it, or use another path. To add numbers to a gate's "
+                "log, make one gradgate.Log and give it to the gate as log=."
             )
 
+    def _rival(self) -> Log | None:
+        """A device such as /dev/null can have any number of writers."""
+        holder = _WRITERS.get(self._key)
+        return holder if holder is not self and is_regular(self._key) else None
 
-def _prepare(path: str) -> bool:
-    """Make an existing file end in a complete line. Returns whether it already holds a log."""
-    with open(path, "r+b") as file:
-        start = file.read(_HEADER_SEARCH_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
-        if len(start) < len(HEADER) and HEADER.startswith(start) and not file.read(1):
-            file.truncate(0)
-            return False
-        try:
-            check_header(start.partition(b"\n")[0])
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot append to {path!r}: {error} To start a new log, give log= another path."
-            ) from None
-        _repair_last_line(file)
-    return True
+    def _release(self) -> None:
+        file, self._file = self._file, None
+        if _WRITERS.get(self._key) is self:
+            del _WRITERS[self._key]
+        if file is not None:
+            file.close()
 
 
-def _repair_last_line(file: BinaryIO) -> None:
-    """End the last line if it is valid JSON, and remove it if it was cut off."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(size - 1)
-    if file.read(1) == b"\n":
-        return
-    file.seek(max(0, size - LONGEST_LINE))
-    last = file.read().rpartition(b"\n")[2]
-    try:
-        json.loads(last)
-    except (ValueError, RecursionError):
-        file.truncate(size - len(last))
-    else:
-        file.write(b"\n")
+LogTarget: TypeAlias = str | os.PathLike[str] | Log | None
+"""What ``log=`` takes."""
+
+
+class GateLog:
+    """A gate's use of a log. The newest gate on a log or a path is its writer."""
+
+    def __init__(
+        self, target: str | os.PathLike[str] | Log, tensors_every: int, leads: bool = True
+    ) -> None:
+        tensors_every = checks.integer("log_tensors_every", tensors_every, 1)
+        if isinstance(target, Log):
+            log = target
+        else:
+            log = Log.__new__(Log)
+            log._set_up(target)
+            log._made_for_gate = True
+        log._require_open()
+        if leads:
+            log._open()
+        self._log: Log = log
+        self._token = log._gate = object()
+        log._tensors_every, log._on_other_rank, log._last = tensors_every, not leads, None
+
+    def write(self, report: Report, drops: int = 0, **facts: Any) -> None:
+        """``drops`` counts the micro-batches that all ranks together dropped in this step."""
+        log = self._log
+        log._require_open()
+        if log._gate is not self._token:
+            raise RuntimeError(
+                f"A newer gate has taken over the log {log._path!r}, and a log has one writer. "
+                "Give each gate that is in use a path of its own."
+            )
+        if not log._on_other_rank:
+            known = {key: value for key, value in facts.items() if value is not None}
+            log._add_step(report._record(), drops, known, {})
+
+    def close(self) -> None:
+        """Free the path. A ``Log`` that the user made takes it again if it is written to."""
+        if self._log._gate is self._token:
+            self._log._release()
+
+
+def _decision(record: Record) -> str:
+    """Equal for two reports of one decision, also if its norm is NaN."""
+    return repr((record.step, record.norm, record.norm_after, record.reason))
+
+
+def _versions() -> dict[str, str]:
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
+    imported = {name: str(version) for name, version in found.items() if version}
+    return {"python": platform.python_version(), **imported}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradgate._core.engine import RuleEngine
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, checked_callback
-from gradgate._log.writer import LogTarget, LogWriter
+from gradgate._log.writer import GateLog, LogTarget
 from gradgate.torch._update.update import Observer, Update
 
 
@@ -42,17 +42,29 @@ class Reporter(Observer):
     def __init__(
         self, skips: SkipPolicy, log: LogTarget, tensors_every: int, facts: RunFacts
     ) -> None:
-        self._skips = skips
-        self._log = (
-            None if log is None or not facts.leads else LogWriter(log, tensors_every=tensors_every)
-        )
+        self._skips, self._facts = skips, facts
+        self._log = None if log is None else GateLog(log, tensors_every, facts.leads)
 
     def after_update(self, update: Update) -> None:
         try:
             if self._log is not None:
-                self._log.write(update.report, update.drops)
+                self._log.write(update.report, update.drops, **self._current_facts())
         finally:
             self._skips.apply(update.report)
+
+    def _current_facts(self) -> dict[str, Any]:
+        """The schedulers step after this observer, so the rates are those that the update used."""
+        facts = self._facts
+        if not facts.leads:
+            return {}
+        groups = (group for optimizer in facts.optimizers for group in optimizer.param_groups)
+        rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        return {
+            "epoch": facts.epoch(),
+            "lr": rates[0] if rates else None,
+            "lrs": rates if len(set(rates)) > 1 else None,
+            "rules": facts.engine.rules,
+        }
 
     def close(self) -> None:
         if self._log is not None:
