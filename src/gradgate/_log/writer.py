@@ -63,6 +63,9 @@ class Log:
         >>> folder.cleanup()
     """
 
+    _afresh: bool
+    """Whether the file has yet to be emptied."""
+
     def __init__(self, path: str | os.PathLike[str], mode: Literal["a", "w"] = "a") -> None:
         self._set_up(path, afresh=checks.choice("mode", mode, "a", "w") == "w")
         self._claim(from_unused=False)
@@ -78,8 +81,7 @@ class Log:
                 f"A log needs the path of a file, such as 'run.jsonl', not {path!r}. "
                 "log= also takes a gradgate.Log."
             )
-        self._path, self._key = os.path.abspath(path), os.path.realpath(path)
-        self._afresh: bool = afresh
+        self._path, self._key, self._afresh = os.path.abspath(path), os.path.realpath(path), afresh
         self._file: LogFile | None = None
         self._closed = self._on_other_rank = self._made_for_gate = False
         self._tensors_every = TENSORS_EVERY
