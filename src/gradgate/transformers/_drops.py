@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from gradgate.torch._passes import graphs
 from gradgate.torch._private import fsdp2_gathered
-from gradgate.torch._update import graphs
 from gradgate.transformers._private import count_labels
 
 _IGNORED_LABEL = -100

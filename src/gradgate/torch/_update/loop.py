@@ -18,6 +18,7 @@ from gradgate._core.windows import WindowPolicy
 from gradgate._log.writer import LogTarget
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._gradients.dtensors import whole
+from gradgate.torch._passes.graphs import checked_loss
 from gradgate.torch._update.accumulate import GradientAccumulator
 from gradgate.torch._update.buffers import BufferGuard
 from gradgate.torch._update.coverage import CoverageCheck
@@ -34,7 +35,7 @@ from gradgate.torch._update.status import Phase, Status
 from gradgate.torch._update.step import OptimizerStepper, Schedulers
 from gradgate.torch._update.update import Observer, Update
 from gradgate.torch._update.verify import GradientMonitor
-from gradgate.torch._update.window import Window, check_options, checked_loss, checked_weight
+from gradgate.torch._update.window import Window, check_options, checked_weight
 from gradgate.torch._update.window_source import WindowSource
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate._core.errors import listing
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
+from gradgate.torch._passes import graphs
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
-from gradgate.torch._update import graphs
 from gradgate.torch._update.ddp import DDPControl
 from gradgate.torch._update.fsdp import FSDPControl
 from gradgate.torch._update.status import Phase, Status, exchange

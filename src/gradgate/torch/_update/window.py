@@ -79,22 +79,6 @@ def checked_weight(weight: Any) -> float:
     return size
 
 
-def checked_loss(loss: Any, needs_graph: bool) -> None:
-    if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():
-        what = loss.dtype if isinstance(loss, torch.Tensor) else type(loss).__name__
-        raise TypeError(f"The loss must be a real floating-point tensor, not {what}.")
-    if loss.numel() != 1:
-        raise ValueError(
-            f"The loss must be a scalar, not of shape {tuple(loss.shape)}. Pass its .mean()."
-        )
-    if needs_graph and not loss.requires_grad:
-        raise ValueError(
-            "The loss does not require grad. Compute it outside torch.no_grad(), from parameters "
-            "that are not all frozen, and do not detach it. Under DDP or FSDP even a loss of "
-            "weight 0 must come from the model, as the other ranks wait for its backward pass."
-        )
-
-
 def check_options(options: Mapping[str, Any]) -> None:
     """Beforehand, since an error from the backward pass itself costs the window."""
     for name, value in options.items():

@@ -15,7 +15,7 @@ from gradgate._core.report import Report, report_of
 from gradgate._core.skips import RateLimitedLog
 from gradgate._core.windows import Budget, WindowPolicy
 from gradgate.torch._gradients.collect import collect
-from gradgate.torch._update import graphs
+from gradgate.torch._passes import graphs
 from gradgate.torch._update.accumulate import GradientAccumulator
 from gradgate.torch._update.agreement import Agreement
 from gradgate.torch._update.loss_scale import LossScale

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from gradgate._core.errors import listing
 from gradgate.torch._kernels.memory import has_memory
-from gradgate.torch._update.held.random_state import RandomState
-from gradgate.torch._update.window import checked_loss, checked_weight
+from gradgate.torch._passes.graphs import checked_loss
+from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._passes.rows import tensors_in
+from gradgate.torch._update.window import checked_weight
 
 Weights: TypeAlias = dict[Any, float]
 """By the name of each loss. A single loss, or the same weight for all, has the key None."""
@@ -88,21 +89,6 @@ def checked_losses(value: Any, weights: Weights, weighted: bool, wrapped: bool) 
     if counted and not any(loss.requires_grad for loss in counted):
         checked_loss(counted[0], needs_graph=True)
     return losses
-
-
-def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, Mapping | tuple | list):
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        if not (isinstance(batch, list) and batch and isinstance(batch[0], str | int | float)):
-            for item in items:
-                yield from tensors_in(item)
-
-
-def disposable(batch: Any) -> Any:
-    """A shallow copy of a mapping, so that ``batch.pop("labels")`` leaves it fit to run again."""
-    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch
 
 
 def _described(values: Mapping[Any, Any]) -> str:

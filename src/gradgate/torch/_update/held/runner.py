@@ -17,10 +17,11 @@ from gradgate._core.errors import warn
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._core.windows import FixedLength, WindowPolicy
-from gradgate.torch._update import graphs
-from gradgate.torch._update.held.batches import HeldBatch, checked_losses, disposable
+from gradgate.torch._passes import graphs
+from gradgate.torch._passes.random_state import RandomState, devices_with_generators
+from gradgate.torch._passes.rows import disposable
+from gradgate.torch._update.held.batches import HeldBatch, checked_losses
 from gradgate.torch._update.held.plan import Plan, Planner, failed_elsewhere, sorted_keys
-from gradgate.torch._update.held.random_state import RandomState, devices_with_generators
 from gradgate.torch._update.held.splitting import Piece, Splitter, is_out_of_memory
 from gradgate.torch._update.loop import UpdateLoop, operation
 from gradgate.torch._update.status import first_given, gather

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from gradgate.torch._update.held.batches import HeldBatch, Weights, tensors_in, weigh
+from gradgate.torch._passes.rows import NoRows, count_rows, take_rows, tensors_in
+from gradgate.torch._update.held.batches import HeldBatch, Weights, weigh
 from gradgate.torch._update.split_limit import SplitLimit
 
 _SMALLEST_SHARE = 2.0**-10
 """Of a batch that has no size to go by, and so counts as 1."""
-_SCALARS = (str, bytes, int, float, bool, np.generic, type(None), torch.dtype, torch.device)
 
 
 class Piece(NamedTuple):
@@ -98,48 +96,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def halves(batch: Any) -> tuple[Any, Any] | None:
     """Cut along the first axis of every tensor. None if there is only one row."""
-    lengths = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
-    if len(lengths) != 1:
-        raise _cannot_cut(
-            f"its tensors have {sorted(lengths)} rows" if lengths else "it has no tensor"
-        )
-    (rows,) = lengths
-    middle = (rows + 1) // 2
-    two = _sliced(batch, slice(middle), rows), _sliced(batch, slice(middle, None), rows)
+    try:
+        rows = count_rows(batch)
+        middle = (rows + 1) // 2
+        two = take_rows(batch, slice(middle)), take_rows(batch, slice(middle, None))
+    except NoRows as error:
+        raise TypeError(
+            f"Memory ran out, and split=True cannot cut this batch, as {error}. Pass split=f, "
+            "where f(batch) returns two batches."
+        ) from None
     return two if rows > 1 else None
-
-
-def _sliced(item: Any, part: slice, rows: int) -> Any:
-    if isinstance(item, torch.Tensor | np.ndarray):
-        if item.ndim and len(item) != rows:
-            raise _cannot_cut(f"it has arrays of {rows} and of {len(item)} rows")
-        return item[part] if item.ndim else item
-    if isinstance(item, Mapping):
-        result = copy.copy(item) if isinstance(item, MutableMapping) else {}
-        for key, value in item.items():
-            result[key] = _sliced(value, part, rows)
-        return result
-    if isinstance(item, tuple | list):
-        if len(item) == rows and not _holds_arrays(item):  # as a loader collates text
-            return item[part]
-        parts = [_sliced(each, part, rows) for each in item]
-        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
-    if isinstance(item, _SCALARS):
-        return item
-    raise _cannot_cut(f"it holds a {type(item).__name__}")
-
-
-def _holds_arrays(item: Any) -> bool:
-    if isinstance(item, Mapping | tuple | list):
-        return any(map(_holds_arrays, item.values() if isinstance(item, Mapping) else item))
-    return isinstance(item, torch.Tensor | np.ndarray)
-
-
-def _cannot_cut(why: str) -> TypeError:
-    return TypeError(
-        f"Memory ran out, and split=True cannot cut this batch, as {why}. Pass split=f, where "
-        "f(batch) returns two batches."
-    )
 
 
 def _size(batch: Any) -> float | None:

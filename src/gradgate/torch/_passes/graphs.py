@@ -11,6 +11,22 @@ import torch
 from gradgate.torch._gradients.dtensors import local
 
 
+def checked_loss(loss: Any, needs_graph: bool) -> None:
+    if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():
+        what = loss.dtype if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise TypeError(f"The loss must be a real floating-point tensor, not {what}.")
+    if loss.numel() != 1:
+        raise ValueError(
+            f"The loss must be a scalar, not of shape {tuple(loss.shape)}. Pass its .mean()."
+        )
+    if needs_graph and not loss.requires_grad:
+        raise ValueError(
+            "The loss does not require grad. Compute it outside torch.no_grad(), from parameters "
+            "that are not all frozen, and do not detach it. Under DDP or FSDP even a loss of "
+            "weight 0 must come from the model, as the other ranks wait for its backward pass."
+        )
+
+
 def seed(loss: torch.Tensor, share: float, scale: torch.Tensor | None) -> torch.Tensor:
     """The gradient to start from, which is cheaper than one more node in the graph."""
     if scale is None:
@@ -75,13 +91,18 @@ def _hooked(
     only_parameters: bool = False,
 ) -> Iterator[None]:
     """Under FSDP the leaves are not the optimizer's, and reentrant checkpointing hides some."""
-    leaves = {node.variable for node in _nodes(losses) if hasattr(node, "variable")}
+    leaves = leaves_of(losses)
     if only_parameters:
         leaves = {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
     with ExitStack() as stack:
         for leaf in leaves.union(p for p in known if p.requires_grad):
             stack.enter_context(leaf.register_hook(hook))
         yield
+
+
+def leaves_of(losses: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+    """The tensors whose ``.grad`` a backward pass from these losses would add to."""
+    return {node.variable for node in _nodes(losses) if hasattr(node, "variable")}
 
 
 def _nodes(losses: Iterable[torch.Tensor]) -> set[Any]:

@@ -1,0 +1,1 @@
+"""What any forward and backward pass needs: its rows, random state, loss and gradients."""
