@@ -1,9 +1,10 @@
 # Each target makes the environment that it needs, and keeps it between runs.
 PYTHON ?= python3
+CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test quick lint test-main test-legacy stress bench gpu
+.PHONY: demo test quick lint test-main test-legacy test-oldest stress bench gpu
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -37,6 +38,11 @@ test-legacy:
 	@test -z "$(and $(CI),$(HAS_WHEELS))"
 endif
 
+# The tests that bear on hosts, against the oldest release of each.
+HOST_TESTS := tests/conformance tests/frameworks
+test-oldest: .venv-oldest/ready
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q -n 2 --dist loadfile --oldest $(or $(ARGS),$(HOST_TESTS))
+
 stress: .venv/ready
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
@@ -65,4 +71,13 @@ gpu:
 .venv-legacy/ready: requirements/legacy.txt $(NATIVE)
 	test -x .venv-legacy/bin/pip || $(PYTHON310) -m venv .venv-legacy
 	.venv-legacy/bin/pip install -q -r requirements/legacy.txt -e .
+	touch $@
+
+# PyPI's PyTorch for Linux brings CUDA with it, and conda-forge has one without.
+.venv-oldest/bin/python:
+	$(CONDA) create -q -y -p $(CURDIR)/.venv-oldest --override-channels -c conda-forge \
+	    python=3.10 pip "pytorch=2.7.0=cpu_*"
+
+.venv-oldest/ready: requirements/oldest.txt $(NATIVE) | .venv-oldest/bin/python
+	.venv-oldest/bin/pip install -q -r requirements/oldest.txt -e .
 	touch $@

@@ -24,9 +24,12 @@ LEGACY_FRAMEWORKS = ("megengine", "mxnet")
 
 def pytest_addoption(parser):
     parser.addoption("--legacy", action="store_true", help="test MegEngine, MXNet and NumPy")
+    parser.addoption("--oldest", action="store_true", help="test the hosts' oldest releases")
 
 
 def runs_here(config, framework):
+    if framework == "paddle" and config.getoption("oldest"):
+        return False  # its oldest release is its newest
     return framework == "numpy" or (framework in LEGACY_FRAMEWORKS) == config.getoption("legacy")
 
 

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gradgate._core.support import check_versions
+
 
 class NonFiniteGradientError(RuntimeError):
     """A gradient holds NaN or inf. The message names the tensors; no gradient was changed."""
@@ -33,7 +35,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def needs_extra(extra: str, *packages: str) -> Iterator[None]:
-    """Answer the absence of one of ``packages`` (by default ``extra``) with what to install."""
+    """Answer the absence of one of ``packages`` (by default ``extra``) with what to install.
+
+    If one is too old, that is the error, whatever else its age has caused in the block.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
@@ -45,3 +50,5 @@ def needs_extra(extra: str, *packages: str) -> Iterator[None]:
             f'in a checkout, pip install ".[{extra}]"',
             name=missing,
         ) from error
+    finally:
+        check_versions(packages or (extra,))

@@ -8,13 +8,19 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from gradgate._core.support import TORCH
+
+declared_grad_dtype: Callable[[torch.Tensor], torch.dtype | None] = attrgetter(
+    "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
+)
+"""Before PyTorch 2.10 a gradient always has its parameter's dtype."""
 
 
 class DDPInternals:

@@ -76,10 +76,10 @@ def _count_units(tensors: list[torch.Tensor], axes: list[int]) -> int:
 def _operator(name: str, writes: bool = False) -> Any:
     # The kernels cache tables on the device, which the compiler's own CUDA graphs would take for
     # leaks from their memory pool.
+    tag = getattr(torch.Tag, "cudagraph_unsafe", None)  # from PyTorch 2.8
+    options: dict[str, Any] = {} if tag is None else {"tags": [tag]}
     return torch.library.custom_op(
-        f"gradgate::{name}",
-        mutates_args=["tensors"] if writes else [],
-        tags=[torch.Tag.cudagraph_unsafe],
+        f"gradgate::{name}", mutates_args=["tensors"] if writes else [], **options
     )
 
 

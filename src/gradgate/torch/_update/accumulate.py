@@ -15,10 +15,11 @@ from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
 from gradgate.torch._gradients.aliases import distinct_kernels
 from gradgate.torch._gradients.dtensors import pack, unpack
+from gradgate.torch._private import declared_grad_dtype
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.update import Observer, Update
 
-_grad, _declared_grad_dtype = operator.attrgetter("grad"), operator.attrgetter("grad_dtype")
+_grad = operator.attrgetter("grad")
 
 
 class GradientAccumulator(Observer):
@@ -73,7 +74,7 @@ class GradientAccumulator(Observer):
             self._read_dtypes()
 
     def _current_dtypes(self) -> list[torch.dtype | None]:
-        return list(map(_declared_grad_dtype, self._parameters.tensors))
+        return list(map(declared_grad_dtype, self._parameters.tensors))
 
     def _read_dtypes(self) -> None:
         tensors = self._dtypes_of = self._parameters.tensors
@@ -202,7 +203,7 @@ class GradientAccumulator(Observer):
 
 
 def _grad_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return parameter.grad_dtype or parameter.dtype
+    return declared_grad_dtype(parameter) or parameter.dtype
 
 
 @cache

@@ -17,7 +17,7 @@ one = ranks.fixture(1)
 
 def refused(name):
     version = re.escape(torch.__version__)
-    return pytest.raises(RuntimeError, match=rf"\.{name}, which PyTorch {version} .* 2\.10 to 2\.")
+    return pytest.raises(RuntimeError, match=rf"\.{name}, which PyTorch {version} .* 2\.7 to 2\.")
 
 
 def test_the_scalers():
