@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gradgate.torch._update.lightning import support_of
+
 
 def _installed() -> list[Any]:
     packages = []
@@ -16,6 +18,9 @@ def _installed() -> list[Any]:
                 raise
     if not packages:
         raise ModuleNotFoundError("No module named 'lightning'", name="lightning")
+    # Upgrading one copy leaves the other as it was. That is refused only if it makes the Trainer.
+    if all(support_of(package.__name__).is_too_old() for package in packages):
+        support_of(packages[0].__name__).check_version()
     return packages
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from gradgate._core.support import LIGHTNING
 from gradgate.lightning._packages import package_of
 from gradgate.torch._update.host import replaced
+from gradgate.torch._update.lightning import support_of
 
 
 class TrainerInternals:
@@ -16,7 +16,9 @@ class TrainerInternals:
 
     def __init__(self, trainer: Any) -> None:
         package = package_of(trainer)
-        require = LIGHTNING._replace(package=package.__name__.partition(".")[0]).require
+        support = support_of(package.__name__)
+        support.check_version()
+        require = support.require
         require(trainer.fit_loop, "epoch_loop")
         self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")

@@ -40,9 +40,9 @@ def is_loader(item: Any) -> bool:
     return _is(item, "data_loader", "DataLoaderStateMixin")
 
 
-def host_for(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Host:
+def host_for(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Host | None:
     prepared = list(filter(_is_optimizer, optimizers)), list(filter(_is_scheduler, schedulers))
-    return AccelerateHost(*prepared) if any(prepared) else Host()
+    return AccelerateHost(*prepared) if any(prepared) else None
 
 
 class AccelerateHost(Host):
@@ -52,6 +52,7 @@ class AccelerateHost(Host):
 
     def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any] = ()) -> None:
         self._optimizers, self._schedulers = optimizers, schedulers
+        ACCELERATE.check_version()
         for optimizer in optimizers:
             ACCELERATE.require(optimizer, "_is_overflow", "optimizer", "scaler")
             ACCELERATE.require(optimizer, "accelerator_state", "gradient_state")

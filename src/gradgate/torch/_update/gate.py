@@ -14,8 +14,8 @@ from gradgate._core.schedule import Accumulate
 from gradgate._core.windows import Budget
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip
-from gradgate.torch._update import state
-from gradgate.torch._update.accelerate import host_for
+from gradgate.torch._update import fabric, state
+from gradgate.torch._update.find_host import host_for
 from gradgate.torch._update.held.runner import WindowRunner
 from gradgate.torch._update.loop import UpdateLoop
 from gradgate.torch._update.step import as_list
@@ -63,7 +63,7 @@ class Gate:
         self._loop = UpdateLoop(
             model,
             optimizer,
-            host_for(as_list(optimizer), as_list(scheduler)),
+            host_for(model, as_list(optimizer), as_list(scheduler)),
             clip=clip,
             accumulate=accumulate,
             accumulate_dtype=accumulate_dtype,
@@ -149,6 +149,7 @@ class Gate:
 
         The loop's body always runs between two updates. ``resume`` is as for ``epoch``.
         """
+        loader = fabric.resumable(loader, self.epochs)
         return WindowRunner(self._loop, loss_of, weight, split).train(loader, resume)
 
     def update(
@@ -175,7 +176,7 @@ class Gate:
         In an epoch that was interrupted, ``resume="skip"`` passes over the batches already used,
         and ``"positioned"`` trusts the loader to start after them. Otherwise it has no effect.
         """
-        return self._loop.epoch(loader, resume)
+        return self._loop.epoch(fabric.resumable(loader, self.epochs), resume)
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any

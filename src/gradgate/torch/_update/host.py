@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from gradgate.torch._update.update import Observer
+
+_NOTHING = nullcontext()
 
 
 class Host(Observer):
@@ -18,6 +20,10 @@ class Host(Observer):
     """Whether its hooks look at ``.grad`` in the step, which must then be clipped and unscaled."""
     unscaling_calls = "scaler.unscale_, scaler.step and any clipping"
     """For the message that tells the user to remove them."""
+
+    def operating(self) -> AbstractContextManager[None]:
+        """Around each operation of the loop, and so around every backward pass that it runs."""
+        return _NOTHING
 
     def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
         """Call ``add_to_window``, which runs the backward pass, between any hooks of the host's."""
@@ -29,6 +35,10 @@ class Host(Observer):
 
     def scaler(self, given: Any) -> Any:
         """The loss scaler that the pipeline is to drive."""
+        return given
+
+    def data_group(self, given: Any) -> Any:
+        """The ranks that see different batches, or None if the model's wrappers are to say."""
         return given
 
     def unwrap(self, item: Any) -> Any:

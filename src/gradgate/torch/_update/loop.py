@@ -48,7 +48,7 @@ def operation(method: F) -> F:
     @wraps(method)
     def wrapper(loop: UpdateLoop, *arguments: Any, **options: Any) -> Any:
         loop.require_open()
-        with DeferredSignals():
+        with DeferredSignals(), loop._host.operating():
             try:
                 return method(loop, *arguments, **options)
             finally:
@@ -100,7 +100,7 @@ class UpdateLoop(Observer):
         self._coverage = CoverageCheck(parameters)
         schedulers, last = Schedulers(scheduler, host), OnUpdate(on_update)
         self.ranks = ranks = DataParallel(
-            model, parameters.tensors, data_group, self.accumulator.widens
+            model, parameters.tensors, host.data_group(data_group), self.accumulator.widens
         )
         self.source = WindowSource(
             parameters, self.accumulator, ranks, self.scale, engine, self.skips.log
