@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.programs import ROOT
 
-from gradgate import GlobalNorm, TensorNorm, Value
+from gradgate import GlobalNorm, Rule, TensorNorm, Value
 from gradgate.numpy import Clipper
 
 FROZEN = ROOT / "tests/frozen"
@@ -24,7 +24,7 @@ FROZEN = ROOT / "tests/frozen"
         (math.nan, ValueError, "is NaN"),
         (True, TypeError, "not True"),
         (np.False_, TypeError, "False"),
-        ("1.0", TypeError, "not '1.0'"),
+        (b"1.0", TypeError, "not b'1.0'"),
         (1j, TypeError, "not 1j"),
     ],
 )
@@ -40,6 +40,8 @@ def test_bad_limits(rule, limit, error, message):
         (lambda: Clipper([1.0, 0.0]), ValueError, "ambiguous"),
         (lambda: Clipper(GlobalNorm), TypeError, "a rule such as"),
         (lambda: Clipper(1.0, on_nonfinite="ignore"), ValueError, "'raise' or 'skip'"),
+        (lambda: GlobalNorm("1.0"), TypeError, "not '1.0'"),
+        (lambda: Rule(), TypeError, "abstract"),
         (lambda: GlobalNorm(1, ord=0), ValueError, "ord must be above 0"),
         (lambda: GlobalNorm(1, ord=-math.inf), ValueError, "ord must be above 0"),
         (lambda: GlobalNorm(1, ord="fro"), TypeError, "ord must be a number"),

@@ -1,12 +1,15 @@
 """The base class of the rules, and the private methods that ``RuleChain`` calls on them."""
 
-from __future__ import annotations
+# Neither here nor in a rule are annotations postponed: configuration libraries read them, and would
+# look for their names in the public module.
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, TypeAlias
 
 from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.containers import plain
 from gradgate._core.interface import Weights
 from gradgate._core.pending import RuleScope
 
@@ -15,7 +18,7 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, repr=False)
-class Rule:
+class Rule(ABC):  # jsonargparse takes subclasses of a dataclass only if it is abstract
     """An immutable description of a way to clip gradients, or to skip an update.
 
     A rule's methods use the array API and never branch on an array's value, so the same code runs
@@ -35,7 +38,9 @@ class Rule:
     _per_tensor: ClassVar[tuple[str, ...]] = ()
     """The keys of the state that have one entry for each tensor."""
 
+    @abstractmethod
     def __post_init__(self) -> None:
+        """Check the arguments. A rule calls this, and then checks its own."""
         self._set(only=_patterns("only", self.only), exclude=_patterns("exclude", self.exclude))
         if self.only == ():
             raise ValueError("only=[] selects nothing. Leave it out to select every parameter.")
@@ -57,6 +62,7 @@ class Rule:
 
     def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
         """Raise if the rule cannot work with these weights. Runs before anything is written."""
+        return
 
     def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
         """The new state, and whether to skip. Runs before any ``_apply``, on raw gradients."""
@@ -67,9 +73,15 @@ class Rule:
         raise NotImplementedError
 
 
+# OmegaConf reads the class's annotations, and refuses a union of containers. The constructors keep
+# ``Patterns``, which jsonargparse needs so as not to read a pattern such as "[ab]" as YAML.
+Rule.__annotations__.update(only=Any, exclude=Any)
+
+
 def _patterns(option: str, value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
+    value = plain(value)
     patterns = tuple(value) if isinstance(value, (list, tuple, set, frozenset)) else (value,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(

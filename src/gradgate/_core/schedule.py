@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gradgate._core import checks
+from gradgate._core.containers import hint_for, plain
+from gradgate._core.frozen import Frozen
+from gradgate._core.text import Grammar
 from gradgate._core.windows import Budget, FixedLength, WindowPolicy
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Schedule:
+class Schedule(Frozen):
     """Window lengths that change in the course of a run.
 
     ``Schedule({1: 2, 3: 4})`` accumulates 1 batch in epoch 0, 2 in epochs 1 and 2, and 4 from epoch
@@ -21,33 +22,32 @@ class Schedule:
 
     _changes: tuple[tuple[int, int | Budget], ...]
     """(count from 0, length from then on), in order."""
-    unit: str
-    start: int
+    unit: str = "epoch"
+    start: int = 0
 
     def __init__(
         self,
-        lengths: Mapping[int, int | Budget],
+        lengths: Mapping[int, int | Budget | str],
         unit: Literal["epoch", "update"] = "epoch",
         start: int = 0,
     ) -> None:
         checks.choice("unit", unit, "epoch", "update")
         start = checks.integer("start", start, 0)
-        if not isinstance(lengths, Mapping) or not lengths:
+        lengths = plain(lengths)
+        if not isinstance(lengths, Mapping) or not lengths or "_target_" in lengths:
             raise TypeError(
                 f"A schedule takes a dict from {unit} to window length with at least one entry, "
-                f"such as {{0: 2, 5: 4}}, not {lengths!r}."
+                f"such as {{0: 2, 5: 4}}, not {lengths!r}.{hint_for(lengths)}"
             )
-        changes = []
+        changes: dict[int, int | Budget] = {}
         for key, length in lengths.items():
             if (count := checks.integer(f"The {unit} {key!r} of a schedule", key)) < start:
                 raise IndexError(
                     f"The schedule has the {unit} {count}, but {unit}s are counted from {start}. "
                     "Change the key, or start=."
                 )
-            changes.append((count - start, _checked_window(f"The window at {unit} {key}", length)))
-        object.__setattr__(self, "_changes", tuple(sorted(changes)))
-        object.__setattr__(self, "unit", unit)
-        object.__setattr__(self, "start", start)
+            changes[count - start] = _checked_window(f"The window at {unit} {key}", length)
+        vars(self).update(_changes=tuple(sorted(changes.items())), unit=unit, start=start)
 
     def __repr__(self) -> str:
         return f"Schedule({self._lengths()}, unit={self.unit!r}, start={self.start})"
@@ -97,11 +97,20 @@ class Schedule:
         return updates
 
 
-Accumulate: TypeAlias = int | Budget | Mapping[int, int | Budget] | Schedule
+Accumulate: TypeAlias = int | Budget | Schedule | Mapping[int, int | Budget | str] | str
 """What ``accumulate=`` takes."""
+
+_GRAMMAR = Grammar(
+    option="accumulate",
+    classes=(Budget, Schedule),
+    noun="names that it knows",
+    example='"8", "Budget(65536)", or "Schedule({0: 2, 1000: 8}, unit=\'update\')".',
+)
 
 
 def as_schedule(accumulate: Accumulate) -> Schedule:
+    if isinstance(accumulate, str):
+        return _GRAMMAR.parse(accumulate, as_schedule)
     if isinstance(accumulate, Schedule):
         return accumulate
     if isinstance(accumulate, Mapping | list | tuple):
@@ -110,4 +119,6 @@ def as_schedule(accumulate: Accumulate) -> Schedule:
 
 
 def _checked_window(name: str, window: Any) -> int | Budget:
+    if isinstance(window, str):
+        return _GRAMMAR.parse(window, lambda value: _checked_window(name, value))
     return window if isinstance(window, Budget) else checks.integer(name, window, 1)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gradgate._core import checks
+from gradgate._core.frozen import Frozen
 
 
 class FixedLength(NamedTuple):
@@ -27,18 +27,25 @@ class FixedLength(NamedTuple):
         return self.length
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(Frozen):
     """A window of so many tokens, or whatever ``weight`` counts, for ``accumulate=``.
 
     It closes at the first micro-batch with which its weight, over all ranks, reaches ``n``.
     """
 
-    n: float
+    _n: float
 
-    def __post_init__(self) -> None:
-        size = checks.positive("A Budget's n", self.n)
-        object.__setattr__(self, "n", int(size) if size.is_integer() else size)
+    def __init__(self, n: float) -> None:
+        size = checks.positive("A Budget's n", n)
+        vars(self).update(_n=int(size) if size.is_integer() else size)
+
+    @property
+    def n(self) -> float:
+        """The weight that fills a window."""
+        return self._n
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.n,)
 
     def __repr__(self) -> str:
         return f"Budget({self.n})"

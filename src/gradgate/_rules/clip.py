@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from gradgate._core import checks
+from gradgate._core.containers import hint_for, plain
 from gradgate._core.rule import Rule
+from gradgate._core.text import Grammar
+from gradgate._rules.adagc import AdaGC
+from gradgate._rules.agc import AGC
+from gradgate._rules.auto_clip import AutoClip
 from gradgate._rules.global_norm import GlobalNorm
+from gradgate._rules.skip_spikes import SkipSpikes
+from gradgate._rules.tensor_norm import TensorNorm
+from gradgate._rules.value import Value
+from gradgate._rules.zclip import ZClip
 
-Clip: TypeAlias = Rule | float | Sequence[Rule | float] | None
+Clip: TypeAlias = Rule | float | str | Sequence[Rule | float | str] | None
 """What ``clip=`` takes."""
+
+_GRAMMAR = Grammar(
+    option="clip",
+    classes=(GlobalNorm, TensorNorm, Value, AGC, AutoClip, ZClip, AdaGC, SkipSpikes),
+    noun="rules",
+    example='"1.0", or "SkipSpikes(), ZClip(z=2, exclude=\'*.bias\')".',
+)
 
 
 def as_rules(clip: Any) -> tuple[Rule, ...]:
     if clip is None:
         return ()
-    return tuple(map(_as_rule, clip if isinstance(clip, (list, tuple)) else [clip]))
+    clip = plain(clip)
+    rules: list[Rule] = []
+    for item in map(plain, clip) if isinstance(clip, (list, tuple)) else [clip]:
+        if isinstance(item, str):
+            rules += chain.from_iterable(_GRAMMAR.parse_list(item, as_rules))
+        else:
+            rules.append(_as_rule(item))
+    return tuple(rules)
 
 
 def _as_rule(item: Any) -> Rule:
@@ -27,7 +51,7 @@ def _as_rule(item: Any) -> Rule:
     except TypeError:
         raise TypeError(
             "clip takes a positive number, a rule such as gradgate.GlobalNorm(1.0), a list of "
-            f"rules, or None for no clipping; not {item!r}."
+            f"rules, any of these as text, or None for no clipping; not {item!r}.{hint_for(item)}"
         ) from None
     if max_norm == 0:
         raise ValueError(

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradgate._core import checks
@@ -36,9 +34,13 @@ class Value(Rule):
             lower = bound if lower is None else lower
         else:
             raise TypeError("Write Value(bound) or Value(lower, upper).")
-        lower, upper = checks.bounds(lower, upper)
         self._set(lower=lower, upper=upper, only=only, exclude=exclude)
         self.__post_init__()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lower, upper = checks.bounds(self.lower, self.upper)
+        self._set(lower=lower, upper=upper)
 
     def _apply(self, state: State, scope: RuleScope) -> State:
         scope.clamp(self.lower, self.upper)
