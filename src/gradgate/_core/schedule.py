@@ -34,7 +34,7 @@ class Schedule(Frozen):
         checks.choice("unit", unit, "epoch", "update")
         start = checks.integer("start", start, 0)
         lengths = plain(lengths)
-        if not isinstance(lengths, Mapping) or not lengths or "_target_" in lengths:
+        if not isinstance(lengths, Mapping) or not lengths or hint_for(lengths):
             raise TypeError(
                 f"A schedule takes a dict from {unit} to window length with at least one entry, "
                 f"such as {{0: 2, 5: 4}}, not {lengths!r}.{hint_for(lengths)}"
