@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import GPT2, header, machine, row
+from playwright.sync_api import sync_playwright
 
 from gradgate._log.format import HEADER, encode
 from gradgate._log.writer import TENSORS_EVERY, GateLog
@@ -39,7 +42,7 @@ def writing(folder: Path, updates: int = 4 * TENSORS_EVERY) -> None:
         middle = time.perf_counter()
         steps += middle - start
         if report:
-            writer.write(report)
+            writer.write(report, epoch=0, lr=optimizer.param_groups[0]["lr"])
             writes += time.perf_counter() - middle
     header("threads", "the demo's update, ms", "its line of the log, ms", "share")
     means = 1000 * steps / updates, 1000 * writes / updates
@@ -66,9 +69,22 @@ def write_long_log(path: Path, updates: int) -> list[int]:
                 f'{{"step":{step},"norm":{norm},"norm_after":{min(norm, 1.2)},'
                 f'"clipped":{"true" if norm > 1.2 else "false"},"skipped":false,"reason":null,'
                 f'{tensors}"nonfinite":[],"loss":{2 + norm / 10 + 8 / (1 + step / 9999)},'
-                '"weight":4096.0,"loss_scale":65536.0,"nonfinite_batches":[]}\n'
+                '"weight":4096.0,"loss_scale":65536.0,"nonfinite_batches":[],'
+                f'"time":{1.8e9 + step / 3:.3f},"epoch":{step // 50_000},'
+                f'"lr":{6e-4 * (1 - step / updates)}}}\n'
             )
     return spikes
+
+
+def seconds_to_open(page: Path) -> float:
+    """From asking a running Chromium for the page until its last chart is drawn."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page()
+        start = time.perf_counter()
+        tab.goto(page.as_uri())
+        tab.wait_for_selector("body[aria-busy=false]")
+        return time.perf_counter() - start
 
 
 def report(folder: Path, updates: int) -> None:
@@ -81,8 +97,9 @@ def report(folder: Path, updates: int) -> None:
     seconds = time.perf_counter() - start
     assert status == 0
     peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    listed = {line.partition("</td>")[0] for line in page.read_text("utf-8").split("<tr><td>")}
-    found = sum(str(step) in listed for step in spikes)
+    data = re.findall('id="data">(.*?)</script>', page.read_text("utf-8"))[0]
+    marked = {step for step, *_ in json.loads(data)["runs"][0]["events"]["marks"]}
+    found = len(marked.intersection(spikes))
 
     # The floor is the parsing alone, of every seventh line.
     with log.open() as file:
@@ -92,9 +109,17 @@ def report(folder: Path, updates: int) -> None:
         json.loads(line)
     floor = 7 * (time.perf_counter() - start)
 
-    header("updates", "log, MB", "report, s", "json.loads, s", "memory, MB", "page, MB", "spikes")
-    sizes = log.stat().st_size / 1e6, page.stat().st_size / 1e6
-    row(f"{updates:,}", sizes[0], seconds, floor, peak, sizes[1], f"{found:,} of {len(spikes):,}")
+    columns = {
+        "log, MB": log.stat().st_size / 1e6,
+        "report, s": seconds,
+        "json.loads, s": floor,
+        "memory, MB": peak,
+        "page, MB": page.stat().st_size / 1e6,
+        "opens in, s": seconds_to_open(page),
+        "spikes": f"{found:,} of {len(spikes):,}",
+    }
+    header("updates", *columns)
+    row(f"{updates:,}", *columns.values())
 
 
 if __name__ == "__main__":

@@ -14,13 +14,16 @@ from gradgate.torch import Gate
 def log_report(writer: SummaryWriter, report: Report) -> None:
     fields = report.as_dict()
     step = fields.pop("step")
-    for name, norm in fields.pop("tensor_norms").items():
-        writer.add_scalar(f"tensor_norms/{name}", norm, step)
     for name, value in fields.items():
         if isinstance(value, float | int):
             writer.add_scalar(f"gate/{name}", value, step)
+    for group in ("tensor_norms", "update_ratios", "losses"):
+        for name, value in (fields[group] or {}).items():
+            writer.add_scalar(f"{group}/{name}", value, step)
     if report.skipped:
         writer.add_text("gate/skips", f"{report.reason} {', '.join(report.nonfinite)}", step)
+    if report.explanation:
+        writer.add_text("gate/explanations", str(report.explanation), step)
 
 
 def main() -> None:

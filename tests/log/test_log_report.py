@@ -1,146 +1,117 @@
-"""`gradgate report`: what it finds in a run whose story is known, and the page in a browser."""
+"""`gradgate report`: what it prints, what it puts into the page, and what it refuses."""
 
+import base64
 import io
+import json
 import math
-import os
 import re
-import shutil
 import sys
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from matplotlib import image
-from matplotlib.colors import to_rgb
 from support import logs
-from support.programs import run, run_python
+from support.logs import ODD_NAMES
+from support.programs import ROOT, run, run_python
 
+from gradgate import Log
 from gradgate._cli import main
-from gradgate._log import charts, page
-from gradgate._log.analysis import Analysis
-from gradgate._log.findings import findings
-from gradgate._log.heat import heat
-from gradgate._log.reader import read
-
-ODD_NAMES = (
-    "</div><script>document.body.remove()</script>",
-    '"><img src=x onerror="document.body.remove()">',
-    "$\\frac{1}$ &amp; 層",
-    "\x1b[2J\ud800",
-)
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
+from gradgate._log import command
+from gradgate._log.page import curves, heat, summary
 
 
-@pytest.fixture(scope="module")
-def story(tmp_path_factory):
-    log = logs.write(
-        tmp_path_factory.mktemp("story") / "run.jsonl", logs.reports(), tensors_every=10
-    )
-    printed = run(sys.executable, "-Werror", "-m", "gradgate", "report", log, cwd=log.parent)
-    return log, printed, (log.parent / "report.html").read_text("utf-8")
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def analysed(tmp_path, records):
-    with logs.by_hand(tmp_path / "run.jsonl", records).open("rb") as file:
-        return Analysis(read(file))
+def data_of(page):
+    return json.loads(re.search('id="data">(.*?)</script>', page.read_text("utf-8"))[1])
 
 
-def table(text, name):
-    body = re.search(rf'id="{name}">.*?(<tbody>.*?</tbody>)', text, re.S)[1]
-    rows = ElementTree.fromstring(body.replace("<br>", " "))
-    return [["".join(cell.itertext()) for cell in row] for row in rows]
+def drawn(tmp_path, records):
+    assert main(["report", str(logs.by_hand(tmp_path / "run.jsonl", records))]) == 0
+    return data_of(tmp_path / "report.html")["runs"][0]
 
 
-def marks(text, kind):
-    """Where the chart's marks of a kind are, as shares of the time axis."""
-    svg = ElementTree.fromstring(re.search("<svg.*</svg>", text, re.S)[0])
-    width = float(svg.get("viewBox").split()[2])
-    xs = [float(use.get("x")) for use in svg.findall(f".//*[@id='{kind}']//{{*}}use")]
-    return (np.array(xs) / width - charts.LEFT) / (charts.RIGHT - charts.LEFT)
+def points(data, name):
+    (curve,) = (curve for curve in data["curves"] if curve["name"] == name)
+    return dict(zip(np.cumsum(curve["dx"]).tolist(), curve["y"], strict=True))
 
 
-def test_the_summary_tells_the_story(story):
-    _, printed, _ = story
-    assert printed.splitlines() == [
+def cells(data, kind="norms"):
+    """(step, whether a peak, values) for each column of a heat map."""
+    own = data["heat"]["maps"][kind]
+    codes = np.frombuffer(base64.b64decode(own["codes"]), "<u2").reshape(len(own["steps"]), -1)
+    values = np.round(2 ** ((codes - 32768.0) / 256), 1).tolist()
+    return list(zip(own["steps"], own["peaks"], values, strict=True))
+
+
+def test_the_summary_tells_the_story(tmp_path):
+    log = logs.write(tmp_path / "run.jsonl", logs.reports(), tensors_every=10)
+    assert run(sys.executable, "-Werror", "-m", "gradgate", "report", log).splitlines() == [
         "updates: 120, clipped: 0.8%, spikes: 2, skipped: 2, median norm: 0.972, last loss: 0.805",
-        "- Clipped on 0.8% of updates, typically to 48% of the norm.",
         "- 2 spikes, the greatest at update 90: 26.7 times the usual norm, led by 'embed.weight'.",
         "- 1 update skipped for NaN or inf at update 57, in 'head.weight'.",
         "- 1 update skipped for a spike at update 90.",
         "- 'block.1.weight' has had no gradient since update 70 (4 records).",
+        "- Clipped on 0.8% of updates, typically to 48% of the norm.",
         "Wrote report.html",
     ]
+    table = re.search('id="limits".*?</table>', (tmp_path / "report.html").read_text("utf-8"), re.S)
+    limits, shares = re.findall(r"<th>([\d.]+)<", table[0]), re.findall("<td>(.*?)%", table[0])
+    norms = np.array([report.norm for report in logs.reports() if not report.nonfinite])
+    assert len(limits) >= 4
+    expected = [100 * np.mean(norms > float(limit)) for limit in limits]
+    assert list(map(float, shares)) == pytest.approx(expected, abs=0.5)
 
 
-def test_a_spike_is_laid_to_the_tensor_that_moved_most_and_not_to_the_greatest(story):
-    spike, nonfinite, skipped = table(story[2], "events")
-    assert spike[:2] == ["33", "spike, clipped"]
-    name, times, *_ = spike[-1].split()
-    assert (name, float(times[:-1])) == ("block.0.weight", pytest.approx(100, rel=0.1))
-    assert (nonfinite[0], nonfinite[-1]) == ("57", "head.weight")
-    assert (skipped[0], skipped[-1].split()[0]) == ("90", "embed.weight")
+@pytest.mark.parametrize(("version", "updates"), [(1, 60), (2, 6)])
+def test_the_frozen_samples_are_drawn(capsys, version, updates):
+    assert main(["report", str(ROOT / f"tests/frozen/log-{version}.jsonl")]) == 0
+    assert capsys.readouterr().out.startswith(f"updates: {updates},")
 
 
-def test_the_charts_mark_each_clip_skip_and_spike(story):
-    for kind, steps in {"clipped": [33], "skipped": [57, 90], "spikes": [33, 90]}.items():
-        assert marks(story[2], kind) * 120 - 0.5 == pytest.approx(steps, abs=0.01)
-    assert {"loss", "norm", "norm-after", "loss-scale"} <= set(re.findall('id="(.*?)"', story[2]))
-
-
-def test_the_share_that_each_limit_would_have_clipped(story):
-    norms = [report.norm for report in logs.reports() if not report.nonfinite]
-    rows = table(story[2], "limits")
-    assert len(rows) >= 4
-    for limit, share, _ in rows:
-        expected = 100 * np.mean(np.array(norms) > float(limit))
-        assert float(share[:-1]) == pytest.approx(expected, abs=0.5)
-
-
-def test_the_page_refers_to_nothing_outside_itself(story):
-    targets = re.findall(r'(?:src="|href="|url\()(.{5})', story[2])
-    assert targets
-    assert all(target.startswith(("#", "data:")) for target in targets)
-    assert "<script" not in story[2]
-
-
-def test_thinning_keeps_every_spike(tmp_path):
-    count, spikes = 30_000, {137: 3.0, 15_001: 40.0, 15_002: 5.0, 29_999: 4.0}
-    records = [{"step": step, "norm": spikes.get(step, 1.0)} for step in range(count)]
+def test_thinning_keeps_every_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "_POINTS", 500)
+    monkeypatch.setattr(summary, "_HEAT_CELLS", 100)
+    spikes = {137: 3.0, 5001: 40.0, 5002: 5.0, 9999: 4.0}
+    records = [{"step": step, "norm": spikes.get(step, 1.0)} for step in range(10_000)]
     for record in records:
         if record["step"] % 20 == 0 or record["step"] in spikes:
             record["tensor_norms"] = {"a": record["norm"]}
-    analysis = analysed(tmp_path, records)
-    steps, line = charts.envelope(analysis.run, analysis.run.norm)
-    assert len(steps) < count / 5
-    assert line[line > 1].tolist() == [3, 40, 4]
-    (cells,) = heat(analysis).times
-    assert cells[cells != 1].tolist() == [3, 40, 4]
-    text = page.page(analysis, "run")
-    assert marks(text, "spikes") * count == pytest.approx([137, 15_001, 29_999], abs=1)
-    assert [int(row[0]) for row in table(text, "events")] == list(spikes)
+    records[800]["tensor_norms"] = {"a": 11.0}  # stands out, though the joint norm does not
+    data = drawn(tmp_path, records)
+    assert len(line := points(data, "norm")) <= 502
+    assert {step: y for step, y in line.items() if y > 1} == {137: 3, 5001: 40, 9999: 4}
+    assert {mark[0]: mark[3] for mark in data["events"]["marks"]} == spikes
+    assert len(cells(data)) <= 100
+    assert {step: x for step, peak, (x,) in cells(data) if peak} == {
+        137: 3,
+        800: 11,
+        5001: 40,
+        9999: 4,
+    }
+    assert [x for _, peak, (x,) in cells(data) if not peak and x != 1] == [2]
 
 
-def test_a_cell_of_a_long_run_is_the_mean_unless_one_record_stands_out(tmp_path):
-    norms = [1.0, 1.0, 1.0, 2.0] * 480
-    norms[41] = 9.0
-    records = [
-        {"step": i, "norm": 1, "clipped": i < 480, "tensor_norms": {"a": norm}}
-        for i, norm in enumerate(norms)
-    ]
-    analysis = analysed(tmp_path, records)
-    assert heat(analysis).times.tolist() == [[1.25] * 10 + [9] + [1.25] * 469]
-    assert 'id="share-clipped"' in page.page(analysis, "run")
+@given(st.lists(st.floats(), min_size=1, max_size=60), st.integers(0, 30))
+def test_an_envelope_has_the_ends_and_the_extremes(values, most):
+    values = np.array(values)
+    kept, finite = curves.envelope(values, most), values[np.isfinite(values)]
+    assert (kept[0], kept[-1], len(kept) <= most + 4) == (0, len(values) - 1, True)
+    assert not len(finite) or {finite.min(), finite.max()} <= set(values[kept])
 
 
-def test_a_table_too_long_for_the_page_keeps_the_greatest_spikes_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "_MOST_EVENTS", 4)
-    records = [{"step": i, "norm": i if i % 10 == 9 else 1} for i in range(50)]
-    records += [{"step": i, "norm": 0, "skipped": True, "reason": "empty"} for i in range(50, 60)]
-    text = page.page(analysed(tmp_path, records), "run")
-    assert [row[0] for row in table(text, "events")] == ["39", "49", "50", "51"]
-    assert "Of 15, the table has room for 4" in text
+def test_with_too_many_events_the_greatest_stay_and_one_in_every_stretch(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "_EVENT_BYTES", 6400)
+    records = [{"step": i, "norm": 3 + i if i % 10 == 9 else 1} for i in range(4000)]
+    events = drawn(tmp_path, records)["events"]
+    steps = [mark[0] for mark in events["marks"]]
+    assert (events["total"], steps[:3]) == (400, [3999, 3989, 3979])
+    assert {step // 400 for step in steps} == set(range(10))
+    assert 0 < len(events["details"]) <= len(steps) <= 80
 
 
 @pytest.mark.parametrize(
@@ -151,85 +122,107 @@ def test_a_table_too_long_for_the_page_keeps_the_greatest_spikes_and_says_so(tmp
         ([str(i) for i in range(400)], ["0 +2", "3 +2"]),
     ],
 )
-def test_a_large_model_has_a_row_for_each_module(tmp_path, names, labels):
-    rows = [dict.fromkeys(names, 2.0) for _ in range(5)]
-    rows[3][names[-1]] = 14.0
-    records = [{"step": i, "norm": 1, "tensor_norms": row} for i, row in enumerate(rows)]
-    layers, times = heat(analysed(tmp_path, records))
-    assert layers[:2] == labels
-    assert times[-1].tolist() == [1, 1, 1, 7, 1]
-    assert (times[:-1] == 1).all()
+def test_too_many_tensors_are_joined_by_module(names, labels):
+    assert heat.group_tensors(names, 160)[0][:2] == labels
 
 
-@pytest.mark.parametrize(
-    ("fields", "finding"),
-    [
-        (
-            lambda i: {"clipped": i > 1, "norm_after": 0.5},
-            "Clipped on 98% of updates, typically to",
-        ),
-        (lambda i: {"norm": 9 if i == 50 else 1}, "1 spike reached the optimizer unclipped."),
-        (
-            lambda i: {"norm": (n := 1 + 8 * (i == 50)), "tensor_norms": dict.fromkeys("ab", n)},
-            "across the model (the median tensor rose 9-fold)",
-        ),
-        (lambda i: {"norm": 1.03**i}, "The median norm rose"),
-        (lambda i: {"loss_scale": 2.0 ** (16 - i)}, "fell below 1 at update 17"),
-        (lambda i: {"skipped": i >= 80, "reason": "other"}, "Every update since 80 was skipped"),
-        (lambda i: {"step": i + 5 * (i > 9)}, "lacks 5 updates, from update 10"),
-        (lambda i: {"step": i - 3 * (i > 96)}, "A rollback from"),
-        (lambda i: {"tensor_norms": {"a": 1, "b": 0}}, "'b' has had no gradient since update 0"),
-        (lambda i: {"tensor_norms": {**dict.fromkeys("abcdefg", 1), "h": 9}}, "'h' usually makes"),
-    ],
-)
-def test_findings(tmp_path, fields, finding):
-    analysis = analysed(tmp_path, [{"step": i, "norm": 1, **fields(i)} for i in range(100)])
-    assert finding in " ".join(findings(analysis))
+def test_the_pause_before_a_resume_is_no_updates_time(tmp_path):
+    records = [{"step": 2 * i, "norm": 1, "time": 1e9 + 3 * i + 900 * (i > 2)} for i in range(5)]
+    records[3]["versions"] = {}
+    data = drawn(tmp_path, records)
+    assert points(data, "seconds") == {2: 1.5, 4: 1.5, 8: 1.5}
+    assert data["starts"] == [[6, "resumed"]]
+    assert "<dd>0:00:09</dd>" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_a_noisy_healthy_run_has_no_findings(tmp_path):
-    norms = np.random.default_rng(0).lognormal(0, 0.15, 3000).tolist()
-    records = [{"step": i, "norm": n, "tensor_norms": {"a": n}} for i, n in enumerate(norms)]
-    assert findings(analysed(tmp_path, records)) == ["No update was clipped."]
+def test_runs_with_one_file_name_are_told_apart_by_their_folders(tmp_path, capsys):
+    for folder, count in [("a", 5), ("b", 7)]:
+        (tmp_path / folder).mkdir()
+        logs.write(tmp_path / folder / "run.jsonl", logs.reports(count))
+    assert main(["report", "a/run.jsonl", "b/run.jsonl"]) == 0
+    lines = [
+        line.partition(",")[0] for line in capsys.readouterr().out.splitlines() if line[0] != "-"
+    ]
+    assert lines == [
+        "a/run.jsonl:",
+        "updates: 5",
+        "b/run.jsonl:",
+        "updates: 7",
+        "Wrote report.html",
+    ]
+
+
+def test_a_watch_waits_for_the_log_follows_it_and_leaves_a_still_page(tmp_path, monkeypatch):
+    page, log, seen = tmp_path / "report.html", [], []
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    meanwhile = [
+        lambda: log.append(Log("run.jsonl")),
+        lambda: log[0].write(logs.report(0)),
+        lambda: log[0].write(logs.report(1)),
+        page.unlink,  # which shows that an unchanged log is not drawn again
+        interrupt,
+    ]
+
+    def rest(seconds):
+        data = page.exists() and data_of(page)
+        seen.append(data and (data["runs"][0]["range"][1], data["watching"]))
+        meanwhile.pop(0)()
+
+    monkeypatch.setattr(command.time, "sleep", rest)
+    assert main(["report", "--watch", "run.jsonl"]) == 0
+    assert seen == [False, False, (0, True), (1, True), False]
+    assert not data_of(page)["watching"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "run.jsonl"]
 
 
 sizes = st.sampled_from([0, 1, 5e-324, 1.7e308, math.inf, math.nan]) | st.floats(min_value=0)
-numbers = st.none() | sizes | st.floats()
+numbers = sizes | st.floats()
+named = st.dictionaries(st.sampled_from(["", "a.b", *ODD_NAMES]), numbers)
 records = st.fixed_dictionaries(
     {"step": st.integers(0, 12) | st.integers(0, 2**48), "norm": sizes, "reason": st.text()},
     optional={
-        **dict.fromkeys(("norm_after", "loss", "loss_scale"), numbers),
+        **dict.fromkeys(("norm_after", "loss", "loss_scale", "time", "lr"), st.none() | numbers),
+        **dict.fromkeys(("weight", "noise_scale"), numbers),
         **dict.fromkeys(("clipped", "skipped"), st.booleans()),
-        "tensor_norms": st.dictionaries(st.sampled_from(["", "a.b", *ODD_NAMES]), sizes),
-        "nonfinite": st.lists(st.sampled_from(ODD_NAMES)),
+        **dict.fromkeys(("tensor_norms", "update_ratios", "losses", "numbers"), named),
+        **dict.fromkeys(("explanation", "versions"), named),
+        **dict.fromkeys(("lrs", "batch_norms"), st.lists(numbers, max_size=2)),
+        **dict.fromkeys(("nonfinite", "rules"), st.lists(st.sampled_from(ODD_NAMES), max_size=2)),
+        "drops": st.integers(0, 3),
     },
 )
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
-@given(st.lists(records, min_size=1, max_size=12))
-@example([{"step": 2**48, "norm": 0, "loss": 1.7e308, "loss_scale": 0, "tensor_norms": {}}])
-@example([{"step": 0, "norm": "NaN", "skipped": True, "reason": "", "tensor_norms": {"a": "NaN"}}])
-def test_whatever_can_be_read_can_be_drawn(tmp_path, records):
-    log, output = logs.by_hand(tmp_path / "run.jsonl", records), tmp_path / "page.html"
-    assert main(["report", str(log), "-o", str(output)]) == 0
-    assert output.read_text("utf-8").endswith("</html>\n")
+@settings(max_examples=30)
+@given(st.lists(records, min_size=1, max_size=8), st.sampled_from([1, 1, 9]))
+@example([{"step": 2**48, "norm": 0, "loss": 1.7e308, "loss_scale": 0, "tensor_norms": {}}], 1)
+@example(
+    [{"step": 0, "norm": "NaN", "skipped": True, "reason": "", "tensor_norms": {"a": "NaN"}}], 1
+)
+def test_whatever_can_be_read_can_be_drawn(tmp_path, records, repeats):
+    if repeats > 1:
+        records = [{**record, "step": i} for i, record in enumerate(records * repeats)]
+    assert drawn(tmp_path, records)["range"][1] == records[-1]["step"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["missing.jsonl"], "missing.jsonl is not a file"),
+        (["--watch", "."], ". is not a file"),
         (["run.jsonl", "-o", "missing/page.html"], "a directory that exists"),
         (["run.jsonl", "-o", "./run.jsonl"], "would overwrite the log"),
+        (["--watch", "later.jsonl", "-o", "later.jsonl"], "would overwrite the log"),
         (["run.jsonl"], "run.jsonl, line 2: step must be"),
+        (["--watch", "run.jsonl"], "run.jsonl, line 2: step must be"),
+        (["/dev/null"], "no update has been recorded yet"),
     ],
 )
-def test_a_refusal_is_one_line_and_writes_nothing(
-    tmp_path, monkeypatch, capsys, arguments, message
-):
-    monkeypatch.chdir(tmp_path)
+def test_a_refusal_is_one_line_and_writes_nothing(tmp_path, capsys, arguments, message):
     before = logs.by_hand(tmp_path / "run.jsonl", [{}]).read_bytes()
     assert main(["report", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -238,9 +231,9 @@ def test_a_refusal_is_one_line_and_writes_nothing(
 
 
 def test_names_that_the_terminal_cannot_show(tmp_path, monkeypatch):
-    log = logs.write(tmp_path / "run.jsonl", logs.reports(names=ODD_NAMES))
+    log = logs.write(tmp_path / "run.jsonl", logs.reports(names=ODD_NAMES), tensors_every=10)
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    assert main(["report", str(log), "-o", str(tmp_path / "page.html")]) == 0
+    assert main(["report", str(log)]) == 0
     printed = sys.stdout.buffer.getvalue()
     assert b"\\u5c64" in printed
     assert b"\x1b" not in printed
@@ -250,34 +243,7 @@ def test_without_the_extra_the_message_says_what_to_install():
     printed = run_python("""
         import sys
         from gradgate._cli import main
-        sys.modules["matplotlib"], sys.stderr = None, sys.stdout
+        sys.modules["plotly"], sys.stderr = None, sys.stdout
         assert main(["report", "run.jsonl"]) == 1
     """)
     assert "[report] extra" in printed
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(
-    CHROMIUM is None and not os.environ.get("CI"), reason="needs Chromium on the PATH"
-)
-def test_in_a_browser_names_stay_text_and_the_heat_map_lines_up(tmp_path):
-    log = logs.write(tmp_path / "run.jsonl", logs.reports(names=ODD_NAMES), tensors_every=10)
-    output, shot = tmp_path / "page.html", tmp_path / "page.png"
-    assert main(["report", str(log), "-o", str(output)]) == 0
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync hide-scrollbars window-size=1160,1500 dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    own = [f"--user-data-dir={tmp_path / 'profile'}", f"--screenshot={shot}"]
-    dom = run(
-        CHROMIUM, *(f"--{flag}" for flag in flags.split()), *own, output.as_uri(), timeout=120
-    )
-
-    assert [row[0] for row in table(dom, "tensors")] == [*ODD_NAMES[:3], "\\x1b[2J\\ud800"]
-    markup = re.sub('"[^"<>]*"|title="[^"]*"', "", dom)
-    assert (markup.count("<script"), markup.count("<img")) == (0, 1)
-
-    # The third tensor's band of no gradient runs from update 70 to the end of the time axis.
-    grey = np.isclose(image.imread(shot)[..., :3], to_rgb(charts.NO_GRADIENT), atol=0.01).all(-1)
-    band = np.flatnonzero(grey[grey.sum(axis=1).argmax()])
-    shares = ((band[[0, -1]] - 32) / 1096 - charts.LEFT) / (charts.RIGHT - charts.LEFT)
-    assert shares * 120 == pytest.approx([70, 120], abs=0.5)

@@ -10,6 +10,12 @@ from gradgate._log.writer import TENSORS_EVERY, GateLog
 from gradgate.numpy import Clipper
 
 HEADER = '{"format":"gradgate.log","version":2}'
+ODD_NAMES = (
+    "</script><script>document.body.remove()</script><!--",
+    '"><img src=x onerror="document.body.remove()"><a href="x">a</a>',
+    "$\\frac{1}$ &amp; %{y} <b>層</b>",
+    "\x1b[2J\ud800",
+)
 USUAL = {"embed.weight": 0.5, "block.0.weight": 0.01, "block.1.weight": 0.3, "head.weight": 0.8}
 
 

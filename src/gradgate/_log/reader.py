@@ -6,7 +6,7 @@ import math
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +15,7 @@ from gradgate._log.fields import is_addition
 from gradgate._log.lines import records
 from gradgate._log.run import Drop, Explained, Ints, Rollback, Row, Run, Series, Skip
 
+_PROGRESS_RECORDS = 2000
 _COLUMNS = ("norm", "norm_after", "loss", "loss_scale", "weight", "lr", "epoch", "time")
 _BY_UPDATE = ("skips", "drops", "explanations", "rows", "ratios", "batch_norms")
 _BY_UPDATE_AT_STARTS = ("rules", "versions")
@@ -27,11 +28,16 @@ class NoUpdatesError(ValueError):
     """The log has no record yet."""
 
 
-def read(file: BinaryIO) -> Run:
-    """The current run in ``file``, or a ``ValueError`` with the line and the cause."""
+def read(file: BinaryIO, progress: Callable[[], object] = lambda: None) -> Run:
+    """The current run in ``file``, or a ``ValueError`` with the line and the cause.
+
+    ``progress`` is called now and then.
+    """
     builder = _RunBuilder()
-    for record in records(file):
+    for number, record in enumerate(records(file)):
         builder.add(record)
+        if number % _PROGRESS_RECORDS == 0:
+            progress()
     if not builder.steps:
         raise NoUpdatesError("no update has been recorded yet.")
     return builder.finish()

@@ -1,0 +1,121 @@
+"""Findings on the run as a whole: its trends, and where it started, went back or has gaps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from gradgate._log.analysis import Analysis
+from gradgate._log.wording import MAX_SENTENCES, Finding, count, figure, percent, shown_text
+
+_BLOCK_SIZES = (5, 200)  # the loss is judged by the medians of blocks, of a twentieth of the run
+_STAYED_BLOCKS = 3
+_STANDARD_ERRORS = 6  # of a block's median
+_OF_THE_LOSS, _OF_THE_DESCENT = 0.1, 0.02  # a rise is also above these shares
+_TREND_MIN_UPDATES = 5  # in each of the two tenths of the run that are compared
+_TREND_RISE, _TREND_FALL = 3, 10  # factors by which the median norm changed
+_OFTEN_ZERO = 0.1  # share of updates
+_MIN_ZEROS, _CHANCE = 10, 1e-4  # a last stretch of zeros is this long, and this unlikely
+
+
+def _loss_rose(analysis: Analysis) -> Iterator[Finding]:
+    run = analysis.run
+    updates = np.flatnonzero(np.isfinite(run.loss) & ~analysis.skipped & (run.norm != 0))
+    size = int(np.clip(len(updates) // 20, *_BLOCK_SIZES))
+    updates = updates[len(updates) % size :]
+    if len(updates) <= _STAYED_BLOCKS * size:
+        return
+    losses = run.loss[updates]
+    medians = np.median(losses.reshape(-1, size), axis=1)
+    best = float(medians.min())
+    # For normal noise, the median jump from one update to the next is 0.95 standard deviations,
+    # and the standard error of a median is 1.25 times that of a mean.
+    error = np.median(np.abs(np.diff(losses))) / 0.95 * 1.25 / math.sqrt(size)
+    level = best + max(
+        _STANDARD_ERRORS * error, _OF_THE_LOSS * abs(best), _OF_THE_DESCENT * (medians[0] - best)
+    )
+    first_high = int(np.flatnonzero(~(medians > level))[-1]) + 1
+    if len(medians) - first_high < _STAYED_BLOCKS:
+        return
+    # Within the two blocks at the boundary, take the split that parts low from high best.
+    start = (first_high - 1) * size
+    sides = np.where(losses[start : start + 2 * size] > level, 1, -1)
+    onset = int(updates[start + np.argmin(np.cumsum([0, *sides]))])
+    yield Finding(
+        "problem",
+        f"The loss rose at about update {run.steps[onset]} and stayed up: its running median was "
+        f"{figure(best)} at best, and is {figure(medians[-1])} at the end.",
+        onset,
+    )
+
+
+def _norm_trend(analysis: Analysis) -> Iterator[Finding]:
+    norms = analysis.norms[analysis.norms > 0]
+    if (tenth := len(norms) // 10) < _TREND_MIN_UPDATES:
+        return
+    early, late = np.median(norms[:tenth]), np.median(norms[-tenth:])
+    if late > _TREND_RISE * early or late < early / _TREND_FALL:
+        yield Finding(
+            "warning" if late > early else "note",
+            f"The median norm {'rose' if late > early else 'fell'} from {figure(early)} in the "
+            f"first tenth of the run to {figure(late)} in the last.",
+        )
+
+
+def _zero_gradients(analysis: Analysis) -> Iterator[Finding]:
+    run, applied = analysis.run, np.flatnonzero(~analysis.skipped)
+    if not (is_zero := run.norm[applied] == 0).any():
+        return
+    since = int(np.flatnonzero(~is_zero)[-1]) + 1 if not is_zero.all() else 0
+    rate, stretch = (is_zero[:since].sum() + 0.5) / (since + 1), len(applied) - since
+    if stretch >= _MIN_ZEROS and (since == 0 or rate**stretch < _CHANCE):
+        update = int(applied[since])
+        sentence = f"The gradient has been exactly 0 since update {run.steps[update]}."
+        yield Finding("problem", sentence, update)
+    elif (share := float(is_zero.mean())) >= _OFTEN_ZERO:
+        yield Finding("note", f"The gradient was exactly 0 in {percent(share)} of applied updates.")
+
+
+def _rollbacks(analysis: Analysis) -> Iterator[Finding]:
+    run = analysis.run
+    if run.earlier:
+        sentence = "The run started afresh on this path, so what was recorded before is left out."
+        yield Finding("note", sentence)
+    for step, last_step, ended in run.rollbacks[-MAX_SENTENCES:]:
+        yield Finding(
+            "note",
+            f"A rollback: the run went back to update {step} after update {last_step}, so "
+            f"{count(ended, 'record')} from there on {'is' if ended == 1 else 'are'} left out.",
+            int(np.searchsorted(run.steps, step)),
+        )
+    if earlier := len(run.rollbacks[:-MAX_SENTENCES]):
+        yield Finding("note", f"Before those, the run had {count(earlier, 'more rollback')}.")
+
+
+def _changed_rules(analysis: Analysis) -> Iterator[Finding]:
+    run = analysis.run
+    changes = [(i, new) for (_, old), (i, new) in pairwise(run.rules.items()) if new != old]
+    if changes:
+        update, rules = changes[-1]
+        times = f" {len(changes):,} times, last" * (len(changes) > 1)
+        text = shown_text(", ".join(rules) or "none")
+        sentence = f"The rules changed{times} at update {run.steps[update]}, to {text}."
+        yield Finding("note", sentence, update)
+
+
+def _gaps(analysis: Analysis) -> Iterator[Finding]:
+    run, strides = analysis.run, np.diff(analysis.run.steps)
+    if not (missing := run.span - len(run.steps)):
+        return
+    if len(strides) > 1 and (strides == strides[0]).all():
+        yield Finding("note", f"The log holds one update in {strides[0]:,}.")
+    else:
+        before = int(np.argmax(strides > 1))
+        sentence = f"The log lacks {count(missing, 'update')}, from update {run.steps[before] + 1}."
+        yield Finding("note", sentence, before)
+
+
+FINDERS = (_loss_rose, _norm_trend, _zero_gradients, _rollbacks, _changed_rules, _gaps)

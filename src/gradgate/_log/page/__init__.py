@@ -1,0 +1,1 @@
+"""The page: one file with its data, its scripts and Plotly inside, and nothing to fetch."""

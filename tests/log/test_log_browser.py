@@ -1,0 +1,275 @@
+"""The page in headless Chromium, worked with the mouse as a reader would."""
+
+import math
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import logs
+from support.logs import ODD_NAMES
+
+from gradgate import Explanation, Log
+from gradgate._cli import main
+from gradgate._log import command
+from gradgate._log.page.document import page as page_of
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium on the PATH"),
+]
+expect.set_options(timeout=30_000)
+
+NAMES = ["embed.weight", *(f"h.{i}.{part}.weight" for i in range(12) for part in ("attn", "mlp"))]
+LOSS, NORM, RATE = (f'[data-chart="{name}"]' for name in ("loss", "norm", "lr"))
+HEAT = "#heat-plot"
+
+
+def write_story(path, count=200):
+    """Each tensor's norm is 0.2. At 50 one is 40 times that, 120 is skipped, and 160 drops."""
+    explanation = Explanation(
+        "backward", 1, 0, (5,), None, "h.4.mlp", "sqrt", "net.py:7", "A root."
+    )
+    rare = {
+        120: {"skipped": True, "reason": "nonfinite", "explanation": explanation},
+        160: {"dropped": (2,)},
+    }
+    rare[120]["nonfinite"] = tuple(NAMES[:11])
+    with Log(path) as log:
+        for step in range(count):
+            norms = dict.fromkeys(NAMES, 0.2) | ({"h.3.mlp.weight": 8.0} if step == 50 else {})
+            norms |= dict.fromkeys(NAMES[:11], math.nan) if step == 120 else {}
+            fields = {"tensor_norms": norms, "update_ratios": dict.fromkeys(NAMES, 0.002)}
+            report = logs.report(step, math.hypot(*norms.values()), **fields, **rare.get(step, {}))
+            log.write(report, loss=10 - step / 100, lr=0.001 * (step + 1))
+    return path
+
+
+class Reader:
+    """What a reader can do to the page, and see of it."""
+
+    def __init__(self, page):
+        self.page = page
+
+    def wait(self):
+        self.page.wait_for_selector("body[aria-busy=false]")
+
+    def click(self, name):
+        self.page.get_by_role("button", name=name, exact=True).first.click()
+        self.wait()
+
+    def range(self, plot):
+        return self.page.locator(plot).evaluate("plot => plot.layout.xaxis.range")
+
+    def place(self, plot, step, depth=0.5):
+        area = self.page.locator(f"{plot} .nsewdrag")
+        area.evaluate("node => node.scrollIntoView({block: 'center'})")
+        box, (low, high) = area.bounding_box(), self.range(plot)
+        return box["x"] + box["width"] * (step - low) / (high - low), box["y"] + box[
+            "height"
+        ] * depth
+
+    def hover(self, plot, step, depth=0.5):
+        self.page.mouse.move(*self.place(plot, step, depth))
+        return self.page.locator(f"{plot} .hoverlayer")
+
+    def hover_row(self, name, step):
+        rows = self.rows()
+        return self.hover(HEAT, step, (rows.index(name) + 0.5) / len(rows))
+
+    def drag(self, plot, first, last):
+        self.page.mouse.move(*self.place(plot, first))
+        self.page.mouse.down()
+        self.page.mouse.move(*self.place(plot, last), steps=3)
+        self.page.mouse.up()
+        expect(self.page.locator("#zoom-all")).to_be_enabled()
+        self.wait()
+
+    def rows(self):
+        return self.page.locator("#heat-rows > *").evaluate_all("rows => rows.map(r => r.title)")
+
+    def listed(self):
+        return self.page.locator("#events td:first-child").all_inner_texts()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM or "chromium")
+
+
+@contextmanager
+def opened(browser, path, fake_clock=False, **options):
+    """The page must report no error, and ask for nothing but itself."""
+    with browser.new_context(offline=True, **options) as context:
+        page, complaints = context.new_page(), []
+        page.on("pageerror", complaints.append)
+        page.on("console", lambda message: message.type == "error" and complaints.append(message))
+        page.on(
+            "request",
+            lambda r: r.url.startswith(("file:", "data:", "blob:")) or complaints.append(r),
+        )
+        if fake_clock:
+            page.clock.install()
+        page.goto(path.as_uri())
+        Reader(page).wait()
+        yield Reader(page)
+        assert complaints == []
+
+
+def rendered(*paths):
+    output = paths[0].with_suffix(".html")
+    assert main(["report", *map(str, paths), "-o", str(output)]) == 0
+    return output
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    return rendered(write_story(tmp_path_factory.mktemp("story") / "run.jsonl"))
+
+
+@pytest.fixture(scope="module")
+def one_tab(browser, story):
+    with opened(browser, story) as reader:
+        yield reader
+
+
+@pytest.fixture
+def reader(one_tab):
+    one_tab.page.evaluate(
+        "change(() => Object.assign(view, {range: null, selected: null, unfolded: {}}))"
+    )
+    one_tab.wait()
+    return one_tab
+
+
+@pytest.mark.parametrize("plot", [LOSS, HEAT])
+def test_a_drag_zooms_every_plot_and_the_table_and_a_double_click_undoes_it(reader, plot):
+    assert reader.listed() == ["50", "120", "160"]
+    reader.drag(plot, 100, 140)
+    for other in (LOSS, NORM, RATE, HEAT):
+        assert reader.range(other) == pytest.approx([100, 140], abs=0.5)
+    assert reader.listed() == ["120"]
+    reader.page.mouse.dblclick(*reader.place(RATE, 105))
+    expect(reader.page.locator("#range")).to_have_text("updates 0 to 199")
+    reader.wait()
+    assert reader.range(NORM) == [-0.5, 199.5]
+
+
+def test_the_main_plots_line_up(reader):
+    assert len({round(reader.place(plot, 150)[0]) for plot in (LOSS, NORM, HEAT)}) == 1
+
+
+def test_hovering_gives_the_values(reader):
+    expect(reader.hover(LOSS, 77)).to_have_text("77loss: 9.23")
+    expect(reader.hover(RATE, 99)).to_contain_text("lr: 0.1")
+    expect(reader.hover(NORM, 50)).to_contain_text("spike, not clipped")
+    expect(reader.hover_row("h.4", 120)).to_have_text("h.4update 120NaN or inf")
+    expect(reader.hover_row("h.5", 120)).to_contain_text("norm 0.28, 1× its usual")
+
+
+def test_rows_fold_by_module(reader):
+    assert reader.rows() == ["embed.weight", "h", *(f"h.{i}" for i in range(12))]
+    expect(reader.hover_row("h.3", 50)).to_contain_text("norm 8, 28× its usual")
+    reader.page.locator('#heat-rows [title="h.3"]').click()
+    reader.wait()
+    assert reader.rows()[5:9] == ["h.3", "h.3.attn.weight", "h.3.mlp.weight", "h.4"]
+    expect(reader.hover_row("h.3.mlp.weight", 50)).to_contain_text("norm 8, 40× its usual")
+    reader.click("Unfold all")
+    assert set(NAMES) < set(reader.rows())
+    reader.click("Fold all")
+    assert reader.rows() == ["embed.weight", "h"]
+
+
+def test_the_map_of_update_ratios(reader):
+    reader.page.locator("#heat-kind").select_option("ratios")
+    reader.wait()
+    expect(reader.hover_row("h.2", 30)).to_contain_text("median update ÷ weights 0.002")
+    reader.page.locator("#heat-kind").select_option("norms")
+
+
+def test_a_click_on_a_mark_explains_it(reader):
+    card = reader.page.locator("#detail")
+    expect(card).to_be_hidden()
+    expect(reader.hover(NORM, 120, 0.05)).to_contain_text("skipped for NaN or inf")
+    reader.page.mouse.click(*reader.place(NORM, 120, 0.05))
+    for text in ("Update 120", "A root.", "net.py:7", "sqrt", "h.4.mlp.weight NaN or inf"):
+        expect(card).to_contain_text(text)
+    reader.click("Previous")
+    expect(card).to_contain_text("h.3.mlp.weight 40×, 100% of the rise")
+    reader.click("160")
+    expect(card).to_contain_text("Update 160: 1 micro-batch dropped")
+    reader.page.keyboard.press("Escape")
+    expect(card).to_be_hidden()
+    reader.click("Show")
+    expect(card).to_contain_text("Update 50")
+
+
+def test_on_a_phone_in_the_dark(browser, story):
+    phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+    with opened(browser, story, color_scheme="dark", **phone) as reader:
+        page = reader.page
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 24)")
+        expect(page.locator(f"{LOSS} .xtick text").first).to_have_css("fill", "rgb(154, 165, 177)")
+        page.touchscreen.tap(*reader.place(NORM, 120, 0.05))
+        expect(page.locator("#detail")).to_contain_text("A root.")
+        reader.click("Zoom in")
+        assert sum(reader.range(HEAT)) / 2 == pytest.approx(120)
+
+
+def test_two_runs_with_odd_names_are_compared_and_the_names_stay_text(browser, tmp_path):
+    odd, text = tmp_path / "<i>&lt;.jsonl", " ".join(ODD_NAMES[:3])
+    with Log(odd) as log:
+        for report in logs.reports(names=ODD_NAMES):
+            fields = report.as_dict()
+            if report.step == 57:
+                fields["explanation"] = Explanation("input", module=ODD_NAMES[1], _text=text)
+            log.write(logs.report(**fields), **dict.fromkeys(ODD_NAMES[:3], 3))
+    with opened(browser, rendered(odd, write_story(tmp_path / "plain.jsonl"))) as reader:
+        page = reader.page
+        label = reader.hover(LOSS, 30)
+        expect(label).to_contain_text("<i>&lt;.jsonl, loss: 2")
+        expect(label).to_contain_text("plain.jsonl, loss: 9.7")
+        assert reader.rows() == [*ODD_NAMES[:3], "\\x1b[2J\\ud800"]
+        for index, name in enumerate(ODD_NAMES[:3]):
+            expect(reader.hover_row(name, 30)).to_contain_text(name)
+            plot = f"#more-charts .chart:nth-child({index + 2}) .plot"
+            expect(reader.hover(plot, 30)).to_contain_text(f"{name}: 3")
+        reader.click("57")
+        expect(page.locator("#detail .summary")).to_have_text(text)
+        assert (page.locator("script").count(), page.locator("img, a").count()) == (3, 0)
+
+        page.get_by_label("plain.jsonl").uncheck()
+        reader.wait()
+        assert reader.listed() == ["33", "57", "90"]
+        page.locator("#heat-run").select_option(label="plain.jsonl")
+        reader.wait()
+        assert reader.rows()[0] == "embed.weight"
+
+
+def test_a_live_page_follows_the_run_and_keeps_the_zoom(browser, tmp_path):
+    def write(count):
+        log = write_story(tmp_path / "run.jsonl", count)
+        output.write_text(page_of([command._summary(log, "run", 1)], watching=True), "utf-8")
+
+    output = tmp_path / "live.html"
+    write(100)
+    with opened(browser, output, fake_clock=True) as reader:
+        reader.click("Zoom in")
+        before = reader.range(LOSS)
+        write(150)
+        with reader.page.expect_navigation():
+            reader.page.clock.fast_forward(11_000)
+        reader.wait()
+        expect(reader.page.locator(".tiles dd").first).to_have_text("150")
+        assert reader.range(LOSS) == before
+
+
+def test_a_run_with_one_update_and_nothing_finite_is_drawn(browser, tmp_path):
+    record = {"step": 7, "norm": "NaN", "skipped": True, "reason": "nonfinite"}
+    with opened(browser, rendered(logs.by_hand(tmp_path / "run.jsonl", [record]))) as reader:
+        assert reader.listed() == ["7"]
+        expect(reader.page.locator(f"{NORM} .point")).to_have_count(1)
