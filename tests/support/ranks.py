@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 
 SECONDS = 120
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     import torch
     import torch.distributed as dist
 

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,8 @@ from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._host import LightningHost, estimating
 from gradgate.lightning._packages import Callback, overrides
 from gradgate.lightning._private import TrainerInternals
+from gradgate.lightning._tuning import searches_without_gate
+from gradgate.torch._update.lightning import has_own
 
 _LOGGED = ("norm", "norm_after", "clipped", "skipped", "loss", "weight", "loss_scale")
 
@@ -88,6 +90,7 @@ class GateCallback(Callback):
             _refusals.check(trainer)
             self._report, self._unlogged, self._unsaveable = None, {}, None
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
+            self._patches.enter_context(searches_without_gate(trainer, self._set_aside))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
@@ -160,6 +163,10 @@ class GateCallback(Callback):
         others = [trainer.lightning_module, *(c for c in trainer.callbacks if c is not self)]
         watched = any(overrides(other, "on_before_optimizer_step") for other in others)
         watched |= overrides(trainer.lightning_module, "optimizer_step")
+        watched |= any(
+            has_own(owner, "optimizer_step")
+            for owner in (trainer.strategy, trainer.precision_plugin)
+        )
         self._host = LightningHost(trainer, self._options, watched, self._log_report)
         if self._loaded:
             _checkpoint.restore(self._host, self._state)
@@ -186,6 +193,14 @@ class GateCallback(Callback):
             self._state = _checkpoint.of_this_rank(host)
         finally:
             host.loop.shut_down()
+
+    @contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        host = self._host
+        self._close()
+        yield
+        if host is not None:
+            self._open(host.trainer)
 
     def _manual_host(self, method: str) -> LightningHost:
         if self._host is None or self._host.trainer.lightning_module.automatic_optimization:

@@ -20,6 +20,7 @@ from gradgate._core.schedule import Schedule
 from gradgate.lightning import _refusals
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._update.host import Host, replaced
+from gradgate.torch._update.lightning import backward_between_hooks
 from gradgate.torch._update.loop import UpdateLoop
 from gradgate.torch._update.update import Update
 
@@ -79,12 +80,12 @@ class LightningHost(Host):
         return self._internals.scaler
 
     def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
-        self.trainer.strategy.pre_backward(loss)
-        self._internals.call_hook("on_before_backward", loss)
-        add_to_window()
-        self._loss = loss.detach()
-        self._internals.call_hook("on_after_backward")
-        self.trainer.strategy.post_backward(self._loss)
+        strategy = self.trainer.strategy
+        strategy.pre_backward(loss)
+        self._loss = backward_between_hooks(
+            strategy.precision_plugin, strategy.lightning_module, loss, add_to_window
+        )
+        strategy.post_backward(self._loss)
 
     def step(self, optimizer: Optimizer) -> None:
         self.updated_at = self._internals.batch_in_run  # first, or Lightning would not count it

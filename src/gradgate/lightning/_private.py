@@ -28,9 +28,6 @@ class TrainerInternals:
         self._automatic = self._epoch.automatic_optimization
         require(self._automatic, "run", "_training_step", "_skip_backward", "_optimizer_step")
         require(self._automatic, "_on_before_zero_grad", "_optimizer_zero_grad")
-        require(package.trainer, "call")
-        self._call = package.trainer.call
-        require(self._call, "_call_callback_hooks", "_call_lightning_module_hook")
         require(trainer.strategy, "lr_scheduler_configs")
         scaling = package.plugins.MixedPrecision, package.plugins.FSDPPrecision
         if isinstance(trainer.precision_plugin, scaling):
@@ -97,7 +94,3 @@ class TrainerInternals:
 
     def advance_loggers_step(self) -> None:
         self._epoch._batches_that_stepped += 1
-
-    def call_hook(self, hook: str, *arguments: Any) -> None:
-        self._call._call_callback_hooks(self._trainer, hook, *arguments)
-        self._call._call_lightning_module_hook(self._trainer, hook, *arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradgate.lightning._packages import overrides, package_of
+from gradgate.torch._update.lightning import refuse_own
 
 
 def check(trainer: Any) -> None:
@@ -37,6 +38,8 @@ def check(trainer: Any) -> None:
             "Remove it. For options such as retain_graph=, use manual optimization and give them "
             "to GateCallback.backward."
         )
+    refuse_own(strategy, "backward")
+    refuse_own(strategy.precision_plugin, "backward")
     scheduler = package.callbacks.GradientAccumulationScheduler
     if any(isinstance(callback, scheduler) for callback in trainer.callbacks):
         raise ValueError(
