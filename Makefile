@@ -41,7 +41,9 @@ endif
 # The tests that bear on hosts, against the oldest release of each.
 HOST_TESTS := tests/conformance tests/frameworks
 test-oldest: .venv-oldest/ready
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q -n 2 --dist loadfile --oldest $(or $(ARGS),$(HOST_TESTS))
+	@# conda-forge's torch.compile looks for its headers under CONDA_PREFIX.
+	CONDA_PREFIX=$(CURDIR)/.venv-oldest OMP_NUM_THREADS=1 \
+	    .venv-oldest/bin/pytest -q -n 2 --dist loadfile --oldest $(or $(ARGS),$(HOST_TESTS))
 
 stress: .venv/ready
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)

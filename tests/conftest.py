@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import hosts, paths
+from support import hosts, oldest, paths
 from support.programs import ROOT
 
 settings.register_profile(
@@ -35,9 +35,17 @@ def runs_here(config, framework):
 
 def pytest_ignore_collect(collection_path, config):
     """Each environment runs the folders of the frameworks that it has."""
+    if config.getoption("oldest") and oldest.is_left_out(f"/{collection_path.name}"):
+        return True
     if collection_path.parent == ROOT / "tests/frameworks":
         return None if runs_here(config, collection_path.name) else True
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("oldest"):
+        config.hook.pytest_deselected(items=[i for i in items if oldest.is_left_out(i.nodeid)])
+        items[:] = [item for item in items if not oldest.is_left_out(item.nodeid)]
 
 
 def pytest_generate_tests(metafunc):

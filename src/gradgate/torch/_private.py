@@ -154,8 +154,9 @@ def fsdp2_units(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
             TORCH.require(state, "_fsdp_param_group")
         units = getattr(state, "_fsdp_param_groups", None)
         for unit in filter(None, [state._fsdp_param_group] if units is None else units):
-            TORCH.require(unit, "fsdp_params", "mesh_info", "gradient_divide_factor")
-            TORCH.require(unit, "reduce_grads", "all_reduce_grads")
+            TORCH.require(unit, "fsdp_params", "mesh_info", "reduce_grads", "all_reduce_grads")
+            if not hasattr(unit, "reduce_scatter_reduce_op"):  # which held the factor in 2.7
+                TORCH.require(unit, "gradient_divide_factor")
             yield module, unit
 
 
@@ -195,7 +196,7 @@ def hsdp_replica_group(unit: Any) -> Any:
     info = unit.mesh_info
     if info.replicate_mesh_dim is None or info.shard_mesh_dim is None:
         return None
-    as_made = unit.gradient_divide_factor is None and unit._all_reduce_hook is None
+    as_made = fsdp2_divisor(unit) is None and unit._all_reduce_hook is None
     return info.replicate_process_group if as_made and not fsdp2_defers(unit) else None
 
 
@@ -225,7 +226,14 @@ def sharding_only(info: Any) -> type:
 
 
 def fsdp2_divisor(unit: Any) -> float | None:
-    return unit.gradient_divide_factor  # type: ignore[no-any-return]
+    """What the user has had the ranks' sum divided by, if anything."""
+    if hasattr(unit, "gradient_divide_factor"):
+        return unit.gradient_divide_factor  # type: ignore[no-any-return]
+    if unit.reduce_scatter_reduce_op is None:
+        return None
+    # PyTorch 2.7 makes a sum with a factor of it, which shows only in the operator's pickle.
+    _, factor = unit.reduce_scatter_reduce_op.__getstate__()
+    return round(1 / float(factor), 6)
 
 
 def fsdp2_reset(model: torch.nn.Module) -> None:

@@ -26,17 +26,18 @@ def calling_trainer() -> Any:
     )
 
 
-def check(trainer: Any) -> None:
+def check(trainer: Any, has_rules: bool) -> None:
     """Refuse a Trainer that changes the gradients, or the weights, before a callback is asked."""
-    args = trainer.args
-    TRANSFORMERS.require(trainer, "_get_grad_norm", "training_step", "log", "callback_handler")
+    TRANSFORMERS.require(trainer, "training_step", "log", "callback_handler")
+    if _MEASURES_UNCLIPPED:
+        TRANSFORMERS.require(trainer, "_get_grad_norm", "_clip_grad_norm")
     TRANSFORMERS.require(trainer, "_get_num_items_in_batch")
     TRANSFORMERS.require(trainer.state, "stateful_callbacks")
-    if (args.max_grad_norm or 0) > 0:
+    if has_rules and (limit := own_limit(trainer)):
         raise ValueError(
-            f"The Trainer has max_grad_norm={args.max_grad_norm} (1.0 is its default), and would "
-            "clip before GateCallback sees the gradients. Pass TrainingArguments(max_grad_norm=0), "
-            f"and for the same limit GateCallback(clip={args.max_grad_norm})."
+            f"The Trainer has max_grad_norm={limit} (1.0 is its default), and would clip a second "
+            "time. Pass TrainingArguments(max_grad_norm=0), and for the same limit "
+            f"GateCallback(clip={limit}). To watch the Trainer's own clip, leave clip= out."
         )
     optimizer = accelerate.AccelerateHost([]).unwrap(trainer.optimizer)
     if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo"):
@@ -44,6 +45,11 @@ def check(trainer: Any) -> None:
             f"{type(optimizer).__name__} changes the weights during the backward pass, before "
             "anything can be clipped or skipped. Choose an optim= that is not LOMO or layerwise."
         )
+
+
+def own_limit(trainer: Any) -> float:
+    """The norm that the Trainer clips to, or 0."""
+    return max(trainer.args.max_grad_norm or 0.0, 0.0)
 
 
 def count_labels(trainer: Any, batches: list[Any]) -> Any:

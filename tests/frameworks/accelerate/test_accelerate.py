@@ -319,6 +319,7 @@ def resumable(folder, save_after=None, resume=None):
         source = loader
         if resume == "positioned":
             source = accelerator.skip_first_batches(loader, gate.batches % len(loader))
+            source.set_epoch(epoch)  # which Accelerate 1.10 does not pass on
         for batch in gate.epoch(source, resume=resume):
             feed(accelerator, gate, model, batch)
             if gate.batches == save_after:

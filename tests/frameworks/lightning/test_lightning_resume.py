@@ -37,7 +37,9 @@ def run(folder, start=None, *, package=PACKAGES[0], saves=None, manual=False, **
     plugin = lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     own = trainer(gate, *savers, package=package, max_epochs=2, plugins=plugin, **options)
     validation = Batches(batches[:1]) if validates else None
-    own.fit(module, Batches(batches), validation, ckpt_path=start, weights_only=True)
+    if start is not None:
+        torch.load(start, weights_only=True)  # as Lightning does from 2.6
+    own.fit(module, Batches(batches), validation, ckpt_path=start)
     state = gate.state_dict()["gate"]
     return {
         "weights": trainers.weights(module),

@@ -78,8 +78,8 @@ class FSDPControl:
             if divisor not in (None, ranks):
                 raise ValueError(
                     f"FSDP divides the sum of the ranks' gradients by {divisor}, and a gate needs "
-                    f"their mean over {ranks} ranks. Remove set_gradient_divide_factor, and give "
-                    "backward() a mean loss with its weight=."
+                    f"their mean over {ranks} ranks. Remove set_gradient_divide_factor (or "
+                    "set_reduce_scatter_divide_factor), and give backward() a mean loss with its weight=."
                 )
 
     def recover(self, groups: Sequence[Any]) -> None:

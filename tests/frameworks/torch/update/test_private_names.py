@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch import Gate
+from gradgate.torch._private import fsdp2_units
 
 one = ranks.fixture(1)
 
@@ -43,7 +44,7 @@ def _fsdp1():
 
 def _fsdp2():
     model = fully_shard(network(), mesh=init_device_mesh("cpu", (1,)))
-    (unit,) = model._get_fsdp_state()._fsdp_param_groups
+    (unit,) = [unit for _, unit in fsdp2_units(model)]
     first = unit.fsdp_params[0]
     return model, [
         (torch.distributed.fsdp.FSDPModule, "_get_fsdp_state"),
@@ -67,3 +68,19 @@ def _remove_each(rank, wrap):
 @pytest.mark.parametrize("wrap", [_ddp, _fsdp1, _fsdp2])
 def test_the_wrappers(one, wrap):
     one.run(_remove_each, wrap)
+
+
+def _fail_without_reset(rank):
+    model, _ = _fsdp2()
+    gate = Gate(model, torch.optim.SGD(model.parameters()))
+    loss = model(torch.ones(6)).sum()
+    loss.register_hook(lambda _: 1 / 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state", raising=False)
+        with pytest.raises(RuntimeError, match=r"cannot recover.*PyTorch 2\.13") as error:
+            gate.backward(loss)
+    assert isinstance(error.value.__context__, ZeroDivisionError)
+
+
+def test_an_fsdp2_that_cannot_recover_from_a_failed_pass_says_so(one):
+    one.run(_fail_without_reset)

@@ -92,9 +92,9 @@ def _fsdp_settings(rank):
     with pytest.raises(RuntimeError, match="Remove no_sync"):
         gate.step()
     model, gate = gated("FSDP2", Toy(2))
-    model.set_gradient_divide_factor(1)
-    model.set_force_sum_reduction_for_comms(True)
     gate.backward(model([3.0, 4.0]))
+    # Only afterwards, as gloo cannot reduce with a factor.
+    (getattr(model, "set_gradient_divide_factor", None) or model.set_reduce_scatter_divide_factor)(1)
     with pytest.raises(ValueError, match="Remove set_gradient_divide_factor"):
         gate.step()
 

@@ -1,0 +1,25 @@
+"""The tests that `make test-oldest` leaves out, as patterns of their ids, and why."""
+
+from fnmatch import fnmatchcase
+
+LEFT_OUT = {
+    "Triton's kernels need PyTorch 2.10": ["*triton*", "*/test_torch_waiting_graphs.py"],
+    "graphs are simulated with Triton's interpreter": [
+        "*::test_each_replay_of_a_graph_*",
+        "*::test_a_capture_that_*",
+    ],
+    "a device can be simulated from PyTorch 2.9": ["*_simulated.py", "*/test_on_a_device.py"],
+    "Tensor.grad_dtype came with PyTorch 2.10": [
+        "*::test_float32_gradients_of_16_bit_weights*",
+        "*::test_gradients_of_a_wider_dtype_than_their_parameter*",
+    ],
+    "FSDP2 can recover from a failed pass from PyTorch 2.13": [
+        "*::test_fsdp2_trains_on_after_a_backward_pass_that_failed_*",
+        "*::test_an_error_is_raised_on_all_ranks_and_changes_nothing*ward-FSDP2?",
+    ],
+    "the other library is not installed": ["*paddle*", "*opacus*", "*/test_peers_*"],
+}
+
+
+def is_left_out(test_id):
+    return any(fnmatchcase(test_id, each) for patterns in LEFT_OUT.values() for each in patterns)
