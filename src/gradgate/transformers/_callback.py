@@ -58,7 +58,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()  # a run that raised has had no on_train_end
         trainer = calling_trainer()
-        check(trainer)
+        check(trainer, has_rules=bool(self._options["clip"]))
         if sum(isinstance(c, GateCallback) for c in trainer.callback_handler.callbacks) > 1:
             raise ValueError(
                 "The Trainer has more than one GateCallback. Keep one, and give it all the rules: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from gradgate._core import checks, engine, schema, skips
@@ -17,12 +18,20 @@ _SCHEMA = {"clip": engine.STATE_SCHEMA, "skips": skips.STATE_SCHEMA}
 class StateKeeper(Observer):
     """Loads the state that the Trainer has resumed with, and keeps it up to date there."""
 
-    def __init__(self, state: Any, rules: engine.RuleEngine, policy: skips.SkipPolicy) -> None:
+    def __init__(
+        self,
+        state: Any,
+        rules: engine.RuleEngine,
+        policy: skips.SkipPolicy,
+        renamed: Mapping[str, str],
+    ) -> None:
+        """``renamed`` has the present names of tensors that may be stored under their positions."""
         self._state, self._rules, self._policy = state, rules, policy
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
             checks.stored(stored, _FORMAT, _VERSION, *_SCHEMA)
             schema.check(stored, _SCHEMA)
-            rules.load(stored["clip"], other_rules=True)
+            names = [renamed.get(name, name) for name in stored["clip"]["names"]]
+            rules.load({**stored["clip"], "names": names}, other_rules=True)
             policy.load(stored["skips"])
         elif state.global_step and rules.state()["rules"]:
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")

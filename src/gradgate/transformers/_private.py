@@ -11,6 +11,9 @@ from transformers import Trainer
 
 from gradgate._core.support import TRANSFORMERS
 from gradgate.torch._update import accelerate
+from gradgate.torch._update.host import replaced
+
+_LOOP = "_inner_training_loop"
 
 
 def calling_trainer() -> Any:
@@ -26,11 +29,18 @@ def calling_trainer() -> Any:
     )
 
 
+def _is_called_by_loop() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == _LOOP
+
+
 def check(trainer: Any, has_rules: bool) -> None:
     """Refuse a Trainer that changes the gradients, or the weights, before a callback is asked."""
     TRANSFORMERS.require(trainer, "training_step", "log", "callback_handler")
-    if _MEASURES_UNCLIPPED:
-        TRANSFORMERS.require(trainer, "_get_grad_norm", "_clip_grad_norm")
+    if hasattr(trainer, "_clip_grad_norm"):  # Transformers 4 clips and measures in its loop
+        TRANSFORMERS.require(trainer, "_get_grad_norm")
     TRANSFORMERS.require(trainer, "_get_num_items_in_batch")
     TRANSFORMERS.require(trainer.state, "stateful_callbacks")
     if has_rules and (limit := own_limit(trainer)):
@@ -58,7 +68,7 @@ def count_labels(trainer: Any, batches: list[Any]) -> Any:
 
 
 class TrainerPatches:
-    """Shadows three methods of a Trainer and its optimizer's ``step``, until ``release``."""
+    """Shadows a few methods of a Trainer and its optimizer's ``step``, until ``release``."""
 
     def __init__(self, trainer: Any, callback: Any, on_release: Callable[[], None]) -> None:
         self._trainer, self._callback, self._on_release = trainer, callback, on_release
@@ -80,13 +90,35 @@ class TrainerPatches:
         self._shadow(self._trainer, "training_step", training_step)
         # It measures by clipping to inf: a needless pass at best, and where the factor is written,
         # one NaN spreads to every gradient. It is left only its other duty, unscaling.
-        self._shadow(self._trainer, "_get_grad_norm", lambda _: unscale())
+        if hasattr(self._trainer, "_get_grad_norm"):
+            self._shadow(self._trainer, "_get_grad_norm", lambda _: unscale())
         # The event on_log would be too late: the history and the trackers have their logs by then.
         self._shadow(self._trainer, "log", log)
         self._shadow(self._trainer.optimizer, "step", optimizer_step)
 
     def intercept_backward(self, backward: Callable[[partial[Any]], None]) -> None:
         self._shadow(self._trainer.accelerator, "backward", backward)
+
+    def intercept_clip(self, clip: Callable[[partial[Any]], Any]) -> None:
+        """``clip`` gets the Trainer's own, which expects gradients that are already unscaled."""
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+
+        def unscaled(call: partial[Any]) -> Any:
+            with replaced(accelerator, "unscale_gradients", lambda *_: None):
+                return call()
+
+        def intercept(call: partial[Any]) -> Any:
+            return clip(partial(unscaled, call))
+
+        def intercept_in_loop(call: partial[Any]) -> Any:
+            """A subclass or a callback may call the accelerator too, in mid-window."""
+            return intercept(call) if _is_called_by_loop() else call()
+
+        if hasattr(trainer, "_clip_grad_norm"):
+            self._shadow(trainer, "_clip_grad_norm", intercept)
+        else:
+            TRANSFORMERS.require(trainer, _LOOP)
+            self._shadow(accelerator, "clip_grad_norm_", intercept_in_loop)
 
     def release(self) -> bool:
         """Says whether there was anything to release."""

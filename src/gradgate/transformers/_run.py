@@ -28,7 +28,9 @@ from gradgate.torch._update.update import Update
 from gradgate.transformers import _checkpoint
 from gradgate.transformers._drops import Dropper
 from gradgate.transformers._logs import TrainerLogs
-from gradgate.transformers._private import TrainerPatches
+from gradgate.transformers._names import named_elsewhere
+from gradgate.transformers._own_clip import add_own_clip
+from gradgate.transformers._private import TrainerPatches, own_limit
 
 
 class TrainerHost(AccelerateHost):
@@ -47,7 +49,11 @@ class Run(GradientSource):
         self._trainer = trainer
         self._host = host = TrainerHost([trainer.optimizer])
         stepper = OptimizerStepper(trainer.optimizer, host)
-        self._parameters = ParameterSet(trainer.model, stepper.optimizers)
+        self._parameters = ParameterSet(
+            trainer.model,
+            stepper.optimizers,
+            partial(named_elsewhere, trainer, stepper.optimizers[0]),
+        )
         engine = stepper.engine_for(options["clip"])
         if engine.rules and not options["clip"]:
             raise ValueError(
@@ -60,7 +66,7 @@ class Run(GradientSource):
         skips = SkipPolicy(
             options["on_nonfinite"], options["max_consecutive_skips"], options["on_skip"]
         )
-        checkpoint = _checkpoint.StateKeeper(trainer.state, engine, skips)
+        checkpoint = _checkpoint.StateKeeper(trainer.state, engine, skips, self._parameters.outside)
         logs = TrainerLogs(skips, trainer.args.logging_nan_inf_filter)
         leads = trainer.state.is_world_process_zero
         facts = RunFacts(engine, stepper.optimizers, lambda: int(trainer.state.epoch or 0), leads)
@@ -75,6 +81,9 @@ class Run(GradientSource):
         self._stepping = False
         self._patches = TrainerPatches(trainer, callback, on_release=self.close)
         self._patches.apply(self._training_step, self._unscale, self._optimizer_step, logs.add_to)
+        self._own_limit = own_limit(trainer)
+        if self._own_limit:
+            self._patches.intercept_clip(self._own_clip)
         self._dropper = Dropper(trainer) if skips.drops else None
         if self._dropper is not None:
             self._patches.intercept_backward(self._dropper.backward)
@@ -109,6 +118,8 @@ class Run(GradientSource):
 
     def report(self, update: Update, outcome: Outcome) -> Report:
         record = outcome.record(overflowed=not self._kept)
+        if self._own_limit:
+            add_own_clip(record, self._own_limit, set(self._parameters.outside.values()))
         record.dropped = tuple(self._dropped)
         loss = float(self._loss.value) / self._kept if self._kept else None
         record.add_losses(loss, self._shares.value.tolist())
@@ -131,6 +142,10 @@ class Run(GradientSource):
         self._losses.append(loss.detach().float().reshape(()))
         self._buffers.after_batch(loss, 1.0)
         return loss
+
+    def _own_clip(self, clip: Callable[[], Any]) -> Any:
+        """Decide before the Trainer clips, which would spread one NaN to every gradient."""
+        return None if self.pipeline.run(until_step=True).skipped else clip()
 
     def _optimizer_step(self, step: Callable[[], object]) -> None:
         if self._stepping:  # the pipeline's own call

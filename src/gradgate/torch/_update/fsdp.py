@@ -79,7 +79,8 @@ class FSDPControl:
                 raise ValueError(
                     f"FSDP divides the sum of the ranks' gradients by {divisor}, and a gate needs "
                     f"their mean over {ranks} ranks. Remove set_gradient_divide_factor (or "
-                    "set_reduce_scatter_divide_factor), and give backward() a mean loss with its weight=."
+                    "set_reduce_scatter_divide_factor), and give backward() a mean loss with its "
+                    "weight=."
                 )
 
     def recover(self, groups: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,15 @@ class ParameterSet:
     tensors: list[torch.Tensor]
     others: list[torch.Tensor]
     """The model's parameters that none of these optimizers holds."""
+    outside: dict[str, str]
+    """For the tensors outside the model, from each one's position in the optimizers to its name."""
 
-    def __init__(self, model: Any, optimizers: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        optimizers: Sequence[Any],
+        named_elsewhere: Callable[[], Iterable[tuple[str, torch.Tensor]]] = tuple,
+    ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
                 f"model must be a torch.nn.Module, not a {type(model).__name__}. Put several "
@@ -30,6 +37,7 @@ class ParameterSet:
             )
         refuse_deepspeed(model.parameters())  # its optimizer holds flat copies, with no mark
         self.model, self.optimizers = model, optimizers
+        self._named_elsewhere = named_elsewhere
         self._held: list[int] = []
         self.refresh()
 
@@ -45,13 +53,22 @@ class ParameterSet:
                 self._held = held
 
     def _name(self, listed: list[torch.Tensor]) -> None:
-        """The model's parameters come first, in its order. Any other is named by its position."""
+        """The model's parameters come first, in its order. Any other answers to its position."""
         held = {id(parameter) for parameter in listed}
         pairs = self._model_pairs()
         known = {id(parameter) for _, parameter in pairs}
         ours = [(name, p) for name, p in pairs if id(p) in held]
-        ours += [(str(i), p) for i, p in enumerate(listed) if id(p) not in known]
+        strangers = {str(i): p for i, p in enumerate(listed) if id(p) not in known}
+        elsewhere: dict[int, str] = {}
+        for name, parameter in self._named_elsewhere() if strangers else ():
+            elsewhere.setdefault(id(parameter), name)
+        for position, parameter in strangers.items():
+            if id(parameter) in elsewhere:
+                ours.append((elsewhere[id(parameter)], parameter))
+            ours.append((position, parameter))
         names, parameters = named_parameters(ours)
+        by_id = dict(zip(map(id, parameters), names.first, strict=True))
+        self.outside = {position: by_id[id(p)] for position, p in strangers.items()}
         outside, others = named_parameters([(name, p) for name, p in pairs if id(p) not in held])
         names = Names(names.first, names.further, outside.first)
         self.names, self.tensors, self.others = names, parameters, others

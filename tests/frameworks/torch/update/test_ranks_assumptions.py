@@ -94,7 +94,9 @@ def _fsdp_settings(rank):
     model, gate = gated("FSDP2", Toy(2))
     gate.backward(model([3.0, 4.0]))
     # Only afterwards, as gloo cannot reduce with a factor.
-    (getattr(model, "set_gradient_divide_factor", None) or model.set_reduce_scatter_divide_factor)(1)
+    (getattr(model, "set_gradient_divide_factor", None) or model.set_reduce_scatter_divide_factor)(
+        1
+    )
     with pytest.raises(ValueError, match="Remove set_gradient_divide_factor"):
         gate.step()
 

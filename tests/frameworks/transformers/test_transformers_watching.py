@@ -1,0 +1,178 @@
+"""The callback beside what a Trainer has of its own: its clip, and tensors outside its model."""
+
+import math
+
+import pytest
+import torch
+from support import ranks
+from support.hf_trainers import (
+    CULPRIT,
+    LIMIT,
+    RATE,
+    Rig,
+    Spy,
+    alone,  # noqa: F401
+    llama,
+    reference,
+    rows,
+    weights,
+)
+
+import gradgate
+from gradgate.transformers import GateCallback
+
+two = ranks.fixture(2)
+
+
+def with_scaler(rig):
+    """As on a GPU. For a CPU, Accelerate makes no scaler and does not unscale."""
+    rig.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    rig.accelerator.unscale_gradients = lambda: rig.accelerator.scaler.unscale_(
+        rig.optimizer.optimizer
+    )
+    return rig
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("limit", [LIMIT, 100.0])
+def test_a_watched_run_keeps_its_bits_and_its_clip_is_reported(tmp_path, limit, scaled):
+    reports, prepare = [], with_scaler if scaled else lambda rig: rig
+    ours, theirs = (
+        prepare(Rig(tmp_path, *callbacks, max_grad_norm=limit))
+        for callbacks in ([GateCallback(on_update=reports.append)], [])
+    )
+    used = []
+    ours.optimizer.register_step_pre_hook(
+        lambda *_: used.append(
+            torch.cat([p.grad.flatten() for p in ours.model.parameters()]).norm().item()
+        )
+    )
+    assert weights(ours.run().model) == weights(theirs.run().model)
+    assert ours.logged("grad_norm") == pytest.approx(theirs.logged("grad_norm"), rel=1e-6)
+    assert [report.norm_after for report in reports] == pytest.approx(used, rel=1e-6)
+    assert ours.logged("gradgate/clipped") == [limit == LIMIT] * 6
+    assert "clip_grad_norm_" not in vars(ours.accelerator)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_is_named_and_skipped_before_the_trainers_clip_spreads_it(tmp_path, scaled):
+    spy = Spy()
+    rig = Rig(tmp_path, GateCallback(), spy, max_grad_norm=LIMIT)
+    rig.spoil_gradient(CULPRIT, 2, math.nan)
+    (with_scaler(rig) if scaled else rig).run()
+    assert spy.unchanged() == [2]
+    assert rig.logged("gradgate/nonfinite")[2] == repr(CULPRIT)
+    assert weights(rig.model) == reference(4, skipped=[2])[0]
+
+
+def test_the_trainers_clip_comes_after_a_drop_is_made_up_for(tmp_path):
+    class FirstIsBad(Rig):
+        calls = 0
+
+        def compute_loss(self, *arguments, **options):
+            self.calls += 1
+            return super().compute_loss(*arguments, **options) * (self.calls > 1 or math.nan)
+
+    rig = FirstIsBad(tmp_path, GateCallback(on_nonfinite="drop"), max_grad_norm=LIMIT, max_steps=1)
+    assert weights(rig.run().model) == reference(2, rows(4)[2:])[0]
+
+
+def test_a_subclass_may_use_the_accelerators_clip_in_mid_window(tmp_path):
+    class Measuring(Rig):
+        def training_step(self, model, *arguments):
+            loss = super().training_step(model, *arguments)
+            self.accelerator.clip_grad_norm_(model.parameters(), math.inf)
+            return loss
+
+    rig = Measuring(tmp_path, GateCallback(), max_grad_norm=LIMIT)
+    assert weights(rig.run().model) == reference(4)[0]
+
+
+def _watch(rank, folder):
+    options = {"per_device_train_batch_size": 1, "ddp_find_unused_parameters": False}
+    spoil = {2: math.nan if rank else 1}
+    return weights(
+        Rig(folder, GateCallback(), max_grad_norm=LIMIT, spoil=spoil, **options).run().model
+    )
+
+
+def test_two_ranks_are_watched(two, tmp_path):
+    assert two.run(_watch, tmp_path) == [reference(4, skipped=[2])[0]] * 2
+
+
+class Temperature(torch.nn.Module):
+    """A loss module that refers to the model, as those of sentence-transformers do."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.scale = model, torch.nn.Parameter(torch.ones(()))
+
+    def method(self):
+        pass
+
+
+class Tempered(Rig):
+    """`place` puts the loss module somewhere, and `named` gives the optimizer names."""
+
+    def __init__(self, folder, callback, place=None, named=False, **options):
+        model = llama()
+        module = Temperature(model)
+        pairs = [*model.named_parameters(), ("temperature", module.scale)]
+        given = pairs if named else [parameter for _, parameter in pairs]
+        super().__init__(
+            folder, callback, model=model, own=lambda _: torch.optim.SGD(given, RATE), **options
+        )
+        self.tempered = lambda loss: loss * module.scale
+        vars(self).update(place(module) if place else {})
+
+    def compute_loss(self, *arguments, **options):
+        return self.tempered(super().compute_loss(*arguments, **options))
+
+
+def as_attribute(module):
+    return {"loss": module}
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"place": as_attribute}, "loss.scale"),
+        ({"place": lambda module: {"loss": {"pairs": module}}}, "loss.pairs.scale"),
+        ({"place": lambda module: {"losses": [None, module]}}, "losses.1.scale"),
+        ({"place": lambda module: {"criterion": module.method}}, "criterion.scale"),
+        ({"place": lambda module: {"scale": module.scale}}, "scale"),
+        ({"place": as_attribute, "named": True}, "temperature"),
+        ({}, "11"),
+    ],
+)
+def test_a_tensor_outside_the_model_has_its_name(tmp_path, options, name):
+    callback = GateCallback(clip=gradgate.Value(0.5, only=name))
+    rig = Tempered(tmp_path, callback, max_steps=1, **options).run()
+    assert list(callback.report.tensor_norms) == [*dict(llama().named_parameters()), name]
+    assert rig.optimizer.param_groups[0]["params"][-1].item() == 1 - RATE * 0.5
+
+
+def test_a_run_that_knew_it_by_its_position_resumes_with_its_state(tmp_path):
+    def run(place, resume=None):
+        callback = GateCallback(clip=gradgate.AdaGC(warmup=2, only="11"))
+        rig = Tempered(tmp_path, callback, place, save_strategy="steps", save_steps=3, max_steps=4)
+        return rig.run(resume).state.stateful_callbacks["gradgate.GateCallback"]["clip"]
+
+    run(None)
+    checkpoint = tmp_path / "checkpoint-3"
+    assert '"11"' in (checkpoint / "trainer_state.json").read_text()
+    unnamed, named = run(None, checkpoint), run(as_attribute, checkpoint)
+    assert (unnamed["names"][-1], named["names"][-1]) == ("11", "loss.scale")
+    assert named["rules"] == unnamed["rules"]
+
+
+def test_the_trainers_clip_is_reported_without_the_tensors_that_it_leaves_out(tmp_path):
+    callback, used = GateCallback(), []
+    rig = Tempered(tmp_path, callback, as_attribute, max_grad_norm=LIMIT, max_steps=1)
+    held = rig.optimizer.param_groups[0]["params"]
+    rig.optimizer.register_step_pre_hook(
+        lambda *_: used.append(torch.cat([p.grad.flatten() for p in held]).norm().item())
+    )
+    rig.run()
+    assert [callback.report.norm_after] == pytest.approx(used, rel=1e-6)
+    assert used[0] > 2 * LIMIT
