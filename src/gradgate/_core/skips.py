@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradgate._core import checks
@@ -32,9 +32,9 @@ class RateLimitedLog:
         self._warned_at: dict[str, float] = {}
         self._suppressed: Counter[str] = Counter()
 
-    def warn(self, kind: str, message: str) -> None:
+    def warn(self, kind: str, message: str, always: bool = False) -> None:
         now = time.monotonic()
-        if now - self._warned_at.get(kind, -math.inf) < _SECONDS_BETWEEN_WARNINGS:
+        if now - self._warned_at.get(kind, -math.inf) < _SECONDS_BETWEEN_WARNINGS and not always:
             self._suppressed[kind] += 1
             return
         self._warned_at[kind] = now
@@ -68,12 +68,17 @@ class SkipPolicy:
 
     def apply(self, report: Report) -> None:
         """Act on a decision. Every rank has the same one, so all raise or none does."""
+        explanation = report.explanation  # explanations have a limit of their own
         if report.dropped:
-            self.log.warn(
-                "drop",
-                f"Step {report.step} dropped micro-batch {listing(report.dropped)}, whose loss or "
-                "gradients were not finite.",
-            )
+            dropped = f"Step {report.step} dropped micro-batch {listing(report.dropped)}"
+            if explanation is None or (report.skipped and report.reason != "spike"):
+                self.log.warn("drop", f"{dropped}, whose loss or gradients were not finite.")
+            else:
+                self.log.warn("drop", f"{dropped}. {explanation}", always=True)
+                explanation = None
+        elif explanation is not None and not report.skipped:
+            message = f"Step {report.step} dropped a micro-batch on another rank. {explanation}"
+            self.log.warn("drop", message, always=True)
         if not report.skipped:
             self._in_a_row = 0
             if set(report.nonfinite_batches) - set(report.dropped):
@@ -96,8 +101,12 @@ class SkipPolicy:
             raise TooManySkipsError(
                 f"{self._in_a_row} updates in a row were skipped, the last because {why}. Look at "
                 "the data, and at the weights for NaN; or raise max_consecutive_skips."
+                + _explained(report)
             )
-        self.log.warn(kind, f"Step {report.step} was skipped because {why}.")
+        if explanation is None:
+            self.log.warn(kind, f"Step {report.step} was skipped because {why}.")
+        else:
+            self.log.warn(kind, f"Step {report.step} was skipped. {explanation}", always=True)
 
     def state(self) -> dict[str, Any]:
         return {"total": self.total, "in_a_row": self._in_a_row}
@@ -114,9 +123,25 @@ def checked_callback(name: str, callback: Any) -> Callable[[Report], object] | N
 
 def nonfinite_error(report: Report) -> NonFiniteGradientError:
     return NonFiniteGradientError(
-        f"NaN or inf in the gradients of {listing(report.nonfinite)}, at step {report.step}. They "
-        'are left as found. To skip such updates and go on, pass on_nonfinite="skip".'
+        f"NaN or inf in the gradients of {nearest_the_loss(report.nonfinite)}, at step "
+        f"{report.step}. They are left as found. To skip such updates and go on, pass "
+        f'on_nonfinite="skip".{_explained(report)}'
     )
+
+
+def nearest_the_loss(names: Sequence[str]) -> str:
+    """A NaN flows from where it began to the input, so the model's last such tensor comes first."""
+    return listing(names[::-1])
+
+
+def is_overflow(report: Report) -> bool:
+    """Whether a skip looks like one of those by which a scaler finds its scale."""
+    scaled = report.reason == "nonfinite" and report.loss_scale is not None
+    return scaled and report.loss is not None and math.isfinite(report.loss)
+
+
+def _explained(report: Report) -> str:
+    return "" if report.explanation is None else f" {report.explanation}"
 
 
 def _cause(report: Report) -> tuple[str, str]:
@@ -129,8 +154,8 @@ def _cause(report: Report) -> tuple[str, str]:
         return "spike", f"its norm of {report.norm:.4g} was a spike"
     if report.loss is None:
         return "nonfinite", "all its micro-batches were dropped"
-    where = f"the gradients of {listing(report.nonfinite)}"
-    if report.loss_scale is not None and math.isfinite(report.loss or 0.0):
+    where = f"the gradients of {nearest_the_loss(report.nonfinite)}"
+    if is_overflow(report):
         return "overflow", f"{where} overflowed under a loss scale of {report.loss_scale:g}"
     return "nonfinite", f"{where} held NaN or inf{_losses(report)}"
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from gradgate._core import checks
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._core.skips import SkipPolicy, checked_callback
@@ -16,9 +17,19 @@ from gradgate.lightning._host import LightningHost, estimating
 from gradgate.lightning._packages import Callback, overrides
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._tuning import searches_without_gate
+from gradgate.torch._update.health.monitor import checked_interval
 from gradgate.torch._update.lightning import has_own
 
-_LOGGED = ("norm", "norm_after", "clipped", "skipped", "loss", "weight", "loss_scale")
+_LOGGED = (
+    "norm",
+    "norm_after",
+    "clipped",
+    "skipped",
+    "loss",
+    "weight",
+    "loss_scale",
+    "noise_scale",
+)
 
 
 class GateCallback(Callback):
@@ -48,6 +59,8 @@ class GateCallback(Callback):
         on_update: Callable[[Report], object] | None = None,
         log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
+        explain: bool = False,
+        health: int | None = None,
     ) -> None:
         SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
         # Not an attribute ``log``: Lightning sets that one on every callback.
@@ -61,6 +74,8 @@ class GateCallback(Callback):
             "on_update": checked_callback("on_update", on_update),
             "log": log,
             "log_tensors_every": log_tensors_every,
+            "explain": checks.choice("explain", explain, True, False),
+            "health": checked_interval(health),
         }
         self._report: Report | None = None
         self._unlogged: dict[str, float] = {}
@@ -88,6 +103,8 @@ class GateCallback(Callback):
         if stage == "fit":
             TrainerInternals(trainer)  # which checks the private names
             _refusals.check(trainer)
+            if self._options.get("explain"):  # a pickle may be older than the option
+                _refusals.check_explainable(pl_module)
             self._report, self._unlogged, self._unsaveable = None, {}, None
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
             self._patches.enter_context(searches_without_gate(trainer, self._set_aside))

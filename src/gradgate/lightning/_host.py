@@ -18,11 +18,13 @@ from torch.optim import Optimizer
 from gradgate._core.report import Report
 from gradgate._core.schedule import Schedule
 from gradgate.lightning import _refusals
+from gradgate.lightning._again import StepKeeper
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._update.host import Host, replaced
 from gradgate.torch._update.lightning import backward_between_hooks
 from gradgate.torch._update.loop import UpdateLoop
 from gradgate.torch._update.update import Update
+from gradgate.torch._update.window import checked_weight
 
 
 @contextmanager
@@ -70,6 +72,8 @@ class LightningHost(Host):
         self._loss: torch.Tensor | None = None
         self.loop = UpdateLoop(trainer.model, self.optimizers, self, **options)
         self.loop.updates = trainer.global_step // len(self.optimizers)
+        explainer = self.loop.explainer
+        self._keeper = StepKeeper(trainer, self.loop, explainer) if explainer else None
         self._patches = self._internals.take_over(
             self._run_batch, self._accumulates, self._after_batch
         )
@@ -128,6 +132,8 @@ class LightningHost(Host):
             self.updated_at = None
 
     def _run_batch(self, optimizer: Optimizer, batch_idx: int, kwargs: Any) -> Any:
+        if self._keeper is not None:
+            self._keeper.before_step(kwargs)
         with torch.enable_grad():
             result = self._internals.training_step(kwargs)
         if result.closure_loss is None:
@@ -136,7 +142,10 @@ class LightningHost(Host):
             _refusals.check_accumulation(self.trainer)
             if not self.has_window:
                 self._internals.zero_grad(batch_idx, optimizer)
-            self.loop.backward(result.closure_loss, result.extra.get("weight"), {})
+            weight = result.extra.get("weight")
+            if self._keeper is not None:
+                self._keeper.after_step(checked_weight(weight))
+            self.loop.backward(result.closure_loss, weight, {})
             self.step_if_due()
         return result.asdict()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from gradgate.lightning._packages import overrides, package_of
@@ -66,4 +67,14 @@ def check_accumulation(trainer: Any) -> None:
         raise ValueError(
             f"Trainer(accumulate_grad_batches={length}) would accumulate a second time. Remove it, "
             f"and pass GateCallback(accumulate={length})."
+        )
+
+
+def check_explainable(module: Any) -> None:
+    draws_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
+    if draws_batches or not module.automatic_optimization:
+        raise ValueError(
+            "explain=True runs training_step again, which needs automatic optimization and a "
+            "training_step that is given its batch. Leave explain out, and call "
+            "gradgate.torch.explain(self, loss_of, batch) after a skip."
         )

@@ -10,6 +10,7 @@ with needs_extra("torch"):
     from torch.serialization import add_safe_globals as _add_safe_globals
 
     from gradgate.torch._clipper import Clipper
+    from gradgate.torch._diagnosis.explain import explain
     from gradgate.torch._dropins import (
         clip_grad_norm_,
         clip_grad_value_,
@@ -24,6 +25,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "explain",
     "get_total_norm",
 ]
 

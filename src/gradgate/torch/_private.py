@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -95,10 +95,19 @@ class DDPInternals:
         self.module.reducer._delay_all_reduce()
 
 
-@contextmanager
-def without_hooks(parameter: torch.Tensor) -> Iterator[None]:
+def without_hooks(parameter: torch.Tensor) -> AbstractContextManager[None]:
     """Set aside the user's hooks on a parameter. Those of DDP are elsewhere, and stay."""
-    tables = [t for t in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if t]
+    return _emptied(parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+
+
+def without_accumulation_hooks(parameter: torch.Tensor) -> AbstractContextManager[None]:
+    """Set aside those that act on ``.grad``, and keep those that help to compute it."""
+    return _emptied(parameter._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def _emptied(*hook_tables: Any) -> Iterator[None]:
+    tables = [table for table in hook_tables if table]
     saved = [table.copy() for table in tables]
     for table in tables:
         table.clear()

@@ -10,6 +10,7 @@ from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, checked_callback
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._update.health.monitor import checked_interval
 from gradgate.transformers._private import calling_trainer, check
 from gradgate.transformers._run import Run
 
@@ -36,6 +37,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         on_update: Callable[[Report], object] | None = None,
         log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
+        explain: bool = False,
+        health: int | None = None,
     ) -> None:
         SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
         self._options: dict[str, Any] = {
@@ -46,6 +49,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
             "on_update": checked_callback("on_update", on_update),
             "log": log,
             "log_tensors_every": checks.integer("log_tensors_every", log_tensors_every, 1),
+            "explain": checks.choice("explain", explain, True, False),
+            "health": checked_interval(health),
         }
         self._report: Report | None = None
         self._run: Run | None = None

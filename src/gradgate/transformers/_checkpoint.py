@@ -7,6 +7,7 @@ from typing import Any
 
 from gradgate._core import checks, engine, schema, skips
 from gradgate._core.errors import warn
+from gradgate.torch._update.health import noise
 from gradgate.torch._update.update import Observer, Update
 
 # The format is also the key in that file. Under the name of the class, the Trainer would replace
@@ -23,16 +24,19 @@ class StateKeeper(Observer):
         state: Any,
         rules: engine.RuleEngine,
         policy: skips.SkipPolicy,
+        scale: noise.NoiseScale,
         renamed: Mapping[str, str],
     ) -> None:
         """``renamed`` has the present names of tensors that may be stored under their positions."""
-        self._state, self._rules, self._policy = state, rules, policy
+        self._state, self._rules, self._policy, self._noise = state, rules, policy, scale
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
             checks.stored(stored, _FORMAT, _VERSION, *_SCHEMA)
             schema.check(stored, _SCHEMA)
+            schema.check(stored.get("noise"), schema.OrNone(noise.SCHEMA), "state['noise']")
             names = [renamed.get(name, name) for name in stored["clip"]["names"]]
             rules.load({**stored["clip"], "names": names}, other_rules=True)
             policy.load(stored["skips"])
+            scale.load(stored)
         elif state.global_step and rules.state()["rules"]:
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
         rules.step = state.global_step
@@ -44,4 +48,5 @@ class StateKeeper(Observer):
             "version": _VERSION,
             "clip": self._rules.state(),
             "skips": self._policy.state(),
+            **self._noise.state(),
         }

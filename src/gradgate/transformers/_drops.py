@@ -28,9 +28,7 @@ class Dropper:
         """``total`` is the Trainer's count of the window's labels, if it divides by that."""
         keys = ("labels", "shift_labels") if isinstance(inputs, Mapping) else ()
         self._labels.append({key: inputs[key] for key in keys if key in inputs})
-        self._total = (
-            None if getattr(self._trainer, "loss_is_scaled_for_ga", None) is False else total
-        )
+        self._total = total
 
     def backward(self, call: partial[Any]) -> None:
         loss, model = call.args[0], self._trainer.model

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gradgate._core.errors import listing
 from gradgate._core.report import Report
-from gradgate._core.skips import SkipPolicy
+from gradgate._core.skips import SkipPolicy, nearest_the_loss
 from gradgate.torch._update.update import Observer, Update
 
 
@@ -22,6 +21,7 @@ class TrainerLogs(Observer):
         self._last: Report | None = None
         self._losses: list[float] = []
         self._clipped = self._drops = 0
+        self._noise_scale: float | None = None
         self._nonfinite: dict[str, None] = {}
 
     def after_update(self, update: Update) -> None:
@@ -29,6 +29,7 @@ class TrainerLogs(Observer):
         self._losses.append(math.nan if report.loss is None else report.loss)
         self._drops += update.drops
         self._clipped += report.clipped
+        self._noise_scale = self._noise_scale if report.noise_scale is None else report.noise_scale
         self._nonfinite.update(dict.fromkeys(report.nonfinite))
 
     def add_to(self, logs: dict[str, Any]) -> None:
@@ -46,6 +47,8 @@ class TrainerLogs(Observer):
             logs["gradgate/dropped"] = self._drops
         if last.loss_scale is not None:
             logs["gradgate/loss_scale"] = last.loss_scale
+        if self._noise_scale is not None:
+            logs["gradgate/noise_scale"] = self._noise_scale
         if self._nonfinite:
-            logs["gradgate/nonfinite"] = listing(list(self._nonfinite))
+            logs["gradgate/nonfinite"] = nearest_the_loss(list(self._nonfinite))
         self._start_interval()

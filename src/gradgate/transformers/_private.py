@@ -67,6 +67,12 @@ def count_labels(trainer: Any, batches: list[Any]) -> Any:
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
 
 
+def count_own_labels(trainer: Any, batch: Any) -> float:
+    """The same for one batch of this rank."""
+    with replaced(trainer.args, "average_tokens_across_devices", False):
+        return float(count_labels(trainer, [batch]).sum())
+
+
 class TrainerPatches:
     """Shadows a few methods of a Trainer and its optimizer's ``step``, until ``release``."""
 
@@ -119,6 +125,9 @@ class TrainerPatches:
         else:
             TRANSFORMERS.require(trainer, _LOOP)
             self._shadow(accelerator, "clip_grad_norm_", intercept_in_loop)
+
+    def intercept_loss(self, compute_loss: Callable[[partial[Any]], Any]) -> None:
+        self._shadow(self._trainer, "compute_loss", compute_loss)
 
     def release(self) -> bool:
         """Says whether there was anything to release."""

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from gradgate._core.arrays import ArrayBackend
-from gradgate._core.engine import Outcome
+from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report, report_of
-from gradgate._core.skips import SkipPolicy
+from gradgate._core.skips import RateLimitedLog, SkipPolicy
 from gradgate.torch._gradients.collect import collect, grads_of
 from gradgate.torch._update.accelerate import AccelerateHost
 from gradgate.torch._update.buffers import BufferGuard
 from gradgate.torch._update.coverage import CoverageCheck
+from gradgate.torch._update.explaining import Explainer
+from gradgate.torch._update.health.monitor import HealthMonitor
+from gradgate.torch._update.health.noise import NoiseScale
 from gradgate.torch._update.loss_scale import LossScale
 from gradgate.torch._update.observe import OnUpdate, Reporter, RunFacts
 from gradgate.torch._update.parameters import ParameterSet
@@ -24,9 +28,12 @@ from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.rounding import RoundingCheck
 from gradgate.torch._update.source import GradientSource
 from gradgate.torch._update.step import OptimizerStepper
-from gradgate.torch._update.update import Update
+from gradgate.torch._update.topology import Topology
+from gradgate.torch._update.update import Observer, Update
 from gradgate.transformers import _checkpoint
+from gradgate.transformers._again import LossKeeper
 from gradgate.transformers._drops import Dropper
+from gradgate.transformers._health import BatchMeter
 from gradgate.transformers._logs import TrainerLogs
 from gradgate.transformers._names import named_elsewhere
 from gradgate.transformers._own_clip import add_own_clip
@@ -66,15 +73,19 @@ class Run(GradientSource):
         skips = SkipPolicy(
             options["on_nonfinite"], options["max_consecutive_skips"], options["on_skip"]
         )
-        checkpoint = _checkpoint.StateKeeper(trainer.state, engine, skips, self._parameters.outside)
+        self._buffers = BufferGuard(trainer.model, skips.log)
+        diagnosing = self._diagnose(options, engine, skips.log)
+        noise = self._meter.monitor.noise if self._meter else NoiseScale()
+        checkpoint = _checkpoint.StateKeeper(
+            trainer.state, engine, skips, noise, self._parameters.outside
+        )
         logs = TrainerLogs(skips, trainer.args.logging_nan_inf_filter)
         leads = trainer.state.is_world_process_zero
         facts = RunFacts(engine, stepper.optimizers, lambda: int(trainer.state.epoch or 0), leads)
         reporter = Reporter(skips, options["log"], options["log_tensors_every"], facts)
-        self._buffers = BufferGuard(trainer.model, skips.log)
         checks = [CoverageCheck(self._parameters), RoundingCheck(self._parameters)]
-        observers = [self._buffers, host, self._scale, logs, reporter, checkpoint, *checks]
-        observers.append(OnUpdate(options["on_update"]))
+        observers = [self._buffers, host, self._scale, *diagnosing, logs, reporter, checkpoint]
+        observers += [*checks, OnUpdate(options["on_update"])]
         self.pipeline = Pipeline(self, engine, stepper, observers)
 
         self._losses: list[torch.Tensor] = []
@@ -85,8 +96,30 @@ class Run(GradientSource):
         if self._own_limit:
             self._patches.intercept_clip(self._own_clip)
         self._dropper = Dropper(trainer) if skips.drops else None
-        if self._dropper is not None:
-            self._patches.intercept_backward(self._dropper.backward)
+        if self._dropper is not None or self._meter is not None:
+            self._patches.intercept_backward(self._backward)
+        if self._keeper is not None:
+            self._patches.intercept_loss(self._keeper.compute_loss)
+
+    def _diagnose(
+        self, options: Mapping[str, Any], engine: RuleEngine, log: RateLimitedLog
+    ) -> list[Observer]:
+        """Those for ``health=`` and ``explain=``, which an older pickle of the callback lacks."""
+        self._meter: BatchMeter | None = None
+        self._keeper: LossKeeper | None = None
+        if not (options.get("health") or options.get("explain")):
+            return []
+        ranks = Topology(self._trainer.model_wrapped, self._parameters.tensors)
+        observers: list[Observer] = []
+        if options["health"]:
+            observers.append(
+                monitor := HealthMonitor(options["health"], self._parameters, ranks, engine)
+            )
+            self._meter = BatchMeter(self._trainer, monitor, ranks.size)
+        if options["explain"]:
+            observers.append(explainer := Explainer(self._parameters, ranks, self._buffers, log))
+            self._keeper = LossKeeper(self._trainer, explainer)
+        return observers
 
     def accumulate(self) -> Update:
         self._parameters.refresh()
@@ -134,10 +167,19 @@ class Run(GradientSource):
                 observer.close()
 
     def _training_step(self, training_step: partial[torch.Tensor]) -> torch.Tensor:
+        names = ("model", "inputs", "num_items_in_batch")
+        given = dict(zip(names, training_step.args, strict=False), **training_step.keywords)
+        total = given.get("num_items_in_batch")
+        if getattr(self._trainer, "loss_is_scaled_for_ga", None) is False:
+            total = None
         if self._dropper is not None:
-            names = ("model", "inputs", "num_items_in_batch")
-            given = dict(zip(names, training_step.args, strict=False), **training_step.keywords)
-            self._dropper.before_batch(given["inputs"], given.get("num_items_in_batch"))
+            self._dropper.before_batch(given["inputs"], total)
+        if self._meter is not None:
+            self._meter.before_batch(given["inputs"], total)
+        if self._keeper is not None:
+            self._keeper.position = len(self._losses)
+            if not self._losses:
+                self._buffers.mark()
         loss = training_step()
         self._losses.append(loss.detach().float().reshape(()))
         self._buffers.after_batch(loss, 1.0)
@@ -146,6 +188,11 @@ class Run(GradientSource):
     def _own_clip(self, clip: Callable[[], Any]) -> Any:
         """Decide before the Trainer clips, which would spread one NaN to every gradient."""
         return None if self.pipeline.run(until_step=True).skipped else clip()
+
+    def _backward(self, call: partial[Any]) -> None:
+        meter = self._meter
+        with meter.measuring(len(self._losses), self._scale.current()) if meter else nullcontext():
+            call() if self._dropper is None else self._dropper.backward(call)
 
     def _optimizer_step(self, step: Callable[[], object]) -> None:
         if self._stepping:  # the pipeline's own call

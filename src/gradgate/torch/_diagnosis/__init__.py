@@ -1,1 +1,1 @@
-"""Looking into a run: why a batch went wrong, and how healthy the updates are."""
+"""Running a bad batch again, to find what made it bad."""

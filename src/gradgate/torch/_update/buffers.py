@@ -99,11 +99,15 @@ class BufferGuard(Observer):
         _copy(self._copied if self._windows else self._copied + self._uncopied, "marked")
 
     def rewind(self) -> None:
+        self.restore_marked()
+        _copy(self._copied)
+
+    def restore_marked(self) -> None:
+        """For a caller that will put the present values back. The good copies stay as they are."""
         for state in self._marked:
             state.restore()
-        for buffer in self._copied + self._uncopied:
+        for buffer in self._copied + self._uncopied if self._marked else ():
             buffer.restore("marked")
-        _copy(self._copied)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:

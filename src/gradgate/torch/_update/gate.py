@@ -59,6 +59,8 @@ class Gate:
         data_group: torch.distributed.ProcessGroup | None = None,
         log: LogTarget = None,
         log_tensors_every: int = TENSORS_EVERY,
+        explain: bool = False,
+        health: int | None = None,
     ) -> None:
         self._loop = UpdateLoop(
             model,
@@ -76,6 +78,8 @@ class Gate:
             data_group=data_group,
             log=log,
             log_tensors_every=log_tensors_every,
+            explain=explain,
+            health=health,
         )
 
     @property
@@ -185,6 +189,12 @@ class Gate:
 
         Weight 0 contributes nothing, even with a NaN loss. ``options`` go to ``Tensor.backward``.
         """
+        if self._loop.explainer is not None:
+            raise ValueError(
+                "explain=True runs a bad batch again, and backward() never sees the batch. Use "
+                "gate.train(loader, loss_of) or gate.update(batches, loss_of). Or leave explain "
+                "out, and call gradgate.torch.explain(model, loss_of, batch) after a skip."
+            )
         self._loop.backward(loss, weight, options)
 
     def step(self) -> Report | None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from gradgate._core.chain import RuleChain
+from gradgate._core.checks import choice
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate._core.schedule import Accumulate, as_schedule
@@ -23,6 +24,8 @@ from gradgate.torch._update.accumulate import GradientAccumulator
 from gradgate.torch._update.buffers import BufferGuard
 from gradgate.torch._update.coverage import CoverageCheck
 from gradgate.torch._update.epochs import RUNNING, EpochTracker
+from gradgate.torch._update.explaining import Explainer
+from gradgate.torch._update.health.monitor import HealthMonitor
 from gradgate.torch._update.host import Host
 from gradgate.torch._update.loss_scale import LossScale
 from gradgate.torch._update.observe import OnUpdate, Reporter, RunFacts
@@ -78,6 +81,8 @@ class UpdateLoop(Observer):
         scaler: Any = None,
         scheduler: Any = None,
         data_group: Any = None,
+        explain: bool = False,
+        health: int | None = None,
     ) -> None:
         self.schedule = as_schedule(accumulate)
         self.skips = SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)
@@ -110,12 +115,19 @@ class UpdateLoop(Observer):
         )
         self.source.keeps_skipped = self.skips.shows_gradients
         self.buffers = BufferGuard(model, self.skips.log)
+        self.explainer = (
+            Explainer(parameters, ranks, self.buffers, self.skips.log)
+            if choice("explain", explain, True, False)
+            else None
+        )
+        self.health = HealthMonitor(health, parameters, ranks, engine)
         facts = RunFacts(engine, stepper.optimizers, lambda: self.epochs.finished, ranks.leads)
         reporter = Reporter(self.skips, log, log_tensors_every, facts)
 
         checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
         self.checks = [self.buffers, *checks]
-        first: list[Observer] = [self.buffers, self, self.scale, reporter, self.accumulator]
+        first: list[Observer] = [self.buffers, self, self.scale, self.health]
+        first += [*filter(None, [self.explainer]), reporter, self.accumulator]
         self._observers = [*first, *checks, host, schedulers, last]
         self.pipeline = Pipeline(self.source, engine, stepper, self._observers)
         self._batch_observers = [self.monitor, self.buffers, host]
@@ -171,7 +183,7 @@ class UpdateLoop(Observer):
         window = window or self.open_window(self.policy(), weighted=weight is not None)
         count = len(window.weights)
         try:
-            backward = partial(self.source.backward, window, loss, size, options)
+            backward = partial(self._backward, window, loss, size, options)
             self.add_batch(window, backward, loss, size, self.epochs.left == 1)
         except BaseException:
             if window.failed and len(window.weights) > count:
@@ -186,8 +198,14 @@ class UpdateLoop(Observer):
         if drops:
             self.buffers.check_now(bad_batch=True)
 
+    def _backward(self, window: Window, loss: torch.Tensor, weight: float, options: Any) -> None:
+        share = weight and weight / window.divisor
+        with self.health.measuring(len(window.weights), weight, [share], window.scale):
+            self.source.backward(window, loss, weight, options)
+
     def open_window(self, policy: WindowPolicy, weighted: bool) -> Window:
         self.parameters.refresh()
+        self.health.start_window()
         for observer in self._batch_observers:
             observer.before_batch(opens=True)
         return self.source.open(policy, weighted)

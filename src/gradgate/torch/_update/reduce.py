@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core.errors import listing
 from gradgate.torch._gradients import collectives, layout, wrappers
@@ -17,14 +15,14 @@ from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._passes import graphs
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
 from gradgate.torch._update.ddp import DDPControl
-from gradgate.torch._update.fsdp import FSDPControl
 from gradgate.torch._update.status import Phase, Status, exchange
+from gradgate.torch._update.topology import Topology
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 _numbers = itertools.count(1)
 
 
-class DataParallel:
+class DataParallel(Topology):
     """The ranks that see different batches. What no wrapper has averaged is averaged here."""
 
     def __init__(
@@ -34,18 +32,13 @@ class DataParallel:
         data_group: Any,
         widens: bool,
     ) -> None:
-        self.device, self._model = parameters[0].device, model
-        found = wrappers.find(model, parameters) if layout.running() else []
-        self.wrapped = bool(found)
-        self.groups = wrappers.data_groups(found, data_group)
-        self.size = math.prod(dist.get_world_size(group) for group in self.groups)
-        ddp = [w for w in found if isinstance(w.module, DistributedDataParallel)]
+        super().__init__(model, parameters, data_group)
+        ddp = self.ddp_wrappers
         # With wide sums DDP would average only the last micro-batch, and in a smaller group only
         # over some ranks.
         partial = any(dist.get_world_size(w.groups[0]) != self.size for w in ddp)
         self.ddp = DDPControl([wrapper.module for wrapper in ddp], widens or partial)
         self._ddp_spans_all, self._first_active, self._number = not partial, 0, 0
-        self.fsdp = FSDPControl(model, [w for w in found if not any(w is d for d in ddp)])
         self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self.ddp)
         """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
         self.lockstep = bool(self.groups) and (
@@ -54,16 +47,7 @@ class DataParallel:
         """Whether every micro-batch communicates, so that all ranks need as many."""
         for wrapper in ddp if data_group is not None else ():
             _check_same_ranks(wrapper.groups[0], data_group)
-
-        spanned = [*self.groups, *layout.distinct_groups(layout.rounds(parameters, model))]
-        self.spans_ranks = bool(spanned)
-        self.model_groups = [
-            g for g in spanned[len(self.groups) :] if not _overlaps(g, self.groups)
-        ]
-        """Those whose ranks see the same batches, and hold different parts of the model."""
-        self.leads = all(dist.get_rank(group) == 0 for group in spanned)
-        self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
-        if not spanned and layout.running() and dist.get_world_size() > 1:
+        if not self.spans_ranks and layout.running() and dist.get_world_size() > 1:
             wrappers.note_that_none_was_found(model)
 
     def agree(self, ours: Status) -> Status:
@@ -142,7 +126,7 @@ class DataParallel:
 
     def leaves(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors that a backward pass may give gradients to, as far as they are known."""
-        return [*parameters, *fsdp2_gathered(self._model)]
+        return [*parameters, *fsdp2_gathered(self.model)]
 
     def backward_with_zeros(
         self,
@@ -204,12 +188,6 @@ def uneven_batches() -> RuntimeError:
         "every batch needs all ranks. Give each rank as many, as DistributedSampler does, or pad "
         "the short ones with batches of weight 0."
     )
-
-
-def _overlaps(group: Any, others: Sequence[Any]) -> bool:
-    """Whether ``group`` has a rank besides this one in common with any of the others."""
-    ranks = set(dist.get_process_group_ranks(group))
-    return any(len(ranks.intersection(dist.get_process_group_ranks(g))) > 1 for g in others)
 
 
 def _check_same_ranks(group: Any, data_group: Any) -> None:

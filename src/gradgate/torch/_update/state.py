@@ -18,6 +18,7 @@ from gradgate._core.signals import DeferredSignals
 from gradgate._core.windows import Budget, FixedLength
 from gradgate.torch._update import shuffling, split_limit
 from gradgate.torch._update.checkpoint_keys import rank_key
+from gradgate.torch._update.health import noise
 from gradgate.torch._update.loop import UpdateLoop, operation
 from gradgate.torch._update.window import Window
 
@@ -57,8 +58,8 @@ RANK_SCHEMA = {
     "split": split_limit.SCHEMA,
 }
 # Keys that version 1 has only where they are in use.
-_OPTIONAL: dict[str, Any] = {"drops": INTEGER}
-_OPTIONAL_IN_WINDOW = {"failed": bool, "budget": NUMBER, "dropped": [INTEGER]}
+_OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA}
+_OPTIONAL_IN_WINDOW = {"failed": bool, "budget": NUMBER, "dropped": [INTEGER], "norms": [NUMBER]}
 
 
 def save(loop: UpdateLoop) -> dict[str, Any]:
@@ -86,6 +87,7 @@ def save(loop: UpdateLoop) -> dict[str, Any]:
         "clip": loop.pipeline.engine.state(),
         "window": None if window is None else _saved_window(loop, window),
         **({"drops": loop.drops} if loop.drops else {}),
+        **loop.health.noise.state(),
     }
 
 
@@ -124,6 +126,8 @@ def load(loop: UpdateLoop, state: Mapping[str, Any], local: dict[str, Any] | Non
     )
     vars(loop.split_limit).update(limit)
     loop.drops = state.get("drops", 0)
+    loop.health.noise.load(state)
+    loop.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
     loop.ranks.ddp.synced = False
     loop.ranks.fsdp.forget_reduction()
     loop.buffers.start_afresh()
@@ -191,6 +195,7 @@ def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
         **({"failed": True} if window.failed else {}),
         **({"budget": policy.n} if isinstance(policy, Budget) else {}),
         **({"dropped": list(window.dropped)} if window.dropped else {}),
+        **({"norms": norms} if (norms := loop.health.norms_so_far()) else {}),
     }
 
 

@@ -13,6 +13,7 @@ from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
 from gradgate._core.norms import Norms
 from gradgate._core.pending import PendingGradients
+from gradgate._core.record import Record
 from gradgate._core.report import Report
 
 
@@ -69,6 +70,11 @@ class Update:
         kernels = self.gradients.kernels
         with kernels.backend.quiet():
             return kernels.measure(2)
+
+    @property
+    def record(self) -> Record:
+        """The fields of ``report``, to which an observer may add."""
+        return self.report._record()
 
     def ask(self, values: torch.Tensor) -> Answer:
         """Have these fetched in the one wait that deciding takes."""

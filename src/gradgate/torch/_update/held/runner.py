@@ -7,6 +7,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -59,7 +60,7 @@ class WindowRunner:
                 "and one that runs out of memory leaves the others waiting. Use smaller batches."
             )
         self.planner = Planner(loop.ranks, weight)
-        self.may_repeat = self.splitter.enabled or loop.skips.drops
+        self.may_repeat = self.splitter.enabled or loop.skips.drops or loop.explainer is not None
 
     def update(self, batches: Iterable[Any]) -> Report:
         if isinstance(batches, Mapping | torch.Tensor) or not isinstance(batches, Iterable):
@@ -140,6 +141,8 @@ class _HeldWindow:
         loop = self._loop
         limit = replace(loop.split_limit)
         loop.buffers.mark()
+        if loop.explainer is not None:
+            loop.explainer.forget()
         try:
             while True:
                 self._fill()
@@ -259,16 +262,24 @@ class _HeldWindow:
     def _run_batches(self) -> None:
         loop, window = self._loop, self._open()
         assert window.shares is not None
+        if (explainer := loop.explainer) is not None:
+            explainer.forget([None, *(i for i, held in enumerate(self._held) if not held.dropped)])
         for position, piece, last in self._pieces():
             loop.ranks.ddp.set_sync(last)
+            if explainer is not None:
+                record = explainer.about_to_run(position, piece.batch, self._runner.loss_of)
             losses = self._forward(piece)
             window.shares.keys = self._keys
             terms = self._terms(losses, piece)
-            backward = partial(self._backward, losses, terms, window.scale)
+            shares = self._shares(terms)
+            if explainer is not None:
+                explainer.keep(record._replace(shares=shares, first_row=piece.first_row))
+            backward = partial(self._backward, losses, shares, window.scale)
             weight = (
                 piece.weights[next(iter(self._held[0].weights))] if position is not None else 0.0
             )
-            loop.add_batch(window, backward, None, weight, last)
+            with self._measuring(position, weight, shares, window):
+                loop.add_batch(window, backward, None, weight, last)
             window.shares.terms += [
                 Term(position or 0, column, each, loss_value(losses[key]))
                 for key, (column, each) in terms.items()
@@ -301,19 +312,33 @@ class _HeldWindow:
         rows = ((k, i, weights[k if weighted else None]) for i, k in enumerate(sorted_keys(losses)))
         return {key: (column, weight) for key, column, weight in rows if weight}
 
-    def _backward(
-        self,
-        losses: Mapping[Any, torch.Tensor],
-        terms: Mapping[Any, tuple[int, float]],
-        scale: torch.Tensor | None,
-        factor: float = 1.0,
-    ) -> None:
-        """One pass for all losses, each with its exact share. The ranks' sums will be averaged."""
+    def _shares(
+        self, terms: Mapping[Any, tuple[int, float]], factor: float = 1.0
+    ) -> dict[Any, float]:
+        """What each loss is multiplied by. The ranks' sums will be averaged."""
         ranks, totals = self._loop.ranks, self._plan.totals
-        shares = {
+        return {
             key: factor * weight / totals[column % len(totals)] * ranks.size
             for key, (column, weight) in terms.items()
         }
+
+    def _measuring(
+        self, position: int | None, weight: float, shares: Mapping[Any, float], window: Window
+    ) -> AbstractContextManager[None]:
+        if position is None:
+            return nullcontext()
+        absent = sum(map(bool, self._plan.totals)) - len(shares)  # losses that other batches have
+        every = [*shares.values(), *[0.0] * absent]
+        return self._loop.health.measuring(position, weight, every, window.scale)
+
+    def _backward(
+        self,
+        losses: Mapping[Any, torch.Tensor],
+        shares: Mapping[Any, float],
+        scale: torch.Tensor | None,
+    ) -> None:
+        """One pass for all losses, each with its exact share."""
+        ranks = self._loop.ranks
         counted = [(losses[k], share) for k, share in shares.items() if losses[k].requires_grad]
         silent = (
             [loss for key, loss in losses.items() if key not in shares] if ranks.wrapped else []
@@ -369,7 +394,7 @@ class _HeldWindow:
             with graphs.noting_nonfinite(
                 losses.values(), loop.ranks.leaves(loop.parameters.tensors)
             ) as found:
-                self._backward(losses, self._terms(losses, piece), None, factor)
+                self._backward(losses, self._shares(self._terms(losses, piece), factor), None)
             loop.accumulator.clear()
             flags += [] if position is None else [(position, flag) for flag in found]
             del losses

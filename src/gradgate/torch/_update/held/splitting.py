@@ -21,6 +21,8 @@ class Piece(NamedTuple):
     batch: Any
     weights: Weights
     size: float
+    first_row: int | None = 0
+    """In the whole batch. It is not known where the user's function has cut."""
 
 
 class Splitter:
@@ -73,6 +75,8 @@ class Splitter:
                 "samples, or holds its own count, pass a split=f that cuts it rightly."
             )
         totals = {key: sum(count[key] for count in counts) for key in piece.weights}
+        start = piece.first_row if self._cut is halves else None
+        starts = [start, None if start is None else start + count_rows(two[0])]
         return [
             Piece(
                 half,
@@ -81,8 +85,9 @@ class Splitter:
                     for k, w in piece.weights.items()
                 },
                 size,
+                first_row,
             )
-            for half, count, size in zip(two, counts, sizes, strict=True)
+            for half, count, size, first_row in zip(two, counts, sizes, starts, strict=True)
         ]
 
 

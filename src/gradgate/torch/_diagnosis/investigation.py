@@ -1,0 +1,192 @@
+"""From a window's passes to an explanation: which micro-batch, which operator, which rows."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gradgate._core.explanation import Explanation
+from gradgate._core.names import without_wrappers
+from gradgate.torch._diagnosis import holders, wording
+from gradgate.torch._diagnosis.halving import filled, rows_to_blame
+from gradgate.torch._diagnosis.lockstep import Lockstep, Team
+from gradgate.torch._diagnosis.origins import Doubt, Origin, OriginTracker
+from gradgate.torch._diagnosis.rerun import Outcome, Pass, Rerunner
+from gradgate.torch._diagnosis.wording import Culprit
+from gradgate.torch._passes.rows import count_rows, take_rows
+
+_MOST_TRIALS = 3
+"""Tracked passes that tell harmful origins from harmless ones."""
+_STANDS_OUT = 3.0
+"""A micro-batch or a row carries a spike if the gradient is this many times smaller without it."""
+
+
+class _Size(NamedTuple):
+    """Of a pass's gradient: its norm in the window's, and that of its own mean."""
+
+    contribution: float
+    own: float
+    rank: int | None
+    place: int
+
+
+class Investigation:
+    """Every rank of the team makes one, and calls the same method."""
+
+    def __init__(self, rerunner: Rerunner, passes: Sequence[Pass], team: Team) -> None:
+        self._model, self._passes, self._team = rerunner.model, passes, team
+        self.lockstep = Lockstep(rerunner, passes, team)
+        self._outcomes: list[Outcome] = []
+
+    def nonfinite(self) -> Explanation | None:
+        """Of the first pass whose loss or gradients are not finite, or None if there is none."""
+        firsts = [first for first in self.lockstep.together(self._survey) if first is not None]
+        if not firsts:
+            return None
+        index, rank = min(firsts), self._team.rank
+        is_ours = len(self._outcomes) == index + 1 and self._outcomes[index].is_bad
+        found = self.lockstep.together(lambda: self._locate(index) if is_ours else None)
+        # Where ranks exchange activations, a NaN is on all of them, and was made on one.
+        ranked = [each for each in found if each is not None]
+        _, winner, origin, repeats = min(ranked, key=lambda each: (each[0], each[1] or 0))
+
+        def conclude() -> Explanation:
+            if not repeats:
+                return wording.transient(self._culprit(index, None))
+            rows = None
+            if origin is None or origin.held_by in (None, "input"):
+                name = None if origin is None else origin.name
+                suspects = holders.nonfinite_rows(self._passes[index].batch, name)
+                rows = self._rows(index, lambda outcome: outcome.is_bad, suspects)
+            loss_is_finite = self._outcomes[index].loss_is_finite
+            return wording.nonfinite(self._culprit(index, rows), origin, loss_is_finite)
+
+        return self._from_one_rank(index, conclude if winner == rank else None)
+
+    def no_repeat(self, position: int | None) -> Explanation | None:
+        """After ``nonfinite`` has found nothing. ``position`` is where this rank saw a bad loss."""
+        ours = self._overflowing_sum()
+        if ours is None and position is not None:
+            ours = wording.transient(Culprit(position, self._team.rank, bool(self._team.groups)))
+        found = next(
+            filter(None, self.lockstep.together(lambda: ours)), wording.transient(Culprit())
+        )
+        return found if self.lockstep.is_complete else None
+
+    def spike(self, norm: float) -> Explanation | None:
+        """``norm`` is the window's."""
+        sizes = [size for part in self.lockstep.together(self._sizes) for size in part or ()]
+        if not (self.lockstep.is_complete and sizes):
+            return None
+        if sum(size.contribution for size in sizes) / self._team.replicas < norm / _STANDS_OUT:
+            return wording.transient(Culprit(), "spike")  # the norm of a sum is at most this
+        largest = max(sizes, key=lambda size: size.contribution)
+        others = [
+            size for size in sizes if size.place != largest.place or size.rank != largest.rank
+        ]
+        times = None
+        if others and not (self._team.shares_batches and len({s.place for s in sizes}) == 1):
+            typical = statistics.median(size.own for size in others)
+            times = largest.own / typical if typical else math.inf
+            if times < _STANDS_OUT:
+                return wording.spike(Culprit(), None)
+
+        def conclude() -> Explanation:
+            limit = largest.contribution / _STANDS_OUT
+            rows = self._rows(largest.place, lambda outcome: not outcome.norm <= limit)
+            if times is None and rows and count_rows(self._passes[largest.place].batch) == 1:
+                rows = None  # the window's only row has nothing to stand out from
+            return wording.spike(self._culprit(largest.place, rows), times)
+
+        return self._from_one_rank(
+            largest.place, conclude if largest.rank == self._team.rank else None
+        )
+
+    # The steps. In each, any rank may run any number of passes.
+
+    def _survey(self) -> int | None:
+        """Run the window in order, up to the first bad pass, so that each finds what it found."""
+        for index in range(len(self._passes)):
+            self._outcomes.append(self.lockstep.run(index, stays=True))
+            if self._outcomes[-1].is_bad:
+                return index
+        return None
+
+    def _sizes(self) -> list[_Size]:
+        self._survey()
+        pairs = enumerate(zip(self._passes, self._outcomes, strict=False))
+        return [
+            _Size(outcome.norm, outcome.norm / share, self._team.rank, index)
+            for index, (one, outcome) in pairs
+            if (share := 1.0 if one.shares is None else next(iter(one.shares.values()), 0.0))
+        ]
+
+    def _locate(self, index: int) -> tuple[int, int | None, Origin | None, bool]:
+        """How doubtful the origin is, this rank, the origin, and whether the fault repeats."""
+        origin, repeats = None, True
+        with self.lockstep.surviving():
+            outcome = self._tracked(index, frozenset())
+            origin, repeats = self._harmful(index, outcome.origins), outcome.is_bad
+        return len(Doubt) if origin is None else origin.doubt, self._team.rank, origin, repeats
+
+    def _harmful(self, index: int, origins: frozenset[Origin]) -> Origin | None:
+        """Of those that arrive together, the first that still arrives with the others healed."""
+        ordered = sorted(origins, key=lambda origin: (origin.doubt, origin.order, str(origin)))
+        for origin in ordered[:_MOST_TRIALS] if len(ordered) > 1 else ():
+            if origin in self._tracked(index, origins - {origin} - origin.masks).origins:
+                return origin
+        return next(iter(ordered), None)
+
+    def _rows(
+        self, index: int, is_bad: Callable[[Outcome], bool], suspects: Sequence[int] = ()
+    ) -> list[int] | None:
+        one = self._passes[index]
+        if self._team.shares_batches or one.first_row is None:
+            return None
+        # A batch may have no rows, and a model may refuse copies. Either costs only the rows.
+        with self.lockstep.surviving(notes=False):
+            count = count_rows(one.batch)
+
+            def fails(rows: list[int]) -> bool:
+                return is_bad(
+                    self.lockstep.run(index, batch=take_rows(one.batch, filled(rows, count)))
+                )
+
+            return rows_to_blame(count, fails, suspects)
+        return None
+
+    def _overflowing_sum(self) -> Explanation | None:
+        sums: dict[torch.Tensor, float] = defaultdict(float)
+        for outcome in self._outcomes:
+            for parameter, norm in outcome.norms:
+                sums[parameter] += norm
+        for name, parameter in self._model.named_parameters():
+            if parameter in sums and sums[parameter] > torch.finfo(parameter.dtype).max:
+                return wording.overflowing_sum(without_wrappers(name), parameter.dtype)
+        return None
+
+    def _culprit(self, index: int, rows: list[int] | None) -> Culprit:
+        one = self._passes[index]
+        in_batch = None if rows is None else tuple(row + (one.first_row or 0) for row in rows)
+        return Culprit(one.position, self._team.rank, bool(self._team.groups), in_batch)
+
+    def _from_one_rank(
+        self, index: int, conclude: Callable[[], Explanation] | None
+    ) -> Explanation | None:
+        found = next(filter(None, self.lockstep.together(conclude or (lambda: None))), None)
+        if found is None or conclude is None or found.rows is None:
+            return found
+        one = self._passes[index]
+        rows = [row - (one.first_row or 0) for row in found.rows]
+        return replace(found, inputs=take_rows(one.batch, rows))
+
+    def _tracked(self, index: int, healed: frozenset[Origin]) -> Outcome:
+        model, batch = self._model, self._passes[index].batch
+        known, converted = holders.known_tensors(model, batch), holders.nonfinite_array(batch)
+        return self.lockstep.run(index, tracker=OriginTracker(model, known, converted, healed))

@@ -1,0 +1,187 @@
+"""One more forward and backward pass of a batch, which leaves no trace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradgate.torch._diagnosis import _private
+from gradgate.torch._diagnosis.origins import Origin, OriginTracker, worst_value
+from gradgate.torch._diagnosis.undo import UndoLog
+from gradgate.torch._passes import graphs
+from gradgate.torch._passes.gradient_norms import GradientNorms
+from gradgate.torch._passes.random_state import RandomState, devices_with_generators
+from gradgate.torch._passes.rows import disposable
+from gradgate.torch._private import fsdp2_gathered, without_accumulation_hooks
+
+
+class Pass(NamedTuple):
+    """All that it takes to run a micro-batch, or a piece of one, as it was run."""
+
+    position: int | None
+    batch: Any
+    loss_of: Callable[[Any], Any]
+    random_state: RandomState
+    shares: Mapping[Any, float] | None = None
+    """What each loss that counts is multiplied by. By default all count, with 1."""
+    first_row: int | None = 0
+    """Of a piece in its micro-batch, or None if that is not known."""
+
+
+class Outcome(NamedTuple):
+    """What a pass has shown."""
+
+    loss_is_finite: bool
+    norms: list[tuple[torch.Tensor, float]]
+    """Of each parameter's gradient, from the loss downwards."""
+    origins: frozenset[Origin]
+    """If the pass was tracked: of what is not finite in the loss, or else in the first gradient."""
+
+    @property
+    def is_bad(self) -> bool:
+        return not (self.loss_is_finite and all(math.isfinite(norm) for _, norm in self.norms))
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*(norm for _, norm in self.norms))
+
+
+class Rerunner:
+    """Inside ``with``, it runs passes of a model. Afterwards all is as it was."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        trained: Sequence[torch.Tensor] | None,
+        owners: Sequence[object] = (),
+        communicates: bool = False,
+    ) -> None:
+        """The gradients of ``trained`` are judged, or by default those of all parameters.
+
+        ``owners`` are objects besides the modules in which a pass may keep records.
+        """
+        self.model, self._trained, self._communicates = model, trained, communicates
+        self._parameters = list(dict.fromkeys([*model.parameters(), *(trained or ())]))
+        gathered = fsdp2_gathered(model)
+        self._parameters += gathered.values()
+        self.undo = UndoLog([*model.modules(), *owners], left_alone=gathered)
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Rerunner:
+        with ExitStack() as stack:
+            stack.callback(RandomState(devices_with_generators(self._parameters)).restore)
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            stack.callback(self.undo.rewind, self.undo.mark())
+            for module in self.model.modules():
+                if isinstance(module, DistributedDataParallel):
+                    vars(module)["forward"] = _past(module)  # until the rewind
+            self._exits = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def run(self, one: Pass, tracker: OriginTracker | None = None, stays: bool = False) -> Outcome:
+        """With ``stays``, a pass that is not bad leaves its changes for the next to start from."""
+        moment, outcome = self.undo.mark(), None
+        one.random_state.restore()
+        torch.clear_autocast_cache()
+        try:
+            with _without_gradients(self._parameters), self.undo, tracker or nullcontext():
+                outcome = self._forward_and_backward(one, tracker)
+            return outcome
+        finally:
+            if not stays or outcome is None or outcome.is_bad:
+                self.undo.rewind(moment)
+
+    def _forward_and_backward(self, one: Pass, tracker: OriginTracker | None) -> Outcome:
+        value = one.loss_of(disposable(one.batch))
+        losses = dict(value) if isinstance(value, Mapping) else {None: value}
+        for loss in losses.values():
+            graphs.checked_loss(loss, needs_graph=False)
+        shares = dict.fromkeys(losses, 1.0) if one.shares is None else one.shares
+        with _private.unwatched():
+            bad = [losses[key] for key in shares if worst_value(losses[key])]
+        origins = [tracker.origins_of(loss) for loss in bad[:1]] if tracker else []
+        norms = _Norms(tracker, origins)
+        if not bad or self._communicates:
+            counted = [(losses[k], share) for k, share in shares.items() if losses[k].requires_grad]
+            silent = [loss for key, loss in losses.items() if key not in shares]
+            with self._watching(list(losses.values()), norms):
+                if counted:
+                    graphs.backward_terms(counted, silent, None)
+                elif self._communicates:
+                    graphs.backward_with_zeros(silent, self._parameters, {})
+        with _private.unwatched():
+            return Outcome(
+                not bad, norms.each() if shares else [], next(iter(origins), frozenset())
+            )
+
+    @contextmanager
+    def _watching(self, losses: Sequence[torch.Tensor], norms: GradientNorms) -> Iterator[None]:
+        """Each gradient is measured and then freed, so no second set of them is held."""
+        gathered = fsdp2_gathered(self.model)
+        leaves = {p for p in self._parameters if p.requires_grad} | graphs.leaves_of(losses)
+        judged: list[torch.Tensor]
+        if self._trained is None:
+            judged = [p for p in leaves | set(gathered) if isinstance(p, torch.nn.Parameter)]
+        else:
+            trained = set(self._trained)
+            judged = [*trained, *(whole for whole, shard in gathered.items() if shard in trained)]
+        ours = leaves.difference(gathered)  # FSDP frees its own, once it has reduced them
+        with ExitStack() as stack:
+            stack.enter_context(_without_gradients(list(ours)))
+            for leaf in ours:
+                stack.enter_context(without_accumulation_hooks(leaf))
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(_free))
+            stack.enter_context(norms.watching(judged))
+            yield
+
+
+class _Norms(GradientNorms):
+    """Also adds to ``origins`` those of the first gradient that is not finite."""
+
+    def __init__(self, tracker: OriginTracker | None, origins: list[frozenset[Origin]]) -> None:
+        super().__init__()
+        self._tracker, self._origins = tracker, origins
+
+    def measure(self, parameter: torch.Tensor, grad: torch.Tensor | None) -> None:
+        with _private.unwatched():
+            super().measure(parameter, grad)
+            if self._tracker and grad is not None and not self._origins and worst_value(grad):
+                self._origins.append(self._tracker.origins_of(grad))
+
+
+def _past(ddp: DistributedDataParallel) -> Callable[..., Any]:
+    """A forward pass of which DDP knows nothing, so that it neither broadcasts nor reduces."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _private.to_device_of(ddp, args, kwargs)
+        return ddp.module(*args, **kwargs)
+
+    return forward
+
+
+@contextmanager
+def _without_gradients(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
+    found = [(leaf, leaf.grad) for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, grad in found:
+            leaf.grad = grad
+
+
+def _free(leaf: torch.Tensor) -> None:
+    leaf.grad = None

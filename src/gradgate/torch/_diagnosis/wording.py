@@ -1,0 +1,116 @@
+"""An explanation's fields and its one or two sentences."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgate._core.explanation import Cause, Explanation
+from gradgate.torch._diagnosis.origins import Doubt, Origin
+from gradgate.torch._diagnosis.sites import Site
+
+_MOST_ROWS_SHOWN = 8
+
+
+class Culprit(NamedTuple):
+    """A micro-batch, and if they are known its rows."""
+
+    batch: int | None = None
+    rank: int | None = None
+    has_peers: bool = False
+    """Whether there are other ranks."""
+    rows: tuple[int, ...] | None = None
+
+    def says(self, verb: str) -> str:
+        """Such as "Rows 3 and 5 of micro-batch 2 make"."""
+        whole = "the batch" if self.batch is None else f"micro-batch {self.batch}"
+        whole += f" on rank {self.rank}" if self.has_peers else ""
+        if self.rows is None:
+            return f"{whole[0].upper()}{whole[1:]} {verb}s"
+        of = "" if whole == "the batch" else f" of {whole}"
+        if len(self.rows) == 1:
+            return f"Row {self.rows[0]}{of} {verb}s"
+        shown = list(map(str, self.rows[:_MOST_ROWS_SHOWN]))
+        last = f"{more} more" if (more := len(self.rows) - len(shown)) else shown.pop()
+        return f"Rows {', '.join(shown)} and {last}{of} {verb}"
+
+    def explanation(self, cause: Cause, text: str, site: Site | None = None) -> Explanation:
+        site = site or Site()
+        fields: dict[str, Any] = {"batch": self.batch, "rank": self.rank, "rows": self.rows}
+        fields.update(module=site.module, operator=site.operator, where=site.where)
+        return Explanation(cause, _text=text, **fields)
+
+
+def nonfinite(culprit: Culprit, origin: Origin | None, loss_is_finite: bool) -> Explanation:
+    cause: Cause = "backward" if loss_is_finite else "forward"
+    if origin is None:
+        text = f"{culprit.says('make')} NaN or inf in the {cause} pass, at a place not found."
+        return culprit.explanation(cause, text)
+    site, value = origin.site, origin.value
+    if origin.held_by == "input":
+        text = f"{culprit.says('hold')} {value} in `{origin.name}`."
+        if loss_is_finite:
+            text += " The loss masks it out, but the backward pass multiplies by it."
+        return culprit.explanation("input", text)
+    if origin.held_by is not None:
+        holder = f"The {origin.held_by} `{origin.name}`" if origin.name else "A weight of the loss"
+        text = f"{holder} holds {value}, so no batch is to blame. Load an earlier checkpoint."
+        return culprit.explanation("weights", text, site)
+    if origin.doubt == Doubt.UNSEEN:
+        text = (
+            f"{culprit.says('get')} NaN or inf from {_place(site)}. That memory was never written, "
+            "or was filled by another rank or by a kernel that PyTorch cannot look into."
+        )
+        return culprit.explanation(cause, text, site)
+    phase = "backward" if site.backward else "forward"
+    text = f"{culprit.says('make')} {value} in the {phase} pass of {_place(site)}."
+    if loss_is_finite and not site.backward:
+        text += " The loss does not show it, but the backward pass multiplies by it."
+    elif origin.masks:
+        mask = min(origin.masks, key=lambda each: each.order)
+        source = f"`{mask.name}`" if mask.name else _place(mask.site)
+        text += f" It makes that of the -inf from {source}."
+    elif value != "NaN" and origin.dtype == torch.float16:
+        text += " That is in float16, which ends at 65504."
+    elif culprit.rows is None:
+        text += " No rows could be singled out."
+    return culprit.explanation(cause, text, site)
+
+
+def overflowing_sum(name: str, dtype: torch.dtype) -> Explanation:
+    text = (
+        f"Each micro-batch gives `{name}` a finite gradient, and their sum can overflow {dtype}. "
+        "Try accumulate_dtype=torch.float32."
+    )
+    return Culprit().explanation("backward", text, Site(name.rpartition(".")[0]))
+
+
+def transient(culprit: Culprit, what: str = "NaN or inf") -> Explanation:
+    subject = "The batches gave" if culprit.batch is None else culprit.says("give")
+    text = (
+        f"{subject} no {what} when run again. That points at the hardware, at an operator that is "
+        "not deterministic, or at code that only torch.compile gets wrong."
+    )
+    return culprit.explanation("transient", text)
+
+
+def spike(culprit: Culprit, times: float | None) -> Explanation:
+    """``times`` compares the micro-batch's gradient with the median of the others'."""
+    if culprit.rows is None and times is None:
+        text = (
+            "No micro-batch and no row stands out in this spike. That points at the weights or "
+            "the learning rate, and not at the data."
+        )
+        return Culprit().explanation("spike", text)
+    text = f"{culprit.says('cause')} the spike."
+    if times is not None:
+        text += f" That micro-batch's gradient is {times:.3g} times the size of the others'."
+    return culprit.explanation("spike", text)
+
+
+def _place(site: Site) -> str:
+    inside = {None: "outside the model", "": "in the model's own `forward`"}
+    text = f"`{site.operator}`, {inside.get(site.module, f'in `{site.module}`')}"
+    return text if site.where is None else f"{text} ({os.path.basename(site.where)})"

@@ -1,0 +1,1 @@
+"""``health=N``: what is measured in every Nth update."""
