@@ -56,9 +56,9 @@ class Lockstep:
             if not running:
                 self.is_complete &= all(each for _, each in messages)
                 return [each[0] if each else None for _, each in messages]
-            if running[0] < len(self._passes):
+            if self._passes:
                 with self.surviving(notes=False):
-                    self._run(self._passes[running[0]])
+                    self._run(self._passes[min(running[0], len(self._passes) - 1)])
 
     def run(
         self,

@@ -173,15 +173,13 @@ class OriginTracker(_private.TorchDispatchMode):
             return inherited | self._read_as_number
         constant = bool(numbers) or any(not origins for _, origins in inputs)
         masks: frozenset[Origin] = frozenset()
-        if value != "-inf" and inherited and all(each == "-inf" for each, _ in inputs):
-            name = name_of(func)
-            uses_masks = name in ("mul", "sub") or "attention" in name
-            if "softmax" in name or (uses_masks and all(each.is_constant for each in inherited)):
-                inherited, masks = frozenset(), inherited
+        only_minus_inf = all(each == "-inf" for each, _ in inputs)
+        if value != "-inf" and only_minus_inf and _takes_as_masks(name_of(func), inherited):
+            inherited, masks = frozenset(), inherited
         if inherited and not constant:
             return inherited
-        doubt = Doubt.OFTEN if value == "-inf" or inherited else Doubt.SELDOM
         site, order = self._sites.site(func), next(self._order)
+        doubt = Doubt.OFTEN if inherited or (value == "-inf" and not site.backward) else Doubt.SELDOM
         return inherited | {Origin(site, None, None, value, dtype, doubt, constant, masks, order)}
 
     def _lookup(self, tensor: torch.Tensor, value: str) -> frozenset[Origin]:
@@ -219,3 +217,10 @@ class OriginTracker(_private.TorchDispatchMode):
             return value
         in_place = any(value is each for each in written)
         return value.nan_to_num_(**_HEALED) if in_place else value.nan_to_num(**_HEALED)
+
+
+def _takes_as_masks(operator: str, origins: Iterable[Origin]) -> bool:
+    """Whether a -inf from these origins is meant here, so that a NaN is this operator's doing."""
+    if "softmax" in operator or "attention" in operator:
+        return all(origin.is_constant or origin.held_by for origin in origins)
+    return operator in ("mul", "sub") and all(origin.is_constant for origin in origins)

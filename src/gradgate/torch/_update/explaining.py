@@ -55,9 +55,12 @@ class Explainer(Observer):
         return Pass(position, disposable(batch), loss_of, RandomState(devices))
 
     def keep(self, one: Pass) -> None:
-        self._passes.setdefault(one.position, []).append(one)
+        if one.position is None:  # under FSDP, one with which to take part in the others' passes
+            self._passes[None] = [one]
+        else:
+            self._passes.setdefault(one.position, []).append(one)
 
-    def forget(self, positions: Sequence[int | None] | None = None) -> None:
+    def forget(self, positions: Sequence[int] | None = None) -> None:
         """Those that are going to be run again, or else all."""
         for position in list(self._passes) if positions is None else positions:
             self._passes.pop(position, None)

@@ -263,7 +263,7 @@ class _HeldWindow:
         loop, window = self._loop, self._open()
         assert window.shares is not None
         if (explainer := loop.explainer) is not None:
-            explainer.forget([None, *(i for i, held in enumerate(self._held) if not held.dropped)])
+            explainer.forget([i for i, held in enumerate(self._held) if not held.dropped])
         for position, piece, last in self._pieces():
             loop.ranks.ddp.set_sync(last)
             if explainer is not None:
