@@ -32,4 +32,11 @@ def marked(window, *places):
 
 
 def fields(found):
-    return found and (found.cause, found.batch, found.rank, found.rows, found.module, found.operator)
+    return found and (
+        found.cause,
+        found.batch,
+        found.rank,
+        found.rows,
+        found.module,
+        found.operator,
+    )

@@ -71,7 +71,14 @@ def test_the_second_run_is_in_no_log_and_no_metric(policy, fault, cause, precisi
 
 def _under_ddp(rank, explain):
     data = marked(toy.batches([4, 5, 6, 3], seed=rank), *[(2, 5)] * rank)
-    reports, traces = fit(torch.sqrt, data, {"explain": explain}, **trainers.on_two_ranks("ddp"))
+    reports, traces = fit(
+        torch.sqrt,
+        data,
+        {"explain": explain},
+        devices=2,
+        strategy="ddp",
+        use_distributed_sampler=False,
+    )
     return [fields(report.explanation) for report in reports], traces
 
 
@@ -91,7 +98,9 @@ def test_manual_optimization_is_refused():
 def test_health():
     module, data = trainers.network_module(), toy.batches([4, 9])
     losses = [toy.loss_of(module.net, batch) for batch in data]
-    norms = [torch.nn.utils.get_total_norm(torch.autograd.grad(x, module.parameters())) for x in losses]
+    norms = [
+        torch.nn.utils.get_total_norm(torch.autograd.grad(x, module.parameters())) for x in losses
+    ]
     gate = GateCallback(accumulate=2, health=1)
     trainers.trainer(gate).fit(module, trainers.Batches(data))
     assert gate.report.batch_norms == pytest.approx([norm.item() for norm in norms], rel=1e-5)

@@ -179,7 +179,9 @@ class OriginTracker(_private.TorchDispatchMode):
         if inherited and not constant:
             return inherited
         site, order = self._sites.site(func), next(self._order)
-        doubt = Doubt.OFTEN if inherited or (value == "-inf" and not site.backward) else Doubt.SELDOM
+        doubt = (
+            Doubt.OFTEN if inherited or (value == "-inf" and not site.backward) else Doubt.SELDOM
+        )
         return inherited | {Origin(site, None, None, value, dtype, doubt, constant, masks, order)}
 
     def _lookup(self, tensor: torch.Tensor, value: str) -> frozenset[Origin]:

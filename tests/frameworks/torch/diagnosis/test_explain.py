@@ -381,7 +381,9 @@ def test_under_no_grad_with_several_losses_and_sparse_gradients():
     model = nn.Sequential(nn.Embedding(4, 2, sparse=True), Apply(lambda x: x.abs().sqrt()))
     model[0].weight.data[3] = 0
     with torch.no_grad():
-        found = explain(model, lambda i: {"a": model(i).sum(), "b": torch.ones(())}, torch.arange(4))
+        found = explain(
+            model, lambda i: {"a": model(i).sum(), "b": torch.ones(())}, torch.arange(4)
+        )
     assert fields(found) == ("backward", (3,), "1", "sqrt")
 
 

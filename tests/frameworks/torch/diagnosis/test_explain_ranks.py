@@ -70,7 +70,9 @@ def test_a_weight_in_another_ranks_shard(two):
 
 
 def _spike(rank, setup):
-    model, gate = gated(setup, trapped_network(torch.log), 0.01, clip=gradgate.SkipSpikes(warmup=20), explain=True)
+    model, gate = gated(
+        setup, trapped_network(torch.log), 0.01, clip=gradgate.SkipSpikes(warmup=20), explain=True
+    )
     for step in range(31):
         window = batches([8, 8], seed=2 * step + rank)
         window[1][1][5] += 1e3 * (step == 30 and rank == 1)

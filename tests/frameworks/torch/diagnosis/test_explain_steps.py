@@ -179,7 +179,9 @@ def test_one_that_fails_costs_a_warning(caplog):
     window[0][0][0, 0] = math.nan
     report = gate.update(window, loss)
     assert (report.dropped, report.skipped, report.explanation) == ((0,), False, None)
-    assert "could not be explained in full, as running it again raised AssertionError" in caplog.text
+    assert (
+        "could not be explained in full, as running it again raised AssertionError" in caplog.text
+    )
 
     twin, plain = rig(explain=False)
     plain.update(window[1:], lambda batch: loss_of(twin, batch))

@@ -196,7 +196,9 @@ def _on_ranks(rank, setup, way):
 @pytest.mark.parametrize("setup", WRAPS)
 def test_on_two_ranks(two, setup, way):
     model, windows = network(DOUBLE), [shifted(data_of(rank, 3)) for rank in range(2)]
-    for window, (norms, scale, ratios, weights) in zip(windows, two.run(_on_ranks, setup, way), strict=True):
+    for window, (norms, scale, ratios, weights) in zip(
+        windows, two.run(_on_ranks, setup, way), strict=True
+    ):
         assert norms == pytest.approx([norm_of(model, batch) for batch in window])
         assert scale == pytest.approx(noise_of(model, windows[0] + windows[1]))
         old = model[0].weight.detach().flatten()
