@@ -40,7 +40,8 @@ def llama(fault=torch.sqrt, lora=False, dropout=0.1):
     note = lambda _, ids: setattr(trap, "rows", ids[0][:, 0] == MARK)  # noqa: E731
     model.model.embed_tokens.register_forward_pre_hook(note)
     if lora:
-        model.gradient_checkpointing_enable()
+        # Transformers has renamed it.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     adapters = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     return get_peft_model(model, adapters) if lora else model
 
