@@ -133,6 +133,30 @@ def demo_times(rounds: int = 400) -> None:
     row("4 micro-batches", 1000 * total / rounds, f"{checks[0] / total:.2%}", f"{ratio - 1:+.1%}")
 
 
+def health_times(rounds: int = 300, every: int = 20) -> None:
+    """The same updates with and without measuring, in turn. One in ``every`` pays the difference."""
+    data = list(uneven_batches(read_text()[0], WINDOW * rounds))
+    runs = {}
+    for name, options in {
+        "plain": {},
+        "health": {"health": 1},
+        "explain": {"explain": True},
+    }.items():
+        torch.manual_seed(0)
+        model = TinyTransformer()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+        runs[name] = Gate(model, optimizer, clip=1.0, **options), partial(mean_loss, model), []
+    for index in range(rounds):
+        for gate, loss_of, seconds in list(runs.values())[:: 1 if index % 2 else -1]:
+            window, start = data[index * WINDOW : (index + 1) * WINDOW], time.perf_counter()
+            gate.update(window, loss_of, weight=lambda batch: batch.tokens)
+            seconds.append(time.perf_counter() - start)
+    plain, health, explain = (statistics.fmean(seconds[5:]) for *_, seconds in runs.values())
+    header("The demo's update, ms", "A measured one", f"`health={every}`", "`explain=True`")
+    more = health / plain - 1
+    row(1000 * plain, f"{more:+.1%}", f"{more / every:+.2%}", f"{explain / plain - 1:+.1%}")
+
+
 def _time_calls(observer: object, seconds: list[float]) -> None:
     """Add the time of each call that the pipeline makes to this observer."""
 
@@ -177,6 +201,7 @@ if __name__ == "__main__":
         "update": update_times,
         "batch": micro_batch_times,
         "demo": demo_times,
+        "health": health_times,
         "counts": device_counts,
     }
     for name in sys.argv[1:] or parts:

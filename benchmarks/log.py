@@ -30,14 +30,15 @@ def writing(folder: Path, updates: int = 4 * TENSORS_EVERY) -> None:
 
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     import demo
-    from tiny_transformer import mean_loss, read_text, uneven_batches
+    from demo_faults import tokens_in, with_features
+    from tiny_transformer import read_text, uneven_batches
 
     model, optimizer = demo.start()
     gate = Gate(model, optimizer, clip=demo.LIMIT, accumulate=demo.WINDOW)
     writer, steps, writes = GateLog(folder / "demo.jsonl", TENSORS_EVERY), 0.0, 0.0
-    for batch in uneven_batches(read_text()[0], updates * demo.WINDOW):
+    for batch in map(with_features, uneven_batches(read_text()[0], updates * demo.WINDOW)):
         start = time.perf_counter()
-        gate.backward(mean_loss(model, batch), weight=batch.tokens)
+        gate.backward(model.loss(batch), weight=tokens_in(batch))
         report = gate.step()
         middle = time.perf_counter()
         steps += middle - start

@@ -12,16 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from tiny_transformer import (
-    Batch,
-    TinyTransformer,
-    held_out_loss,
-    mean_loss,
-    read_text,
-    uneven_batches,
-)
+from demo_faults import Lines, Model, plant, tokens_in, with_features
+from tiny_transformer import as_batch, read_text, uneven_batches
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 import gradgate
 from gradgate.torch import Gate
@@ -29,21 +22,18 @@ from gradgate.torch import Gate
 WINDOW = 4
 LIMIT = 1.0
 
-# Each micro-batch comes with a number that its loss is multiplied by: 1, or a fault.
-Data = Sequence[tuple[Batch, float]]
 
-
-def start() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+def start() -> tuple[Model, torch.optim.Optimizer]:
     torch.manual_seed(0)
-    model = TinyTransformer()
+    model = Model()
     return model, torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
 
 
-def by_hand(data: Data) -> tuple[torch.nn.Module, list[float]]:
+def by_hand(data: Sequence[Lines]) -> tuple[Model, list[float]]:
     model, optimizer = start()
     norms = []
-    for index, (batch, fault) in enumerate(tqdm(data, "by hand", unit="batch")):
-        (mean_loss(model, batch) * fault / WINDOW).backward()
+    for index, batch in enumerate(tqdm(data, "by hand", unit="batch")):
+        (model.loss(batch) / WINDOW).backward()
         if (index + 1) % WINDOW == 0:
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), LIMIT).item())
             optimizer.step()
@@ -51,16 +41,23 @@ def by_hand(data: Data) -> tuple[torch.nn.Module, list[float]]:
     return model, norms
 
 
-def through_a_gate(data: Data, log: Path) -> tuple[torch.nn.Module, list[gradgate.Report]]:
+def through_a_gate(data: Sequence[Lines], log: Path) -> tuple[Model, list[gradgate.Report]]:
     model, optimizer = start()
-    gate = Gate(model, optimizer, clip=[gradgate.SkipSpikes(), LIMIT], accumulate=WINDOW, log=log)
-    reports = []
-    for batch, fault in gate.epoch(tqdm(data, "with Gate", unit="batch")):
-        gate.backward(mean_loss(model, batch) * fault, weight=batch.tokens)
-        if report := gate.step():
-            reports.append(report)
-    gate.close()
-    return model, reports
+    with (
+        gradgate.Log(log, "w") as fresh_log,
+        Gate(
+            model,
+            optimizer,
+            clip=[gradgate.SkipSpikes(warmup=min(64, len(data) // WINDOW // 3)), LIMIT],
+            accumulate=WINDOW,
+            on_nonfinite="drop",
+            explain=True,
+            health=5,
+            log=fresh_log,
+        ) as gate,
+    ):
+        batches = tqdm(data, "with Gate", unit="batch")
+        return model, list(gate.train(batches, model.loss, weight=tokens_in))
 
 
 def summarise(name: str, loss: float, norms: Sequence[float], clipped: int, skipped: int) -> None:
@@ -83,29 +80,31 @@ def main() -> None:
         parser.error(str(error))
 
     count = arguments.updates * WINDOW
-    faults = {count * 4 // 10: 300.0, count * 6 // 10: 300.0, count * 8 // 10: math.nan}
-    data = [(batch, faults.get(i, 1.0)) for i, batch in enumerate(uneven_batches(lines, count))]
-    print(f"{count} batches of uneven length, {WINDOW} to an update. These faults are injected:")
-    for index, fault in faults.items():
-        print(f"  in update {index // WINDOW}, one batch's loss is multiplied by {fault:g}")
+    data = list(map(with_features, uneven_batches(lines, count)))
+    print(f"{count} batches of uneven length, {WINDOW} to an update. Three rows are spoiled:")
+    print(*(f"  {fault}" for fault in plant(data, WINDOW)), sep="\n")
 
     log, page = arguments.out / "demo.jsonl", arguments.out / "report.html"
     arguments.out.mkdir(parents=True, exist_ok=True)
-    log.unlink(missing_ok=True)
-    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("gradgate").setLevel(logging.ERROR)  # its warnings are shown at the end
     plain, norms = by_hand(data)
-    with logging_redirect_tqdm():
-        gated, reports = through_a_gate(data, log)
+    gated, reports = through_a_gate(data, log)
 
-    print(f"\nUntrained, the held-out loss is {held_out_loss(start()[0], held_out):.3f}.")
+    def held_out_loss(model: Model) -> float:
+        return model.loss(with_features(as_batch(held_out))).item()
+
+    print(f"\nUntrained, the held-out loss is {held_out_loss(start()[0]):.3f}.")
     print(f"{'':<10} held-out loss  median norm  largest norm  clipped  skipped")
-    summarise("by hand", held_out_loss(plain, held_out), norms, sum(n > LIMIT for n in norms), 0)
+    summarise("by hand", held_out_loss(plain), norms, sum(n > LIMIT for n in norms), 0)
     clipped, skipped = sum(r.clipped for r in reports), sum(r.skipped for r in reports)
-    summarise(
-        "with Gate", held_out_loss(gated, held_out), [r.norm for r in reports], clipped, skipped
-    )
+    summarise("with Gate", held_out_loss(gated), [r.norm for r in reports], clipped, skipped)
     ruined = sum(not parameter.isfinite().all() for parameter in plain.parameters())
-    print(f"By hand, {ruined} tensors of weights hold NaN, and nothing said so.\n", flush=True)
+    print(f"By hand, {ruined} tensors of weights hold NaN, and nothing said so. The gate says:")
+    for report in reports:
+        if report.skipped or report.dropped:
+            action = "was skipped" if report.skipped else "dropped a micro-batch"
+            print(f"  Step {report.step} {action}. {report.explanation}")
+    print(flush=True)
     subprocess.run([sys.executable, "-m", "gradgate", "report", log, "-o", page], check=True)
 
 

@@ -47,13 +47,17 @@ def language_model(model: nn.Module, length: int) -> Setting:
         return result.loss, result.logits[..., :8]
 
     labels = tokens.masked_fill(~mask, -100)
-    return Setting(model, {"input_ids": tokens, "attention_mask": mask, "labels": labels}, loss)
+    return Setting(
+        model, {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}, loss
+    )
 
 
 def gpt2(pretrained: bool) -> Setting:
     """distilgpt2, or a tiny model with the same modules."""
     if pretrained:
-        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(
+            "distilbert/distilgpt2", dtype=torch.float32, attn_implementation="eager"
+        )
     else:
         sizes = {"n_embd": 8, "n_head": 2, "n_layer": 6, "bos_token_id": 0, "eos_token_id": 0}
         model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=100, **sizes))

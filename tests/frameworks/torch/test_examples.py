@@ -15,7 +15,11 @@ def test_the_demo(tmp_path):
     text.write_bytes((ROOT / "LICENSE").read_bytes() * 2 + (ROOT / "README.md").read_bytes())
     output = run_example("demo.py", "--updates", 20, "--text", text, "--out", tmp_path)
     untrained = float(re.search(r"held-out loss is ([\d.]+\d)", output)[1])
-    assert "faults are injected" in output
+    planted = re.findall(r"step (\d+), micro-batch (\d), row (\d+): its", output)
+    found = re.findall(r"Step (\d+) .*\. Row (\d+) of micro-batch (\d)", output)
+    assert len(planted) == 3
+    assert [(step, batch, row) for step, row, batch in found] == planted
+    assert "in the backward pass of `sqrt`, in `line` (demo_faults.py:" in output
     assert re.search(r"^by hand +nan", output, re.MULTILINE)
     assert float(re.search(r"^with Gate +(\S+)", output, re.MULTILINE)[1]) < untrained - 1
     assert (tmp_path / "report.html").stat().st_size > 0

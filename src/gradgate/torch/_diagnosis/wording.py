@@ -106,7 +106,7 @@ def spike(culprit: Culprit, times: float | None) -> Explanation:
         return Culprit().explanation("spike", text)
     text = f"{culprit.says('cause')} the spike."
     if times is not None:
-        text += f" That micro-batch's gradient is {times:.3g} times the size of the others'."
+        text += f" That micro-batch's gradient is {times:,.0f} times the size of the others'."
     return culprit.explanation("spike", text)
 
 
