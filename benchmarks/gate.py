@@ -134,7 +134,7 @@ def demo_times(rounds: int = 400) -> None:
 
 
 def health_times(rounds: int = 300, every: int = 20) -> None:
-    """The same updates with and without measuring, in turn. One in ``every`` pays the difference."""
+    """The same updates with and without measuring, in turn. One in ``every`` is measured."""
     data = list(uneven_batches(read_text()[0], WINDOW * rounds))
     runs = {}
     for name, options in {
