@@ -85,7 +85,7 @@ def test_info():
 
 def test_importing_loads_no_framework():
     loaded = run_python("import sys, gradgate, gradgate.numpy; print(*sys.modules)").split()
-    assert not {"torch", "jax", "paddle", "mxnet", "megengine", "matplotlib"} & set(loaded)
+    assert not {"torch", "jax", "paddle", "mxnet", "megengine", "plotly"} & set(loaded)
 
 
 def test_a_missing_framework_is_answered_with_its_extra():

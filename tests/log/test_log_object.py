@@ -132,6 +132,24 @@ def test_numbers_join_the_step_that_the_gate_wrote_even_much_later(path):
     assert column(path, "lr") == [1, 1, 1]
 
 
+def test_numbers_that_come_between_the_decision_and_the_step_wait_for_it(path):
+    with Log(path) as log:
+        rig = Rig(log=log)
+        rig.optimizer.register_step_pre_hook(lambda *_: log.write(rig.gate.report, early=1))
+        rig.epoch([1.0, 2.0])
+    assert [(line["lr"], line["numbers"]) for line in strict(path)[1:]] == [(1, {"early": 1})] * 2
+
+
+def test_a_foreign_report_does_not_end_the_run_of_a_gate(path):
+    with Log(path) as log:
+        rig = Rig(log=log)
+        rig.epoch([1.0, 2.0])
+        log.write(report(0, 9.0))
+        with pytest.warns(UserWarning, match="not from the gate that writes it"):
+            rig.feed(3.0)
+    assert column(path, "norm") == [1, 2, 3]
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_second_gate_takes_over_and_the_first_may_no_longer_write(path, shared):
     log = Log(path) if shared else path

@@ -14,6 +14,7 @@ from gradgate._core.errors import needs_extra
 from gradgate._log.analysis import Analysis
 from gradgate._log.page.summary import Summary, summarize
 from gradgate._log.reader import NoUpdatesError, read
+from gradgate._log.wording import shown
 
 with needs_extra("report", "plotly", "tqdm"):
     from tqdm import tqdm
@@ -91,7 +92,15 @@ def _names(logs: Sequence[Path]) -> list[str]:
 
 def _summary(log: Path, name: str, runs: int) -> Summary:
     size = log.stat().st_size or None
-    bar = tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, delay=0.5)
+    bar = tqdm(
+        desc=shown(name),
+        total=size,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        delay=0.5,
+        mininterval=0.5,
+    )
     # NaN, inf and 0 are normal in a log, so NumPy's warnings about them are silenced.
     with bar, log.open("rb") as file, np.errstate(all="ignore"):
         try:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import platform
+import sys
 from typing import Any
 
 from gradgate._core.record import Record
@@ -25,6 +27,10 @@ KEYS = (
 USERS_MAY_FILL = ("lr", "epoch", "loss", "weight", "loss_scale")
 """The keys that may also be names in ``numbers``, as only a gate records them."""
 
+_PACKAGES = (
+    *("gradgate", "numpy", "torch", "lightning", "pytorch_lightning", "transformers"),
+    *("accelerate", "jax", "optax", "paddle", "mxnet", "megengine"),
+)
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
@@ -56,6 +62,13 @@ def fields_of(record: Record, drops: int, with_tensors: bool) -> dict[str, Any]:
         "tensor_norms": record.tensor_norms if with_tensors else None,
     }
     return fields | {key: value for key, value in optional.items() if value is not None}
+
+
+def versions() -> dict[str, str]:
+    """Those of Python, and of the frameworks that have been imported."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
+    imported = {name: str(version) for name, version in found.items() if version}
+    return {"python": platform.python_version(), **imported}
 
 
 def encode(record: dict[str, Any]) -> bytes:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import platform
-import sys
 import time
 import weakref
 from collections.abc import Mapping
@@ -13,11 +11,12 @@ from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from gradgate._core import checks
+from gradgate._core.errors import warn
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate._log.file import LockedError, LogFile, is_regular
-from gradgate._log.format import encode, fields_of
+from gradgate._log.format import encode, fields_of, versions
 from gradgate._log.numbers import checked_numbers
 from gradgate._log.spikes import SpikeDetector
 
@@ -26,10 +25,6 @@ TENSORS_EVERY = 20
 
 _PICKLE_FORMAT, _PICKLE_VERSION = "gradgate.Log", 1
 _LOCK_WAIT_SECONDS = 1.0  # another rank holds the lock for a moment, while it makes its own Log
-_PACKAGES = (
-    *("gradgate", "numpy", "torch", "lightning", "pytorch_lightning", "transformers"),
-    *("accelerate", "jax", "optax", "paddle", "mxnet", "megengine"),
-)
 _WRITERS: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
 """For each path, the log of this process that has it."""
 
@@ -87,8 +82,10 @@ class Log:
         self._tensors_every = TENSORS_EVERY
         self._gate: object | None = None
         """Stands for the gate that writes here now."""
+        self._early: tuple[Record, dict[str, float]] | None = None
+        """Numbers for a step that the gate has yet to record."""
         self._last: Record | None = None
-        self._last_names: set[str] = set()
+        self._last_numbers: dict[str, float] = {}
         self._written: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
         self._rules: tuple[Rule, ...] | None = None
 
@@ -96,8 +93,8 @@ class Log:
         """Record a step, with any numbers of your own.
 
         A step is recorded once. For a report that is in the log already, as a gate's is, only
-        the numbers are added. JAX makes a new report of the same step for each micro-batch of the
-        next window, so from such a copy only names that the step lacks are added.
+        the numbers are added, in place of any of the same name. JAX makes a new report of the same
+        step for each micro-batch of the next window; with such a copy, no number is replaced.
 
         Args:
             report: What a gate, a ``Clipper``, an optimizer or JAX reported. None is ignored.
@@ -124,13 +121,17 @@ class Log:
             return
         if self._written.get(record.step) is not record:
             if self._last is None or _decision(record) != _decision(self._last):
-                self._add_step(record, len(record.dropped), {}, numbers)
+                if self._gate is None:
+                    self._add_step(record, len(record.dropped), {}, numbers)
+                else:  # the gate has decided, and will record the step once it has stepped
+                    self._early = record, self._take_early(record) | numbers
                 return
-            numbers = {name: x for name, x in numbers.items() if name not in self._last_names}
+            numbers = {name: x for name, x in numbers.items() if name not in self._last_numbers}
+        if self._last is not None and record.step == self._last.step:
+            numbers = {name: x for name, x in numbers.items() if self._last_numbers.get(name) != x}
+            self._last_numbers |= numbers
         if numbers:
             self._open().append(encode({"step": record.step, "numbers": numbers}))
-            if self._last is not None and record.step == self._last.step:
-                self._last_names.update(numbers)
 
     def close(self) -> None:
         """Free the path for another writer. Each line was written at once, so none is pending."""
@@ -160,7 +161,7 @@ class Log:
     ) -> None:
         file, last, every = self._open(), self._last, self._tensors_every
         if last is None or record.step <= last.step:
-            facts["versions"], self._rules, is_due = _versions(), None, True
+            facts["versions"], self._rules, is_due = versions(), None, True
             self._spikes = SpikeDetector()
             self._continues = record.step > 0 and (last is not None or file.had_records)
         else:
@@ -175,7 +176,17 @@ class Log:
         line = fields_of(record, drops, with_tensors) | {"time": round(time.time(), 3)} | facts
         file.append(encode(line | {"numbers": numbers} if numbers else line))
         self._last = self._written[record.step] = record
-        self._last_names = set(numbers)
+        self._last_numbers = numbers
+
+    def _take_early(self, record: Record | None) -> dict[str, float]:
+        early, self._early = self._early, None
+        if early is None or early[0] is record:
+            return early[1] if early else {}
+        warn(
+            f"The log {self._path!r} left out a report of step {early[0].step}, which is not from "
+            "the gate that writes it. Close that gate first, or use another log."
+        )
+        return {}
 
     def _require_open(self) -> None:
         if self._closed:
@@ -253,20 +264,17 @@ class GateLog:
             )
         if not log._on_other_rank:
             known = {key: value for key, value in facts.items() if value is not None}
-            log._add_step(report._record(), drops, known, {})
+            record = report._record()
+            log._add_step(record, drops, known, log._take_early(record))
 
     def close(self) -> None:
         """Free the path. A ``Log`` that the user made takes it again if it is written to."""
         if self._log._gate is self._token:
+            self._log._gate = None
             self._log._release()
+            self._log._take_early(None)
 
 
 def _decision(record: Record) -> str:
     """Equal for two reports of one decision, also if its norm is NaN."""
     return repr((record.step, record.norm, record.norm_after, record.reason))
-
-
-def _versions() -> dict[str, str]:
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
-    imported = {name: str(version) for name, version in found.items() if version}
-    return {"python": platform.python_version(), **imported}

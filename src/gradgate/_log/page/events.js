@@ -91,6 +91,8 @@ function drawDetail() {
   const event = run?.marks.find(({ step }) => step === view.selected.step);
   card.hidden = !event;
   if (!event) return;
+  const [low, high] = visibleRange();
+  card.classList.toggle("left", event.step > low + 0.55 * (high - low)); // so that it hides no mark
   const steps = run.marks.map(({ step }) => step).sort((a, b) => a - b);
   const button = (sign, ariaLabel, offset) => {
     const step = steps[steps.indexOf(event.step) + offset];
