@@ -20,6 +20,7 @@ def forget():
     """Accelerate keeps its settings in singletons."""
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # where Transformers 4 leaves bf16=True
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,9 @@ LEFT_OUT = {
         "*::test_fsdp2_trains_on_after_a_backward_pass_that_failed_*",
         "*::test_an_error_is_raised_on_all_ranks_and_changes_nothing*ward-FSDP2?",
     ],
+    "Transformers 4 cannot load an optimizer on several CPU ranks": [
+        "*/test_transformers.py::test_two_ranks_resume_exactly"
+    ],
     "the other library is not installed": ["*paddle*", "*opacus*", "*/test_peers_*"],
 }
 

@@ -35,12 +35,34 @@ _LOGGED = (
 class GateCallback(Callback):
     """A ``gradgate.torch.Gate`` in the place of the Trainer's accumulation, clipping and step.
 
-    ::
+    ``training_step`` may return ``{"loss": mean, "weight": count}``, so that uneven batches add up
+    to one large batch. ``trainer.global_step`` counts the updates that were applied, and step
+    schedulers follow it. The gate's state is in every checkpoint, and each report goes to the
+    Trainer's loggers under ``gate/``.
 
-        trainer = Trainer(callbacks=[GateCallback(clip=1.0, accumulate=8)])
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, or their text.
+        accumulate: The batches in a window: a number, a ``Budget``, a ``Schedule``, or a dict from
+            epochs to numbers.
+        accumulate_dtype: float32 or float64, to add up narrower gradients in.
+        on_nonfinite: What NaN or inf leads to: ``"skip"`` the update, ``"raise"`` an error, or
+            ``"drop"`` the micro-batches whose loss is not finite and apply the rest.
+        max_consecutive_skips: The most skips in a row before ``TooManySkipsError``, or None.
+        on_skip: Called with the report after each skipped update.
+        on_update: Called with the report after each applied update.
+        log: A path or a ``gradgate.Log``, to which the first rank writes every report.
+        log_tensors_every: How many steps lie between the log's records of each tensor's norm.
+        explain: Whether to run the batches of a skip or a drop again, for ``report.explanation``.
+        health: Measure the run's health at every update of this many, or never if None.
 
-    The options are the gate's. ``training_step`` may return ``{"loss": mean, "weight": count}``.
-    ``trainer.global_step`` counts the updates that were applied, and step schedulers follow it.
+    Raises:
+        ValueError: If an option is out of its range. ``fit`` raises it if the Trainer would also
+            clip or accumulate, or if a module, plugin or strategy has its own ``backward``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from gradgate.lightning import GateCallback
+        >>> trainer = Trainer(callbacks=[GateCallback(clip=1.0, accumulate=8)])
     """
 
     _host: LightningHost | None = None
@@ -92,11 +114,40 @@ class GateCallback(Callback):
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
-        """Under manual optimization: ``Gate.backward``, in the place of ``manual_backward``."""
+        """Add a micro-batch under manual optimization, in the place of ``manual_backward``.
+
+        Args:
+            loss: A mean over the micro-batch.
+            weight: How many things it is a mean of. With None, all micro-batches count equally.
+            **options: ``inputs``, ``retain_graph`` or ``create_graph``, for ``Tensor.backward``.
+
+        Raises:
+            RuntimeError: Outside a fit, under automatic optimization, or if the window is full.
+
+        Example:
+            >>> def training_step(self, batch):
+            ...     self.gate.backward(self(batch).square().mean(), weight=len(batch))
+            ...     self.gate.step()
+        """
         self._manual_host("backward").loop.backward(loss, weight, options)
 
     def step(self) -> Report | None:
-        """Under manual optimization: ``Gate.step``, for all of the module's optimizers."""
+        """Under manual optimization, step all the module's optimizers if the window is full.
+
+        Call it after each ``backward``, in the place of ``optimizer.step`` and ``zero_grad``.
+
+        Returns:
+            The report if the window has closed, and otherwise None.
+
+        Raises:
+            RuntimeError: Outside a fit, under automatic optimization, or with no new micro-batch.
+
+        Example:
+            >>> def training_step(self, batch):
+            ...     self.gate.backward(self(batch).square().mean())
+            ...     if (report := self.gate.step()) and not report.skipped:
+            ...         self.lr_schedulers().step()
+        """
         return self._manual_host("step").step_if_due()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -153,7 +204,14 @@ class GateCallback(Callback):
             self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        """The gate's state. In mid-window every rank must call this, as the Trainer does."""
+        """Give the state for a checkpoint. In mid-window every rank must call this.
+
+        Returns:
+            The counters, the rules' state and any open window. Before a fit it is empty.
+
+        Raises:
+            RuntimeError: If the fit ended with only some of its optimizers stepped.
+        """
         if self._host is not None:
             return _checkpoint.of_all_ranks(self._host)
         if self._unsaveable is not None:
@@ -164,6 +222,14 @@ class GateCallback(Callback):
         self._state, self._loaded = {}, False  # the checkpoint may be of a run with no gate
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a state: at once during a fit, and otherwise in the next.
+
+        Args:
+            state_dict: What ``state_dict`` has returned.
+
+        Raises:
+            ValueError: If it is damaged, of a later format, or of another model.
+        """
         _checkpoint.check(state_dict)
         if self._host is not None:
             _checkpoint.restore(self._host, state_dict)

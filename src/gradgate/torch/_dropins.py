@@ -44,8 +44,35 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """Multiply the gradients by ``min(1, max_norm / (norm + 1e-6))``, in place.
 
-    Returns their joint norm before clipping, in at least float32. As in PyTorch, a norm of NaN or
-    inf spreads to the gradients unless ``error_if_nonfinite`` is set. ``Clipper`` prevents that.
+    This replaces ``torch.nn.utils.clip_grad_norm_``. The norm cannot overflow or underflow, counts
+    each element once, and is whole over the shards of DTensors. As in PyTorch, NaN or inf spreads
+    to all gradients unless ``error_if_nonfinite`` is set. ``Clipper`` and ``Gate`` prevent that.
+
+    Args:
+        parameters: A tensor, an iterable of them, or a module. Under ``FullyShardedDataParallel``
+            it must be the wrapped module.
+        max_norm: The limit, which is 0 or more.
+        norm_type: The order of the norm, such as 2 or ``"inf"``.
+        error_if_nonfinite: Whether to raise, and change nothing, if the norm is not finite.
+        foreach: Accepted for compatibility. It has no effect.
+
+    Returns:
+        The joint norm of the gradients before clipping, as a 0-d tensor of at least float32.
+
+    Raises:
+        ValueError: If ``max_norm`` is negative or NaN, or the parameters are bare shards of
+            ``FullyShardedDataParallel`` or DeepSpeed.
+        RuntimeError: If ``error_if_nonfinite`` is set and a gradient holds NaN or inf.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import clip_grad_norm_
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grad_norm_([weight], 1.0)
+        tensor(5.)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     max_norm, ord = _limit("max_norm", max_norm), _order(norm_type)
     listed = _listed(parameters)
@@ -66,7 +93,30 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """The norm of all elements of ``tensors`` together, in at least float32."""
+    """Measure the norm of all elements of ``tensors`` together.
+
+    This replaces ``torch.nn.utils.get_total_norm``. No square overflows or underflows on the way.
+
+    Args:
+        tensors: A tensor or an iterable of them: the gradients themselves, and not their
+            parameters. Any that is None is passed over.
+        norm_type: The order of the norm, such as 2 or ``"inf"``.
+        error_if_nonfinite: Whether to raise if the norm is not finite.
+        foreach: Accepted for compatibility. It has no effect.
+
+    Returns:
+        A 0-d tensor of at least float32. For DTensors it is the same on every rank.
+
+    Raises:
+        TypeError: If an item is not a tensor.
+        RuntimeError: If ``error_if_nonfinite`` is set and a tensor holds NaN or inf.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import get_total_norm
+        >>> get_total_norm([torch.tensor([3e30]), torch.tensor([4e30])])
+        tensor(5.0000e+30)
+    """
     ord = _order(norm_type)
     listed = as_list(tensors, is_tensor)
     for index, item in enumerate(listed):
@@ -90,7 +140,29 @@ def clip_grads_with_norm_(
     total_norm: torch.Tensor,
     foreach: bool | None = None,
 ) -> None:
-    """Multiply the gradients by ``min(1, max_norm / (total_norm + 1e-6))``, in place."""
+    """Multiply the gradients by ``min(1, max_norm / (total_norm + 1e-6))``, in place.
+
+    This replaces ``torch.nn.utils.clip_grads_with_norm_``, for a norm that is already measured.
+
+    Args:
+        parameters: A tensor, an iterable of them, or a module. Under ``FullyShardedDataParallel``
+            it must be the wrapped module.
+        max_norm: The limit, which is 0 or more.
+        total_norm: The gradients' norm, as ``get_total_norm`` returns it.
+        foreach: Accepted for compatibility. It has no effect.
+
+    Raises:
+        ValueError: If ``max_norm`` is negative or NaN, or ``total_norm`` is not one number.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import clip_grads_with_norm_, get_total_norm
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grads_with_norm_([weight], 1.0, get_total_norm([weight.grad]))
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
+    """
     max_norm = _limit("max_norm", max_norm)
     total_norm = torch.as_tensor(total_norm, dtype=None if is_tensor(total_norm) else torch.float64)
     if total_norm.numel() != 1:
@@ -109,7 +181,28 @@ def clip_grad_value_(
     clip_value: float,
     foreach: bool | None = None,
 ) -> None:
-    """Clamp each element of the gradients to ±``clip_value``, in place."""
+    """Clamp each element of the gradients to ±``clip_value``, in place.
+
+    This replaces ``torch.nn.utils.clip_grad_value_``. It also takes sparse gradients, and clamps
+    each part of a complex one. A NaN stays a NaN.
+
+    Args:
+        parameters: A tensor, an iterable of them, or a module.
+        clip_value: The greatest magnitude, which is 0 or more.
+        foreach: Accepted for compatibility. It has no effect.
+
+    Raises:
+        ValueError: If ``clip_value`` is negative or NaN.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import clip_grad_value_
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grad_value_([weight], 3.5)
+        >>> weight.grad
+        tensor([3.0000, 3.5000])
+    """
     bound = _limit("clip_value", clip_value)
     _, kernels = _gradients(_listed(parameters), parameters, None)
     with kernels.backend.quiet():

@@ -227,6 +227,30 @@ def without_replicas(units: Sequence[Any]) -> Iterator[None]:
             unit.mesh_info = info
 
 
+def fsdp2_only_sums(unit: Any) -> bool:
+    """PyTorch 2.7 asks gloo's reduce-scatter for a mean, and gets the sum without an error."""
+    is_2_7 = not hasattr(unit, "gradient_divide_factor")
+    return is_2_7 and unit.device.type == "cpu" and unit.reduce_scatter_reduce_op is None
+
+
+@contextmanager
+def dividing_sums(unit: Any) -> Iterator[None]:
+    """Have such a unit ask for the sum, and divide that by the number of its shards."""
+    shards, own_hook = unit.mesh_info.shard_mesh_size, unit._all_reduce_hook
+
+    def divide(reduced: torch.Tensor) -> None:
+        if reduced.dtype in (torch.float32, torch.bfloat16):  # FSDP divides the others itself
+            reduced.div_(shards)
+        if own_hook is not None:
+            own_hook(reduced)
+
+    unit.reduce_scatter_reduce_op, unit._all_reduce_hook = torch.distributed.ReduceOp.SUM, divide
+    try:
+        yield
+    finally:
+        unit.reduce_scatter_reduce_op, unit._all_reduce_hook = None, own_hook
+
+
 def sharding_only(info: Any) -> type:
     for base in type(info).__mro__:
         if base.__name__ == "FSDPMeshInfo":

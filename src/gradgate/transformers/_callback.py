@@ -16,15 +16,34 @@ from gradgate.transformers._run import Run
 
 
 class GateCallback(TrainerCallback):  # type: ignore[misc]
-    """Clips, or skips, each update of a ``Trainer``, and adds the report to its logs.
-
-    ::
-
-        args = TrainingArguments(..., max_grad_norm=0)
-        Trainer(model, args, ..., callbacks=[GateCallback(clip=1.0)]).train()
+    """Clips or skips each update of a ``Trainer``, and adds the report to its logs.
 
     A skipped update changes neither the weights, nor the optimizer's state, nor the learning rate.
-    The rules' state is in every checkpoint. The options mean what they do for a ``Gate``.
+    The rules' state is in every checkpoint. Accumulation stays the Trainer's.
+
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, or their text. It needs
+            ``max_grad_norm=0``. With None, the Trainer's own clip stays and is reported.
+        on_nonfinite: What NaN or inf leads to: ``"skip"`` the update, ``"raise"`` an error, or
+            ``"drop"`` the micro-batches whose loss is not finite and apply the rest.
+        max_consecutive_skips: The most skips in a row before ``TooManySkipsError``, or None.
+        on_skip: Called with the report after each skipped update.
+        on_update: Called with the report after each applied update.
+        log: A path or a ``gradgate.Log``, to which the first rank writes every report.
+        log_tensors_every: How many steps lie between the log's records of each tensor's norm.
+        explain: Whether to run the batches of a skip or a drop again, for ``report.explanation``.
+        health: Measure the run's health at every update of this many, or never if None.
+
+    Raises:
+        ValueError: If an option is out of its range. ``train`` raises it if the Trainer would also
+            clip, and under DeepSpeed, XLA or an optimizer that steps in the backward pass.
+
+    Example:
+        >>> import gradgate
+        >>> from gradgate.transformers import GateCallback
+        >>> callbacks = [GateCallback(clip=[gradgate.SkipSpikes(), 1.0])]  # for Trainer(callbacks=)
+        >>> callbacks[0].report is None  # until the first update
+        True
     """
 
     def __init__(

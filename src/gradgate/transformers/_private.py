@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 from transformers import Trainer
@@ -142,13 +143,14 @@ class TrainerPatches:
     def _shadow(self, owner: Any, name: str, replacement: Callable[[partial[Any]], Any]) -> None:
         method = getattr(owner, name)
 
-        @wraps(method)
-        def shadow(*arguments: Any, **options: Any) -> Any:
+        @wraps(getattr(method, "__func__", method))
+        def function(_: Any, /, *arguments: Any, **options: Any) -> Any:
             call = partial(method, *arguments, **options)
             if self._shadows and self._callback in self._trainer.callback_handler.callbacks:
                 return replacement(call)
             self._on_release()  # the callback was removed after a run that ended in an exception
             return call()
 
+        shadow = MethodType(function, owner)  # a scheduler expects that of its optimizer's step
         self._shadows.append((owner, name, vars(owner).get(name), shadow))
         setattr(owner, name, shadow)

@@ -122,12 +122,13 @@ def _sharded(rank):
     gate = Gate(
         model, fabric.setup_optimizers(optimizer), clip=1.0, accumulate=2, scheduler=scheduler
     )
-    epoch(gate, model, batches_of(rank), held=True)
-    return torch.cat([p.full_tensor().flatten() for p in model.parameters()]).tolist()
+    norms = [report.norm for report in epoch(gate, model, batches_of(rank), held=True)]
+    return torch.cat([p.full_tensor().flatten() for p in model.parameters()]).tolist(), norms
 
 
 def test_two_ranks_under_fsdp2(two):
-    assert two.run(_sharded) == [pytest.approx(two_ranks_reference()[0], abs=1e-5)] * 2
+    weights, norms = two_ranks_reference()
+    assert two.run(_sharded) == [(pytest.approx(weights, abs=1e-5), pytest.approx(norms))] * 2
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, optim.SGD])
@@ -150,6 +151,14 @@ def test_a_batch_is_dropped_for_a_nan_that_is_born_in_the_backward_pass():
     gate = Gate(model, optimizer, on_nonfinite="drop")
     report = gate.update([1.0, 0.0, 3.0], lambda x: model(x) if x else model(1.0).abs().sqrt())
     assert (report.dropped, model.w.item()) == ((1,), -2)
+
+
+def test_a_bad_step_is_explained_and_a_good_one_measured():
+    model, optimizer = toy_under(fabric_for("16-mixed"))
+    gate = Gate(model, optimizer, explain=True, health=1)
+    report = gate.update([1.0], lambda x: model(x).abs().sqrt())
+    assert (report.explanation.cause, report.explanation.operator) == ("backward", "sqrt")
+    assert gate.update([1.0, 3.0], model).batch_norms == pytest.approx((1, 3))
 
 
 def test_two_gates_share_fabrics_scaler_and_each_others_modules():

@@ -137,14 +137,23 @@ def test_the_steps_of_a_search_within_a_fit_are_not_updates(tmp_path, hook):
         if trainer.current_epoch == (hook == "on_train_epoch_start"):
             self.lr_find(trainer, module)
 
-    members = {"on_fit_start": lambda *_: None, hook: search}
-    finder = type("Finder", (pl.callbacks.LearningRateFinder,), members)(
-        num_training_steps=3, update_attr=False
-    )
+    def fit(*callbacks):
+        members = {"on_fit_start": lambda *_: None, hook: search}
+        finder = type("Finder", (pl.callbacks.LearningRateFinder,), members)(
+            num_training_steps=3, update_attr=False
+        )
+        module, own = (
+            plain_module(),
+            trainer(*callbacks, finder, max_epochs=2, default_root_dir=tmp_path),
+        )
+        own.fit(module, DataLoader(BATCHES, batch_size=None))
+        assert "lr_find" not in vars(finder)
+        return trainers.weights(module), list(range(own.global_step))
+
+    updates = []
     with pytest.warns(UserWarning, match=SEARCH):
-        weights, updates = fitted(tmp_path, finder)
-    assert (weights, updates) == fitted(tmp_path)
-    assert "lr_find" not in vars(finder)
+        weights, _ = fit(GateCallback(on_update=lambda report: updates.append(report.step)))
+    assert (pytest.approx(weights, abs=1e-12), updates) == fit()
 
 
 def test_the_search_for_a_batch_size_needs_no_warning(tmp_path):

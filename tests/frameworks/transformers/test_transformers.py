@@ -38,6 +38,11 @@ FROZEN = ROOT / "tests/frozen/transformers-1.json"
 KEY = "gradgate.GateCallback"
 
 
+def as_logged(losses):
+    """Transformers 4 rounds the loss that it logs to four places."""
+    return pytest.approx(losses, rel=1e-5, abs=6e-5 * IS_VERSION_4, nan_ok=True)
+
+
 @settings(max_examples=6)
 @given(count=st.integers(1, 12), size=st.integers(1, 3), window=st.integers(1, 3))
 def test_a_run_equals_the_large_batch_and_logs_its_norms(tmp_path, count, size, window):
@@ -80,7 +85,7 @@ def test_after_a_nan_batch_the_run_goes_on_as_if_it_had_not_been_there(tmp_path)
     expected, _, losses = reference(4, skipped=[2])
     assert weights(rig.model) == expected
     losses.insert(2, math.nan)
-    assert rig.logged("loss") == pytest.approx(losses, rel=1e-5, nan_ok=True)
+    assert rig.logged("loss") == as_logged(losses)
     assert [(r.step, r.reason, r.nonfinite_batches) for r in reports] == [(2, "nonfinite", (0, 1))]
 
 
@@ -145,7 +150,7 @@ def test_the_logs_sum_up_an_interval_for_every_tracker(tmp_path):
     callbacks = spy, GateCallback(clip=LIMIT)  # trackers come before the user's callbacks
     rig = Rig(tmp_path, *callbacks, spoil={0: math.nan}, logging_steps=3, **evaluating).run()
     losses = reference(4, skipped=[0])[2]
-    assert rig.logged("loss") == pytest.approx([sum(losses[:2]) / 2, sum(losses[2:]) / 3], rel=1e-5)
+    assert rig.logged("loss") == as_logged([sum(losses[:2]) / 2, sum(losses[2:]) / 3])
     assert rig.logged("gradgate/clipped") == [2 / 3, 1]
     assert rig.logged("gradgate/norm_after") == pytest.approx([LIMIT] * 2)
     assert [{**logs, "step": 0} for logs in spy.logs] == [
@@ -222,6 +227,7 @@ def resumed(folder, lora=False, **options):
     return results
 
 
+@pytest.mark.filterwarnings("ignore:Could not find a config file")  # from peft 0.17
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("restore", [False, True])
 def test_resuming_is_exact(tmp_path, lora, restore):
@@ -416,7 +422,7 @@ def test_a_dropped_batch_leaves_the_update_of_the_others_tokens(tmp_path, with_s
         ((), None),
     ]
     assert rig.logged("grad_norm")[1:] == norms
-    assert rig.logged("loss")[1:] == pytest.approx(losses, rel=1e-5)
+    assert rig.logged("loss")[1:] == as_logged(losses)
     assert rig.logged("gradgate/dropped") == [2, 1, 0, 0, 0, 0]
     assert "backward" not in vars(rig.accelerator)
 

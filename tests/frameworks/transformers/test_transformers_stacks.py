@@ -25,6 +25,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from gradgate.transformers import GateCallback
 
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")  # by TRL
 two = ranks.fixture(2)
 
 WORDS = "abcdefghijklmn"
@@ -46,7 +47,7 @@ def trl_trainer(kind, folder, *callbacks, **options):
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     options |= {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "bf16": False}
     options |= {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
-    options |= {"use_cpu": True, "gradient_checkpointing": False}
+    options |= {"use_cpu": True}
     model = llama()
     shared = {"callbacks": list(callbacks), "optimizers": (sgd(model), None)}
     shared["processing_class"] = tokenizer()
@@ -100,7 +101,15 @@ def test_trls_trainer_skips_a_nan(tmp_path, kind):
 def _under_fsdp2(rank, folder, options, limit):
     callback = GateCallback(**options)
     spoil = {2: math.nan if rank else 1}
-    rig = Rig(folder, callback, spoil=spoil, per_device_train_batch_size=1, max_grad_norm=limit)
+    # In float64, as FSDP2 in PyTorch 2.7 adds up the ranks' float32 gradients on a CPU.
+    rig = Rig(
+        folder,
+        callback,
+        model=llama().double(),
+        spoil=spoil,
+        per_device_train_batch_size=1,
+        max_grad_norm=limit,
+    )
     # Accelerate chooses FSDP only for accelerators. Once that is set, it shards on a CPU too.
     state, rig.is_fsdp_enabled = rig.accelerator.state, True
     state.distributed_type = DistributedType.FSDP

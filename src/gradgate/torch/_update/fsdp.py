@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -46,7 +47,9 @@ class FSDPControl:
         """Under HSDP the replicas are left out, unless this micro-batch is the whole window."""
         self._replicas_reduced = whole_window
         units = [] if whole_window else [u for u in self._units if _private.hsdp_replica_group(u)]
-        with _private.without_replicas(units):
+        with _private.without_replicas(units), ExitStack() as stack:
+            for unit in filter(_private.fsdp2_only_sums, self._units):
+                stack.enter_context(_private.dividing_sums(unit))
             backward()
 
     def forget_reduction(self) -> None:

@@ -35,10 +35,50 @@ class _Adaptive(Optimizer):
 class Adam(_Adaptive):
     """``torch.optim.Adam``, with the rules of ``clip`` applied inside the step.
 
-    A step with NaN or inf in a gradient is skipped, and ``report`` says so. ``kahan=True`` carries
-    over what rounding takes from the updates of 16-bit weights. ``foreach``, ``fused`` and
-    ``capturable`` have no effect.
+    With g the clipped gradient plus λw, and m̂ and v̂ the moments corrected for their bias::
+
+        m ← β₁m + (1 − β₁)g
+        v ← β₂v + (1 − β₂)g²
+        w ← w − lr × m̂ / (√v̂ + ε)
+
+    A step with NaN or inf in a gradient changes nothing, and ``report`` says so. State dicts
+    load into PyTorch's ``Adam``, and back.
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+
+    Args:
+        params: Parameters, pairs of a name and a parameter, or groups of either. The names are
+            those of ``report``, and of a rule's ``only=`` and ``exclude=``.
+        lr: The learning rate. It may be a tensor of one element.
+        betas: The decay rates β₁ and β₂ of the two moments.
+        eps: The number ε that is added to the denominator.
+        weight_decay: The factor λ.
+        amsgrad: Whether to divide by the greatest v so far.
+        foreach: Accepted for compatibility. It has no effect.
+        maximize: Whether to go up the gradient.
+        capturable: Accepted for compatibility. It has no effect.
+        differentiable: Must be False.
+        fused: Accepted for compatibility. It has no effect.
+        decoupled_weight_decay: Whether to decay as ``AdamW`` does.
+        clip: A limit for the joint norm, a rule, a list of these, or their text. The rules see all
+            groups together, and come before weight decay. With None nothing is clipped.
+        kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
+            to the next. It costs one more buffer of the weight's size.
+
+    Attributes:
+        report: The ``Report`` of the last step, or None before the first.
+
+    Raises:
+        ValueError: If an option is out of its range, or ``differentiable`` is set.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch.optim import Adam
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = Adam([weight], lr=0.1, clip=1.0)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> optimizer.step()
+        >>> weight.data, optimizer.report.clipped
+        (tensor([0.9000, 0.9000]), True)
     """
 
     def __init__(
@@ -79,7 +119,47 @@ class Adam(_Adaptive):
 class AdamW(Adam):
     """``torch.optim.AdamW``: as ``Adam``, with the decay kept out of the moments.
 
+    With the corrected moments m̂ and v̂ of the clipped gradient::
+
+        w ← w − lr × (m̂ / (√v̂ + ε) + λw)
+
+    A step with NaN or inf in a gradient changes nothing, and ``report`` says so. State dicts
+    load into PyTorch's ``AdamW``, and back.
     Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+
+    Args:
+        params: Parameters, pairs of a name and a parameter, or groups of either. The names are
+            those of ``report``, and of a rule's ``only=`` and ``exclude=``.
+        lr: The learning rate. It may be a tensor of one element.
+        betas: The decay rates β₁ and β₂ of the two moments.
+        eps: The number ε that is added to the denominator.
+        weight_decay: The factor λ.
+        amsgrad: Whether to divide by the greatest v so far.
+        maximize: Whether to go up the gradient.
+        foreach: Accepted for compatibility. It has no effect.
+        capturable: Accepted for compatibility. It has no effect.
+        differentiable: Must be False.
+        fused: Accepted for compatibility. It has no effect.
+        clip: A limit for the joint norm, a rule, a list of these, or their text. The rules see all
+            groups together, and come before weight decay. With None nothing is clipped.
+        kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
+            to the next. It costs one more buffer of the weight's size.
+
+    Attributes:
+        report: The ``Report`` of the last step, or None before the first.
+
+    Raises:
+        ValueError: If an option is out of its range, or ``differentiable`` is set.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch.optim import AdamW
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = AdamW([weight], lr=0.1, weight_decay=0.5, clip=1.0)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> optimizer.step()
+        >>> weight.data, optimizer.report.clipped
+        (tensor([0.8500, 0.8500]), True)
     """
 
     def __init__(
@@ -123,11 +203,46 @@ class AdamW(Adam):
 
 
 class Lamb(_Adaptive):
-    """AdamW's direction u, with each tensor's step scaled by the trust ratio ‖w‖ / ‖u‖.
+    """AdamW's direction, with each tensor's step scaled by a trust ratio.
 
-    The ratio is 1 where either norm is 0, and in a group without weight decay unless
-    ``always_adapt`` is set. ``clip``, ``kahan`` and ``report`` are as in ``Adam``.
+    With the corrected moments m̂ and v̂ of the clipped gradient, for each tensor w::
+
+        u = m̂ / (√v̂ + ε) + λw
+        w ← w − lr × (‖w‖ / ‖u‖) × u
+
+    The ratio is 1 where either norm is 0 or inf. For a DTensor the norms are those of the whole.
+    A step with NaN or inf in a gradient changes nothing, and ``report`` says so.
     You et al., "Large batch optimization for deep learning: training BERT in 76 minutes", 2020.
+
+    Args:
+        params: Parameters, pairs of a name and a parameter, or groups of either. The names are
+            those of ``report``, and of a rule's ``only=`` and ``exclude=``.
+        lr: The learning rate. It may be a tensor of one element.
+        betas: The decay rates β₁ and β₂ of the two moments.
+        eps: The number ε that is added to the denominator.
+        weight_decay: The factor λ.
+        always_adapt: Whether a group with no weight decay uses the ratio too, as in optax.
+        clip: A limit for the joint norm, a rule, a list of these, or their text. The rules see all
+            groups together, and come before weight decay. With None nothing is clipped.
+        kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
+            to the next. It costs one more buffer of the weight's size.
+
+    Attributes:
+        report: The ``Report`` of the last step, or None before the first.
+
+    Raises:
+        ValueError: If an option is out of its range, or the parameters are the flat shards of
+            ``FullyShardedDataParallel``.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch.optim import Lamb
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = Lamb([weight], lr=0.1, clip=1.0)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> optimizer.step()
+        >>> weight.data, optimizer.report.clipped
+        (tensor([0.9000, 0.9000]), True)
     """
 
     def __init__(

@@ -107,6 +107,21 @@ class Optimizer(FactorTaker):
             )
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add parameters with options of their own, at any time.
+
+        Args:
+            param_group: ``"params"``, and any of the optimizer's options but ``clip``.
+
+        Raises:
+            ValueError: If the group has a ``"clip"``, or an option is out of its range.
+
+        Example:
+            >>> import torch
+            >>> from gradgate.torch.optim import AdamW
+            >>> layer = torch.nn.Linear(2, 1)
+            >>> optimizer = AdamW([layer.weight], clip=1.0)
+            >>> optimizer.add_param_group({"params": [layer.bias], "weight_decay": 0})
+        """
         if isinstance(param_group, dict):
             if "clip" in param_group:
                 raise ValueError(
@@ -121,7 +136,26 @@ class Optimizer(FactorTaker):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Measure the gradients, run the rules, and update the weights unless the rules skip.
 
-        Returns what ``closure`` does, which is called first.
+        ``.grad`` keeps its raw values, unless a rule changes single elements.
+
+        Args:
+            closure: A function that computes the loss and its gradients. It is called first.
+
+        Returns:
+            What ``closure`` returns, or None.
+
+        Raises:
+            RuntimeError: If a gradient is sparse, and this optimizer is not ``SGD``.
+
+        Example:
+            >>> import torch
+            >>> from gradgate.torch.optim import AdamW
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer = AdamW([("weight", weight)])
+            >>> weight.grad = torch.tensor([float("nan")])
+            >>> optimizer.step()
+            >>> weight.item(), optimizer.report.nonfinite
+            (1.0, ('weight',))
         """
         loss = None
         if closure is not None:
@@ -252,7 +286,18 @@ class Optimizer(FactorTaker):
             yield from zip(names, parameters, strict=True) if named else parameters
 
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, with the state of the rules under ``"gradgate"`` in the first group."""
+        """Give the state in PyTorch's layout, for ``load_state_dict``.
+
+        Returns:
+            PyTorch's dict, with the rules' state under ``"gradgate"`` in the first group. The
+            rules themselves are not in it, so give the optimizer that loads it the same ``clip``.
+
+        Example:
+            >>> import torch
+            >>> from gradgate.torch.optim import AdamW
+            >>> parameters = [torch.nn.Parameter(torch.ones(1))]
+            >>> torch.optim.AdamW(parameters).load_state_dict(AdamW(parameters).state_dict())
+        """
         self.param_groups[0][_KEY] = self._saved_rules()
         try:
             return super().state_dict()

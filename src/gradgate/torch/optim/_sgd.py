@@ -15,9 +15,46 @@ from gradgate.torch.optim._state import COUNT
 class SGD(Optimizer):
     """``torch.optim.SGD``, with the rules of ``clip`` applied inside the step.
 
-    A step with NaN or inf in a gradient is skipped, and ``report`` says so. ``kahan=True`` carries
-    over what rounding takes from the updates of 16-bit weights. ``foreach`` and ``fused`` have no
-    effect.
+    With the clipped gradient g, and b = g + λw in a parameter's first step::
+
+        b ← μb + (1 − τ)(g + λw)
+        w ← w − lr × b
+
+    A step with NaN or inf in a gradient changes nothing, and ``report`` says so. State dicts
+    load into PyTorch's ``SGD``, and back.
+
+    Args:
+        params: Parameters, pairs of a name and a parameter, or groups of either. The names are
+            those of ``report``, and of a rule's ``only=`` and ``exclude=``.
+        lr: The learning rate. It may be a tensor of one element.
+        momentum: The factor μ.
+        dampening: The share τ that is left out of each new gradient, if there is a momentum.
+        weight_decay: The factor λ.
+        nesterov: Whether to step by g + λw + μb in the place of b.
+        maximize: Whether to go up the gradient.
+        foreach: Accepted for compatibility. It has no effect.
+        differentiable: Must be False.
+        fused: Accepted for compatibility. It has no effect.
+        clip: A limit for the joint norm, a rule, a list of these, or their text. The rules see all
+            groups together, and come before weight decay. With None nothing is clipped.
+        kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
+            to the next. It costs one more buffer of the weight's size.
+
+    Attributes:
+        report: The ``Report`` of the last step, or None before the first.
+
+    Raises:
+        ValueError: If an option is out of its range, or ``differentiable`` is set.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch.optim import SGD
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = SGD([weight], lr=0.5, clip=1.0)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> optimizer.step()
+        >>> weight.data, optimizer.report.clipped
+        (tensor([0.7000, 0.6000]), True)
     """
 
     _takes_sparse = True
