@@ -25,7 +25,8 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from gradgate.transformers import GateCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")  # by TRL
+# TRL uses names that Transformers has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:.*gradient_checkpointing.* is deprecated")
 two = ranks.fixture(2)
 
 WORDS = "abcdefghijklmn"
