@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradgate._core import schema
-from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
 from gradgate.torch._gradients.aliases import distinct_kernels
@@ -82,6 +82,7 @@ class GradientAccumulator(Observer):
         final, stored = list(map(_grad_dtype, tensors)), list(map(self.summing_dtype, tensors))
         self.has_float16, self.sums_in_float16 = torch.float16 in final, torch.float16 in stored
         self._limits = tuple(map(_max_value, stored)), tuple(map(_max_value, final))
+        self._narrows = stored != final
 
     def separate_new_gradients(self) -> None:
         """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
@@ -130,7 +131,10 @@ class GradientAccumulator(Observer):
             self._keep(parameter, total)
         return all(map(operator.is_, map(_grad, parameters), sums))
 
-    def unscale(self, factor: Array, backend: ArrayBackend) -> Unscale:
+    def unscale(self, factor: Array, backend: ArrayBackend) -> Unscale | None:
+        """None if the sums are the mean already, as under ``train`` with no scaler."""
+        if backend is NUMPY and factor == 1 and not self._narrows:
+            return None
         return Unscale(factor, *map(backend.constant, self._limits))
 
     def deliver(self) -> None:

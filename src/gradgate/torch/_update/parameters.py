@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -38,19 +40,18 @@ class ParameterSet:
         refuse_deepspeed(model.parameters())  # its optimizer holds flat copies, with no mark
         self.model, self.optimizers = model, optimizers
         self._named_elsewhere = named_elsewhere
-        self._held: list[int] = []
+        self._held: list[torch.Tensor] = []
         self.refresh()
 
     def refresh(self, only_if_grown: bool = False) -> None:
         """Read the parameters anew: groups can be added at any time."""
         groups = [group["params"] for item in self.optimizers for group in item.param_groups]
         if not (only_if_grown and sum(map(len, groups)) == len(self._held)):
-            listed = [parameter for group in groups for parameter in group]
-            if not listed:
+            if not (listed := list(chain.from_iterable(groups))):
                 raise ValueError("The gate has no parameters. Pass an optimizer that holds some.")
-            if (held := list(map(id, listed))) != self._held:
+            if len(listed) != len(self._held) or not all(map(is_, listed, self._held)):
                 self._name(listed)
-                self._held = held
+                self._held = listed
 
     def _name(self, listed: list[torch.Tensor]) -> None:
         """The model's parameters come first, in its order. Any other answers to its position."""

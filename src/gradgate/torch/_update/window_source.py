@@ -224,7 +224,7 @@ class WindowSource(GradientSource):
                 update, self._engine, window.scale, self._parameters.optimizers, ranks
             )
 
-    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale:
+    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
         return self._accumulator.unscale(self._totals.factor(backend), backend)
 
     def check_answers(self) -> None:
