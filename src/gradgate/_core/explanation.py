@@ -10,7 +10,17 @@ Cause: TypeAlias = Literal["input", "weights", "forward", "backward", "spike", "
 
 @dataclass(frozen=True)
 class Explanation:
-    """What running a bad batch again has shown. ``str()`` says it in plain sentences."""
+    """What running a bad batch again has shown. ``str()`` says it in one or two sentences.
+
+    ``gradgate.torch.explain`` returns one, and ``explain=True`` puts one in a report.
+
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import explain
+        >>> model = torch.nn.Linear(1, 1)
+        >>> print(explain(model, lambda x: model(x).mean(), torch.tensor([[1.0], [torch.nan]])))
+        Row 1 holds NaN in `batch`.
+    """
 
     cause: Cause
     """``"input"``, ``"weights"``, ``"forward"``, ``"backward"``, ``"spike"``, or ``"transient"``
@@ -24,7 +34,7 @@ class Explanation:
     inputs: Any = field(default=None, repr=False, compare=False)
     """The batch, cut to those rows. It stays on the rank that had it."""
     module: str | None = None
-    """The name of the innermost module, or None if the fault is outside the model."""
+    """The innermost module's name: ``""`` for the model itself, and None outside it."""
     operator: str | None = None
     """PyTorch's name for the operator, such as ``"sqrt"``."""
     where: str | None = None
@@ -32,7 +42,15 @@ class Explanation:
     _text: str = field(default="", repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """All fields but ``inputs``, in a new dict of numbers, strings and lists."""
+        """All fields but ``inputs``, as for ``json.dumps``.
+
+        Returns:
+            A new dict of numbers, strings and lists.
+
+        Example:
+            >>> Explanation("input", batch=2, rows=(3,)).as_dict()["rows"]
+            [3]
+        """
         return {
             "cause": self.cause,
             "batch": self.batch,

@@ -38,10 +38,17 @@ class _Field(Generic[T]):
 
 
 class Report:
-    """A read-only snapshot of one decision.
+    """A read-only snapshot of one decision. The library makes these.
 
     Fields are plain Python values. The first one read fetches them all from the device, in one
     wait; no read starts a collective.
+
+    Example:
+        >>> import numpy as np
+        >>> from gradgate.numpy import Clipper
+        >>> report = Clipper(1.0)({"w": np.array([3.0, 4.0])})
+        >>> report.norm, report.norm_after, report.clipped, report.tensor_norms["w"]
+        (5.0, 1.0, True, 5.0)
     """
 
     __slots__ = ("_fetch", "_fetched")
@@ -53,15 +60,18 @@ class Report:
     norm_after = _Field[float]()
     """The same after the rules. On a skip it equals ``norm``."""
     clipped = _Field[bool]()
+    """Whether a rule changed a gradient."""
     skipped = _Field[bool]()
+    """Whether the update must not happen."""
     reason = _Field[str | None]()
-    """Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` or ``"failed"``."""
+    """Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` (a window of no
+    weight) or ``"failed"`` (a backward pass raised on some rank). More may come."""
     tensor_norms = _Field[Mapping[str, float]]()
     """The 2-norm, before the rules, of each parameter that has a gradient."""
     nonfinite = _Field[tuple[str, ...]]()
     """The tensors that hold NaN or inf."""
     loss = _Field[float | None]()
-    """From a gate: the window's weighted mean loss, over all ranks."""
+    """From a gate: the window's weighted mean loss over all ranks, or None if it is empty."""
     weight = _Field[float | None]()
     """From a gate: the window's total weight, over all ranks."""
     loss_scale = _Field[float | None]()
@@ -93,7 +103,17 @@ class Report:
         return self._fetched
 
     def as_dict(self) -> dict[str, Any]:
-        """All fields, in a new dict of numbers, strings, lists and dicts."""
+        """All fields, as for ``json.dumps``.
+
+        Returns:
+            A new dict of numbers, strings, lists and dicts.
+
+        Example:
+            >>> import numpy as np
+            >>> from gradgate.numpy import Clipper
+            >>> Clipper(1.0)(np.array([3.0, 4.0])).as_dict()["norm"]
+            5.0
+        """
         return {name: _copy(value) for name, value in vars(self._record()).items()}
 
     def __reduce__(self) -> tuple[Any, ...]:

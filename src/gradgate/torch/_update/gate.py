@@ -26,20 +26,61 @@ Weights: TypeAlias = float | torch.Tensor | Mapping[str, float | torch.Tensor]
 
 
 class Gate:
-    """The whole update: accumulate, reduce across ranks, unscale, clip or skip, step, report.
+    """The whole update: accumulate, reduce across ranks, unscale, clip or skip, step and report.
 
-    ::
+    The update uses ``Σ wᵢ·∇lossᵢ / Σ wᵢ`` over a window of micro-batches and the data-parallel
+    ranks. Run it with ``train``, or with ``backward`` and ``step`` if the loop has a forward pass
+    of its own. ``with Gate(...) as gate:`` closes it.
 
-        gate = Gate(model, optimizer, clip=1.0, accumulate=8)
-        for report in gate.train(loader, loss_of, weight=tokens_in):
-            ...
+    Args:
+        model: A module, in any wrappers that it has, such as DDP, FSDP or ``torch.compile``. It
+            names the parameters, and says which ranks they span.
+        optimizer: One, or a list that shares one norm. The gate updates their parameters. Groups
+            can be added, and parameters frozen, at any time. One that joins in mid-window is left
+            out of that update if its ``.grad`` holds older sums.
+        clip: A limit on the global norm, a rule, a list of them, or the same as text. With None
+            the gate only measures and guards.
+        accumulate: The micro-batches in a window: an int, a ``Budget``, a ``Schedule``, a dict from
+            epoch to length, or the same as text.
+        accumulate_dtype: ``torch.float32`` or ``torch.float64``, to sum narrower gradients in a
+            buffer of that dtype. In bfloat16, a sum of equal gradients stops growing at 256.
+        scaler: A ``GradScaler``, which the gate then calls. Its scale moves as in PyTorch's recipe,
+            but stays after a window whose loss was not finite, which no scale can mend.
+        scheduler: One or a list, stepped after each applied update.
+        on_nonfinite: What NaN or inf in the gradients does. ``"skip"`` skips the update. ``"drop"``
+            leaves out the bad micro-batches and applies the rest. ``"raise"`` gives a
+            ``NonFiniteGradientError``, and the gradients stay until the next window. A scaler's
+            overflow under a finite loss is always a skip.
+        max_consecutive_skips: One more skip in a row raises ``TooManySkipsError``. None is no
+            limit.
+        on_skip: Called with the report of a skip, while the bad gradients are still there.
+        on_update: Called with the report after each applied update, and never after a skip. It is
+            the place for an EMA of the weights.
+        data_group: The ranks that see different batches, where no wrapper says so.
+        log: A path or a ``Log``, which gets a line for each step.
+        log_tensors_every: How many steps apart a line has every tensor's norm.
+        explain: Whether to run a bad step again, and give ``report.explanation``. It needs
+            ``train`` or ``update``.
+        health: Measure ``update_ratios``, ``batch_norms`` and ``noise_scale`` in every so many
+            steps, starting with the first.
 
-        for batch in gate.epoch(loader):  # or, with a forward pass of your own
-            gate.backward(loss_of(batch), weight=tokens_in(batch))
-            report = gate.step()  # None until the window is full
+    Raises:
+        TypeError: If the optimizer needs a closure, as ``LBFGS`` does, or is Opacus'; or if the
+            scheduler needs a metric, as ``ReduceLROnPlateau`` does. Use a ``Clipper`` inside the
+            closure, and step such a scheduler yourself.
+        ValueError: If an option is out of range, or float16 parameters come with a scaler, since
+            unscaling would round their small gradients to 0 again.
 
-    The update uses ``Σ wᵢ·∇lossᵢ / Σ wᵢ`` over the window and the data-parallel ranks. The
-    parameters are the optimizers'; the model names them, and says which ranks they span.
+    Example:
+        >>> import torch
+        >>> from gradgate.torch import Gate
+        >>> model = torch.nn.Linear(4, 1)
+        >>> gate = Gate(model, torch.optim.AdamW(model.parameters()), clip=1.0, accumulate=2)
+        >>> loader = [torch.randn(rows, 4) for rows in (3, 9, 5)]
+        >>> for report in gate.train(loader, lambda x: model(x).square().mean(), weight=len):
+        ...     print(report.step, report.weight, report.skipped)
+        0 12.0 False
+        1 5.0 False
     """
 
     def __init__(
@@ -137,7 +178,24 @@ class Gate:
         return self._loop.epochs.finished
 
     def total_updates(self, batches_per_epoch: int, epochs: int) -> int:
-        """The updates in a whole run with no skips: the length for a learning-rate schedule."""
+        """The updates in a whole run with no skips: the length for a learning-rate schedule.
+
+        Args:
+            batches_per_epoch: The length of this rank's loader.
+            epochs: How many the run has.
+
+        Returns:
+            The number of windows, counting each epoch's short last one.
+
+        Raises:
+            ValueError: Under a ``Budget``. Estimate it as the run's total weight over the budget.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate={1: 2, 3: 4})
+            >>> gate.total_updates(batches_per_epoch=8, epochs=4)  # 8 + 4 + 4 + 2
+            18
+        """
         return self._loop.schedule._total_updates(batches_per_epoch, epochs)
 
     def train(
@@ -149,9 +207,31 @@ class Gate:
         split: bool | Callable[[T], tuple[T, T]] = False,
         resume: Literal["skip", "positioned"] | None = None,
     ) -> Iterator[Report]:
-        """One epoch, as a loop over ``update``. Yields each window's report, skips included.
+        """One epoch, as a loop over ``update``. Nothing is trained until you iterate over it.
 
-        The loop's body always runs between two updates. ``resume`` is as for ``epoch``.
+        All ranks get as many reports, even if their loaders differ in length. After an error,
+        ``resume="skip"`` starts at the window that failed.
+
+        Args:
+            loader: Any iterable of batches. Its last batch closes a window.
+            loss_of: As for ``update``.
+            weight: As for ``update``.
+            split: As for ``update``.
+            resume: As for ``epoch``.
+
+        Returns:
+            A report for each window, skips included. The loop's body runs between two updates, so
+            it is the place to log, evaluate and save.
+
+        Raises:
+            ValueError: As ``update`` and ``epoch`` do.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
+            >>> reports = gate.train(torch.ones(3, 4, 1), lambda x: model(x).mean(), weight=len)
+            >>> [report.weight for report in reports]
+            [8.0, 4.0]
         """
         loader = fabric.resumable(loader, self.epochs)
         return WindowRunner(self._loop, loss_of, weight, split).train(loader, resume)
@@ -164,30 +244,104 @@ class Gate:
         weight: Callable[[T], Weights] | None = None,
         split: bool | Callable[[T], tuple[T, T]] = False,
     ) -> Report:
-        """One window of exactly these batches. If it raises before the step, nothing has changed.
+        """One window of exactly these batches, whatever ``accumulate`` is.
 
-        ``loss_of(batch)`` returns a mean loss, and ``weight(batch)`` how many things it is a mean
-        of. With several losses, both return dicts with the same keys. With ``split``, a window that
-        runs out of memory starts again in smaller pieces, cut by rows or by ``split(batch)``.
+        Each batch is backpropagated with its exact share of the window. An error from ``loss_of``
+        or ``weight`` passes through, and leaves the weights, gradients, buffers and random state as
+        they were. Only weights that the forward pass itself writes stay written.
+
+        Args:
+            batches: This rank's. Every rank must call this, with ``[]`` where it has none.
+            loss_of: Gives a batch's mean loss, or a dict of several. Moving the batch to the device
+                and autocast belong in it. It must not write to the batch's tensors.
+            weight: Gives the number of things that the loss is a mean of, or a dict with the keys
+                of the losses. Its first key is the one that ``report.weight`` and a ``Budget``
+                count. A term of weight 0 adds nothing, even if it is NaN. Without ``weight``, all
+                batches count equally.
+            split: With True, a window that runs out of memory starts again with its batches halved
+                along the first axis. A function from a batch to two batches cuts any other kind.
+
+        Returns:
+            The window's report.
+
+        Raises:
+            TypeError: If ``loss_of`` or ``weight`` returns the wrong kind of thing, or a batch
+                that must be split cannot be cut.
+            ValueError: If their keys differ, or ``split`` is used under FSDP or ``SyncBatchNorm``.
+            RuntimeError: If a window that ``backward`` opened is still open.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), on_nonfinite="drop")
+            >>> batches = [torch.ones(2, 1), torch.full((3, 1), torch.nan)]
+            >>> report = gate.update(batches, lambda x: model(x).mean(), weight=len)
+            >>> report.dropped, report.weight
+            ((1,), 2.0)
         """
         return WindowRunner(self._loop, loss_of, weight, split).update(batches)
 
     def epoch(
         self, loader: Iterable[T], *, resume: Literal["skip", "positioned"] | None = None
     ) -> Iterator[T]:
-        """The loader's batches. The last closes the window, and running to the end ends the epoch.
+        """The loader's batches, for a loop that calls ``backward`` once for each, and ``step``.
 
-        In an epoch that was interrupted, ``resume="skip"`` passes over the batches already used,
-        and ``"positioned"`` trusts the loader to start after them. Otherwise it has no effect.
+        The last batch closes the window. It is found by ``len(loader)``, or else by reading one
+        batch ahead. If the loop passes over it, the window is closed when the epoch ends, and that
+        report goes only to the log and the callbacks. If you cut batches into chunks, give this the
+        chunks. Only running to its end ends an epoch. Two gates can share a loader, nested or by
+        ``zip``.
+
+        Args:
+            loader: Any iterable of batches.
+            resume: For an epoch that was interrupted; at the start of one it has no effect.
+                ``"skip"`` passes over the batches already used, in the order that they had.
+                ``"positioned"`` trusts the loader to start after them.
+
+        Returns:
+            The batches.
+
+        Raises:
+            ValueError: In an interrupted epoch, if ``resume`` is not given, or the loader has
+                another length, batch size or number of ranks than it had.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
+            >>> for batch in gate.epoch(torch.ones(3, 1)):
+            ...     gate.backward(model(batch).sum())
+            ...     report = gate.step()
+            >>> gate.updates, gate.epochs
+            (2, 1)
         """
         return self._loop.epoch(fabric.resumable(loader, self.epochs), resume)
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
-        """Add a micro-batch: ``loss`` is a mean, and ``weight`` how many things it is a mean of.
+        """Add a micro-batch to the window, in the place of ``loss.backward()``.
 
-        Weight 0 contributes nothing, even with a NaN loss. ``options`` go to ``Tensor.backward``.
+        If the backward pass itself fails, it has reached only some gradients. So the open window is
+        dropped, with a warning, and the next call starts a new one.
+
+        Args:
+            loss: The batch's mean loss. Do not divide it by the window's length, or scale it.
+                Compute it in float32: a bfloat16 loss rounds its weight by up to 0.4%.
+            weight: The number of things that the loss is a mean of. 0 adds nothing, even with a NaN
+                loss. Give it for all batches of a window, or for none. Reading one that is on an
+                accelerator waits for the device.
+            **options: ``inputs``, ``retain_graph`` and ``create_graph``, for ``Tensor.backward``.
+
+        Raises:
+            ValueError: If the loss is no scalar or needs no gradient, the weight is negative or not
+                finite, or the gate has ``explain=True``.
+            RuntimeError: If the window is full, and ``step`` was not called.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
+            >>> gate.backward(model(torch.ones(5, 1)).mean(), weight=5)
+            >>> gate.step().weight
+            5.0
         """
         if self._loop.explainer is not None:
             raise ValueError(
@@ -198,18 +352,56 @@ class Gate:
         self._loop.backward(loss, weight, options)
 
     def step(self) -> Report | None:
-        """Update if the window is full or the epoch is at its last batch; else return None.
+        """After each ``backward``: update if the window is full or the epoch is at its last batch.
 
-        If an optimizer fails, the window is kept, and calling this again steps what is left.
+        If an optimizer fails, as when memory runs out, the window is kept. Calling this again then
+        steps only what was not stepped.
+
+        Returns:
+            The report, or None if the window stays open.
+
+        Raises:
+            NonFiniteGradientError: Under ``on_nonfinite="raise"``.
+            TooManySkipsError: After more than ``max_consecutive_skips`` skips in a row.
+            RuntimeError: If there has been no ``backward`` since the last call.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
+            >>> gate.backward(model(torch.ones(1)).sum())
+            >>> gate.step() is None
+            True
         """
         return self._loop.step()
 
     def flush(self) -> Report | None:
-        """Update from a short window, or return None if there is none. Every rank must call it."""
+        """Update from a window that is not full, as at the end of an endless loop.
+
+        Every rank must call it.
+
+        Returns:
+            The report, or None if no window is open.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=8)
+            >>> gate.backward(model(torch.ones(1)).sum())
+            >>> gate.flush().weight
+            1.0
+        """
         return self._loop.flush()
 
     def close(self) -> None:
-        """Hand the model back as it was found, and close the log. An open window is dropped."""
+        """Hand the model back as it was found, and close the log.
+
+        An open window is dropped, with a warning. When an exception leaves a ``with`` block, the
+        window is kept for ``state_dict``.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
+            >>> gate.close()
+        """
         if self._loop.closed:
             return
         dropped = self._loop.source.window
@@ -232,11 +424,45 @@ class Gate:
             self._loop.shut_down()
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, the rules' state, and a copy of an open window's gradients on this rank."""
+        """What a resume needs of the gate. A pickle of the gate is good only for the same version.
+
+        Returns:
+            The counters, the rules' state, the loader's order, and a copy of an open window's
+            gradients on this rank. It has the format ``gradgate.Gate``, version 2, and loads under
+            ``torch.load(weights_only=True)``.
+
+        Raises:
+            RuntimeError: While a step that failed is unfinished.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
+            >>> gate.state_dict()["updates"]
+            0
+        """
         return state.with_rank_key(self._loop, state.save(self._loop))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue where ``state_dict`` was taken, or raise and change nothing."""
+        """Continue where ``state_dict`` was taken.
+
+        Rules may have been added or removed since, which gets a warning. A saved state goes to the
+        first rule of its class, and a new rule starts afresh.
+
+        Args:
+            state_dict: Of version 1 or 2.
+
+        Raises:
+            ValueError: If it is damaged, of another model or of a newer version. Nothing changes.
+
+        Example:
+            >>> model = torch.nn.Linear(1, 1)
+            >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
+            >>> start = gate.state_dict()
+            >>> report = gate.update([torch.ones(1)], lambda x: model(x).sum())
+            >>> gate.load_state_dict(start)
+            >>> gate.updates
+            0
+        """
         state.load(self._loop, *state.without_rank_key(self._loop, state_dict))
 
     def __repr__(self) -> str:
