@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ def loss_of(params: Any, x: jax.Array, y: jax.Array, mask: jax.Array) -> jax.Arr
     return jnp.sum(errors * mask) / jnp.sum(mask)
 
 
-@jax.jit(donate_argnums=(0, 1))
+@partial(jax.jit, donate_argnums=(0, 1))
 def train(params: Any, state: Any, x: jax.Array, y: jax.Array, mask: jax.Array) -> tuple[Any, ...]:
     loss, grads = jax.value_and_grad(loss_of)(params, x, y, mask)
     updates, state = optimizer.update(grads, state, params, weight=jnp.sum(mask))

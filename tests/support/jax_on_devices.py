@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import gradgate.numpy
 from gradgate import AGC, AdaGC, GlobalNorm, Value
 from gradgate.jax import clip, gate, report
+from support.jax_versions import set_mesh
 from support.reference import assert_elements, assert_same_bits, close
 
 AXES = ("x", "y")
@@ -45,7 +46,7 @@ def check(rules, grads, params, updates, state, sign=1):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays_under_jit(kind):
     mesh, optimizer = mesh_of(kind), gate(optax.sgd(1.0), clip=RULES, accumulate=2)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         grads, params = spread(draw(0), mesh), spread(draw(1), mesh)
         updates, state = jax.jit(optimizer.update)(
             grads, optimizer.init(params), params, flush=True

@@ -14,6 +14,22 @@ Array: TypeAlias = Any
 """An array of any library that follows the array API standard."""
 
 
+def divide(xp: Any, dividend: Array, divisor: Array) -> Array:
+    """A quotient that the caller discards wherever the divisor is 0.
+
+    What ``where`` discards still counts in a derivative, as 0 × inf. So a namespace that gets
+    differentiated has a ``guarded_divide`` and a ``guarded_power``, and guards its ``sqrt``.
+    """
+    guarded = getattr(xp, "guarded_divide", None)
+    return dividend / divisor if guarded is None else guarded(dividend, divisor)
+
+
+def power(xp: Any, base: Array, exponent: float) -> Array:
+    """``base ** exponent``, for a base that may be 0. See ``divide``."""
+    guarded = getattr(xp, "guarded_power", None)
+    return base**exponent if guarded is None else guarded(base, exponent)
+
+
 @dataclass(frozen=True)
 class ArrayBackend:
     """An array API namespace, a device, and the widest float dtype that the device supports.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from gradgate._core.arrays import Array
+from gradgate._core.arrays import Array, divide, power
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -55,7 +55,7 @@ class Norms:
         """``limit / (norm + eps)`` where that is below 1, else exactly 1. A NaN norm gives NaN."""
         scale = self.scale + eps / self.ratio if eps else self.scale
         # Without the abs, XLA would turn a / b / c into a / (b × c), where the product overflows.
-        factor = self.xp.abs(limit / scale) / self.ratio
+        factor = divide(self.xp, self.xp.abs(divide(self.xp, limit, scale)), self.ratio)
         return self.xp.where(scale * self.ratio <= limit, 1.0, factor)
 
     def joint(self, ord: float, axis: Axis = None) -> Norms:
@@ -65,7 +65,7 @@ class Norms:
             zeros = xp.sum(self.scale, axis=axis)
             return Norms(xp, zeros, zeros + 1)
         scale = xp.max(self.scale, axis=axis)
-        magnitudes = self.scale / _unsqueeze(xp, scale, axis)
+        magnitudes = divide(xp, self.scale, _unsqueeze(xp, scale, axis))
         if self.ratio is not None:
             magnitudes = magnitudes * self.ratio
         if ord == 2:
@@ -76,8 +76,8 @@ class Norms:
         else:
             ratio = xp.max(magnitudes, axis=axis)
             if ord != math.inf:
-                powers = (magnitudes / _unsqueeze(xp, ratio, axis)) ** ord
-                ratio = ratio * xp.sum(powers, axis=axis) ** (1 / ord)
+                powers = power(xp, divide(xp, magnitudes, _unsqueeze(xp, ratio, axis)), ord)
+                ratio = ratio * power(xp, xp.sum(powers, axis=axis), 1 / ord)
         return Norms(xp, scale, xp.where((scale > 0) & (scale < math.inf), ratio, 1.0))
 
 

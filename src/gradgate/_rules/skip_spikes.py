@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.arrays import Array, ArrayBackend, divide
 from gradgate._core.norms import Norms
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
@@ -54,8 +54,8 @@ class SkipSpikes(Rule):
     def _threshold(self, backend: ArrayBackend, state: State) -> Array:
         xp, recent = backend.xp, state["recent"]
         used = xp.where(state["count"] < self.history, state["count"], float(self.history))
-        mean = xp.sum(recent / used)
+        mean = xp.sum(divide(xp, recent, used))
         gaps = xp.where(recent > 0, xp.abs(recent - mean), 0.0)
-        deviation = Norms.of(xp, gaps / xp.sqrt(used), 2).value
+        deviation = Norms.of(xp, divide(xp, gaps, xp.sqrt(used)), 2).value
         floor = _MIN_RELATIVE_DEVIATION * mean
         return mean + self.sigma * xp.where(deviation > floor, deviation, floor)

@@ -2,7 +2,7 @@ import math
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.arrays import Array, ArrayBackend, divide
 from gradgate._core.norms import Norms
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
@@ -43,9 +43,9 @@ class ZClip(Rule):
     def _apply(self, state: State, scope: RuleScope) -> State:
         xp, joint = scope.backend.xp, scope.joint()
         norm, mean, deviation = joint.value, state["mean"], state["deviation"]
-        score = (norm - mean) / (deviation + _EPS)
+        score = divide(xp, norm - mean, deviation + _EPS)
         spike = (state["count"] >= self.warmup) & (score > self.z)
-        spike_target = mean + deviation * (self.z * self.z / score)
+        spike_target = mean + deviation * divide(xp, self.z * self.z, score)
         limit = clamp_max(xp, xp.where(spike, spike_target, math.inf), self.max_norm)
         scope.scale(joint.factor_to(limit))
         return self._update_statistics(scope.backend, state, xp.where(spike, spike_target, norm))

@@ -14,10 +14,11 @@ from gradgate._core.arrays import Array
 from gradgate._core.schedule import Accumulate, Schedule, as_schedule
 from gradgate._core.windows import Budget
 from gradgate._rules.clip import Clip
-from gradgate.jax._kernels import current_backend
-from gradgate.jax._mesh import AxisName, varying_axes
-from gradgate.jax._rules import PytreeRules, cast_like, is_float, jit_when_eager
+from gradgate.jax._arrays import current_backend
+from gradgate.jax._mesh import AxisName, varying_axes, zeros_varying
+from gradgate.jax._rules import PytreeRules, cast_like, jit_when_eager
 from gradgate.jax._state import DroppingState, GateState
+from gradgate.jax._trees import is_float
 
 _MAX_POSITIONS = 1024
 """Dropped batches are recorded in an array of fixed size, up to this position in a window."""
@@ -133,7 +134,9 @@ class _Gate:
             updates, state = self._clip_and_step(
                 mean, _optimizer_dtypes(grads, params), state, params, extra, zero_updates
             )
-            batches, total, sums = jax.tree.map(jnp.zeros_like, (state.batches, total, sums))
+            batches, total, sums = jax.tree.map(
+                lambda leaf: zeros_varying(leaf, varying_axes(leaf)), (state.batches, total, sums)
+            )
             return updates, state._replace(batches=batches, weight=total, sums=sums)
 
         if not self._accumulates:
@@ -165,10 +168,15 @@ class _Gate:
     def _zero_updates_factory(self, grads: Any, state: GateState, params: Any, extra: Any) -> Any:
         """A function that makes zeros with the shapes and dtypes of the optimizer's updates."""
         optimizer_grads = cast_like(grads, _optimizer_dtypes(grads, params))
-        shapes = jax.eval_shape(
-            lambda: self._optimizer.update(optimizer_grads, state.inner, params, **extra)
-        )
-        return lambda: jax.tree.map(jnp.zeros_like, shapes[0])
+        axes: list[frozenset[Any]] = []
+
+        def trace() -> Any:
+            updates, _ = self._optimizer.update(optimizer_grads, state.inner, params, **extra)
+            axes.extend(map(varying_axes, jax.tree.leaves(updates)))
+            return updates
+
+        shapes, structure = jax.tree.flatten(jax.eval_shape(trace))
+        return lambda: jax.tree.unflatten(structure, map(zeros_varying, shapes, axes))
 
     def _is_full(self, state: GateState) -> Array:
         full: Array = True

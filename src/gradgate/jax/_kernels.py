@@ -18,23 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradgate._core.arrays import Array, ArrayBackend
+from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.mixed import grouped
 from gradgate._kernels.portable import entry
+from gradgate.jax._arrays import XP, current_backend
 from gradgate.jax._mesh import Shards, replicated
-
-
-class _Namespace:
-    """``jax.numpy``, except that ``int64`` means int32 unless x64 is enabled."""
-
-    def __getattr__(self, name: str) -> Any:
-        return jax.dtypes.canonicalize_dtype(np.int64) if name == "int64" else getattr(jnp, name)
-
-
-def current_backend() -> ArrayBackend:
-    return ArrayBackend(_Namespace(), jax.dtypes.canonicalize_dtype(np.float64))
 
 
 class JaxKernels:
@@ -67,11 +57,11 @@ class JaxKernels:
     def measure(self, ord: float) -> Norms:
         arrays = self.result()
         if not arrays:
-            return Norms(jnp, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))
+            return Norms(XP, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))
         if ord == 2:
-            return self._shards.joint(_two_norms(arrays), ord)
-        each = [Norms(jnp, *_norms(array, ord, None)) for array in arrays]
-        return self._shards.joint(Norms.stack(jnp, each), ord)
+            return self._shards.joint(Norms(XP, *_two_norms(arrays)), ord)
+        each = [Norms(XP, *_norms(array, ord, None)) for array in arrays]
+        return self._shards.joint(Norms.stack(XP, each), ord)
 
     def scale(self, factors: Array) -> None:
         self._factors.append(factors)
@@ -86,7 +76,7 @@ class JaxKernels:
         self._arrays = [_clamped(array, entry(lower, i), entry(upper, i)) for i, array in arrays]
 
     def measure_units(self, axes: Axes) -> Norms:
-        parts = [Norms(jnp, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))]
+        parts = [Norms(XP, self.backend.full((0,), 0.0), self.backend.full((0,), 1.0))]
         for index, array, axis, count in self._units(axes):
             others = tuple(other for other in range(array.ndim) if other != axis)
             local = [replicated(part).reshape(count) for part in _norms(array, 2, others)]
@@ -94,8 +84,8 @@ class JaxKernels:
             if shard_count > 1:
                 this_device = (jnp.arange(shard_count) == position)[:, None]
                 local = [jnp.where(this_device, part, 0).ravel() for part in local]
-            parts.append(self._shards.joint(Norms(jnp, *local), 2, index))
-        return Norms.concat(jnp, parts)
+            parts.append(self._shards.joint(Norms(XP, *local), 2, index))
+        return Norms.concat(XP, parts)
 
     def scale_units(self, axes: Axes, factors: Array) -> Array:
         start = 0
@@ -118,7 +108,8 @@ class JaxKernels:
         ]
 
 
-def _two_norms(arrays: Sequence[Array]) -> Norms:
+@jax.custom_jvp
+def _two_norms(arrays: Sequence[Array]) -> tuple[Array, Array]:
     """Each array's 2-norm: one pass of plain squares, redone with scaling if a sum is out of range.
 
     A ``cond`` for each leaf would be slow to compile. Leaves of similar size (within a factor of
@@ -158,7 +149,23 @@ def _two_norms(arrays: Sequence[Array]) -> Norms:
 
     sums, _ = lax.scan(remeasure, plain, backend.array([1 / shift, shift]))
     inverse_order = np.argsort(order)
-    return _as_norms(jnp.sqrt(sums)[inverse_order], 1 / factors[inverse_order])
+    norms = _as_norms(jnp.sqrt(sums)[inverse_order], 1 / factors[inverse_order])
+    return norms.scale, norms.ratio
+
+
+@_two_norms.defjvp
+def _two_norms_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """A norm changes by the tangent's part along the array, and by 0 at an array of zeros."""
+    (arrays,), (changes,) = primals, tangents
+    scale, ratio = _two_norms(arrays)
+    along = [
+        sum(
+            jnp.sum(XP.guarded_divide(_widen(part), scale[index]) * _widen(part_change))
+            for part, part_change in zip(_real_parts(array), _real_parts(change), strict=True)
+        )
+        for index, (array, change) in enumerate(zip(arrays, changes, strict=True))
+    ]
+    return (scale, ratio), (jnp.stack(along) / ratio**2, jnp.zeros_like(ratio))
 
 
 def _as_norms(sizes: Array, unit: Array = 1.0) -> Norms:
@@ -167,7 +174,7 @@ def _as_norms(sizes: Array, unit: Array = 1.0) -> Norms:
     max_scale = 2.0 ** (jnp.finfo(sizes.dtype).maxexp - 8)
     too_large = (sizes * unit > max_scale) & (sizes < math.inf)
     scale = jnp.where(too_large, max_scale, sizes * unit)
-    return Norms(jnp, scale, jnp.where(too_large, sizes * (unit / max_scale), 1.0))
+    return Norms(XP, scale, jnp.where(too_large, sizes * (unit / max_scale), 1.0))
 
 
 def _real_parts(array: Array) -> list[Array]:
@@ -199,7 +206,7 @@ def _squares(array: Array, factor: Array | None) -> Array:
 @partial(jax.jit, static_argnums=(1, 2))
 def _norms(array: Array, ord: float, axis: Axis) -> tuple[Any, ...]:
     parts = [_as_norms(jnp.abs(_widen(part))) for part in _real_parts(array)]
-    sizes = parts[0] if len(parts) == 1 else Norms.stack(jnp, parts).joint(2, 0)
+    sizes = parts[0] if len(parts) == 1 else Norms.stack(XP, parts).joint(2, 0)
     joint = sizes.joint(ord, axis)
     return joint.scale, joint.ratio
 

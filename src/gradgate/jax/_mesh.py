@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import jax
@@ -12,8 +13,14 @@ from jax import lax
 from gradgate._core.arrays import Array
 from gradgate._core.interface import WHOLE
 from gradgate._core.norms import Norms
+from gradgate.jax._arrays import XP
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
+
+# JAX 0.6 has it only among its experimental functions.
+_reshard = (
+    jax.sharding if hasattr(jax.sharding, "reshard") else import_module("jax.experimental.shard")
+).reshard
 
 
 def as_names(names: AxisName) -> tuple[Any, ...]:
@@ -27,13 +34,20 @@ def varying_axes(array: Array) -> frozenset[Any]:
     return frozenset(kind.vma if manual is None else manual.varying)
 
 
+def zeros_varying(like: Any, axes: frozenset[Any]) -> Array:
+    """Zeros that differ along these axes, which in JAX 0.6 ``zeros_like`` does not keep."""
+    zeros = jnp.zeros_like(like)
+    missing = axes - varying_axes(zeros)
+    return lax.pvary(zeros, tuple(missing)) if missing else zeros
+
+
 def replicated(array: Array) -> Array:
     """Replicate a small vector, so that concatenating it does not propagate its sharding."""
     sharding: Any = jax.typeof(array).sharding
-    whole = sharding.update(spec=jax.sharding.PartitionSpec())
+    whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
     if any(sharding.spec):
-        return jax.sharding.reshard(array, whole)
-    automatic = sharding.mesh.axis_names and sharding.mesh.are_all_axes_auto
+        return _reshard(array, whole)
+    automatic = set(sharding.mesh.axis_types) == {jax.sharding.AxisType.Auto}
     return lax.with_sharding_constraint(array, whole) if automatic else array
 
 
@@ -70,17 +84,17 @@ class Shards:
             rank = lax.axis_index(axis)
             # A replicated leaf is counted once, on the first device.
             contributes = jnp.array([axis in leaf_axes for leaf_axes in sharded_axes]) | (rank == 0)
-            this_device = (jnp.arange(lax.axis_size(axis)) == rank)[:, None] & contributes
+            this_device = (jnp.arange(lax.psum(1, axis)) == rank)[:, None] & contributes
             # This psum is an all-gather: each device fills one row and leaves the others 0. Adding
             # zeros is exact in any order, so all devices get bitwise identical results.
             scale, ratio = lax.psum(
                 [jnp.where(this_device, part, 0) for part in (local.scale, local.ratio)], axis
             )
-            local = Norms(jnp, scale, ratio).joint(ord, 0)
+            local = Norms(XP, scale, ratio).joint(ord, 0)
         return local
 
     def any(self, flags: Array) -> Array:
-        return self.joint(Norms(jnp, flags * 1.0, jnp.ones(flags.shape)), 1).scale > 0
+        return self.joint(Norms(XP, flags * 1.0, jnp.ones(flags.shape)), 1).scale > 0
 
     def shard_position(self, index: int, dimension: int) -> tuple[Any, int]:
         """This device's index among the shards of a leaf's units, and the number of shards."""
@@ -95,4 +109,4 @@ class Shards:
         axes = tuple(
             axis for mesh_axes in dimension_axes for axis in mesh_axes if axis in self._axes
         )
-        return (lax.axis_index(axes), lax.axis_size(axes)) if axes else (0, 1)
+        return (lax.axis_index(axes), lax.psum(1, axes)) if axes else (0, 1)

@@ -14,26 +14,21 @@ from jax.sharding import PartitionSpec
 from gradgate._core.arrays import Array
 from gradgate._core.chain import RuleChain
 from gradgate._core.interface import Gradients, Weights
-from gradgate._core.names import Names, named
+from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
 from gradgate._rules.clip import Clip, as_rules
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
-from gradgate.jax._kernels import JaxKernels, current_backend
+from gradgate.jax._arrays import current_backend
+from gradgate.jax._kernels import JaxKernels
 from gradgate.jax._mesh import AxisName, Shards, as_names
 from gradgate.jax._state import ClipState, Decision, header_for
+from gradgate.jax._trees import is_float, leaf_names, unboxed
 
 # See _with_underflow_guard. Both of its factors are normal float32 numbers (2**-126 or more) for
 # norms up to 2**150, far beyond the largest float32, and for limits down to 2**-102, about 2e-31.
 _INTERMEDIATE_NORM = 2.0**24
-
-
-def is_float(leaf: Any) -> bool:
-    """Other leaves, such as the gradient of an integer, are passed through."""
-    if not hasattr(leaf, "dtype"):
-        return isinstance(leaf, float | complex)
-    return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
 def jit_when_eager(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,14 +62,15 @@ class PytreeRules:
         self._guarded_rules = [step for rule in self.rules for step in _with_underflow_guard(rule)]
 
     def start(self, params: Any) -> ClipState:
-        backend, names = current_backend(), _names(params)
+        backend, names = current_backend(), self._names(params)
         if jax.tree.leaves(params):  # optax.tree_map_params passes a stand-in with no leaves
             RuleChain(self.rules, names)
         count = len(names.first)
         states = [rule._start(backend, count) for rule in self.rules]
         shapes, kinds = [(), (), (), (), (count,), (count,)], [None, None, bool, bool, None, bool]
         last = Decision(*map(backend.full, shapes, [0] * len(shapes), kinds))
-        return ClipState(header_for(names.first), jnp.int32(0), _stateful(states), last)
+        header = header_for(names.first, as_long_as=leaf_names(params).first)
+        return ClipState(header, jnp.int32(0), _stateful(states), last)
 
     def decide(
         self,
@@ -91,7 +87,7 @@ class PytreeRules:
         happens. Call it once. ``force_skip`` skips whatever the gradients hold. With ``zero``, a
         skip gives zeros.
         """
-        names, (leaves, structure) = _names(grads), jax.tree.flatten(grads)
+        names, (leaves, structure) = self._names(grads), jax.tree.flatten(grads)
         indices = [index for index, leaf in enumerate(leaves) if is_float(leaf)]
         if state.last.tensor_norms.shape != (len(indices),):
             raise ValueError(
@@ -133,6 +129,14 @@ class PytreeRules:
         new = ClipState(state.header, state.decisions + 1, _stateful(states), Decision.of(decision))
         return write, cast_like(new, state)
 
+    def _names(self, tree: Any) -> Names:
+        """Without the ``.value`` of Flax's boxes, unless a pattern spells it out."""
+        names = leaf_names(unboxed(tree))
+        patterns = [p for rule in self.rules for p in (*(rule.only or ()), *(rule.exclude or ()))]
+        if any(pattern.endswith(".value") for pattern in patterns):
+            return replace(names, further=tuple(enumerate(leaf_names(tree).first)))
+        return names
+
     def _states(self, chain: RuleChain, state: ClipState) -> list[dict[str, Array]]:
         fresh = jax.eval_shape(lambda: chain.start(current_backend()))
         if _shapes(_stateful(fresh)) != _shapes(state.rules):
@@ -146,7 +150,11 @@ class PytreeRules:
     def _leaf_specs(self, grads: Any, indices: Sequence[int]) -> list[PartitionSpec] | None:
         if self._specs is None:
             return None
-        specs = jax.tree.leaves(jax.tree.broadcast(self._specs, grads))
+        # Each spec stands for the whole subtree below it.
+        per_leaf = jax.tree.map(
+            lambda spec, subtree: [spec] * len(jax.tree.leaves(subtree)), self._specs, grads
+        )
+        specs = jax.tree.leaves(per_leaf)
         if not all(isinstance(spec, PartitionSpec) for spec in specs):
             raise TypeError("specs= takes PartitionSpecs, in the tree that in_specs= would take.")
         return [specs[index] for index in indices]
@@ -191,16 +199,3 @@ def _stateful(states: Sequence[dict[str, Array]]) -> tuple[dict[str, Array], ...
 
 def _shapes(states: Sequence[dict[str, Array]]) -> list[dict[str, Any]]:
     return [{key: value.shape for key, value in state.items()} for state in states]
-
-
-def _names(tree: Any) -> Names:
-    """Each float leaf's path, joined with dots."""
-    paths = [
-        (jax.tree_util.keystr(path, simple=True, separator=".") or "0", is_float(leaf))
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    ]
-    # named() merges identical objects, but in a pytree one array in two places is two parameters.
-    # So it gets a distinct placeholder for each leaf.
-    tokens = [(name, object()) for name, kept in paths if kept]
-    names, _ = named(tokens, lambda item: type(item) is object)
-    return replace(names, outside=tuple(name for name, kept in paths if not kept))

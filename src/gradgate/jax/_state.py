@@ -14,6 +14,7 @@ from gradgate._core import chain
 from gradgate._core.arrays import Array
 from gradgate._core.report import Report, report_of
 from gradgate._core.rule import State
+from gradgate.jax._trees import unboxed
 
 _VERSION = 1
 
@@ -71,9 +72,13 @@ class DroppingState(NamedTuple):
 _STATES = (ClipState, GateState, DroppingState)
 
 
-def header_for(names: Sequence[str]) -> Array:
-    text = json.dumps({"version": _VERSION, "names": list(names)})
-    return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
+def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
+    """Padded to the length that it has with the leaves' full paths.
+
+    Checkpoints of gradgate 0.1 hold those, and are restored into an array of the same shape.
+    """
+    text, full = (json.dumps({"version": _VERSION, "names": list(n)}) for n in (names, as_long_as))
+    return jnp.asarray(np.frombuffer(text.ljust(len(full)).encode(), np.uint8))
 
 
 def report(state: Any) -> Report | None:
@@ -93,6 +98,7 @@ def report(state: Any) -> Report | None:
         (ours.gate, ours.last_dropped) if isinstance(ours, DroppingState) else (ours, ())
     )
     clip, weight = (ours.clip, ours.last_weight) if isinstance(ours, GateState) else (ours, None)
+    clip, weight, dropped = unboxed((clip._replace(rules=()), weight, dropped))
     if isinstance(clip.decisions, jax.core.Tracer):
         raise TypeError("A report is made of Python values. Return the state from jit, then call.")
     if np.ndim(clip.decisions):
@@ -100,7 +106,7 @@ def report(state: Any) -> Report | None:
             "This state is a stack of states, as from vmap, pmap or scan. Pick one with "
             "jax.tree.map(lambda leaf: leaf[0], state)."
         )
-    clip, weight, dropped = jax.device_get((clip._replace(rules=()), weight, dropped))
+    clip, weight, dropped = jax.device_get((clip, weight, dropped))
     header = json.loads(np.asarray(clip.header, np.uint8).tobytes())
     if header["version"] > _VERSION:
         raise ValueError(

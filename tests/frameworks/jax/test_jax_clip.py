@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import adaptive, reference
+from support.jax_versions import enable_x64
 from support.programs import ROOT, run, run_example
 from support.reference import assert_elements, assert_same_bits, close
 
@@ -108,7 +109,7 @@ def test_a_long_sum_keeps_its_digits():
 
 
 def test_with_x64_the_norm_has_twelve_digits():
-    with jax.enable_x64(True):
+    with enable_x64():
         for size in (1e200, 1e-200, 0.1):
             after, seen = once(GlobalNorm(1e-201), [jnp.array([3, 4]) * size])
             assert seen.norm == close(5 * size, 1e-12)
@@ -243,7 +244,7 @@ def update_with(rules, state_of=None, grads=ONE, params=None, **options):
         (lambda: clip([1.0, SkipSpikes()]), ValueError, "SkipSpikes.*Use gradgate.jax.gate"),
         (lambda: clip(0), ValueError, "ambiguous"),
         (lambda: clip(Value(1, only="wieght")).init(ONE), ValueError, "matches no parameter"),
-        (lambda: clip(1.0, specs=jax.P()), ValueError, "Pass its axis_name="),
+        (lambda: clip(1.0, specs=jax.sharding.PartitionSpec()), ValueError, "Pass its axis_name="),
         (lambda: update_with(AGC()), ValueError, "AGC needs the weights"),
         (lambda: update_with(AGC(), params={"weight": jnp.ones(2)}), ValueError, "has shape"),
         (lambda: update_with(1.0, grads=[ONE, ONE]), ValueError, "made for 1 float leaves"),
