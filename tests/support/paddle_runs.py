@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 from support.hosts.on_paddle import paddle
 
@@ -68,3 +69,10 @@ class StaticDial:
     def values(self):
         scope = paddle.static.global_scope()
         return [np.array(scope.find_var(p.name).get_tensor()) for p in self.model.parameters()]
+
+
+def scaler_on_the_cpu(**options):
+    """Paddle switches a scaler off where there is no accelerator, though the CPU can run it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paddle.base.core.Place, "is_custom_place", lambda self: True)
+        return paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=2, **options)

@@ -10,11 +10,12 @@ from paddle.nn.clip import ClipGradBase
 from gradgate._clipper import BaseClipper
 from gradgate._core.errors import warn
 from gradgate._core.names import Names, as_list, named, without_wrappers
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
 from gradgate._rules.clip import Clip
-from gradgate.paddle._engines import GraphDecision, GroupRuleEngine
+from gradgate.paddle._engines import GraphDecision, GroupRuleEngine, overflow_report
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
-from gradgate.paddle._private import Caller, check_private_names, find_caller
+from gradgate.paddle._private import Caller, check_private_names, find_caller, split_by_fleet
 
 _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
 
@@ -58,6 +59,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
 
         Given (parameter, gradient) pairs, as by an optimizer, it returns the pairs to be applied.
         """
+        _refuse_parts(parameters)
         if isinstance(parameters, paddle.nn.Layer):
             parameters = _named_in(parameters)
         elif not isinstance(parameters, Mapping):
@@ -134,9 +136,11 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
             )
         if not params_grads:
             return []
-        names = self._names(params_grads, find_caller(self) or _NO_OPTIMIZER)
+        caller = find_caller(self) or _NO_OPTIMIZER
+        names = self._names(params_grads, caller)
         self._engine.arrange(())
-        self._graph = GraphDecision(self._engine, names, self._collect(names, params_grads))
+        collected = self._collect(names, params_grads)
+        self._graph = GraphDecision(self._engine, names, collected, caller.overflowed)
         return self._graph.results
 
     def _static_clip(self, params_grads: Pairs) -> Pairs:
@@ -153,16 +157,28 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         self._engine.arrange(tuple(tuple(id(p) in ids for p, _ in pairs) for ids in members))
         with paddle.no_grad():
             collected = self._collect(names, pairs)
+            if caller.overflowed:
+                self._report = self._skip_overflow(names, collected)
+                return self._report
             report, finite = self._apply(names, collected.gradients)
             self._report = report
             if collected.has_sparse and report.clipped:
                 collected.store_sparse()
-        return report if caller.overflowed else self._checked(report, finite)
+        return self._checked(report, finite)
+
+    def _skip_overflow(self, names: Names, collected: Collected) -> Report:
+        """Also if the overflow was in a tensor that is not this Clipper's to read."""
+        with collected.gradients.kernels.backend.quiet():
+            pending = PendingGradients(collected.gradients)
+            pending.skip = pending.skip | True
+            return overflow_report(self._run_rules(names, pending))
 
     def _collect(self, names: Names, pairs: Pairs) -> Collected:
         sharding = getattr(self, "should_comm_on_shard_dim", False)
         for name, (parameter, _) in zip(names.first, pairs, strict=True):
-            if sharding or is_distributed(parameter) or getattr(parameter, "is_distributed", False):
+            expert = getattr(parameter, "no_sync", False) and paddle.distributed.is_initialized()
+            shard = is_distributed(parameter) or getattr(parameter, "is_distributed", False)
+            if sharding or shard or expert:
                 raise ValueError(
                     f"{name!r} is spread over several ranks, and a Clipper would measure only this "
                     "rank's part. Use gradgate.paddle.ClipGradByGlobalNorm."
@@ -192,6 +208,15 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
                 f"{culprits[0]} cannot be honoured: {reason}. Leave it out, or in dynamic mode "
                 "call the Clipper on the model and step only if its report is not skipped."
             )
+
+
+def _refuse_parts(model: object) -> None:
+    if kind := split_by_fleet(model):
+        raise ValueError(
+            f"Under Fleet's {kind} each rank has a part of the gradients, and a Clipper would "
+            "measure only that. Give the optimizer grad_clip=gradgate.paddle.ClipGradByGlobalNorm"
+            "(max_norm), which Fleet applies to the whole norm."
+        )
 
 
 def _is_pair(item: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from gradgate._core.chain import Decision, RuleChain
 from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
-from gradgate._core.report import Report
+from gradgate._core.report import Report, report_of
 from gradgate._core.rule import Rule
 from gradgate.paddle._arrays import Operand, current_backend, split
 from gradgate.paddle._gradients import Collected, Pairs
@@ -84,7 +85,10 @@ class GraphDecision:
     program fills and the current scope holds.
     """
 
-    def __init__(self, engine: GroupRuleEngine, names: Names, collected: Collected) -> None:
+    def __init__(
+        self, engine: GroupRuleEngine, names: Names, collected: Collected, overflowed: Any
+    ) -> None:
+        """``overflowed`` is the loss scaler's flag, or False if there is no scaler."""
         self._names, self._present = names.first, collected.gradients.present
         backend, chain = current_backend(), engine.bind(names)
         self._dtype = backend.dtype
@@ -102,11 +106,17 @@ class GraphDecision:
 
         step, *arrays = split(backend.xp, Operand(held), self._shapes[: len(numbers)])
         pending = PendingGradients(collected.gradients)
+        scaled = overflowed is not False
+        if scaled:
+            overflow = backend.xp.any(Operand(overflowed))
+            overflow.tensor.stop_gradient = True  # or Paddle refuses to broadcast it
+            pending.skip = pending.skip | overflow
         states, decision = chain.run(engine.as_states(arrays), pending)
         arrays = [array for state in states for array in state.values()]
         paddle.assign(backend.join([step + 1, *arrays, *decision]).tensor, held)
         # Read back from the vector, so that a run which is stopped has stored its decision first.
-        one = _stop_if_any(Operand(held)[len(start) - len(names.first) :])
+        nonfinite = Operand(held)[len(start) - len(names.first) :]
+        one = _stop_if_any(backend.xp.where(overflow, 0.0, nonfinite) if scaled else nonfinite)
         pending.scale(one)
         pending.write()
         self.results: Pairs = [
@@ -115,6 +125,10 @@ class GraphDecision:
             else (p, g)
             for p, g in collected.results()
         ]
+        if scaled:  # only some optimizers skip, so the others get zeros, as from a dynamic scale
+            self.results = [
+                (p, paddle.where(overflow.tensor, paddle.zeros_like(g), g)) for p, g in self.results
+            ]
 
     def report(self) -> Report | None:
         """That of the last run, if there has been one."""
@@ -124,7 +138,8 @@ class GraphDecision:
         decision = Decision(*arrays[-len(Decision._fields) :])
         if decision.norm < 0:
             return None
-        return Outcome(int(arrays[0]) - 1, NUMPY, self._names, self._present, decision).report()
+        outcome = Outcome(int(arrays[0]) - 1, NUMPY, self._names, self._present, decision)
+        return overflow_report(outcome) if decision.skipped else outcome.report()
 
     def save_to(self, engine: GroupRuleEngine) -> None:
         if (arrays := self._read()) is not None:
@@ -151,6 +166,15 @@ class GraphDecision:
     def _read(self) -> list[Any] | None:
         tensor = self._tensor()
         return None if tensor is None else split(np, np.array(tensor, np.float64), self._shapes)
+
+
+def overflow_report(outcome: Outcome) -> Report:
+    """Where the scaler has left nothing but zeros or finite numbers, the norms are not known."""
+    record = outcome.fetch()[0].record(overflowed=True)
+    if not record.nonfinite:
+        record.norm = record.norm_after = math.nan
+        record.tensor_norms = dict.fromkeys(record.tensor_norms, math.nan)
+    return report_of(record)
 
 
 def _stop_if_any(flags: Operand) -> Operand:

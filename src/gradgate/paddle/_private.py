@@ -9,15 +9,20 @@ from __future__ import annotations
 
 import inspect
 import sys
+from importlib.util import find_spec
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
+from paddle.distributed.fleet.base import topology
 
 from gradgate._core.support import PADDLE
 
 _CALLERS = ("_apply_optimize", "apply_gradients")
 _MOST_FRAMES = 8  # room for a subclass and its decorators
+_GROUP_SHARDING = "paddle.distributed.fleet.meta_parallel.sharding"
+"""The package of the wrappers that ``group_sharded_parallel`` makes."""
 
 
 class Caller(NamedTuple):
@@ -27,8 +32,11 @@ class Caller(NamedTuple):
     """All of the optimizer's. In a graph it may have been given none."""
     groups: list[list[Any]]
     """The parameter groups that have this clip, if the optimizer is going through groups."""
-    overflowed: bool
-    """Whether a ``GradScaler`` has found inf, so that the optimizer will skip this step itself."""
+    overflowed: Any
+    """Whether a loss scaler has found inf, so that the optimizer will skip this step itself.
+
+    In a graph with a scaler this is a value of the graph.
+    """
     can_skip: bool
     """Whether the optimizer takes an empty list of gradients."""
 
@@ -38,6 +46,9 @@ def check_private_names() -> None:
     PADDLE.require(optimizer, *_CALLERS, "_get_auxiliary_var")
     PADDLE.require(paddle.Tensor, "_get_tensor_from_selected_rows")
     PADDLE.require(paddle.nn.clip.ClipGradBase, "_dygraph_clip", "_pir_clip")
+    PADDLE.require(topology, "_HYBRID_PARALLEL_GROUP")
+    if find_spec(_GROUP_SHARDING) is None:
+        raise PADDLE.lacks(_GROUP_SHARDING)
     for name in _CALLERS:
         if "params_grads" not in inspect.signature(getattr(optimizer, name)).parameters:
             raise PADDLE.lacks(f"the argument params_grads of Optimizer.{name}")
@@ -46,6 +57,19 @@ def check_private_names() -> None:
 def values_of_rows(selected_rows: Any) -> Any:
     """The dense values of a sparse gradient."""
     return selected_rows._get_tensor_from_selected_rows()
+
+
+def split_by_fleet(model: object) -> str | None:
+    """The kind of parallelism, if any, under which a rank has only a part of the gradients."""
+    if (groups := topology._HYBRID_PARALLEL_GROUP) is not None:
+        if groups.get_pipe_parallel_world_size() > 1:
+            return "pipeline parallelism"
+        if groups.get_sharding_parallel_world_size() > 1:
+            return "sharding"
+    # These wrappers leave no mark on the optimizer or its parameters, but they call its step.
+    modules = [frame.f_globals.get("__name__") or "" for frame, _ in walk_stack(sys._getframe())]
+    wrapped = any(name.startswith(_GROUP_SHARDING) for name in (*modules, type(model).__module__))
+    return "group_sharded_parallel" if wrapped else None
 
 
 def find_caller(clip: object) -> Caller | None:
@@ -69,5 +93,6 @@ def _describe(clip: object, optimizer: Any, given: Any) -> Caller:
         if isinstance(given, dict):
             groups = [group["params"] for group in parameters if group["grad_clip"] is clip]
         parameters = [parameter for group in parameters for parameter in group["params"]]
-    overflowed = paddle.in_dynamic_mode() and bool(optimizer._get_auxiliary_var("found_inf"))
+    found_inf = optimizer._get_auxiliary_var("found_inf")
+    overflowed = bool(found_inf) if paddle.in_dynamic_mode() or found_inf is None else found_inf
     return Caller(parameters, groups, overflowed, can_skip=not optimizer._use_multi_tensor)

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 from support import adaptive
 from support.hosts.on_paddle import paddle, tensor, to_numpy
-from support.paddle_runs import HOST_WARNINGS, Dial, StaticDial, graph, starting_at
+from support.paddle_runs import (
+    HOST_WARNINGS,
+    Dial,
+    StaticDial,
+    graph,
+    scaler_on_the_cpu,
+    starting_at,
+)
 from support.reference import assert_elements, assert_same_bits, close
 
 import gradgate.numpy
@@ -147,13 +154,6 @@ def test_a_multi_tensor_optimizer_clips_but_refuses_to_skip():
         in_groups(model, Clipper(1, on_nonfinite="skip"), "Momentum", use_multi_tensor=True).step()
     in_groups(model, Clipper(1), "Momentum", use_multi_tensor=True).step()
     assert_elements(model.values(), [[-0.6, -0.8], [0, 0]], "float32")
-
-
-def scaler_on_the_cpu():
-    """Paddle switches a scaler off where there is no accelerator, though the CPU can run it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paddle.base.core.Place, "is_custom_place", lambda self: True)
-        return paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=2)
 
 
 @pytest.mark.parametrize("make", [Clipper, ClipGradByGlobalNorm])
