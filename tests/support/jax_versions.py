@@ -3,8 +3,8 @@
 import jax
 import jax.experimental
 
-set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
+set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh
 
 
 def enable_x64():
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
