@@ -46,6 +46,7 @@ test-oldest: .venv-oldest/ready
 	    .venv-oldest/bin/pytest -q -n 2 --dist loadfile --oldest $(or $(ARGS),$(HOST_TESTS))
 
 stress: .venv/ready
+	.venv/bin/pip install -q -r requirements/stress.txt
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
 BENCHMARKS ?= torch_clip gate torch_optim counts optim_counts rules ranks scaling log jax_clip paddle_clip

@@ -48,10 +48,36 @@ class BaseClipper:
         return report
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and the rules' state, as plain Python values that any framework's can load."""
+        """The step and the rules' state. The rules themselves are not in it.
+
+        Returns:
+            Plain Python values, fit for JSON, which the ``Clipper`` of any framework can load.
+
+        Examples:
+            >>> from gradgate.numpy import Clipper
+            >>> Clipper("ZClip()").state_dict()["rules"]
+            [{'rule': 'ZClip', 'state': {'count': 0.0, 'mean': 0.0, 'deviation': 0.0}}]
+        """
         return {"format": _FORMAT, "version": _VERSION, **self._engine.state()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state.
+
+        Args:
+            state_dict: What ``state_dict`` returned.
+
+        Raises:
+            ValueError: If it is damaged, of a later version, or of other rules. Nothing is changed.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gradgate.numpy import Clipper
+            >>> saved, resumed = Clipper("ZClip()"), Clipper("ZClip()")
+            >>> _ = saved(np.ones(2))
+            >>> resumed.load_state_dict(saved.state_dict())
+            >>> resumed(np.ones(2)).step
+            1
+        """
         checks.stored(state_dict, _FORMAT, _VERSION, "step", "rules", "names")
         self._engine.load(state_dict)
 

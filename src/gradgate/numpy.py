@@ -26,15 +26,41 @@ _Arrays: TypeAlias = _Array | Iterable[Any] | Mapping[Any, Any]
 
 
 class Clipper(BaseClipper):
-    """Applies ``clip`` to gradient arrays, in place.
+    """Applies rules to gradients that are NumPy arrays.
 
-    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all arrays as found.
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        on_nonfinite: Whether NaN or inf is an error, or only a skip in the report. Either way all
+            gradients are left as found.
+
+    Raises:
+        ValueError: If ``clip`` is 0, negative, or text that cannot be read.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate.numpy import Clipper
+        >>> gradients = {"weight": np.array([3.0, 4.0]), "bias": None}
+        >>> Clipper(1.0)(gradients)
+        Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
+        >>> gradients["weight"]
+        array([0.6, 0.8])
     """
 
     def __call__(self, gradients: _Arrays, *, params: _Arrays | None = None) -> Report:
-        """Clip one array, a sequence of them or a dict, in which None is an absent gradient.
+        """Clip the arrays, in place.
 
-        ``params`` holds the weights under the same keys or in the same order, for ``AGC``.
+        Args:
+            gradients: One array, a sequence of them or a dict. None is an absent gradient.
+            params: The weights, under the same keys or in the same order. ``AGC`` needs them.
+
+        Returns:
+            The report. Step the optimizer only if it is not ``skipped``.
+
+        Raises:
+            NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
+            ValueError: If a rule's pattern matches no name. Also if an array is read-only.
+            TypeError: If an array is masked, or not of floats or complex numbers.
         """
         keyed = _keyed(gradients)
         names, arrays = named(keyed, _is_array)

@@ -11,11 +11,34 @@ from gradgate._core.support import check_versions
 
 
 class NonFiniteGradientError(RuntimeError):
-    """A gradient holds NaN or inf. The message names the tensors; no gradient was changed."""
+    """A gradient holds NaN or inf. The message names the tensors; no gradient was changed.
+
+    Examples:
+        >>> import numpy as np
+        >>> import gradgate.numpy
+        >>> try:
+        ...     gradgate.numpy.Clipper(1.0)({"bias": np.array([np.nan])})
+        ... except gradgate.NonFiniteGradientError as error:
+        ...     print("'bias'" in str(error))
+        True
+    """
 
 
 class TooManySkipsError(RuntimeError):
-    """More updates in a row were skipped than ``max_consecutive_skips`` allows."""
+    """More updates in a row were skipped than ``max_consecutive_skips`` allows.
+
+    Examples:
+        >>> import torch
+        >>> import gradgate.torch
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> gate = gradgate.torch.Gate(model, optimizer, max_consecutive_skips=2, on_skip=id)
+        >>> try:
+        ...     list(gate.train([torch.tensor([torch.nan])] * 9, lambda x: model(x).sum()))
+        ... except gradgate.TooManySkipsError:
+        ...     print(gate.skips)
+        3
+    """
 
 
 def listing(names: Sequence[object], most: int = 5) -> str:

@@ -19,16 +19,34 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 @dataclass(frozen=True, repr=False)
 class Rule(ABC):  # jsonargparse takes subclasses of a dataclass only if it is abstract
-    """An immutable description of a way to clip gradients, or to skip an update.
+    """The type of the rules: immutable descriptions of a way to clip, or to skip an update.
 
-    A rule's methods use the array API and never branch on an array's value, so the same code runs
-    on NumPy, on a device without synchronizing, and under a tracing compiler. State is a dict of
-    arrays in the backend's dtype, whose shapes never change. Methods return a new dict, which the
-    engine discards if the gradients turn out not to be finite.
+    It is for annotations and ``isinstance``. It cannot be made itself, and what a subclass must
+    implement is private. A rule's state lives in whatever runs it.
+
+    Args:
+        only: A glob pattern of whole names, or a list of them. The rule measures, learns from and
+            changes only the tensors that match. ``*`` crosses dots.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``only`` is an empty list. Where the rule first meets the parameters, if a
+            pattern matches none of them.
+
+    Examples:
+        >>> import gradgate
+        >>> rule = gradgate.GlobalNorm(1, exclude="*.bias")
+        >>> isinstance(rule, gradgate.Rule), rule.exclude
+        (True, ('*.bias',))
     """
 
     only: Patterns = field(default=None, kw_only=True)
     exclude: Patterns = field(default=None, kw_only=True)
+
+    # A rule's methods use the array API and never branch on an array's value, so the same code runs
+    # on NumPy, on a device without synchronizing, and under a tracing compiler. State is a dict of
+    # arrays in the backend's dtype, whose shapes never change. Methods return a new dict, which the
+    # engine discards if the gradients turn out not to be finite.
 
     _skips: ClassVar[bool] = False
     """Whether the rule skips updates, and so implements ``_veto`` instead of ``_apply``."""

@@ -13,11 +13,25 @@ from gradgate._core.windows import Budget, FixedLength, WindowPolicy
 
 
 class Schedule(Frozen):
-    """Window lengths that change in the course of a run.
+    """Window lengths that change in the course of a run, for ``accumulate=``.
 
-    ``Schedule({1: 2, 3: 4})`` accumulates 1 batch in epoch 0, 2 in epochs 1 and 2, and 4 from epoch
-    3 on. ``unit="update"`` counts applied updates instead of epochs, and ``start=1`` counts from 1.
-    A ``Budget`` may stand in the place of any length.
+    Args:
+        lengths: From a count to the length from then on: a number of micro-batches, a ``Budget``,
+            or either as text. Before the first entry the length is 1.
+        unit: Whether the keys count epochs, or updates that were applied.
+        start: The number of the first epoch or update.
+
+    Raises:
+        TypeError: If ``lengths`` is empty, or is not a dict with integers as keys.
+        ValueError: If a length is below 1.
+        IndexError: If a key is below ``start``.
+
+    Examples:
+        One batch in epoch 0, two in epochs 1 and 2, and 4,096 tokens from epoch 3 on:
+
+        >>> from gradgate import Budget, Schedule
+        >>> Schedule({1: 2, 3: Budget(4096)})
+        Schedule({1: 2, 3: Budget(4096)}, unit='epoch', start=0)
     """
 
     _changes: tuple[tuple[int, int | Budget], ...]

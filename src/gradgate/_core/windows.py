@@ -31,6 +31,22 @@ class Budget(Frozen):
     """A window of so many tokens, or whatever ``weight`` counts, for ``accumulate=``.
 
     It closes at the first micro-batch with which its weight, over all ranks, reaches ``n``.
+
+    Args:
+        n: The weight that fills a window.
+
+    Raises:
+        ValueError: If ``n`` is not finite and above 0.
+
+    Examples:
+        >>> import torch
+        >>> from gradgate import Budget
+        >>> from gradgate.torch import Gate
+        >>> model = torch.nn.Linear(2, 1)
+        >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=Budget(10))
+        >>> batches = [torch.ones(rows, 2) for rows in (4, 7, 10)]
+        >>> [r.weight for r in gate.train(batches, lambda x: model(x).mean(), weight=len)]
+        [11.0, 10.0]
     """
 
     _n: float

@@ -9,13 +9,41 @@ from gradgate._rules.history import clamp_max, increment_up_to, is_informative
 
 @dataclass(frozen=True, repr=False)
 class AdaGC(Rule):
-    """Limit each tensor's norm to ``ratio × γ``, where γ is a running mean of its clipped norm.
+    """Limit each tensor's norm to a little over its own running mean.
 
-    For ``warmup`` updates the joint norm is clipped to ``max_norm``, and γ is the least clipped
-    norm so far. After that ``γ ← beta γ + (1 − beta) × clipped norm``. A zero or absent gradient
-    leaves γ alone, and a tensor that has no γ yet is limited to ``max_norm``.
-    Wang and others, "AdaGC: improving training stability for large language model pretraining",
-    arXiv:2502.11034.
+    With n the 2-norm of the tensor g, and γ its usual norm::
+
+        g ← g × min(1, ratio × γ / n)
+        γ ← beta γ + (1 − beta) × clipped n
+
+    A zero or absent gradient leaves γ alone.
+
+    Args:
+        ratio: How far above γ a norm may lie.
+        beta: The share of γ that an update keeps, from 0 to 1.
+        warmup: For this many updates the joint norm is limited to ``max_norm`` instead, and γ is
+            the least clipped n so far.
+        max_norm: The limit during the warm-up, and for a tensor that has no γ yet.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``beta`` is out of its range, or another argument is negative.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import AdaGC
+        >>> from gradgate.numpy import Clipper
+        >>> clipper = Clipper(AdaGC(warmup=1))
+        >>> _ = clipper([np.array([0.01]), np.array([0.8])])
+        >>> gradients = [np.array([0.5]), np.array([0.8])]
+        >>> _ = clipper(gradients)
+        >>> gradients
+        [array([0.0104]), array([0.8])]
+
+    References:
+        Wang and others, "AdaGC: improving training stability for large language model pretraining",
+        2025, arXiv:2502.11034.
     """
 
     ratio: float = 1.04

@@ -10,12 +10,40 @@ from gradgate._core.rule import Rule, State
 
 @dataclass(frozen=True, repr=False)
 class AGC(Rule):
-    """Limit the gradient of each output unit to ``ratio × max(‖the unit's weights‖, eps)``.
+    """Limit the gradient of each output unit in proportion to that unit's weights.
 
-    A unit is one index along ``unit_axis``, by default the axis along which the framework lays out
-    a layer's outputs. A vector or a scalar is one unit.
-    Brock, De, Smith and Simonyan, "High-performance large-scale image recognition without
-    normalization", arXiv:2102.06171.
+    A unit is one index along ``unit_axis``. A vector or a scalar is one unit. For a unit with the
+    weights w and the gradient g::
+
+        g ← g × min(1, ratio × max(‖w‖, eps) / ‖g‖)
+
+    A unit whose weights hold NaN or inf gets the least limit, ``ratio × eps``.
+
+    Args:
+        ratio: The greatest ratio of a unit's gradient norm to its weight norm.
+        eps: The least weight norm, so that weights of zero can still learn.
+        unit_axis: The axis of a layer's outputs. By default it is the framework's own: the last in
+            JAX, 1 for a matrix in Paddle, and otherwise 0. Equinox needs 0.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``ratio`` or ``eps`` is negative or NaN. At the first update, if a tensor has
+            no axis ``unit_axis``.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import AGC
+        >>> from gradgate.numpy import Clipper
+        >>> gradient, weight = np.array([[3.0, 4.0], [0, 0.1]]), np.array([[0, 10.0], [0, 10.0]])
+        >>> Clipper(AGC(0.1))(gradient, params=weight).clipped
+        True
+        >>> gradient.round(6).tolist()
+        [[0.6, 0.8], [0.0, 0.1]]
+
+    References:
+        Brock, De, Smith and Simonyan, "High-performance large-scale image recognition without
+        normalization", 2021, arXiv:2102.06171.
     """
 
     ratio: float = 0.01

@@ -11,11 +11,33 @@ from gradgate._rules.history import clamp_max, increment_up_to, is_informative, 
 
 @dataclass(frozen=True, repr=False)
 class AutoClip(Rule):
-    """Clip the joint norm to a ``percentile`` of its last ``history`` values, this one included.
+    """Limit the joint norm to a percentile of its recent values.
 
-    The values are those before this rule's clip, and the percentile interpolates as NumPy's does.
-    Seetharaman, Wichern, Pardo and Le Roux, "AutoClip: adaptive gradient clipping for source
-    separation networks", 2020.
+    With N the joint 2-norm before this rule's clip, and the percentile interpolated as NumPy's is::
+
+        limit = percentile of the last `history` values of N, this one included
+        g ← g × min(1, limit / N)
+
+    Args:
+        percentile: From 0 to 100. At 10, about nine in ten updates of a steady run are clipped.
+        history: How many norms are kept. The state is twice as many numbers.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``percentile`` is out of its range, or ``history`` is below 1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import AutoClip
+        >>> from gradgate.numpy import Clipper
+        >>> clipper = Clipper(AutoClip(percentile=50))
+        >>> [round(clipper(np.array([norm])).norm_after, 6) for norm in (1.0, 3.0, 9.0)]
+        [1.0, 2.0, 3.0]
+
+    References:
+        Seetharaman, Wichern, Pardo and Le Roux, "AutoClip: adaptive gradient clipping for source
+        separation networks", 2020, arXiv:2007.14469.
     """
 
     percentile: float = 10.0

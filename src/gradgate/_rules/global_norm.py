@@ -7,10 +7,34 @@ from gradgate._core.rule import Rule, State
 
 @dataclass(frozen=True, repr=False)
 class GlobalNorm(Rule):
-    """Multiply all gradients by ``max_norm / N`` where their joint norm N is above ``max_norm``.
+    """Limit the joint norm of all gradients, and keep their direction.
 
-    The direction is kept, and there is no epsilon. ``ord`` is any number above 0, or ``inf``.
-    Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", 2013.
+    With N the p-norm of all elements together, and no epsilon::
+
+        g ← g × min(1, max_norm / N)
+
+    Args:
+        max_norm: The limit. 0 zeroes the gradients, and ``inf`` never clips.
+        ord: The order p of the norm: any number above 0, or ``inf``.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``max_norm`` is negative or NaN, or ``ord`` is not above 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import GlobalNorm
+        >>> from gradgate.numpy import Clipper
+        >>> gradients = [np.array([3.0]), np.array([4.0])]
+        >>> Clipper(GlobalNorm(1))(gradients).norm
+        5.0
+        >>> gradients
+        [array([0.6]), array([0.8])]
+
+    References:
+        Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks",
+        2013, arXiv:1211.5063.
     """
 
     max_norm: float

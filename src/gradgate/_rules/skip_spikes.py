@@ -14,12 +14,36 @@ _MIN_RELATIVE_DEVIATION = 0.01
 
 @dataclass(frozen=True, repr=False)
 class SkipSpikes(Rule):
-    """Skip an update whose joint norm is over ``sigma`` deviations above the recent mean.
+    """Skip an update whose joint norm lies far above the recent mean. It clips nothing.
 
-    Both are of the last ``history`` norms, and the deviation is at least 1% of the mean. The first
-    ``warmup`` updates all pass. A skipped norm is remembered as the threshold that it crossed, so
-    one spike hides no later one, and a lasting change of level is accepted after some skips.
-    Wherever it stands in a list, this rule sees the gradients before any other has changed them.
+    With N the joint 2-norm, and μ and σ the mean and deviation of its last ``history`` values::
+
+        skip if N > μ + sigma × max(σ, μ / 100)
+
+    A skipped norm is remembered as the threshold that it crossed, so one spike hides no later one,
+    and a lasting change of level is accepted after some skips. Wherever it stands in a list, this
+    rule sees the gradients before any other has changed them.
+
+    Args:
+        sigma: How many deviations above the mean make a spike.
+        history: How many norms are kept.
+        warmup: How many updates pass before any is skipped.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``sigma`` is negative, ``history`` is below 2, or ``warmup`` is below 1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import SkipSpikes
+        >>> from gradgate.numpy import Clipper
+        >>> clipper = Clipper(SkipSpikes(warmup=3))
+        >>> [clipper(np.array([norm])).reason for norm in (1.0, 1.2, 0.9, 50.0, 1.1)]
+        [None, None, None, 'spike', None]
+
+    References:
+        OLMo-core's ``SkipStepOptimizer`` makes the same test of the norm, and of the loss too.
     """
 
     sigma: float = 6.0

@@ -7,7 +7,36 @@ from gradgate._core.rule import Rule, State
 
 @dataclass(frozen=True, repr=False)
 class TensorNorm(Rule):
-    """Multiply each gradient by ``max_norm / n`` where its own norm n is above ``max_norm``."""
+    """Limit the norm of each gradient by itself.
+
+    This is ``GlobalNorm``'s formula for one tensor at a time, as in Keras's ``clipnorm``. With n
+    the p-norm of the tensor g::
+
+        g ← g × min(1, max_norm / n)
+
+    Args:
+        max_norm: The limit. 0 zeroes the gradients, and ``inf`` never clips.
+        ord: The order p of the norm: any number above 0, or ``inf``.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``max_norm`` is negative or NaN, or ``ord`` is not above 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import TensorNorm
+        >>> from gradgate.numpy import Clipper
+        >>> gradients = [np.array([3.0, 4.0]), np.array([0.5])]
+        >>> Clipper(TensorNorm(1))(gradients).clipped
+        True
+        >>> gradients
+        [array([0.6, 0.8]), array([0.5])]
+
+    References:
+        Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks",
+        2013, arXiv:1211.5063.
+    """
 
     max_norm: float
     ord: float = 2.0

@@ -13,13 +13,38 @@ _EPS = 1e-6  # keeps the z-score finite when the deviation is 0
 
 @dataclass(frozen=True, repr=False)
 class ZClip(Rule):
-    """Pull back a joint norm N that lies more than ``z`` deviations σ above its running mean μ.
+    """Pull back a joint norm that lies far above its running mean.
 
-    With ``s = (N − μ) / (σ + 1e-6)``, the target T is ``μ + σ z² / s`` if s is above ``z``, else
-    N, and the limit is ``min(T, max_norm)``. Then ``μ ← alpha μ + (1 − alpha) T``, and likewise σ²
-    with ``(T − μ)²``. The first ``warmup`` norms only seed μ and σ, under ``max_norm`` alone.
-    Kumar, Owen, Chowdhury and Güra, "ZClip: adaptive spike mitigation for LLM pre-training",
-    arXiv:2504.02507.
+    With N the joint 2-norm, μ its running mean and σ its running deviation::
+
+        s = (N − μ) / (σ + 1e-6)
+        T = μ + σ z² / s  if s > z,  else N
+        g ← g × min(1, min(T, max_norm) / N)
+        μ ← alpha μ + (1 − alpha) T
+        σ² ← alpha σ² + (1 − alpha) (T − μ)²
+
+    Args:
+        alpha: The share of μ and σ² that an update keeps, from 0 to 1.
+        z: How many deviations above the mean make an outlier.
+        warmup: How many norms seed μ and σ. Those are limited by ``max_norm`` alone.
+        max_norm: A fixed limit besides. ``inf`` lifts it.
+        only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
+        exclude: The same, for tensors to leave out.
+
+    Raises:
+        ValueError: If ``alpha`` is out of its range, a limit is negative, or ``warmup`` is below 1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from gradgate import ZClip
+        >>> from gradgate.numpy import Clipper
+        >>> clipper = Clipper(ZClip(warmup=2, max_norm=float("inf")))
+        >>> [round(clipper(np.array([norm])).norm_after, 3) for norm in (1.0, 3.0, 12.0)]
+        [1.0, 3.0, 2.625]
+
+    References:
+        Kumar, Owen, Chowdhury and Güra, "ZClip: adaptive spike mitigation for LLM pre-training",
+        2025, arXiv:2504.02507.
     """
 
     alpha: float = 0.97

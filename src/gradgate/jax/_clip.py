@@ -13,13 +13,33 @@ from gradgate.jax._state import ClipState
 def clip(
     clip: Clip, *, axis_name: AxisName = None, specs: Any = None
 ) -> optax.GradientTransformation:
-    """Apply ``clip`` to the gradients, as a link in an ``optax.chain``.
+    """Apply rules to the gradients, as a link in an ``optax.chain``.
 
     A link cannot stop those after it. If any gradient holds NaN or inf, all become zeros and the
     report says so; ``gate`` skips the update instead.
 
-    Under ``shard_map``, ``axis_name`` names the axes along which leaves are sharded. ``specs`` are
-    the leaves' ``PartitionSpec``s, needed only for ``AGC`` and with ``check_vma=False``.
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        axis_name: Under ``shard_map``, the axis or axes along which leaves are sharded.
+        specs: The leaves' ``PartitionSpec``s, as ``in_specs=`` takes them. They are needed only
+            for ``AGC``, and with ``check_vma=False``.
+
+    Returns:
+        An optax transformation. Its ``update`` needs ``params`` only for ``AGC``.
+
+    Raises:
+        ValueError: If ``clip`` cannot be read or has ``SkipSpikes``, or for ``specs`` without
+            ``axis_name``.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> import gradgate.jax
+        >>> optimizer = optax.chain(gradgate.jax.clip(1.0), optax.sgd(1.0))
+        >>> updates, _ = optimizer.update(jnp.array([3e20, 4e20]), optimizer.init(jnp.zeros(2)))
+        >>> [round(x, 5) for x in updates.tolist()]
+        [-0.6, -0.8]
     """
     rules = PytreeRules(clip, axis_name, specs)
     for rule in rules.rules:

@@ -35,13 +35,40 @@ def gate(
 ) -> optax.GradientTransformationExtraArgs:
     """Accumulate, clip, and run ``optimizer`` once for each window that is not skipped.
 
-    ``update(grads, state, params, weight=1, flush=False)`` takes the gradients of a mean loss, and
-    how many things it is a mean of. The optimizer gets ``Σ weight × grads / Σ weight``, clipped,
-    and any other keywords. ``flush`` closes the window with this batch. While a window is open,
-    and when one is skipped, the updates are zeros and the optimizer's state is untouched.
+    The optimizer gets ``Σ weight × grads / Σ weight``, clipped. While a window is open, and when
+    one is skipped, the updates are zeros and the optimizer's state is untouched.
 
-    With ``on_nonfinite="drop"``, a batch whose gradients are not finite counts as of weight 0.
-    ``axis_name`` and ``specs`` are as for ``clip``.
+    Args:
+        optimizer: Any optax transformation.
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        accumulate: A number of micro-batches, a ``Budget`` or a ``Schedule`` by update, or text.
+        on_nonfinite: Whether NaN or inf skips the window, or makes its batch count as of weight 0.
+        axis_name: Under ``shard_map``, the axis or axes along which leaves are sharded.
+        specs: The leaves' ``PartitionSpec``s, as ``in_specs=`` takes them. They are needed only
+            for ``AGC``, and with ``check_vma=False``.
+
+    Returns:
+        An optax transformation, with ``update(grads, state, params, weight=1, flush=False)``.
+        ``grads`` are those of a mean loss, and ``weight`` is how many things it is a mean of.
+        ``flush`` closes the window with this batch, and may be traced. Any other keyword goes to
+        the optimizer.
+
+    Raises:
+        TypeError: If ``optimizer`` is not an optax transformation.
+        ValueError: If ``clip`` cannot be read, or the schedule is by epoch, as a plain dict is.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> import gradgate.jax
+        >>> optimizer = gradgate.jax.gate(optax.sgd(1.0), clip=5.0, accumulate=2)
+        >>> state = optimizer.init(jnp.zeros(()))
+        >>> for gradient, tokens in [(4.0, 1), (0.0, 3)]:
+        ...     updates, state = optimizer.update(jnp.float32(gradient), state, weight=tokens)
+        ...     print(updates)
+        0.0
+        -1.0
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(

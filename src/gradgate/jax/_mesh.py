@@ -38,7 +38,9 @@ def zeros_varying(like: Any, axes: frozenset[Any]) -> Array:
     """Zeros that differ along these axes, which in JAX 0.6 ``zeros_like`` does not keep."""
     zeros = jnp.zeros_like(like)
     missing = axes - varying_axes(zeros)
-    return lax.pvary(zeros, tuple(missing)) if missing else zeros
+    if not missing:
+        return zeros
+    return lax.pvary(zeros, tuple(missing))  # type: ignore[attr-defined]
 
 
 def replicated(array: Array) -> Array:

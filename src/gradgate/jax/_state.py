@@ -82,9 +82,27 @@ def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
 
 
 def report(state: Any) -> Report | None:
-    """The last decision of the ``clip`` or ``gate`` in an optimizer's state; None before the first.
+    """The last decision of the ``clip`` or ``gate`` in an optimizer's state.
 
     It waits for the device, so call it outside ``jit``. The state may be donated afterwards.
+
+    Args:
+        state: Any pytree that holds one such state, such as the ``opt_state`` of Flax's optimizer.
+
+    Returns:
+        The report, or None before the first decision. Its ``loss`` is always None.
+
+    Raises:
+        ValueError: If there is no such state, or several, or a stack of them as from ``vmap``.
+        TypeError: Under ``jit``.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import gradgate.jax
+        >>> clip, grads = gradgate.jax.clip(1.0), {"kernel": jnp.array([3.0, 4.0])}
+        >>> _, state = clip.update(grads, clip.init(grads))
+        >>> dict(gradgate.jax.report(state).tensor_norms)
+        {'kernel': 5.0}
     """
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATES))
     found = [leaf for leaf in leaves if isinstance(leaf, _STATES)]

@@ -30,14 +30,40 @@ _FLOATS = ("float16", "pybfloat16", "float32")
 
 
 class Clipper(BaseClipper):
-    """Applies ``clip`` to the gradients of parameters, in place.
+    """Applies rules to the gradients of MegEngine parameters.
 
-    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
-    found.
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        on_nonfinite: Whether NaN or inf is an error, or only a skip in the report. Either way all
+            gradients are left as found.
+
+    Raises:
+        ValueError: If ``clip`` is 0, negative, or text that cannot be read.
+
+    Examples:
+        >>> import megengine as mge
+        >>> from gradgate.megengine import Clipper
+        >>> weight = mge.Parameter([0.0, 0.0])
+        >>> weight.grad = mge.Tensor([3.0, 4.0])
+        >>> Clipper(1.0)([weight])
+        Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
 
     def __call__(self, parameters: Parameters) -> Report:
-        """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
+        """Clip the gradients, in place.
+
+        Args:
+            parameters: A module, parameters, (name, parameter) pairs or a dict of them.
+
+        Returns:
+            The report. Step the optimizer only if it is not ``skipped``.
+
+        Raises:
+            NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
+            ValueError: If a rule's pattern matches no name.
+            RuntimeError: Under ``megengine.jit.trace``.
+        """
         if _private.is_tracing():
             raise RuntimeError(
                 "A Clipper cannot run under megengine.jit.trace, which replays the same operators "
@@ -60,8 +86,27 @@ def clip_grad_norm(
 ) -> Tensor:
     """Multiply the gradients by ``min(1, max_norm / (norm + 1e-6))``, in place.
 
-    Returns their joint norm before clipping, in float32. As in MegEngine, a norm of inf makes the
-    factor 0 and one of NaN makes it 1; ``Clipper`` guards against both.
+    As in MegEngine, a norm of inf makes the factor 0 and one of NaN makes it 1; ``Clipper`` guards
+    against both.
+
+    Args:
+        tensors: One parameter, or an iterable. Those with no gradient are passed over.
+        max_norm: The limit for the joint norm.
+        ord: The order of the norm.
+
+    Returns:
+        The joint norm before clipping, in float32. It is 0 if there are no gradients.
+
+    Raises:
+        ValueError: If ``max_norm`` is negative or NaN.
+
+    Examples:
+        >>> import megengine as mge
+        >>> from gradgate.megengine import clip_grad_norm
+        >>> weight = mge.Parameter([0.0, 0.0])
+        >>> weight.grad = mge.Tensor([3.0, 4.0])
+        >>> clip_grad_norm([weight], 1.0).item()
+        5.0
     """
     max_norm = checks.limit("max_norm", max_norm)
     ord = math.inf if isinstance(ord, str) and ord == "inf" else checks.number("ord", ord)
@@ -91,9 +136,27 @@ def clip_grad_norm(
 def clip_grad_value(
     tensors: Tensor | Iterable[Tensor], lower: float | None, upper: float | None
 ) -> None:
-    """Clamp each element of the gradients, in place. A bound of None leaves that side open.
+    """Clamp each element of the gradients, in place.
 
     NaN gets MegEngine's treatment, which may turn it into a bound; ``Clipper`` guards against it.
+
+    Args:
+        tensors: One parameter, or an iterable. Those with no gradient are passed over.
+        lower: The lower bound, or None to leave that side open.
+        upper: The upper bound, or None.
+
+    Raises:
+        TypeError: If both bounds are None.
+        ValueError: If ``lower`` is above ``upper``.
+
+    Examples:
+        >>> import megengine as mge
+        >>> from gradgate.megengine import clip_grad_value
+        >>> weight = mge.Parameter([0.0, 0.0])
+        >>> weight.grad = mge.Tensor([3.0, 4.0])
+        >>> clip_grad_value([weight], None, 3.5)
+        >>> weight.grad.tolist()
+        [3.0, 3.5]
     """
     if lower is None and upper is None:
         raise TypeError("lower and upper are both None. Give at least one bound.")

@@ -32,14 +32,42 @@ Parameters: TypeAlias = (
 
 
 class Clipper(BaseClipper):
-    """Applies ``clip`` to the gradients of Gluon parameters, in place, on all of their contexts.
+    """Applies rules to the gradients of Gluon parameters, on all of their contexts.
 
-    With several contexts, call ``trainer.allreduce_grads()`` first. ``on_nonfinite`` is ``"raise"``
-    or ``"skip"``; either way NaN or inf leaves all gradients as found.
+    With several contexts, call ``trainer.allreduce_grads()`` first.
+
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        on_nonfinite: Whether NaN or inf is an error, or only a skip in the report. Either way all
+            gradients are left as found.
+
+    Raises:
+        ValueError: If ``clip`` is 0, negative, or text that cannot be read.
+
+    Examples:
+        >>> import mxnet as mx
+        >>> from gradgate.mxnet import Clipper
+        >>> net = mx.gluon.nn.Dense(1, in_units=2, use_bias=False)
+        >>> net.initialize()
+        >>> net.weight.grad()[:] = mx.nd.array([[3, 4]])
+        >>> Clipper(1.0)(net)
+        Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
 
     def __call__(self, parameters: Parameters) -> Report:
-        """Clip a block, parameters, (name, parameter) pairs or a dict of them."""
+        """Clip the gradients, in place.
+
+        Args:
+            parameters: A block, parameters, (name, parameter) pairs or a dict of them.
+
+        Returns:
+            The report. Step the optimizer only if it is not ``skipped``.
+
+        Raises:
+            NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
+            ValueError: If a rule's pattern matches no name.
+        """
         names, params, grads = _collect(parameters)
 
         def weights() -> Weights:
@@ -55,9 +83,27 @@ class Clipper(BaseClipper):
 
 
 def grad_global_norm(parameters: Parameters) -> float:
-    """The joint 2-norm of the gradients, in which each parameter counts once.
+    """Measure the gradients, as GluonNLP's function of this name does.
 
     With several contexts, call ``trainer.allreduce_grads()`` first: one copy stands for all.
+
+    Args:
+        parameters: A block, parameters, (name, parameter) pairs or a dict of them.
+
+    Returns:
+        The joint 2-norm, in which each parameter counts once.
+
+    Raises:
+        TypeError: If it is given arrays, or a gradient is not of floats.
+
+    Examples:
+        >>> import mxnet as mx
+        >>> from gradgate.mxnet import grad_global_norm
+        >>> net = mx.gluon.nn.Dense(1, in_units=2, use_bias=False)
+        >>> net.initialize()
+        >>> net.weight.grad()[:] = mx.nd.array([[3, 4]])
+        >>> grad_global_norm(net)
+        5.0
     """
     grads = _collect(parameters)[2]
     with autograd_paused_with_np_shapes(), NUMPY.quiet():
@@ -69,8 +115,27 @@ def clip_grad_global_norm(
 ) -> tuple[float, float, bool]:
     """Divide the gradients, on all contexts, by ``ratio = max(1, norm / max_norm)``.
 
-    Returns ``(norm, ratio, is_finite)``. If a gradient holds NaN or inf, ``check_isfinite`` warns
-    and leaves them all as found; without it they are divided anyway, as in GluonNLP.
+    Args:
+        parameters: A block, parameters, (name, parameter) pairs or a dict of them.
+        max_norm: The limit for the joint 2-norm.
+        check_isfinite: Whether NaN or inf gives a warning and leaves all gradients as found.
+            Otherwise they are divided anyway, as in GluonNLP.
+
+    Returns:
+        ``(norm, ratio, is_finite)``, with the norm before clipping.
+
+    Raises:
+        TypeError: If it is given arrays, or a gradient is not of floats.
+        ValueError: If ``max_norm`` is negative or NaN.
+
+    Examples:
+        >>> import mxnet as mx
+        >>> from gradgate.mxnet import clip_grad_global_norm
+        >>> net = mx.gluon.nn.Dense(1, in_units=2, use_bias=False)
+        >>> net.initialize()
+        >>> net.weight.grad()[:] = mx.nd.array([[3, 4]])
+        >>> clip_grad_global_norm(net, 2.0)
+        (5.0, 2.5, True)
     """
     max_norm = checks.limit("max_norm", max_norm)
     grads = _collect(parameters)[2]

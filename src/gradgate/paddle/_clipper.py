@@ -21,11 +21,32 @@ _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
 
 
 class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
-    """Applies ``clip`` to gradients, as an optimizer's ``grad_clip=`` or when called on a model.
+    """Applies rules to Paddle's gradients, as an optimizer's ``grad_clip=`` or called on a model.
 
-    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
-    found. As ``grad_clip=`` it skips the optimizer's update itself, and knows parameters by their
-    names in ``model`` (``fc.weight``), or without one by Paddle's own (``linear_0.w_0``).
+    As ``grad_clip=`` it skips the optimizer's update itself.
+
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        on_nonfinite: Whether NaN or inf is an error, or only a skip in the report. Either way all
+            gradients are left as found.
+        model: The layer whose names (``fc.weight``) serve as ``grad_clip=``. Without one they are
+            Paddle's own (``linear_0.w_0``).
+
+    Raises:
+        ValueError: If ``clip`` is 0, negative, or text that cannot be read.
+        TypeError: If ``model`` is not a layer.
+
+    Examples:
+        >>> import paddle
+        >>> from gradgate.paddle import Clipper
+        >>> model, clip = paddle.nn.Linear(2, 1, bias_attr=False), Clipper(1.0)
+        >>> model(paddle.to_tensor([[3.0, 4.0]])).backward()
+        >>> paddle.optimizer.SGD(0.1, model.parameters(), grad_clip=clip).step()
+        >>> print(model.weight.grad.numpy().ravel())
+        [0.6 0.8]
+        >>> clip.report.norm
+        5.0
     """
 
     _engine: GroupRuleEngine
@@ -55,9 +76,19 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         return self._report if self._graph is None else self._graph.report()
 
     def __call__(self, parameters: Any) -> Any:
-        """Clip a layer, parameters, (name, parameter) pairs or a dict of them, and return a Report.
+        """Clip the gradients, in place.
 
-        Given (parameter, gradient) pairs, as by an optimizer, it returns the pairs to be applied.
+        Args:
+            parameters: A layer, parameters, (name, parameter) pairs or a dict of them. An optimizer
+                passes (parameter, gradient) pairs.
+
+        Returns:
+            The report or, to an optimizer, the pairs that it is to apply.
+
+        Raises:
+            NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
+            ValueError: If a rule's pattern matches no name, if this rank has only a part of the
+                gradients, or if the optimizer cannot skip and might have to.
         """
         _refuse_parts(parameters)
         if isinstance(parameters, paddle.nn.Layer):
@@ -81,11 +112,13 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         return self._decide(names, pairs, _NO_OPTIMIZER)
 
     def state_dict(self) -> dict[str, Any]:
+        """The step and the rules' state, as plain values. A graph's come from the current scope."""
         if self._graph is not None:
             self._graph.save_to(self._engine)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from what ``state_dict`` returned. In a graph, after the startup program."""
         before, self._engine = self._engine, GroupRuleEngine(self._engine.given_rules)
         try:
             super().load_state_dict(state_dict)

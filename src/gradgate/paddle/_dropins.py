@@ -49,6 +49,23 @@ class ClipGradByGlobalNorm(_DropIn, paddle.nn.ClipGradByGlobalNorm):  # type: ig
     """Multiply all gradients by ``clip_norm / max(N, clip_norm)``, where N is their joint norm.
 
     As with Paddle's, each parameter group has its own N, and NaN or inf is not checked for.
+
+    Args:
+        clip_norm: The limit.
+        group_name: Paddle's name for the clips that share a norm in a legacy graph.
+        auto_skip_clip: Whether a norm of NaN leaves the gradients alone, as it does in Paddle.
+
+    Raises:
+        ValueError: If ``clip_norm`` is negative or NaN.
+
+    Examples:
+        >>> import paddle
+        >>> from gradgate.paddle import ClipGradByGlobalNorm
+        >>> model, clip = paddle.nn.Linear(2, 1, bias_attr=False), ClipGradByGlobalNorm(1.0)
+        >>> model(paddle.to_tensor([[3.0, 4.0]])).backward()
+        >>> paddle.optimizer.SGD(0.1, model.parameters(), grad_clip=clip).step()
+        >>> print(model.weight.grad.numpy().ravel())
+        [0.6 0.8]
     """
 
     def __init__(
@@ -65,7 +82,23 @@ class ClipGradByGlobalNorm(_DropIn, paddle.nn.ClipGradByGlobalNorm):  # type: ig
 
 
 class ClipGradByNorm(_DropIn, paddle.nn.ClipGradByNorm):  # type: ignore[misc]
-    """Multiply each gradient by ``clip_norm / max(n, clip_norm)``, where n is its own norm."""
+    """Multiply each gradient by ``clip_norm / max(n, clip_norm)``, where n is its own norm.
+
+    Args:
+        clip_norm: The limit.
+
+    Raises:
+        ValueError: If ``clip_norm`` is negative or NaN.
+
+    Examples:
+        >>> import paddle
+        >>> from gradgate.paddle import ClipGradByNorm
+        >>> model, clip = paddle.nn.Linear(2, 1, bias_attr=False), ClipGradByNorm(1.0)
+        >>> model(paddle.to_tensor([[3.0, 4.0]])).backward()
+        >>> paddle.optimizer.SGD(0.1, model.parameters(), grad_clip=clip).step()
+        >>> print(model.weight.grad.numpy().ravel())
+        [0.6 0.8]
+    """
 
     def __init__(self, clip_norm: float) -> None:
         super().__init__(checks.limit("clip_norm", clip_norm))
@@ -75,7 +108,24 @@ class ClipGradByNorm(_DropIn, paddle.nn.ClipGradByNorm):  # type: ignore[misc]
 
 
 class ClipGradByValue(_DropIn, paddle.nn.ClipGradByValue):  # type: ignore[misc]
-    """Clamp each element to [``min``, ``max``]. ``max`` comes first, and ``min`` is ``-max``."""
+    """Clamp each element of the gradients.
+
+    Args:
+        max: The upper bound. It comes first, as in Paddle.
+        min: The lower bound, by default ``-max``.
+
+    Raises:
+        ValueError: If ``min`` is above ``max``.
+
+    Examples:
+        >>> import paddle
+        >>> from gradgate.paddle import ClipGradByValue
+        >>> model, clip = paddle.nn.Linear(2, 1, bias_attr=False), ClipGradByValue(3.5)
+        >>> model(paddle.to_tensor([[3.0, 4.0]])).backward()
+        >>> paddle.optimizer.SGD(0.1, model.parameters(), grad_clip=clip).step()
+        >>> print(model.weight.grad.numpy().ravel())
+        [3.  3.5]
+    """
 
     def __init__(self, max: float, min: float | None = None) -> None:
         high = checks.limit("max", max) if min is None else checks.number("max", max)

@@ -29,14 +29,31 @@ Parameters: TypeAlias = (
 
 
 class Clipper(BaseClipper):
-    """Applies ``clip`` to the gradients of parameters, in place.
+    """Applies rules to the gradients of PyTorch parameters, for a loop that steps by itself.
 
-    ``on_nonfinite`` is ``"raise"`` or ``"skip"``; either way NaN or inf leaves all gradients as
-    found. With ``"skip"`` a call never waits for the device, until its report is read.
+    Args:
+        clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
+            only measure and check.
+        on_nonfinite: Whether NaN or inf is an error, or only a skip in the report. Either way all
+            gradients are left as found. With ``"skip"`` a call never waits for the device, until
+            its report is read.
+        pipeline_group: The ranks of a pipeline. Each passes its own stage, and the rules see all.
+        tied: The weights that several stages hold, with their gradients already summed: for each,
+            its name, or its names on the different stages.
 
-    With ``pipeline_group``, each of its ranks passes its own stage, and the rules see all stages.
-    ``tied`` lists the weights that several stages hold, with their gradients already summed: for
-    each, its name, or its names on the different stages.
+    Raises:
+        ValueError: If ``clip`` is 0, negative, or text that cannot be read. Also for ``tied``
+            without ``pipeline_group``.
+
+    Examples:
+        >>> import torch
+        >>> from gradgate.torch import Clipper
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> Clipper(1.0)(model)
+        Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
+        >>> model.weight.grad
+        tensor([[0.6000, 0.8000]])
     """
 
     _engine_type = ReplayableRuleEngine
@@ -58,7 +75,18 @@ class Clipper(BaseClipper):
             self._pipeline = Pipeline(pipeline_group, tied)
 
     def __call__(self, parameters: Parameters) -> Report:
-        """Clip a module, parameters, (name, parameter) pairs or a dict of them."""
+        """Clip the gradients, in place.
+
+        Args:
+            parameters: A module, parameters, (name, parameter) pairs or a dict of them.
+
+        Returns:
+            The report. Step the optimizer only if it is not ``skipped``.
+
+        Raises:
+            NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
+            ValueError: If a rule's pattern matches no name.
+        """
         with torch.no_grad():  # as a decorator, it stops the compiler at a Clipper made in a trace
             names, listed = named_parameters(parameters)
             gradients = collect(listed, grads_of(listed), parameters)
