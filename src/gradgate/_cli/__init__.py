@@ -6,20 +6,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gradgate._cli import info, report
+from gradgate._cli import check, info, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gradgate")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (info, report):
+    for command in (check, info, report):
         command.add_to(commands)
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except (ImportError, OSError, ValueError) as error:
         print(f"gradgate: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130  # 128 + SIGINT, as shells report it
-    return 0

@@ -9,6 +9,7 @@ from gradgate._core.errors import needs_extra
 with needs_extra("torch"):
     from torch.serialization import add_safe_globals as _add_safe_globals
 
+    from gradgate.torch._check import check
     from gradgate.torch._clipper import Clipper
     from gradgate.torch._diagnosis.explain import explain
     from gradgate.torch._dropins import (
@@ -22,6 +23,7 @@ with needs_extra("torch"):
 __all__ = [
     "Clipper",
     "Gate",
+    "check",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",

@@ -15,7 +15,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._private import is_flat_shard
 from gradgate.torch._update.reduce import DataParallel
-from gradgate.torch._update.sampling import SAMPLE_EVERY, sample
+from gradgate.torch._update.sampling import SAMPLE_EVERY, sample, spread_view
 from gradgate.torch._update.status import checksum
 from gradgate.torch._update.update import Update
 
@@ -50,9 +50,9 @@ class Agreement:
 
     def _apart(self) -> Any:
         greatest, negated_least = np.split(self._extremes.value, 2)
-        tolerance = _TOLERANCE * abs(greatest)
-        tolerance[-3:] = 0
-        return greatest + negated_least > tolerance
+        differ = apart(greatest, -negated_least)
+        differ[-3:] = greatest[-3:] > -negated_least[-3:]  # checksums and the scale must be equal
+        return differ
 
     def check(self) -> None:
         *norms, _, rules, rates, scales = self._apart()
@@ -72,17 +72,38 @@ class Agreement:
                 "The ranks' gates have different rules, or have made different numbers of "
                 "decisions. Give every rank the same clip=, and load the gate's state on all."
             )
-        if (apart := np.flatnonzero(norms)).size:
+        if (rows := np.flatnonzero(norms)).size:
             raise RuntimeError(
-                f"The ranks have different gradients for {listing([self._names[i] for i in apart])}"
+                f"The ranks have different gradients for {listing([self._names[i] for i in rows])}"
                 " after averaging, so their replicas would drift apart. The window was dropped. "
                 "Look for code that changes .grad on some ranks, and for a communication hook "
                 "that does not average."
             )
 
 
+def apart(greatest: Any, least: Any) -> Any:
+    """Where the ranks' numbers differ by more than rounding explains."""
+    return greatest - least > _TOLERANCE * abs(greatest)
+
+
+def is_whole(parameter: torch.Tensor) -> bool:
+    return type(parameter) in PLAIN and not is_flat_shard(parameter)
+
+
+def magnitudes(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """The sum of the magnitudes in a sample of each tensor. It waits for the device."""
+    views = [spread_view(tensor, _SAMPLED_ELEMENTS) for tensor in tensors]
+    sums = [_magnitude(view) for view in views if view is not None]
+    values = iter(torch.stack([s.to(sums[0].device) for s in sums]).tolist() if sums else ())
+    return [0.0 if view is None else next(values) for view in views]
+
+
+def _magnitude(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().float().nan_to_num(0, 0).sum()
+
+
 def _sum_of_weights(parameters: Sequence[torch.Tensor]) -> Any:
     """Of the magnitudes in a sample of those that every rank holds whole."""
-    whole = [p for p in parameters if type(p) in PLAIN and p.requires_grad and not is_flat_shard(p)]
+    whole = [p for p in parameters if p.requires_grad and is_whole(p)]
     values = sample(whole, _SAMPLED_ELEMENTS)
-    return [0.0] if values is None else values.abs().float().nan_to_num(0, 0).sum()[None]
+    return [0.0] if values is None else _magnitude(values)[None]

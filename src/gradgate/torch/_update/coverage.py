@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -14,6 +14,8 @@ from gradgate.torch import _private
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.sampling import SAMPLE_EVERY
 from gradgate.torch._update.update import Observer, Update
+
+T = TypeVar("T")
 
 _IN_BACKWARD = (
     "changes the weights during the backward pass, before anything can be accumulated, clipped or "
@@ -34,16 +36,14 @@ class CoverageCheck(Observer):
 
     @property
     def samples(self) -> bool:
-        """In windows 0, 1, 2, 4, 8 and so on, until that is every ``SAMPLE_EVERY``."""
-        count = self._windows
-        return count % SAMPLE_EVERY == 0 or count & (count - 1) == 0
+        return is_sampled(self._windows)
 
     def watch_backward(self, backward: Callable[[], None], has_weight: bool) -> None:
         """Run a backward pass, in which a hook that would step an optimizer raises first."""
         tensors = self._parameters.tensors
 
         def refuse(optimizer: Any, *_: Any) -> None:
-            if not set(map(id, tensors)).isdisjoint(_held_by(optimizer)):
+            if not set(map(id, tensors)).isdisjoint(map(id, parameters_of(optimizer))):
                 raise ValueError(f"{type(optimizer).__name__} {_IN_BACKWARD}")
 
         with register_optimizer_step_pre_hook(refuse):
@@ -77,7 +77,7 @@ class CoverageCheck(Observer):
                 "own parameters. For 16-bit training, keep the weights in float32 under "
                 "torch.autocast, or use gradgate.torch.optim with kahan=True."
             )
-        self._held_elsewhere |= _held_by_any_optimizer() & set(map(id, unheld.values()))
+        self._held_elsewhere |= held_by_any_optimizer() & set(map(id, unheld.values()))
         if names := [name for name, p in unheld.items() if id(p) not in self._held_elsewhere]:
             self._warned = True
             lost = f" The optimizer holds {len(strays)} that the model does not." * bool(strays)
@@ -91,14 +91,22 @@ class CoverageCheck(Observer):
         self._windows += 1
 
 
-def _held_by(optimizer: Any) -> Iterator[int]:
-    return (id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+def is_sampled(window: int) -> bool:
+    """In windows 0, 1, 2, 4, 8 and so on, until that is every ``SAMPLE_EVERY``."""
+    return window % SAMPLE_EVERY == 0 or window & (window - 1) == 0
 
 
-def _held_by_any_optimizer() -> set[int]:
-    """Nothing lists a program's optimizers, so this searches its objects. It is seldom needed."""
-    found = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer))
-    return {key for optimizer in found for key in _held_by(optimizer)}
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+
+
+def living(kind: type[T]) -> list[T]:
+    """Nothing lists a program's optimizers or models, so this searches its objects. It is slow."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
+def held_by_any_optimizer() -> set[int]:
+    return {id(p) for optimizer in living(torch.optim.Optimizer) for p in parameters_of(optimizer)}
 
 
 def _copied(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.sampling import spread_view
 from gradgate.torch._update.update import Answer, Observer, Update
 
-_CYCLE, _LOOKS = 1000, (8, 16, 24, 32, 40, 48)
+LOOK_EVERY, PERIOD = 8, 40
+_CYCLE, _LOOKS = 1000, range(LOOK_EVERY, LOOK_EVERY + PERIOD + 1, LOOK_EVERY)
 """In each cycle of updates, the weights are sampled before these. The last gives the verdict."""
 _ELEMENTS = 32
 _STUCK_SHARE = 0.9
@@ -30,8 +32,8 @@ class RoundingCheck(Observer):
         self._parameters = parameters
         self._updates = 0
         self._warned = False
-        self._watched: list[_Watched] = []
-        self._verdicts: list[tuple[_Watched, Answer]] = []
+        self._watched: list[Watched] = []
+        self._verdicts: list[tuple[Watched, Answer]] = []
 
     def verify(self, update: Update) -> None:
         self._verdicts = []
@@ -39,7 +41,7 @@ class RoundingCheck(Observer):
             return
         grads = dict(zip(map(id, update.parameters), update.grads, strict=True))
         if place == _LOOKS[0]:
-            self._watched = self._choose(grads)
+            self._watched = watch(self._parameters.optimizers, grads)
             return
         for watched in self._watched:
             watched.look()
@@ -54,31 +56,33 @@ class RoundingCheck(Observer):
             self._warned = True
             warn(
                 f"The updates of {listing(self._parameters.names_of(stuck))} are rounded away: "
-                f"these 16-bit weights have not moved in {_LOOKS[-1] - _LOOKS[0]} updates. Use "
+                f"these 16-bit weights have not moved in {PERIOD} updates. Use "
                 "gradgate.torch.optim with kahan=True, or keep the weights in float32 under "
                 "torch.autocast."
             )
 
-    def _choose(self, grads: dict[int, torch.Tensor | None]) -> list[_Watched]:
-        by_device: dict[torch.device, list[tuple[torch.Tensor, Any, torch.Tensor]]] = {}
-        for optimizer in self._parameters.optimizers:
-            states = getattr(optimizer, "state", {})
-            for group in optimizer.param_groups:
-                options = [key for key, value in group.items() if value is True]
-                for p in group["params"]:
-                    grad, state = grads.get(id(p)), states.get(p)
-                    if p.dtype.itemsize != 2 or grad is None or not _rate(group):
-                        continue
-                    keys = [*options, *(state if isinstance(state, dict) else ())]
-                    views = spread_view(p, _ELEMENTS), spread_view(grad, _ELEMENTS)
-                    if views[0] is None or views[1] is None or _COMPENSATES.search(str(keys)):
-                        continue
-                    if len(views[0]) == len(views[1]):
-                        by_device.setdefault(p.device, []).append((p, group, views[1]))
-        return [_Watched(rows) for rows in by_device.values()]
+
+def watch(optimizers: Sequence[Any], grads: Mapping[int, torch.Tensor | None]) -> list[Watched]:
+    """Watch the 16-bit parameters that nothing compensates. ``grads`` is by their ``id``."""
+    by_device: dict[torch.device, list[tuple[torch.Tensor, Any, torch.Tensor]]] = {}
+    for optimizer in optimizers:
+        states = getattr(optimizer, "state", {})
+        for group in optimizer.param_groups:
+            options = [key for key, value in group.items() if value is True]
+            for p in group["params"]:
+                grad, state = grads.get(id(p)), states.get(p)
+                if p.dtype.itemsize != 2 or grad is None or not _rate(group):
+                    continue
+                keys = [*options, *(state if isinstance(state, dict) else ())]
+                views = spread_view(p, _ELEMENTS), spread_view(grad, _ELEMENTS)
+                if views[0] is None or views[1] is None or _COMPENSATES.search(str(keys)):
+                    continue
+                if len(views[0]) == len(views[1]):
+                    by_device.setdefault(p.device, []).append((p, group, views[1]))
+    return [Watched(rows) for rows in by_device.values()]
 
 
-class _Watched:
+class Watched:
     """Samples of some parameters on one device, end to end."""
 
     def __init__(self, rows: list[tuple[torch.Tensor, Any, torch.Tensor]]) -> None:
@@ -100,12 +104,18 @@ class _Watched:
     def stuck(self, flags: Any) -> list[torch.Tensor]:
         starts = np.cumsum([0, *self._sizes[:-1]])
         active, unmoved = np.add.reduceat(np.reshape(flags, (2, -1)).astype(int), starts, axis=1)
-        rows = zip(self._parameters, self._groups, self._rates, active, unmoved, strict=True)
+        steady = set(map(id, self.steady(_WARM_UP)))
         return [
             p
-            for p, group, rate, had_gradient, still in rows
-            if had_gradient and still >= _STUCK_SHARE * had_gradient and p.requires_grad
-            if 0 < _rate(group) <= _WARM_UP * rate
+            for p, had_gradient, still in zip(self._parameters, active, unmoved, strict=True)
+            if had_gradient and still >= _STUCK_SHARE * had_gradient and id(p) in steady
+        ]
+
+    def steady(self, growth: float) -> list[torch.Tensor]:
+        """Those that still train, at a rate that has grown by no more than this factor."""
+        rows = zip(self._parameters, self._groups, self._rates, strict=True)
+        return [
+            p for p, group, rate in rows if p.requires_grad and 0 < _rate(group) <= growth * rate
         ]
 
     def _weights(self) -> torch.Tensor:

@@ -1,0 +1,6 @@
+"""Faulty and right training loops, on which `gradgate check` is measured and tested."""
+
+from check_corpus import distributed, faulty, hosts, right, unusual
+from check_corpus.kit import LOOPS, Loop, findings_of
+
+__all__ = ["LOOPS", "Loop", "distributed", "faulty", "findings_of", "hosts", "right", "unusual"]

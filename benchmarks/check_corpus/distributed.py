@@ -1,0 +1,155 @@
+"""Loops for two ranks, in a process group that is already running."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+
+from check_corpus.kit import (
+    UNEVEN,
+    batches,
+    loop,
+    loss_of,
+    mlp,
+    start,
+    windows,
+)
+
+
+def _train(forward: Any, optimizer: Any, before_step: Any = None, after_step: Any = None) -> Any:
+    torch.manual_seed(dist.get_rank() + 1)
+    for index, batch in enumerate(batches(), start=1):
+        optimizer.zero_grad()
+        loss_of(forward, batch).backward()
+        if before_step:
+            before_step()
+        optimizer.step()
+        if after_step:
+            after_step(index)
+    return forward
+
+
+def _average(tensors: Any) -> None:
+    for tensor in tensors:
+        dist.all_reduce(tensor.data)
+        tensor.data /= dist.get_world_size()
+
+
+@loop("replicas-differ", ranks=2, report="kohya-ss/sd-scripts 989")
+def wrapper_bypassed() -> Any:
+    """The loss comes from `ddp.module`"""
+    model, optimizer = start()
+    ddp = DDP(model)
+    return _train(ddp.module, optimizer)
+
+
+@loop("replicas-differ", ranks=2)
+def never_wrapped() -> Any:
+    """The model is not wrapped in DDP at all"""
+    return _train(*start())
+
+
+@loop("replicas-differ", ranks=2)
+def unfrozen_after_wrapping() -> Any:
+    """A layer is unfrozen after DDP has wrapped the model"""
+    model, optimizer = start()
+    model[0].requires_grad_(False)
+    return _train(DDP(model).requires_grad_(), optimizer)
+
+
+@loop("replicas-differ", ranks=2)
+def never_broadcast() -> Any:
+    """Gradients are averaged by hand, but each rank starts from its own seed"""
+    torch.manual_seed(dist.get_rank())
+    model, optimizer = start()
+    return _train(model, optimizer, lambda: _average(p.grad for p in model.parameters()))
+
+
+def _accumulate(sizes: Any) -> Any:
+    model, optimizer = start()
+    ddp = DDP(model, gradient_as_bucket_view=True)
+    torch.manual_seed(dist.get_rank() + 1)
+    for first, last in windows(batches(sizes), 2):
+        with ddp.no_sync():
+            (loss_of(ddp, first) / 2).backward()
+        (loss_of(ddp, last) / 2).backward()
+        clip_grad_norm_(ddp.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    return model
+
+
+@loop("uneven-weights", ranks=2)
+def uneven_on_one_rank() -> Any:
+    """A mean of means under `no_sync`, on the second rank alone"""
+    return _accumulate(UNEVEN if dist.get_rank() else [8] * 12)
+
+
+@loop(ranks=2)
+def ddp_with_no_sync() -> Any:
+    """DDP, with `no_sync` and gradients that are views of its buckets"""
+    return _accumulate([8] * 12)
+
+
+@loop(ranks=2)
+def averaged_by_hand() -> Any:
+    """Gradients are averaged by hand"""
+    model, optimizer = start()
+    return _train(model, optimizer, lambda: _average(p.grad for p in model.parameters()))
+
+
+@loop(ranks=2)
+def local_sgd() -> Any:
+    """Local SGD, which averages the weights after every fifth step"""
+    model, optimizer = start()
+    return _train(model, optimizer, after_step=lambda n: n % 5 or _average(model.parameters()))
+
+
+@loop(ranks=2)
+def a_model_for_each_rank() -> Any:
+    """Each rank has weights of its own, as under tensor or expert parallelism"""
+    torch.manual_seed(dist.get_rank())
+    return _train(*start())
+
+
+@loop(ranks=2)
+def zero_redundancy() -> Any:
+    """`ZeroRedundancyOptimizer`"""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    ddp = DDP(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))
+    return _train(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam))
+
+
+def _sharded(sizes: Any) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(dist.get_rank() + 1)
+    for window in windows(batches(sizes), 3):
+        for batch in window:
+            model.set_requires_gradient_sync(batch is window[-1])
+            (loss_of(model, batch) / 3).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@loop(ranks=2)
+def fsdp2() -> Any:
+    """FSDP2, which reduces only in a window's last pass"""
+    return _sharded([8] * 12)
+
+
+@loop("uneven-weights", ranks=2)
+def fsdp2_mean_of_means() -> Any:
+    """A mean of means under FSDP2"""
+    return _sharded(UNEVEN)

@@ -1,0 +1,27 @@
+"""A file for each code. Each says what it takes for proof, and which right loops look alike."""
+
+from gradgate.torch._check.checks.clip_after_step import ClipAfterStep
+from gradgate.torch._check.checks.clip_per_micro_batch import ClipPerMicroBatch
+from gradgate.torch._check.checks.clip_while_scaled import ClipWhileScaled
+from gradgate.torch._check.checks.lost_gradients import LostGradients
+from gradgate.torch._check.checks.nonfinite_applied import NonfiniteApplied
+from gradgate.torch._check.checks.replicas_differ import ReplicasDiffer
+from gradgate.torch._check.checks.stale_gradients import StaleGradients
+from gradgate.torch._check.checks.uneven_weights import UnevenWeights
+from gradgate.torch._check.checks.untrained_parameters import UntrainedParameters
+from gradgate.torch._check.checks.updates_rounded_away import UpdatesRoundedAway
+
+__all__ = ["LOCAL_CHECKS", "ReplicasDiffer"]
+
+LOCAL_CHECKS = (
+    NonfiniteApplied,
+    ClipAfterStep,
+    ClipWhileScaled,
+    ClipPerMicroBatch,
+    StaleGradients,
+    LostGradients,
+    UnevenWeights,
+    UntrainedParameters,
+    UpdatesRoundedAway,
+)
+"""Those that need no other rank, in the order in which their findings are shown."""

@@ -1,0 +1,58 @@
+"""A clip that finds no new gradient, on parameters whose last step went unclipped.
+
+A second clip that only logs the norm, or one in an iteration that skipped its batch, is not that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
+from gradgate.torch._check.findings import Finding, short
+
+NO_CLIP = "no call of clip_grad_norm_ or clip_grad_value_ was seen"
+
+
+class ClipAfterStep(Check):
+    code = "clip-after-step"
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+        self._seen = False
+        self._update = 0
+        self._greatest = self._limit = 0.0
+        self._stepped_at = ""
+
+    def after_step(self, step: Step) -> None:
+        self._update = step.update
+
+    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
+        self._seen = True
+        stepped = [slot for slot in slots if slot.stepped_at is not None]
+        if not stepped or any(slot.was_clipped for slot in stepped):
+            return
+        if any(slot.fresh or slot.edited or slot.cleared for slot in stepped):
+            return
+        # Gradients that no step has used may be for an optimizer that starts late.
+        if any(not each.used_by for slot in slots for each in slot.passes[-1:]):
+            return
+        self._tally.add(self._update, clip.where)
+        self._stepped_at = self._stepped_at or str(stepped[0].stepped_at)
+        if clip.norm is not None and clip.norm > max(self._greatest, clip.limit):
+            self._greatest, self._limit = clip.norm, clip.limit
+
+    def finding(self, updates: int) -> Finding | None:
+        if not self._tally:
+            return None
+        evidence = f"The clip ran after the step {self._tally.of(updates)}"
+        if self._greatest:
+            evidence += f", so norms up to {self._greatest:.3g} passed a limit of {self._limit:g}"
+        return self._found(
+            self._tally.where,
+            f"{evidence}.",
+            f"clip between the last backward() and the step at {short(self._stepped_at)}.",
+            "pass clip=.",
+        )
+
+    def unchecked(self) -> str | None:
+        return None if self._seen else NO_CLIP

@@ -1,0 +1,55 @@
+"""A step on gradients that were clipped while a ``GradScaler`` still had them scaled.
+
+It is right to clip those to ``limit * scaler.get_scale()``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gradgate.torch._check.checks.clip_after_step import NO_CLIP
+from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
+from gradgate.torch._check.findings import Finding
+
+
+class ClipWhileScaled(Check):
+    code = "clip-while-scaled"
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+        self._seen = False
+        self._limit = self._scale = 0.0
+
+    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
+        self._seen = True
+
+    def after_step(self, step: Step) -> None:
+        for clip, scale in {pair for slot in step.slots for pair in slot.clips}:
+            if scale > 1 and not _is_scaled(clip.limit, scale):
+                self._tally.add(step.update, clip.where)
+                self._limit, self._scale = clip.limit, scale
+
+    def finding(self, updates: int) -> Finding | None:
+        if not self._tally:
+            return None
+        limit, scale = self._limit, self._scale
+        return self._found(
+            self._tally.where,
+            f"The clip ran on scaled gradients {self._tally.of(updates)}. At a loss scale of "
+            f"{scale:g}, its limit of {limit:g} acts as {limit / scale:.2g}.",
+            "call scaler.unscale_(optimizer) before the clip.",
+            "pass scaler= and clip=.",
+        )
+
+    def unchecked(self) -> str | None:
+        return None if self._seen else NO_CLIP
+
+
+def _is_scaled(limit: float, scale: float) -> bool:
+    """People choose round limits near 1. Is this one rounder, or nearer, without the scale?"""
+
+    def digits(number: float) -> int:
+        return len(f"{number:.5e}".partition("e")[0].rstrip("0"))
+
+    return limit > math.sqrt(scale) or digits(limit / scale) < digits(limit)

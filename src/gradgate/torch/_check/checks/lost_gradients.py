@@ -1,0 +1,122 @@
+"""A backward pass that is cleared before anything has used it.
+
+Many right loops clear a pass with no step. SAM and a Fisher estimate read it first, PCGrad writes
+its own gradients, an attack wants those of the input, and a bad batch is dropped only now and then.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gradgate.torch._check.checks.stale_gradients import NO_BACKWARD
+from gradgate.torch._check.events import Backward, Check, Slot, Step, Tally
+from gradgate.torch._check.findings import Finding, counted, short
+from gradgate.torch._update.coverage import held_by_any_optimizer
+
+_MOST_SITES = 256
+_NEARLY_ALL = 0.9
+
+
+@dataclass
+class _Site:
+    """What became of the passes from one line, in the eyes of one optimizer."""
+
+    backward_at: str
+    lost: Tally = field(default_factory=Tally)
+    passes_lost: int = 0
+    leftovers: bool = False
+    """Whether less than a window was lost, just before a full one."""
+    empty_steps: int = 0
+    """Those that found no gradient at all, after a pass from here."""
+    windows: Counter[int] = field(default_factory=Counter)
+    """How often a step used so many of them."""
+    named: bool = False
+    """Whether the lost ones were plainly for training: of one of PyTorch's losses, with no hook."""
+
+    @property
+    def usual(self) -> int:
+        return max(self.windows, key=self.windows.__getitem__)
+
+
+class LostGradients(Check):
+    code = "lost-gradients"
+
+    def __init__(self) -> None:
+        self._sites: dict[tuple[int, int], _Site] = {}
+        self._steps: Counter[int] = Counter()
+        self._will_step: weakref.WeakKeyDictionary[Slot, bool] = weakref.WeakKeyDictionary()
+        self._seen = False
+
+    def after_step(self, step: Step) -> None:
+        owner = id(next(iter(step.slots.values()), None))
+        if len(self._sites) >= _MOST_SITES or (step.edited and not step.window):
+            return
+        cleared = {each for slot in step.slots for each in slot.cleared}.difference(step.window)
+        self._steps[owner] += bool(cleared or step.window)
+        self._seen = self._seen or bool(cleared or step.window)
+        used = _by_site(step.window)
+        for (site, where), passes in used.items():
+            self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
+        empty = not any(step.norms.values())
+        for (site, where), passes in _by_site(cleared).items():
+            lost = passes if empty else self._unused(passes, step)
+            if not lost or lost[0].place.in_gate:
+                continue
+            record = self._sites.setdefault((owner, site), _Site(where))
+            record.lost.add(step.update, lost[0].cleared_at or where)
+            record.passes_lost += len(lost)
+            record.empty_steps += empty
+            record.named |= any(term.named for term in lost[0].terms) and not lost[0].opaque
+            record.leftovers |= len(lost) < len(used.get((site, where), ())) == record.usual
+
+    def _unused(self, passes: list[Backward], step: Step) -> list[Backward]:
+        """If one was read or was not finite, the program has given up all of them on purpose."""
+        if any(each.read for each in passes):
+            return []
+        # Only the micro-batches of a window are surely meant for a step.
+        meant = [p for p in passes if not p.opaque or any(term.divisor for term in p.terms)]
+        unused = [each for each in meant if not each.used_by]
+        holders = [slot for slot in step.others if not set(unused).isdisjoint(slot.passes)]
+        if new := [slot for slot in holders if slot not in self._will_step]:
+            held = held_by_any_optimizer()
+            self._will_step.update({slot: id(slot.parameter()) in held for slot in new})
+        kept = {each for slot in holders if self._will_step[slot] for each in slot.passes}
+        return [each for each in unused if each not in kept]
+
+    def finding(self, updates: int) -> Finding | None:
+        for (owner, _), site in self._sites.items():
+            if site.lost and (fix := _fix(site, self._steps[owner])):
+                passes = counted(site.passes_lost, "backward pass", "backward passes")
+                return self._found(
+                    site.lost.where,
+                    f"The gradients of {passes} at {short(site.backward_at)} were cleared before "
+                    f"any step used them, {site.lost.of(updates)}.",
+                    fix,
+                    "nothing is cleared by hand, and epoch() applies a short last window.",
+                )
+        return None
+
+    def unchecked(self) -> str | None:
+        return None if self._seen else NO_BACKWARD
+
+
+def _by_site(passes: Iterable[Backward]) -> dict[tuple[int, str], list[Backward]]:
+    found: dict[tuple[int, str], list[Backward]] = {}
+    for each in sorted(passes, key=lambda each: each.number):
+        found.setdefault((each.place.site, each.place.where), []).append(each)
+    return found
+
+
+def _fix(site: _Site, steps: int) -> str | None:
+    """The remedy, if the losses have the pattern of a mistake."""
+    if site.empty_steps >= _NEARLY_ALL * steps:
+        return "call zero_grad() after the step, and not between backward() and the step."
+    regular = site.lost.updates - site.empty_steps > steps / 2
+    if regular and (site.windows or (site.named and site.lost.updates > 1)):
+        return "call zero_grad() once for each update, after the step."
+    if site.leftovers:
+        return "step on the micro-batches that are left over, as at the end of an epoch."
+    return None

@@ -1,0 +1,152 @@
+"""Data-parallel copies that have drifted apart.
+
+Each rank samples its weights, and the samples are compared when the run has ended. Ranks hold
+different weights on purpose under tensor, pipeline and expert parallelism. So parameters count as
+copies only inside DDP, or if they all start equal, or if they all get equal gradients. Copies that
+come together again are averaged now and then, as in local SGD.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gradgate._core.errors import listing
+from gradgate.torch._check.events import Check
+from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.places import here
+from gradgate.torch._check.program import names_of
+from gradgate.torch._check.ranks import Wrappers
+from gradgate.torch._gradients import layout
+from gradgate.torch._update.agreement import apart, is_whole, magnitudes
+from gradgate.torch._update.coverage import parameters_of
+from gradgate.torch._update.status import checksum
+
+_RECENT = 512
+_MOST_SETS = 16
+
+
+class _Copies:
+    """One rank's samples of some parameters, taken before each step of one optimizer."""
+
+    def __init__(self, optimizer: Any, parameters: list[torch.Tensor], in_ddp: bool) -> None:
+        self.optimizer, self.steps = weakref.ref(optimizer), 0
+        self.facts = {"in_ddp": in_ddp, "names": names_of(parameters), "where": here().where}
+        self.gradients: list[float] = []
+        self.rows: dict[int, list[float]] = {}
+        """For each tensor, at the powers of two and at the last step."""
+        self.totals: deque[tuple[int, float]] = deque(maxlen=_RECENT)
+
+    def sample(self, parameters: list[torch.Tensor]) -> None:
+        if self.steps & (self.steps - 1):
+            del self.rows[self.steps]
+        self.steps += 1
+        self.rows[self.steps] = magnitudes(parameters)
+        self.totals.append((self.steps, hash(tuple(self.rows[self.steps]))))
+        if self.steps == 1:
+            self.gradients = magnitudes([p.grad for p in parameters if p.grad is not None])
+
+    def as_dict(self) -> dict[str, Any]:
+        rows, totals = list(self.rows.items()), list(self.totals)
+        return {**self.facts, "gradients": self.gradients, "rows": rows, "totals": totals}
+
+
+class ReplicasDiffer(Check):
+    code = "replicas-differ"
+
+    def __init__(self, wrappers: Wrappers) -> None:
+        self._wrappers = wrappers
+        self._copies: dict[tuple[int, ...], tuple[str, _Copies]] = {}
+        self._distributed = self._compared = False
+
+    def before_step(self, optimizer: Any) -> None:
+        if not (layout.running() and dist.get_world_size() > 1):
+            return
+        self._distributed = True
+        loose = {id(p): p for p in parameters_of(optimizer)}
+        for wrapper in self._wrappers:
+            inside = dict(wrapper.module.named_parameters())
+            if [p for p in inside.values() if loose.pop(id(p), None) is not None]:
+                kept = [p for name, p in inside.items() if name not in wrapper.parameters_to_ignore]
+                self._sample(optimizer, kept, wrapper.process_group)
+        self._sample(optimizer, list(loose.values()), None)
+
+    def _sample(self, optimizer: Any, parameters: list[torch.Tensor], group: Any) -> None:
+        if not (parameters := list(filter(is_whole, parameters))):
+            return
+        key = tuple(map(id, parameters))
+        if key not in self._copies:
+            if len(self._copies) == _MOST_SETS:
+                return
+            # What another rank will call the same set: its ranks, its shapes and its turn.
+            ranks = None if group is None else dist.get_process_group_ranks(group)
+            label = f"{ranks} {checksum(str([p.shape for p in parameters]))}"
+            turn = sum(other.startswith(f"{label} ") for other, _ in self._copies.values())
+            self._copies[key] = f"{label} {turn}", _Copies(optimizer, parameters, group is not None)
+        if (copies := self._copies[key][1]).optimizer() is optimizer:
+            copies.sample(parameters)
+
+    def samples(self) -> dict[str, Any]:
+        return {label: copies.as_dict() for label, copies in self._copies.values()}
+
+    def finding(self, updates: int) -> Finding | None:
+        return None  # one rank cannot tell
+
+    def compare(self, samples: dict[int, dict[str, Any]]) -> Finding | None:
+        """Each rank's sets against those of the first rank that has them."""
+        first: dict[str, tuple[int, Any]] = {}
+        for rank, sets in samples.items():
+            for label, theirs in sets.items():
+                base, ours = first.setdefault(label, (rank, theirs))
+                if base != rank and (found := self._compare(ours, theirs, f"{base} and {rank}")):
+                    return found
+        return None
+
+    def _compare(self, ours: Any, theirs: Any, ranks: str) -> Finding | None:
+        left, right = dict(ours["rows"]), dict(theirs["rows"])
+        steps = sorted(left.keys() & right.keys())
+        differ = {step: _differ(left[step], right[step]) for step in steps}
+        same_gradients = any(ours["gradients"]) and ours["gradients"] == theirs["gradients"]
+        if not (ours["in_ddp"] or same_gradients or (any(left[1]) and not differ[1].any())):
+            return None
+        self._compared = self._compared or len(steps) > 1
+        if not differ[last := steps[-1]].any():
+            return None
+        began = next(step for step in steps if differ[step].any())
+        totals = dict(theirs["totals"])
+        if any(step > began and totals.get(step) == total for step, total in ours["totals"]):
+            return None
+        names = [ours["names"][i] for i in np.flatnonzero(differ[last])]
+        if began == 1:
+            since, fix = "from the start", "load the same weights on every rank before wrapping."
+            fix = fix if ours["in_ddp"] else "broadcast the weights from rank 0 before training."
+        else:
+            since = f"after {counted(began - 1, 'update')}"
+            fix = (
+                "call the DDP wrapper and not its .module, wrap the model once it is complete and "
+                "unfrozen, and leave no_sync() for a window's last micro-batch."
+                if ours["in_ddp"]
+                else "put these parameters inside DistributedDataParallel."
+            )
+        return self._found(
+            ours["where"],
+            f"Ranks {ranks} had different weights {since}. Before update {last:,}, {len(names):,} "
+            f"of {counted(len(ours['names']), 'tensor')} differed: {listing(names, 3)}.",
+            fix,
+            "it averages what DDP has not, and compares the ranks in each update.",
+        )
+
+    def unchecked(self) -> str | None:
+        if self._distributed and not self._compared:
+            return "no weights were seen to be whole copies on several ranks for two updates"
+        return None
+
+
+def _differ(ours: Sequence[float], theirs: Sequence[float]) -> Any:
+    return apart(np.maximum(ours, theirs), np.minimum(ours, theirs))

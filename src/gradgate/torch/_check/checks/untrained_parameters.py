@@ -1,0 +1,141 @@
+"""Parameters that get gradients and never train, or that only their optimizer still holds.
+
+A parameter is trained if it moves, by whatever means. A module in ``eval()`` mode, such as a
+teacher or a perceptual loss, is meant to stay as it is.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from gradgate._core.errors import listing
+from gradgate.torch._check.events import Check, Slot, Step
+from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.program import nameless, owners
+from gradgate.torch._update.coverage import held_by_any_optimizer, is_sampled
+from gradgate.torch._update.sampling import spread_view
+
+_ELEMENTS, _LOOK_EVERY = 64, 4
+
+
+@dataclass
+class _Suspect:
+    weights: torch.Tensor
+    received: int
+    update: int
+    name: str | None = None
+    """Set once it has had more gradients, and has still not moved."""
+
+
+class UntrainedParameters(Check):
+    code = "untrained-parameters"
+
+    def __init__(self) -> None:
+        self._suspects: dict[Slot, _Suspect] = {}
+        self._innocent: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self._orphans: list[list[int]] = []
+        """The shapes of what only an optimizer holds."""
+        self._where, self._update = "", 0
+
+    def after_step(self, step: Step) -> None:
+        for slot in step.slots if self._suspects else ():
+            self._suspects.pop(slot, None)
+        self._update = step.update
+        if step.edited and not step.window:  # it steps on copies, and hands the result back
+            self._innocent.update(step.others)
+        self._review(step)
+        if is_sampled(step.update - 1) and any(step.norms.values()):
+            self._orphans = self._orphans or _orphans(step)
+        if self._orphans or any(suspect.name for suspect in self._suspects.values()):
+            self._where = self._where or step.where
+
+    def _review(self, step: Step) -> None:
+        confirmed: dict[Slot, torch.Tensor] = {}
+        self._suspects = {
+            slot: suspect
+            for slot, suspect in self._suspects.items()
+            if suspect.name or slot.parameter() is not None
+        }
+        for slot in step.others:
+            parameter = slot.parameter()
+            if slot.stepped_at or slot in step.slots or slot in self._innocent:
+                continue
+            if not isinstance(parameter, torch.nn.Parameter) or not slot.received:
+                continue
+            suspect = self._suspects.get(slot)
+            if suspect is not None and suspect.name and step.update % _LOOK_EVERY:
+                continue
+            if (weights := spread_view(parameter, _ELEMENTS) if slot.stamp else None) is None:
+                continue
+            weights = weights.cpu().nan_to_num()
+            if suspect is None:
+                self._suspects[slot] = _Suspect(weights, slot.received, step.update)
+            elif not torch.equal(suspect.weights, weights.to(suspect.weights)):
+                self._acquit(slot)
+            elif (
+                not suspect.name
+                and suspect.received < slot.received
+                and suspect.update < step.update
+            ):
+                confirmed[slot] = parameter
+        if confirmed:
+            self._name(confirmed, step)
+
+    def _name(self, confirmed: dict[Slot, torch.Tensor], step: Step) -> None:
+        held, known = held_by_any_optimizer(), owners([*confirmed.values(), *step.slots.values()])
+        # Some programs train in eval() mode, where the mode says nothing.
+        modes = [known[id(p)].training for p in step.slots.values() if id(p) in known]
+        for slot, parameter in confirmed.items():
+            owner = known.get(id(parameter))
+            if id(parameter) in held or (
+                owner and not owner.training and (any(modes) or not modes)
+            ):
+                self._acquit(slot)
+            else:
+                self._suspects[slot].name = owner.name if owner else nameless(parameter)
+
+    def _acquit(self, slot: Slot) -> None:
+        del self._suspects[slot]
+        self._innocent.add(slot)
+
+    def finding(self, updates: int) -> Finding | None:
+        evidence = []
+        if names := sorted(suspect.name for suspect in self._suspects.values() if suspect.name):
+            evidence.append(
+                f"No optimizer holds {listing(names, 3)}, which got gradients and never moved in "
+                f"{counted(updates, 'update')}."
+            )
+        if shapes := self._orphans:
+            evidence.append(
+                f"The optimizer holds {counted(len(shapes), 'tensor')} that the model has lost, "
+                f"shaped {listing(shapes, 3)}."
+            )
+        if not evidence:
+            return None
+        return self._found(
+            self._where,
+            " ".join(evidence),
+            "make the optimizer last, or freeze what should not train with requires_grad_(False).",
+            "a warning names them.",
+        )
+
+    def unchecked(self) -> str | None:
+        return "it takes two updates" if self._update < 2 else None
+
+
+def _orphans(step: Step) -> list[list[int]]:
+    """The shapes of the parameters that have never had a gradient, and that nothing else holds.
+
+    A parameter of no module may be waiting for its turn, so the references to it are counted.
+    """
+    idle = [slot for slot in step.slots if not (slot.received or slot.stepped_at or slot.stamp)]
+    return [
+        list(step.slots[slot].shape)
+        for slot in idle
+        # The optimizer's group, the step and this call have one each.
+        if sys.getrefcount(step.slots[slot]) <= 3 and step.slots[slot].requires_grad
+    ]

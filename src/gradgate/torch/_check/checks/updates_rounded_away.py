@@ -1,0 +1,81 @@
+"""Updates too small to change a 16-bit weight, found as a gate finds them.
+
+The run is cut into periods, and a tensor must be stuck in most of those with a steady learning
+rate. That leaves out a warm-up and the end of a decay.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from gradgate._core.errors import listing
+from gradgate.torch._check.events import Check, Step
+from gradgate.torch._check.findings import Finding
+from gradgate.torch._check.program import names_of
+from gradgate.torch._update.rounding import LOOK_EVERY, PERIOD, Watched, watch
+
+_MOST = 0.75
+
+
+@dataclass
+class _Period:
+    watched: list[Watched]
+    steps: int = 0
+
+
+class UpdatesRoundedAway(Check):
+    code = "updates-rounded-away"
+
+    def __init__(self) -> None:
+        self._periods: weakref.WeakKeyDictionary[Any, _Period] = weakref.WeakKeyDictionary()
+        self._names: dict[int, str] = {}
+        self._judged: Counter[int] = Counter()
+        self._stuck: Counter[int] = Counter()
+        """The updates over which each tensor was judged, and those over which it did not move."""
+        self._where = ""
+        self._any_watched = False
+
+    def after_step(self, step: Step) -> None:
+        period = self._periods.get(step.optimizer)
+        if period is None or period.steps == PERIOD:
+            grads = {id(p): p.grad for p in step.slots.values()}
+            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads))
+            self._any_watched = self._any_watched or bool(period.watched)
+            return
+        period.steps += 1
+        if period.steps % LOOK_EVERY == 0:
+            for watched in period.watched:
+                self._look(watched, step)
+
+    def _look(self, watched: Watched, step: Step) -> None:
+        watched.look()
+        steady = watched.steady(growth=1.0)
+        stuck = set(map(id, watched.stuck(watched.flags().cpu().numpy())))
+        for parameter in steady:
+            self._judged[id(parameter)] += LOOK_EVERY
+            self._stuck[id(parameter)] += LOOK_EVERY * (id(parameter) in stuck)
+        if new := [p for p in steady if id(p) in stuck and id(p) not in self._names]:
+            self._names.update(zip(map(id, new), names_of(new), strict=True))
+            self._where = self._where or step.where
+
+    def finding(self, updates: int) -> Finding | None:
+        keys = [key for key in self._names if self._stuck[key] > _MOST * self._judged[key]]
+        if not keys:
+            return None
+        names = listing([self._names[key] for key in keys], 3)
+        stuck = max(self._stuck[key] for key in keys)
+        return self._found(
+            self._where,
+            f"The 16-bit weights of {names} got gradients, "
+            f"yet nine in ten of those sampled did not move in {stuck:,} of {updates:,} updates.",
+            "keep the weights in float32, and compute under torch.autocast.",
+            "use gradgate.torch.optim with kahan=True.",
+        )
+
+    def unchecked(self) -> str | None:
+        if self._any_watched and not self._judged:
+            return f"it takes {LOOK_EVERY + 1} updates at a learning rate that is not rising"
+        return None

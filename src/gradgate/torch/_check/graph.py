@@ -1,0 +1,135 @@
+"""Reading a backward pass off its autograd graph: the leaves, and the reductions in the loss.
+
+The forward pass is not watched, so it does not matter how a loss was spelled or imported. No saved
+tensor is unpacked, as that would make a checkpointed block run again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradgate.torch._check import private
+from gradgate.torch._check.events import Term
+from gradgate.torch._gradients.dtensors import local
+
+SCALE_KEY = "gradgate loss scale"
+"""In the metadata of the node by which a ``GradScaler`` has multiplied a loss."""
+
+_RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Stack", "Alias", "_DDPSink", *_RESHAPES}
+_MASKS = {"Mul", "MaskedFill", "Where", "Neg", *_RESHAPES}
+_BY_CLASS = {"NllLoss", "NllLoss2D"}
+_LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", *_BY_CLASS}
+_LOSSES |= {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+_MOST_TERMS = 16
+_IMAGE_AXES = 4
+
+
+def walk(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
+    """The leaves, nearest to the loss first, and whether a module's backward hook is on the way."""
+    leaves = [root for root in roots if root.grad_fn is None and root.requires_grad]
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen, hooked = set(nodes), False
+    for node in nodes:
+        name = type(node).__name__
+        hooked = hooked or name == "BackwardHookFunctionBackward"
+        if name == "AccumulateGrad":
+            leaves.append(node.variable)
+        for following in _inputs(node):
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return leaves, hooked
+
+
+class LossReader:
+    """Hooks the reductions at the top of a graph, and measures the gradient that passes them."""
+
+    def __init__(self, roots: Sequence[torch.Tensor], guard: Callable[..., Any]) -> None:
+        self.scale = 1.0
+        self._guard, self._hooks = guard, ExitStack()
+        self._terms: list[Term | None] = []
+        nodes: list[Any] = [r.grad_fn for r in roots if r.grad_fn is not None and r.numel() == 1]
+        seen = set(nodes)
+        for node in nodes:
+            self.scale = node.metadata.get(SCALE_KEY, self.scale)
+            kind = _kind(node)
+            reduces_all = node.name() in ("MeanBackward0", "SumBackward0")
+            if kind in _ARITHMETIC or (reduces_all and private.input_size(node) == 1):
+                nodes += [each for each in dict.fromkeys(_inputs(node)) if each not in seen]
+                seen.update(_inputs(node))
+            elif kind in _BY_CLASS:
+                self._hook(node, _by_class, named=True)
+            elif kind in _LOSSES:
+                self._hook(node, _of_mean if private.is_mean(node) else _of_sum, named=True)
+            elif reduces_all and kind == "Mean":
+                self._hook(node, _of_mean, named=False)
+            elif reduces_all:
+                self._hook_sum(node)
+
+    def close(self) -> list[Term]:
+        """Remove the hooks, and give the terms that the pass has run."""
+        self._hooks.close()
+        return [term for term in self._terms if term is not None and term.targets]
+
+    def _hook_sum(self, node: Any) -> None:
+        """A sum's targets are what its mask lets through, so measure below the mask."""
+        while _kind(below := _inputs(node)[0]) in _MASKS and len(_inputs(below)) == 1:
+            node = below
+        if _kind(below) in _BY_CLASS:
+            self._hook(below, _by_class, named=True)
+        else:
+            self._hook(node, _by_mask, named=_kind(below) in _LOSSES)
+
+    def _hook(self, node: Any, measure: Callable[..., tuple[int, float]], named: bool) -> None:
+        if len(self._terms) < _MOST_TERMS:
+            note = partial(self._guard, self._note, len(self._terms), measure, named)
+            self._terms.append(None)
+            self._hooks.enter_context(node.register_hook(note))
+
+    def _note(self, index: int, measure: Any, named: bool, leaving: Any, arriving: Any) -> None:
+        grads = [grad for grad in leaving if grad is not None]
+        if grads and arriving[0] is not None:
+            count, share = measure(local(grads[0].detach()), local(arriving[0].detach()))
+            self._terms[index] = Term(named, count, share / self.scale)
+
+
+def _by_class(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:
+    """Each target's row holds its weight, and that of an ignored one is zero."""
+    weights = leaving.sum(min(1, leaving.ndim - 1)).float().abs()
+    return int(weights.count_nonzero()), float(weights.sum())
+
+
+def _of_mean(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:
+    return _count(leaving, leaving.numel()), abs(float(arriving))
+
+
+def _of_sum(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:
+    return _count(leaving, leaving.numel()), abs(float(arriving.mean())) * leaving.numel()
+
+
+def _by_mask(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:
+    """Nothing is counted unless the weights are a mask: all equal but for zeros."""
+    weights = leaving.abs().float()
+    count, total = int(weights.count_nonzero()), float(weights.sum())
+    if not count or not total >= 0.999 * count * float(weights.max()):
+        return 0, 0.0
+    return _count(leaving, count), total
+
+
+def _count(values: torch.Tensor, elements: int) -> int:
+    """An image counts once, whatever its size."""
+    return len(values) if values.ndim >= _IMAGE_AXES else elements
+
+
+def _kind(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions if following is not None]

@@ -1,0 +1,35 @@
+"""The private names of PyTorch that the checker reads. If one is gone, the summary says so."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+
+_MEAN = 1  # at::Reduction::Mean
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes in place. Those through ``.data`` are not counted."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on, which would trace any hook on a node."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(module.compiled_autograd_enabled)
+
+
+def is_mean(loss_node: Any) -> bool:
+    return bool(loss_node._saved_reduction == _MEAN)
+
+
+def input_size(reduction_node: Any) -> int:
+    """The number of elements that a ``mean`` or a ``sum`` was given."""
+    return int(math.prod(reduction_node._saved_self_sym_sizes))

@@ -1,0 +1,81 @@
+"""What the checker needs of a distributed run. It runs no collective, so it cannot hang one."""
+
+from __future__ import annotations
+
+import json
+import time
+import weakref
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradgate.torch._gradients import layout
+from gradgate.torch._private import default_store
+from gradgate.torch._update.coverage import living
+
+_MOST_SEARCHES = 8
+_JOIN_SECONDS, _FINISH_SECONDS = 10, 60
+"""How long to wait for a rank that has not been heard of, and for one that is still running."""
+
+_sessions = count()
+
+
+class Wrappers:
+    """The program's ``DistributedDataParallel`` modules."""
+
+    def __init__(self) -> None:
+        self._found: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._searches = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._found)
+
+    def search(self) -> None:
+        """Called when new parameters turn up, which some programs make in every step."""
+        if layout.running() and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            found = living(torch.nn.parallel.DistributedDataParallel)
+            self._found.update(module for module in found if hasattr(module, "reducer"))
+
+    def any_unsynced(self) -> bool:
+        return any(not module.require_backward_grad_sync for module in self._found)
+
+
+class Exchange:
+    """Each rank leaves its results in the process group's store, which outlives the group."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        self._store: Any = None
+
+    def join(self) -> None:
+        if self._store is None and layout.running() and dist.get_world_size() > 1:
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self._store = dist.PrefixStore(f"gradgate.check.{next(_sessions)}", default_store())
+            self._store.set(f"joined {self.rank}", "")
+
+    def share(self, results: Any, waits: bool) -> dict[int, Any]:
+        """The results of each rank that has some in time. Rank 0 may host the store, and go."""
+        shared = {self.rank: results}
+        if self._store is None:
+            return shared
+        start = time.monotonic()
+        try:
+            self._store.set(f"results {self.rank}", json.dumps(results))
+            for rank in range(self.size) if waits else ():
+                if rank != self.rank and self._wait_for(rank, start):
+                    shared[rank] = json.loads(self._store.get(f"results {rank}"))
+        except dist.DistError:
+            pass  # the summary names the ranks that are missing
+        return dict(sorted(shared.items()))
+
+    def _wait_for(self, rank: int, start: float) -> bool:
+        while not self._store.check([f"results {rank}"]):
+            joined = self._store.check([f"joined {rank}"])
+            if time.monotonic() - start > (_FINISH_SECONDS if joined else _JOIN_SECONDS):
+                return False
+            time.sleep(0.02)
+        return True

@@ -1,0 +1,93 @@
+"""Each loop of the corpus gets its codes and no others, and keeps its bits."""
+
+import linecache
+import sys
+import warnings
+
+import pytest
+import torch
+from support import ranks
+from support.corpus import LOOPS, findings_of
+from support.programs import ROOT
+
+from gradgate.torch._gradients.dtensors import local
+
+two = ranks.fixture(2)
+
+LINES = {
+    "nonfinite-applied": ("step(",),
+    "clip-after-step": ("clip_grad",),
+    "clip-while-scaled": ("clip_grad",),
+    "clip-per-micro-batch": ("clip_grad",),
+    "stale-gradients": ("step(",),
+    "lost-gradients": ("zero_", "grad = None"),
+    "uneven-weights": ("backward(", "trainer.fit("),
+    "untrained-parameters": ("step(",),
+    "replicas-differ": ("step(",),
+    "updates-rounded-away": ("step(",),
+}
+
+
+def bits(trained):
+    tensors = [trained] if torch.is_tensor(trained) else trained.state_dict().values()
+    flat = [local(tensor.detach()).flatten() for tensor in [*tensors, torch.get_rng_state()]]
+    return [tensor.view(torch.uint8).tolist() for tensor in flat]
+
+
+def verify(_, name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.manual_seed(0)
+        unwatched = bits(LOOPS[name].run())
+        own_warnings = {str(warning.message) for warning in caught}
+        findings, trained = findings_of(name)
+    assert tuple(finding.code for finding in findings) == LOOPS[name].codes, str(findings)
+    assert "failed" not in str(findings)
+    assert bits(trained) == unwatched
+    assert {str(warning.message) for warning in caught} == own_warnings
+    for finding in findings:
+        file, _, number = finding.where.rpartition(":")
+        assert "check_corpus" in file
+        assert any(word in linecache.getline(file, int(number)) for word in LINES[finding.code])
+        assert "\nFix: " in finding.message
+        assert "\nWith a Gate: " in finding.message
+    return findings.updates
+
+
+def cases(rank_count):
+    slow = {name for name, loop in LOOPS.items() if loop.run.__module__.endswith("hosts")}
+    names = [name for name, loop in LOOPS.items() if loop.ranks == rank_count]
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Accelerate keeps its settings for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
+@pytest.mark.parametrize("name", cases(1))
+def test_a_loop(name):
+    assert verify(0, name) > 0
+
+
+@pytest.mark.parametrize("name", cases(2))
+def test_a_loop_on_two_ranks(two, name):
+    assert all(two.run(verify, name))
+
+
+def test_the_corpus_has_every_code():
+    assert {code for loop in LOOPS.values() for code in loop.codes} == LINES.keys()
+
+
+def test_the_evidence_page_lists_the_corpus():
+    page = (ROOT / "docs/evidence/check.md").read_text()
+    for loop in LOOPS.values():
+        found = ", ".join(f"`{code}`" for code in loop.codes) or "nothing"
+        assert f"| {loop.run.__doc__} | {found} |" in page
+    faulty = sum(bool(loop.codes) for loop in LOOPS.values())
+    assert f"{faulty} of {faulty} faulty loops" in page
+    assert f"{len(LOOPS) - faulty} right loops" in page
