@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -78,7 +78,7 @@ class Slot:
     """One parameter's ``.grad``, and how it came to hold what it does."""
 
     def __init__(self, parameter: torch.Tensor) -> None:
-        self.parameter = weakref.ref(parameter)
+        self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
         self.stamp: tuple[int, int] | None = None
         """The gradient's ``id`` and version at the last look, if there was a gradient."""
         self.sample = b""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import wraps
@@ -15,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from gradgate.torch import _dropins
+from gradgate.torch._check import private
 from gradgate.torch._check.intercept import intercepted
 from gradgate.torch._check.watcher import Watcher
 
@@ -28,14 +28,18 @@ class Hooks:
     def __init__(
         self, watcher: Watcher, guard: Callable[..., Any], may_stop: Callable[[Any], None]
     ) -> None:
-        self._watcher, self._guard, self._may_stop = watcher, guard, may_stop
+        self._watcher, self._guard, self._may_stop = (
+            watcher,
+            torch.compiler.disable(guard),
+            may_stop,
+        )
         self._in_backward = self._in_clip = False
 
     def install(self, stack: ExitStack) -> None:
         enter, eager, scaler = stack.enter_context, torch.compiler.disable, torch.amp.GradScaler
         enter(register_optimizer_step_pre_hook(eager(self._before_step)))
         enter(register_optimizer_step_post_hook(eager(self._after_step)))
-        enter(intercepted(torch.autograd.backward, self._backward, traceable=False))
+        enter(intercepted(torch.autograd.backward, self._backward))
         enter(intercepted(scaler.scale, self._scale))
         enter(intercepted(scaler.unscale_, self._unscale))
         enter(intercepted(scaler.step, self._scaler_step))
@@ -62,25 +66,21 @@ class Hooks:
             self._in_backward = False
             self._guard(self._watcher.end_backward, reader, failed)
 
-    def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, original: Any, given: Any, limit: Any, *rest: Any) -> Any:
         if self._in_clip or self._in_backward:
-            return original(*args, **kwargs)
-        try:
-            call = inspect.signature(original).bind(*args, **kwargs)
-        except TypeError:
-            return original(*args, **kwargs)  # to raise its own error
-        given, limit = call.args[:2]
+            return original(given, limit, *rest)
         if isinstance(given, Iterator):  # it can be read only once
-            given = list(given)
-            call.arguments["parameters"] = (parameter for parameter in given)
-        parameters = self._guard(_listed, given)
+            parameters = list(given)
+            given = (parameter for parameter in parameters)
+        else:
+            parameters = self._guard(_listed, given)
         clip = self._guard(self._watcher.begin_clip, parameters, limit)
         self._in_clip = True
         try:
-            result = original(*call.args, **call.kwargs)
+            result = original(given, limit, *rest)
         finally:
             self._in_clip = False
-        norm = call.arguments.get("total_norm", result)
+        norm = rest[0] if result is None else result  # clip_grads_with_norm_ is handed it
         self._guard(self._watcher.end_clip, clip, parameters, norm)
         return result
 
@@ -105,10 +105,10 @@ class Hooks:
             self._guard(self._watcher.skip_step, optimizer)
         return result
 
-    def _swap(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _swap(self, original: Any, *tensors: Any) -> Any:
         """``Module.to`` may swap tensors, and refuses any to which a slot refers weakly."""
-        self._guard(self._watcher.ledger.forget, [*args, *kwargs.values()])
-        return original(*args, **kwargs)
+        self._watcher.ledger.forget(tensors)
+        return original(*tensors)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._may_stop(optimizer)
@@ -117,14 +117,14 @@ class Hooks:
         self._guard(self._watcher.begin_step, optimizer, is_closure)
         if not is_closure:
             return None
-        take = torch.compiler.disable(self._guard)
 
         @wraps(closure, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            take(self._watcher.take_gradients, optimizer)
+            self._guard(self._watcher.take_gradients, optimizer)
             return loss
 
+        private.never_compile(watched)
         if "closure" in kwargs:
             return args, {**kwargs, "closure": watched}
         return (args[0], watched, *args[2:]), kwargs

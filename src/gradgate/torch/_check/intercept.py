@@ -5,45 +5,51 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
-
-def _forward(*args: Any, _gradgate_call: Callable[..., Any], **kwargs: Any) -> Any:
-    # This code runs with the globals of the function that it stands in for, so it uses none.
-    return _gradgate_call(*args, **kwargs)
+from gradgate.torch._check import private
 
 
 @contextmanager
-def intercepted(
-    function: Callable[..., Any], around: Callable[..., Any], *, traceable: bool = True
-) -> Iterator[None]:
-    """Turn each ``function(...)`` into ``around(original, ...)``.
+def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[None]:
+    """Turn each ``function(...)`` into ``around(original, ...)``, with its arguments by position.
 
     The function's code is exchanged, and not its name in some module. That reaches a caller who
     imported it earlier, and leaves nothing with one who imports it meanwhile.
 
-    Where ``torch.compile`` traces a ``traceable`` function, it gets the original, so that the graph
-    is the one that it would have been. Such a call is not seen.
+    Where ``torch.compile`` traces a call, it gets the original, so that the graph is the one that
+    it would have been. Such a call is not seen.
     """
     target = inspect.unwrap(function)
-    code, keywords = target.__code__, target.__kwdefaults__
-    original = FunctionType(code, target.__globals__, target.__name__, target.__defaults__)
-    original.__kwdefaults__ = keywords
-    eager = torch.compiler.disable(around)
+    code, namespace = target.__code__, target.__globals__
+    original = FunctionType(code, namespace, target.__name__, None, target.__closure__)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if traceable and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        return eager(original, *args, **kwargs)
+        return around(original, *args, **kwargs)
 
-    attributes = dict(vars(target))
-    target.__signature__ = inspect.signature(target)
-    target.__kwdefaults__ = {**(keywords or {}), "_gradgate_call": call}
-    target.__code__ = _forward.__code__.replace(co_name=code.co_name)
+    name = f"_gradgate_check_{id(call)}"
+    target.__code__, namespace[name] = _forwarding(target, name), call
     try:
+        private.never_compile(target, call, around)
         yield
     finally:
-        target.__code__, target.__kwdefaults__, target.__dict__ = code, keywords, attributes
+        target.__code__ = code
+        del namespace[name]
+
+
+def _forwarding(function: Any, callee: str) -> CodeType:
+    """Code that hands its arguments to a global.
+
+    It has the function's own parameters, as the compiler remembers those for each function.
+    """
+    signature = inspect.signature(function)
+    bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
+    passed = ", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare)
+    source = f"def {function.__name__}{inspect.Signature(bare)}: return {callee}({passed})"
+    module = compile(source, "<gradgate check>", "exec")
+    return next(each for each in module.co_consts if isinstance(each, CodeType))

@@ -41,7 +41,11 @@ class Ledger:
 
     def forget(self, tensors: Iterable[object]) -> None:
         for tensor in tensors:
-            self._slots.pop(id(tensor), None)
+            if (slot := self._slots.pop(id(tensor), None)) is not None:
+                slot.parameter = lambda: None
+
+    def close(self) -> None:
+        self.forget([slot.parameter() for slot in self])
 
     def waiting(self) -> set[Backward]:
         """The passes that nothing has used or read yet."""

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the checker reads. If one is gone, the summary says so."""
+"""The private names of PyTorch that the checker reads."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 
 _MEAN = 1  # at::Reduction::Mean
 
@@ -18,6 +19,12 @@ def version(tensor: torch.Tensor) -> int:
 
 def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def never_compile(*functions: Any) -> None:
+    """The compiler passes over their frames, and treats what they call as it would have."""
+    for function in functions:
+        skip_code(function.__code__)
 
 
 def compiles_backward() -> bool:

@@ -45,10 +45,11 @@ class Session:
         self._stack = ExitStack()
 
     def __enter__(self) -> Findings:
-        with ExitStack() as stack:
-            stack.callback(self._watcher.close)
-            Hooks(self._watcher, self._guard, self._may_stop).install(stack)
-            self._stack = stack.pop_all()
+        self._stack.callback(self._watcher.close)
+        try:
+            Hooks(self._watcher, self._guard, self._may_stop).install(self._stack)
+        except Exception as error:
+            self._gave_up = _failure(error)
         return self.findings
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -82,6 +83,7 @@ class Session:
         unchecked, found = self.findings.unchecked, {finding.code for finding in self.findings}
         if self._gave_up is not None:
             unchecked["the rest of the run"] = self._gave_up
+            return
         if not self.findings.updates:
             unchecked["anything"] = (
                 "every step was skipped"
@@ -144,14 +146,12 @@ class Session:
     def _may_stop(self, optimizer: Any) -> None:
         """Before a step, stop if it would start another update. After one, if that is whole."""
         counter = self._watcher.counter
-        if self._most_updates is None or counter.applied < self._most_updates:
-            return
-        if (
-            counter.is_whole
-            if optimizer is None
-            else counter.starts_another(parameters_of(optimizer))
-        ):
-            raise self._stop
+        if self._most_updates is not None and counter.applied >= self._most_updates:
+            parameters = parameters_of(optimizer)
+            if counter.is_whole if optimizer is None else counter.starts_another(parameters):
+                raise self._stop
+        if self._gave_up is not None and optimizer is not None:  # the watcher counts no more
+            counter.count(parameters_of(optimizer), skipped=False)
 
 
 def _failure(error: Exception) -> str:

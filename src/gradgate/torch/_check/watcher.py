@@ -44,6 +44,7 @@ class Watcher:
 
     def close(self) -> None:
         self._probe.disarm()
+        self.ledger.close()
 
     # The backward pass.
 

@@ -1,7 +1,6 @@
 """Each loop of the corpus gets its codes and no others, and keeps its bits."""
 
 import linecache
-import sys
 import warnings
 
 import pytest
@@ -20,7 +19,7 @@ LINES = {
     "clip-while-scaled": ("clip_grad",),
     "clip-per-micro-batch": ("clip_grad",),
     "stale-gradients": ("step(",),
-    "lost-gradients": ("zero_", "grad = None"),
+    "lost-gradients": ("zero_", "grad = None", "backward("),
     "uneven-weights": ("backward(", "trainer.fit("),
     "untrained-parameters": ("step(",),
     "replicas-differ": ("step(",),
@@ -58,15 +57,6 @@ def cases(rank_count):
     slow = {name for name, loop in LOOPS.items() if loop.run.__module__.endswith("hosts")}
     names = [name for name, loop in LOOPS.items() if loop.ranks == rank_count]
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    """Accelerate keeps its settings for the whole process."""
-    yield
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(reset_partial_state=True)
-        state.GradientState._reset_state()
 
 
 @pytest.mark.parametrize("name", cases(1))

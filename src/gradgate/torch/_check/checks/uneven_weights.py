@@ -88,7 +88,7 @@ class UnevenWeights(Check):
             self._unchecked = "a Gate weighs the micro-batches, by what weight= tells it"
             return
         if len(set(map(len, terms))) > 1 or not terms[0]:
-            self._unchecked = f"the loss at {short(where)} is not recognised as a mean or a sum"
+            self._unchecked = f"a loss that is not recognised, at {short(where)}"
             return
         for index, column in enumerate(zip(*terms, strict=True)):
             if len(passes) > 1 and not step.reweighted:
