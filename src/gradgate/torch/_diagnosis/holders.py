@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -42,21 +43,26 @@ def nonfinite_rows(batch: Any, name: str | None) -> list[int]:
     return (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
 
 
-def _parts(item: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _parts(item: Any, name: str, depth: int = 8) -> Iterator[tuple[str, Any]]:
     """The tensors, arrays and numbers that can be NaN, each named as Python would reach it."""
+    if not depth:
+        return
     if isinstance(item, torch.Tensor | float) or (
         isinstance(item, np.ndarray | np.floating) and item.dtype.kind in "fc"
     ):
         yield name, item
     elif isinstance(item, Mapping):
         for key, value in item.items():
-            yield from _parts(value, f"{name}[{key!r}]")
+            yield from _parts(value, f"{name}[{key!r}]", depth - 1)
     elif hasattr(item, "_fields") or dataclasses.is_dataclass(item):
         for field in getattr(item, "_fields", None) or [f.name for f in dataclasses.fields(item)]:
-            yield from _parts(getattr(item, field), f"{name}.{field}")
+            yield from _parts(getattr(item, field), f"{name}.{field}", depth - 1)
     elif isinstance(item, list | tuple):
         if item and all(isinstance(each, float) for each in item):
             yield name, np.array(item)
         else:
             for index, value in enumerate(item):
-                yield from _parts(value, f"{name}[{index}]")
+                yield from _parts(value, f"{name}[{index}]", depth - 1)
+    elif hasattr(item, "__dict__") and not callable(item) and not inspect.ismodule(item):
+        for field, value in vars(item).items():
+            yield from _parts(value, f"{name}.{field}", min(depth - 1, 3))

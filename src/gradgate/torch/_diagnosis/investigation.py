@@ -25,6 +25,8 @@ _MOST_TRIALS = 3
 """Tracked passes that tell harmful origins from harmless ones."""
 _STANDS_OUT = 3.0
 """A micro-batch or a row carries a spike if the gradient is this many times smaller without it."""
+_STANDS_OUT_ALONE = 8.0
+"""The same for a row, where its micro-batch does not stand out."""
 
 
 class _Size(NamedTuple):
@@ -59,13 +61,13 @@ class Investigation:
         def conclude() -> Explanation:
             if not repeats:
                 return wording.transient(self._culprit(index, None))
-            rows = None
+            rows, suspects = None, []
             if origin is None or origin.held_by in (None, "input"):
                 name = None if origin is None else origin.name
                 suspects = holders.nonfinite_rows(self._passes[index].batch, name)
                 rows = self._rows(index, lambda outcome: outcome.is_bad, suspects)
             loss_is_finite = self._outcomes[index].loss_is_finite
-            return wording.nonfinite(self._culprit(index, rows), origin, loss_is_finite)
+            return wording.nonfinite(self._culprit(index, rows), origin, loss_is_finite, suspects)
 
         return self._from_one_rank(index, conclude if winner == rank else None)
 
@@ -90,23 +92,24 @@ class Investigation:
         others = [
             size for size in sizes if size.place != largest.place or size.rank != largest.rank
         ]
-        times = None
+        times, alike = None, 0
         if others and not (self._team.shares_batches and len({s.place for s in sizes}) == 1):
-            typical = statistics.median(size.own for size in others)
-            times = largest.own / typical if typical else math.inf
-            if times < _STANDS_OUT:
-                return wording.spike(Culprit(), None)
+            typical = statistics.median_low(size.own for size in others)
+            if largest.own > _STANDS_OUT * typical:
+                times = largest.own / typical if typical else math.inf
+                alike = sum(
+                    size.own > max(largest.own / 10, _STANDS_OUT * typical) for size in others
+                )
 
         def conclude() -> Explanation:
-            limit = largest.contribution / _STANDS_OUT
+            limit = largest.contribution / (_STANDS_OUT if times else _STANDS_OUT_ALONE)
             rows = self._rows(largest.place, lambda outcome: not outcome.norm <= limit)
-            if times is None and rows and count_rows(self._passes[largest.place].batch) == 1:
-                rows = None  # the window's only row has nothing to stand out from
-            return wording.spike(self._culprit(largest.place, rows), times)
+            if rows and 2 * len(rows) > count_rows(self._passes[largest.place].batch):
+                rows = None  # most of them do not stand out from the rest
+            return wording.spike(self._culprit(largest.place, rows), times, alike)
 
-        return self._from_one_rank(
-            largest.place, conclude if largest.rank == self._team.rank else None
-        )
+        is_ours = largest.rank == self._team.rank
+        return self._from_one_rank(largest.place, conclude if is_ours else None)
 
     # The steps. In each, any rank may run any number of passes.
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch._diagnosis import _private
@@ -36,15 +38,12 @@ class Pass(NamedTuple):
 class Outcome(NamedTuple):
     """What a pass has shown."""
 
+    is_bad: bool
     loss_is_finite: bool
     norms: list[tuple[torch.Tensor, float]]
     """Of each parameter's gradient, from the loss downwards."""
     origins: frozenset[Origin]
     """If the pass was tracked: of what is not finite in the loss, or else in the first gradient."""
-
-    @property
-    def is_bad(self) -> bool:
-        return not (self.loss_is_finite and all(math.isfinite(norm) for _, norm in self.norms))
 
     @property
     def norm(self) -> float:
@@ -60,11 +59,15 @@ class Rerunner:
         trained: Sequence[torch.Tensor] | None,
         owners: Sequence[object] = (),
         communicates: bool = False,
+        judges_loss: bool = True,
     ) -> None:
         """The gradients of ``trained`` are judged, or by default those of all parameters.
 
-        ``owners`` are objects besides the modules in which a pass may keep records.
+        ``owners`` are objects besides the modules in which a pass may keep records. Without
+        ``judges_loss`` only the gradients decide, as they do for a skip: a mean over no labels is
+        NaN, and does no harm.
         """
+        self._judges_loss = judges_loss
         self.model, self._trained, self._communicates = model, trained, communicates
         self._parameters = list(dict.fromkeys([*model.parameters(), *(trained or ())]))
         gathered = fsdp2_gathered(model)
@@ -81,6 +84,11 @@ class Rerunner:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.callback(self.undo.rewind, self.undo.mark())
+            stack.enter_context(register_module_forward_pre_hook(self.undo.before_forward))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings(
+                "ignore", r"Using `torch.compile\(module\)` when there are global"
+            )
             for module in self.model.modules():
                 if isinstance(module, DistributedDataParallel):
                     vars(module)["forward"] = _past(module)  # until the rewind
@@ -92,7 +100,7 @@ class Rerunner:
 
     def run(self, one: Pass, tracker: OriginTracker | None = None, stays: bool = False) -> Outcome:
         """With ``stays``, a pass that is not bad leaves its changes for the next to start from."""
-        moment, outcome = self.undo.mark(), None
+        moment, outcome = self.undo.mark(one.loss_of), None
         one.random_state.restore()
         torch.clear_autocast_cache()
         try:
@@ -113,7 +121,7 @@ class Rerunner:
             bad = [losses[key] for key in shares if worst_value(losses[key])]
         origins = [tracker.origins_of(loss) for loss in bad[:1]] if tracker else []
         norms = _Norms(tracker, origins)
-        if not bad or self._communicates:
+        if not (bad and self._judges_loss) or self._communicates:
             counted = [(losses[k], share) for k, share in shares.items() if losses[k].requires_grad]
             silent = [loss for key, loss in losses.items() if key not in shares]
             with self._watching(list(losses.values()), norms):
@@ -122,9 +130,9 @@ class Rerunner:
                 elif self._communicates:
                     graphs.backward_with_zeros(silent, self._parameters, {})
         with _private.unwatched():
-            return Outcome(
-                not bad, norms.each() if shares else [], next(iter(origins), frozenset())
-            )
+            each = norms.each() if shares else []
+        is_bad = bool(bad and self._judges_loss) or not all(math.isfinite(n) for _, n in each)
+        return Outcome(is_bad, not bad, each, next(iter(origins), frozenset()))
 
     @contextmanager
     def _watching(self, losses: Sequence[torch.Tensor], norms: GradientNorms) -> Iterator[None]:

@@ -60,7 +60,9 @@ class SiteFinder:
         if (function := _private.function_of(node)) is not None:
             return Site(forward.module, function.__name__, where or forward.where, True)
         if where is not None:  # a hook
-            return Site(module or forward.module, name_of(operator), where, True)
+            return Site(
+                forward.module if module is None else module, name_of(operator), where, True
+            )
         return forward._replace(operator=forward.operator or name_of(operator), backward=True)
 
     def _read_stack(self) -> tuple[str | None, str | None, bool]:
@@ -77,13 +79,17 @@ class SiteFinder:
                 return module, where, False
             if where is None and not code.co_filename.startswith((_TORCH, _HERE, "<frozen")):
                 where = f"{code.co_filename}:{frame.f_lineno}"
-            if module is None and code.co_argcount and code.co_varnames[0] == "self":
+            if (
+                module is None
+                and code.co_argcount
+                and (code.co_varnames[0] == "self" or code.co_name == "forward")
+            ):
                 module = self._module_of(frame)
             frame = frame.f_back
         return module, where, True
 
     def _module_of(self, frame: FrameType) -> str | None:
-        name = self._names.get(id(frame.f_locals.get("self")))
+        name = self._names.get(id(frame.f_locals.get(frame.f_code.co_varnames[0])))
         # The root's other methods, such as training_step, compute the loss outside the model.
         return None if name == "" and frame.f_code.co_name != "forward" else name
 

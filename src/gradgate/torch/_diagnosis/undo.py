@@ -6,8 +6,7 @@ negatives or a metric. Only what it does write to is copied.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -15,9 +14,7 @@ from weakref import WeakSet
 import torch
 
 from gradgate.torch._diagnosis import _private
-
-_LARGEST_TABLE = 1000
-"""A container with more items is data, such as a vocabulary, and not a record of the run."""
+from gradgate.torch._diagnosis.attributes import attribute_steps, variable_steps
 
 
 class UndoLog(_private.TorchDispatchMode):
@@ -27,15 +24,23 @@ class UndoLog(_private.TorchDispatchMode):
         """``owners`` are the modules and other objects whose attributes a pass may set."""
         super().__init__()
         self._owners = list(owners)
+        self._known = set(map(id, self._owners))
         self._steps: list[Callable[[], object]] = []
         self._temporary: WeakSet[Any] = WeakSet(_storages(list(left_alone)))
 
-    def mark(self) -> int:
-        """A moment to go back to."""
+    def mark(self, function: Any = None) -> int:
+        """A moment to go back to, before ``function`` is called."""
         moment = len(self._steps)
         for owner in self._owners:
-            self._steps += _attribute_steps(owner)
+            self._steps += attribute_steps(owner)
+        self._steps += variable_steps(function)
         return moment
+
+    def before_forward(self, module: torch.nn.Module, _: Any) -> None:
+        """A hook for all modules, which finds those outside the model, such as a loss's."""
+        if id(module) not in self._known:
+            with _private.unwatched():
+                self._steps += attribute_steps(module)
 
     def rewind(self, moment: int) -> None:
         with _private.unwatched(), torch.no_grad():
@@ -59,48 +64,3 @@ class UndoLog(_private.TorchDispatchMode):
 
 def _storages(values: Any) -> set[Any]:
     return set(map(_private.storage_of, _private.tensors_among(values))) - {None}
-
-
-def _attribute_steps(owner: object) -> Iterator[Callable[[], object]]:
-    attributes = vars(owner)
-    tensors = []
-    if isinstance(owner, torch.nn.Module):
-        tensors = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
-        if any(map(torch.nn.parameter.is_lazy, tensors)):
-            return  # it stays initialized
-    yield partial(_refill, attributes, dict(attributes))
-    for name, value in attributes.items():
-        # FSDP swaps the parameters as it needs, and our own hooks come and go.
-        if name not in ("_parameters", "_modules") and "hook" not in name:
-            yield from _container_steps(value, depth=3)
-    for tensor in tensors:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-            yield partial(_point_back, tensor, tensor.data)
-
-
-def _container_steps(value: Any, depth: int) -> Iterator[Callable[[], object]]:
-    if isinstance(value, list | deque):
-        yield partial(_refill, value, list(value))
-    elif isinstance(value, dict) and depth and len(value) <= _LARGEST_TABLE:
-        yield partial(_refill, value, dict(value))
-        for item in value.values():
-            yield from _container_steps(item, depth - 1)
-
-
-def _refill(container: Any, items: Any) -> None:
-    """One that is unchanged is left alone, as it may be of a class that allows no writes."""
-    if isinstance(container, dict):
-        same = container.keys() == items.keys() and all(container[k] is v for k, v in items.items())
-    else:
-        same = len(container) == len(items) and all(
-            now is then for now, then in zip(container, items, strict=True)
-        )
-    if not same:
-        container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(items)
-
-
-def _point_back(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """``tensor.data = ...`` is no operator, so the dispatcher does not see it."""
-    if _private.storage_of(tensor) is not _private.storage_of(data):
-        tensor.data = data

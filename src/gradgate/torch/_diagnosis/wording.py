@@ -7,11 +7,25 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradgate._core.errors import listing
 from gradgate._core.explanation import Cause, Explanation
 from gradgate.torch._diagnosis.origins import Doubt, Origin
 from gradgate.torch._diagnosis.sites import Site
 
 _MOST_ROWS_SHOWN = 8
+_HAVE_POLES = {
+    "div",
+    "reciprocal",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "acos",
+    "asin",
+}
+"""These make inf in any dtype."""
 
 
 class Culprit(NamedTuple):
@@ -43,14 +57,18 @@ class Culprit(NamedTuple):
         return Explanation(cause, _text=text, **fields)
 
 
-def nonfinite(culprit: Culprit, origin: Origin | None, loss_is_finite: bool) -> Explanation:
+def nonfinite(
+    culprit: Culprit, origin: Origin | None, loss_is_finite: bool, places: list[int]
+) -> Explanation:
+    """``places`` says where along its first axis an input is not finite."""
     cause: Cause = "backward" if loss_is_finite else "forward"
     if origin is None:
         text = f"{culprit.says('make')} NaN or inf in the {cause} pass, at a place not found."
         return culprit.explanation(cause, text)
     site, value = origin.site, origin.value
     if origin.held_by == "input":
-        text = f"{culprit.says('hold')} {value} in `{origin.name}`."
+        text = f"{culprit.says('hold')} {value} in `{origin.name}`"
+        text += f", at {listing(places)} on its first axis." if places and not culprit.rows else "."
         if loss_is_finite:
             text += " The loss masks it out, but the backward pass multiplies by it."
         return culprit.explanation("input", text)
@@ -71,8 +89,8 @@ def nonfinite(culprit: Culprit, origin: Origin | None, loss_is_finite: bool) -> 
     elif origin.masks:
         mask = min(origin.masks, key=lambda each: each.order)
         source = f"`{mask.name}`" if mask.name else _place(mask.site)
-        text += f" It makes that of the -inf from {source}."
-    elif value != "NaN" and origin.dtype == torch.float16:
+        text += f" The -inf that leads to it comes from {source}."
+    elif value != "NaN" and origin.dtype == torch.float16 and site.operator not in _HAVE_POLES:
         text += " That is in float16, which ends at 65504."
     elif culprit.rows is None:
         text += " No rows could be singled out."
@@ -90,27 +108,32 @@ def overflowing_sum(name: str, dtype: torch.dtype) -> Explanation:
 def transient(culprit: Culprit, what: str = "NaN or inf") -> Explanation:
     subject = "The batches gave" if culprit.batch is None else culprit.says("give")
     text = (
-        f"{subject} no {what} when run again. That points at the hardware, at an operator that is "
-        "not deterministic, or at code that only torch.compile gets wrong."
+        f"{subject} no {what} when run again. Unless the loss has a generator or a state of its "
+        "own, or writes to its batch, suspect the hardware, an operator that is not deterministic, "
+        "or torch.compile."
     )
     return culprit.explanation("transient", text)
 
 
-def spike(culprit: Culprit, times: float | None) -> Explanation:
-    """``times`` compares the micro-batch's gradient with the median of the others'."""
+def spike(culprit: Culprit, times: float | None, alike: int) -> Explanation:
+    """Its gradient is ``times`` a typical micro-batch's, and ``alike`` others are near it."""
     if culprit.rows is None and times is None:
         text = (
-            "No micro-batch and no row stands out in this spike. That points at the weights or "
-            "the learning rate, and not at the data."
+            "No micro-batch and no row stands out in this spike. Either all of this window's data "
+            "is unusual, or the weights have gone wrong, as at too high a learning rate."
         )
         return Culprit().explanation("spike", text)
-    text = f"{culprit.says('cause')} the spike."
+    text = f"{culprit.says('lead' if alike or times is None else 'cause')} the spike."
     if times is not None:
-        text += f" That micro-batch's gradient is {times:,.0f} times the size of the others'."
+        text += f" That micro-batch's gradient is {times:,.0f} times a typical one's"
+        text += (
+            f", and {alike} more of this window stand{'s' * (alike == 1)} out." if alike else "."
+        )
     return culprit.explanation("spike", text)
 
 
 def _place(site: Site) -> str:
-    inside = {None: "outside the model", "": "in the model's own `forward`"}
-    text = f"`{site.operator}`, {inside.get(site.module, f'in `{site.module}`')}"
+    inside = {None: "outside any module", "": "in the model's own `forward`"}
+    operator = "a cast (`to`)" if site.operator == "to" else f"`{site.operator}`"
+    text = f"{operator}, {inside.get(site.module, f'in `{site.module}`')}"
     return text if site.where is None else f"{text} ({os.path.basename(site.where)})"

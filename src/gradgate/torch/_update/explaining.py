@@ -90,7 +90,9 @@ class Explainer(Observer):
         groups = [*ranks.groups, *ranks.model_groups]
         team = Team(groups, ranks.place[0], ranks.size, bool(ranks.model_groups), self._recover)
         passes = self._in_order(report)
-        rerunner = Rerunner(ranks.model, self._parameters.tensors, self.owners, bool(groups))
+        rerunner = Rerunner(
+            ranks.model, self._parameters.tensors, self.owners, bool(groups), has_drops
+        )
         with rerunner, self.silenced():
             with rerunner.undo:
                 self._buffers.restore_marked()

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,6 +130,13 @@ def test_a_custom_function_is_named_with_the_line_of_its_backward():
     assert found.where == f"{__file__}:{Root.backward.__code__.co_firstlineno + 2}"
 
 
+@pytest.mark.parametrize(("fault", "cause"), [(torch.log, "forward"), (torch.sqrt, "backward")])
+def test_a_fault_in_the_models_own_forward(fault, cause):
+    model = Apply(lambda x: fault(x * model.scale))
+    model.scale = nn.Parameter(torch.ones(()))
+    assert fields(explained(model, data(1))) == (cause, (1,), "", fault.__name__)
+
+
 def test_a_write_to_a_view():
     found = explained(around(into_a_view), data(1))
     assert fields(found) == ("backward", (1,), "1.0", "sqrt")
@@ -149,7 +157,7 @@ def test_a_fault_in_the_loss_is_in_no_module():
     found = explain(model, loss_of, data(0))
     assert fields(found) == ("backward", (0,), None, "sqrt")
     assert found.where == line_of(loss_of)
-    assert "outside the model" in str(found)
+    assert "outside any module" in str(found)
 
 
 def test_a_number_that_leaves_the_tensors_is_followed():
@@ -169,6 +177,7 @@ class Record:
         (lambda x: x, lambda b: b, "batch", True),
         (lambda x: {"x": x, "id": list("abcdefgh")}, lambda b: b.pop("x"), "batch['x']", True),
         (lambda x: (torch.arange(8), x.numpy()), lambda b: torch.tensor(b[1]), "batch[1]", True),
+        (lambda x: SimpleNamespace(x=x), lambda b: b.x, "batch.x", False),
         (Record, lambda b: b.x.double().float(), "batch.x", False),
     ],
 )
@@ -177,7 +186,7 @@ def test_an_input(value, wrap, unwrap, name, has_rows):
     x[[1, 4], 2] = value
     found = explain(model, lambda b: model(unwrap(b)).square().mean(), wrap(x))
     assert fields(found) == ("input", (1, 4) if has_rows else None, None, None)
-    assert f"`{name}`" in str(found)
+    assert f"`{name}`{'' if has_rows else ', at 1, 4 on its first axis'}." in str(found)
 
 
 def test_many_bad_inputs_are_all_named():
@@ -366,6 +375,29 @@ def test_nothing_changes():
     assert [p.grad for p in [*model.parameters(), head]][1:] == [None] * 9
     assert not any(p._backward_hooks for p in model.parameters())
     assert len(model[3].weight._post_accumulate_grad_hooks) == 1
+
+
+def test_nor_does_what_the_loss_keeps_outside_the_model():
+    class Centering(nn.Module):
+        def forward(self, x):
+            self.center = 0.9 * self.center + x.detach().mean()
+            return x - self.center
+
+    model, criterion, hidden = around(torch.sqrt), Centering(), torch.zeros(())
+    criterion.register_buffer("center", center := torch.zeros(()))
+    model.mixer, model.meter = np.random.default_rng(0), SimpleNamespace(count=0)
+    draws, first = random.Random(0), hidden
+
+    def loss_of(x):
+        nonlocal hidden
+        model.meter.count += 1
+        hidden = hidden + model.mixer.random() + draws.random()
+        return criterion(model(x)).square().mean() + hidden
+
+    assert explain(model, loss_of, data(2)).rows == (2,)
+    assert (criterion.center is center, hidden is first, model.meter.count) == (True, True, 0)
+    assert model.mixer.random() == np.random.default_rng(0).random()
+    assert draws.random() == random.Random(0).random()
 
 
 def test_an_error_of_loss_of_reaches_the_caller_and_leaves_no_trace():

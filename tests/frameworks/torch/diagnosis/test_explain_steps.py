@@ -94,6 +94,15 @@ def test_a_fault_that_does_not_repeat():
     assert "hardware" in str(report.explanation)
 
 
+def test_a_skip_is_not_blamed_on_a_nan_loss_whose_gradients_are_finite():
+    model, gate = rig()
+    window = [(x, torch.zeros(4, dtype=torch.long)) for x, _ in marked(batches([4, 4]), (1, 3))]
+    window[0][1][:] = -100
+    report = gate.update(window, lambda b: torch.nn.functional.cross_entropy(model(b[0]), b[1]))
+    assert report.nonfinite_batches == (0,)
+    assert fields(report.explanation) == ("backward", 1, 0, (3,), "2", "sqrt")
+
+
 def test_a_sum_that_overflows_is_not_taken_for_hardware():
     toy = Toy(dtype=torch.float16)
     gate = Gate(toy, torch.optim.SGD(toy.parameters()), explain=True)
@@ -149,6 +158,18 @@ def test_a_spike_in_which_nothing_stands_out(sizes):
     found = update(model, gate, batches(sizes)).explanation
     assert fields(found) == ("spike", None, None, None, None, None)
     assert "stands out" in str(found)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_spike_in_two_micro_batches(count):
+    model, gate = spiking()
+    window = batches([8] * count)
+    window[0][1][3] += 1e3
+    window[1][1][5] += 2e3
+    found = update(model, gate, window).explanation
+    assert fields(found) == ("spike", 1, 0, (5,), None, None)
+    assert "leads the spike" in str(found)
+    assert ("1 more of this window stands out" in str(found)) == (count == 4)
 
 
 def test_a_spike_that_does_not_repeat():

@@ -111,6 +111,17 @@ def test_ratios_are_those_of_the_stored_weights():
     assert ratios == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("tokens", [[49_408], range(0, 49_409, 1000)])
+def test_an_embedding_of_which_few_rows_move(sparse, tokens):
+    table = torch.nn.Embedding(49_409, 16, sparse=sparse)
+    before = table.weight.detach().clone()
+    gate = Gate(table, torch.optim.SGD(table.parameters(), lr=0.1), health=1)
+    report = gate.update([torch.tensor(tokens)], lambda batch: table(batch).sum())
+    truth = (table.weight - before).norm() / before.norm()
+    assert report.update_ratios["weight"] == pytest.approx(truth.item(), rel=0.03)
+
+
 @pytest.mark.parametrize("way", ["update", "backward"])
 def test_skips_drops_and_batches_of_no_weight(way):
     model, window = network(DOUBLE), shifted(batches([4, 3, 0, 5], DOUBLE))
