@@ -22,10 +22,10 @@ def main() -> None:
         tab = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.5)
         tab.goto(arguments.page.resolve().as_uri())
         tab.wait_for_selector("body[aria-busy=false]")
-        # Show the page down to its first row of small charts, with the last event's card open.
-        tab.locator("#events button").last.dispatch_event("click")
-        bottom = "chart => chart.getBoundingClientRect().bottom + scrollY"
-        height = tab.locator("#more-charts .chart").first.evaluate(bottom)
+        # Show the page down to the heat map's end, with the first event's card open.
+        tab.locator("#events button").first.dispatch_event("click")
+        bottom = "map => map.getBoundingClientRect().bottom + scrollY"
+        height = tab.locator("#heat").evaluate(bottom)
         tab.set_viewport_size({"width": WIDTH, "height": round(height) + 8})
         tab.wait_for_selector("body[aria-busy=false]")
         tab.screenshot(path=arguments.output)

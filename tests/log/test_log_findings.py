@@ -12,7 +12,7 @@ from gradgate import Log, read_log
 from gradgate._log.analysis import Analysis
 from gradgate._log.findings import findings, headline
 from gradgate._log.reader import read
-from gradgate.torch import Clipper, Gate
+from gradgate.torch import Gate
 
 NO_CLIP = "No update was clipped."
 
@@ -242,21 +242,11 @@ def test_a_real_healthy_transformer_has_no_warning_and_a_slow_layer_has(path):
         model = torch.nn.Sequential(torch.nn.Embedding(20, 16), block, torch.nn.Linear(16, 20))
         groups = [{"params": model[:2].parameters()}, {"params": model[2].parameters()}]
         groups[1]["lr"] = rate_of_head
-        optimizer, clipper = torch.optim.AdamW(groups, lr=3e-3), Clipper(None)
-        with Log(path, "w") as log:
+        with Gate(model, torch.optim.AdamW(groups, lr=3e-3), health=2, log=Log(path, "w")) as gate:
             for _ in range(60):
                 tokens = torch.randint(20, (32,))
-                optimizer.zero_grad()
-                loss = torch.nn.functional.cross_entropy(model(tokens), tokens)
-                loss.backward()
-                fields = clipper(model).as_dict()
-                before = {name: p.detach().clone() for name, p in model.named_parameters()}
-                optimizer.step()
-                fields["update_ratios"] = {
-                    name: ((p - before[name]).norm() / before[name].norm()).item()
-                    for name, p in model.named_parameters()
-                }
-                log.write(logs.report(**fields), loss=loss)
+                gate.backward(torch.nn.functional.cross_entropy(model(tokens), tokens))
+                gate.step()
         return told(path)[1]
 
     assert train(3e-3) == []

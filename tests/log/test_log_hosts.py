@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import logs, ranks, trainers
+from support import logs, ranks, toy, trainers
 from support.toy import Rig, Toy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -43,7 +43,7 @@ def test_a_gate_records_the_rates_that_each_update_used_its_epoch_and_its_rules(
         (1, 0.125, None),
     ]
     used = np.sum([row["lrs"] for row in read_log(path)], axis=0)
-    assert used.tolist() == [-toy.w.item() for toy in model]
+    assert used.tolist() == [-part.w.item() for part in model]
     assert read_log(path)[0]["versions"]["torch"] == torch.__version__
 
 
@@ -54,17 +54,32 @@ def test_train_records_the_epoch_and_drops(path):
     assert columns(path, "epoch", "dropped") == [(0, [1]), (0, []), (1, [1]), (1, [])]
 
 
+def test_explanations_and_health_come_back_as_they_were_reported(path):
+    model = toy.network()
+    batches = toy.batches([4] * 8)
+    batches[5][0][2, 0] = math.nan
+    options = {"accumulate": 4, "on_nonfinite": "drop", "explain": True, "health": 1}
+    with Gate(model, torch.optim.SGD(model.parameters(), lr=0.1), log=path, **options) as gate:
+        reports = list(gate.train(batches, lambda batch: toy.loss_of(model, batch)))
+    rows = read_log(path)
+    for key in ("explanation", "update_ratios", "batch_norms", "noise_scale"):
+        np.testing.assert_equal([row[key] for row in rows], [r.as_dict()[key] for r in reports])
+    assert rows[0]["update_ratios"].keys() == dict(model.named_parameters()).keys()
+    assert rows[1]["explanation"]["rows"] == [2]
+    assert rows[1]["explanation_text"] == str(reports[1].explanation)
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["clipper", "optimizer"])
 def test_a_clipper_and_an_optimizer(path, fused):
-    toy, clipper = Toy(2), Clipper(1.0, on_nonfinite="skip")
-    optimizer = optim.SGD(toy.named_parameters(), lr=1, clip=1.0)
+    model, clipper = Toy(2), Clipper(1.0, on_nonfinite="skip")
+    optimizer = optim.SGD(model.named_parameters(), lr=1, clip=1.0)
     with Log(path) as log:
         for gradient in ([3.0, 4.0], [math.inf, 0.0], [0.0, 0.5]):
             optimizer.zero_grad()
-            toy(gradient).backward()
+            model(gradient).backward()
             if fused:
                 optimizer.step()
-            log.write(optimizer.report if fused else clipper(toy), loss=torch.tensor(2.0))
+            log.write(optimizer.report if fused else clipper(model), loss=torch.tensor(2.0))
     assert columns(path, "step", "norm", "clipped", "nonfinite", "loss") == [
         (0, 5, True, [], 2),
         (1, math.inf, False, ["w"], 2),

@@ -173,12 +173,15 @@ function drawChart(chart) {
   const layout = baseLayout(chart.plot, parseInt(css("axis")));
   layout.hovermode = "x unified";
   Object.assign(layout.xaxis, { spikecolor: css("soft"), spikethickness: -2, spikedash: "solid" });
+  const decades = range[1] - range[0];
   layout.yaxis = {
     type: logarithmic ? "log" : "linear",
     range,
     fixedrange: true,
     nticks: 5,
-    ...(logarithmic && range[1] - range[0] > 1 && { minorloglabels: "complete" }),
+    minorloglabels: "complete",
+    // Left to itself, Plotly labels every digit of a decade, and the labels overlap.
+    ...(logarithmic && decades > 0.6 && decades < 2 && { dtick: "D2" }),
     exponentformat: range[1] > (logarithmic ? 3 : 1e3) && range[0] >= 0 ? "SI" : "e",
     gridcolor: css("rule"),
     zeroline: false,

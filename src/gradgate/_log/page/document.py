@@ -6,6 +6,7 @@ import base64
 import hashlib
 import html
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -89,9 +90,8 @@ def _findings(runs: Sequence[Summary], index: int) -> str:
     for (level, text, _, tensor), step in runs[index].findings:
         target = f'data-run="{index}" data-step="{step}" data-heat="{tensor[0] if tensor else ""}"'
         button = f' <button class="link" {target}>Show</button>' * (step is not None)
-        items.append(
-            f'<li class="{level}"><b>{level}</b><span>{html.escape(text)}{button}</span></li>'
-        )
+        sentence = re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
+        items.append(f'<li class="{level}"><b>{level}</b><span>{sentence}{button}</span></li>')
     listed = f'<ul class="findings">{"".join(items)}</ul>'
     if len(runs) == 1:
         return listed

@@ -120,7 +120,7 @@ function drawDetail() {
       element("h2", {}, `Update ${grouped(event.step)}: `, what),
       element("span", { className: "group" }, ...buttons),
     ),
-    summary ? element("p", { className: "summary" }, summary) : "",
+    summary ? element("p", { className: "summary" }, ...withCode(summary)) : "",
     element("dl", { className: "facts" }, ...entries.map(fact)),
     tensors.length ? element("ul", {}, ...tensors.map(tensor)) : "",
   );
@@ -139,13 +139,14 @@ function drawTable() {
   ];
   byId("events-note").textContent = notes.filter(Boolean).join(" ");
 
+  const reason = (detail) => detail?.summary ?? detail?.tensors[0]?.join(": ") ?? "";
   const columns = [
     ["update", "", (event) => element("button", { className: "link" }, grouped(event.step))],
     ...(runs.length > 1 ? [["run", "words", (event) => event.run.name]] : []),
     ["what happened", "words", (event) => element("span", { className: event.kind }, event.what)],
     ["norm", "", (event) => figure(event.norm, 3)],
     ["× usual", "", (event) => event.ratio && figure(event.ratio, 3)],
-    ["why or where", "words wide", ({ detail }) => detail?.summary ?? detail?.tensors[0]?.join(": ")],
+    ["why or where", "words wide", ({ detail }) => element("span", {}, ...withCode(reason(detail)))],
   ];
   const head = element("tr", {}, ...columns.map(([name, className]) => element("th", { className }, name)));
   const rows = listed.map((event) => {

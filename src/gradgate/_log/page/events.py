@@ -74,9 +74,9 @@ def _detail(analysis: Analysis, update: int) -> dict[str, Any]:
     if not math.isnan(run.loss_scale[update]):
         facts["loss scale"] = figure(run.loss_scale[update])
     if (drop := run.drops.get(update)) and drop.positions:
-        facts["dropped on the writing rank"] = _few(list(map(str, drop.positions)))
+        facts["dropped positions"] = _few(list(map(str, drop.positions)))
     if update in run.batch_norms:
-        facts["micro-batches' norms"] = _few(list(map(figure, run.batch_norms[update])))
+        facts["micro-batches' norms"] = _few(list(map(figure, run.batch_norms[update])), "; ")
     detail: dict[str, Any] = {"facts": facts, "tensors": _tensors(analysis, update)}
     if update in analysis.spikes and (phrases := spread(analysis, update)):
         detail["summary"] = (
@@ -113,6 +113,6 @@ def _times(ratio: float) -> str:
     return f"{figure(ratio)}×" if ratio < math.inf else "from 0"
 
 
-def _few(items: list[str]) -> str:
+def _few(items: list[str], separator: str = ", ") -> str:
     more = len(items) - _MAX_POSITIONS
-    return ", ".join(items[:_MAX_POSITIONS]) + f" and {more:,} more" * (more > 0)
+    return separator.join(items[:_MAX_POSITIONS]) + f" and {more:,} more" * (more > 0)

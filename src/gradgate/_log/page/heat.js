@@ -6,6 +6,7 @@ const HEAT_KINDS = {
     range: [-1, 1],
     ends: ["a tenth", "ten times"],
     zero: "no gradient",
+    nonfinite: "NaN or inf",
     colors: () => ["low", "usual", "high"].map(css),
   },
   ratios: {
@@ -13,6 +14,7 @@ const HEAT_KINDS = {
     range: [-6, -1],
     ends: ["1e-6", "0.1"],
     zero: "did not move",
+    nonfinite: "moved from 0, or NaN",
     colors: () => ["#3b2a7a", "#2c6f9e", "#22a884", "#9bd93c", "#fde725"],
   },
 };
@@ -83,7 +85,7 @@ function moduleValue(values, offset, tensors, kind) {
     return Math.sqrt(tensors.reduce((sum, tensor) => sum + values[offset + tensor] ** 2, 0));
   }
   const known = tensors.map((tensor) => values[offset + tensor]).filter((value) => !Number.isNaN(value));
-  return known.sort((a, b) => a - b)[known.length >> 1] ?? NaN;
+  return known.sort((a, b) => a - b)[(known.length - 1) >> 1] ?? NaN;
 }
 
 // For each column on the screen, the records that it shows. A peak covers only its own column,
@@ -125,14 +127,14 @@ function heatCell(run, kind, node, { records, isPeak }) {
 }
 
 function heatTraces(run, kind, rows, columns) {
-  const { range, zero, colors } = HEAT_KINDS[kind];
+  const { range, zero, nonfinite, colors } = HEAT_KINDS[kind];
   const [shades, flags, texts] = [[], [], []];
   for (const { node } of rows) {
     node.usual ??= Math.hypot(...node.tensors.map((tensor) => run.heat.usual[tensor]));
     const cells = columns.map((column) => heatCell(run, kind, node, column));
     const shade = (value) => clamp(Math.log10(kind === "norms" ? value / node.usual : value), ...range);
     const words = (value) => {
-      if (value === 0 || value === Infinity) return value ? "NaN or inf" : zero;
+      if (value === 0 || value === Infinity) return value ? nonfinite : zero;
       if (kind === "norms") return `norm ${figure(value, 2)}, ${figure(value / node.usual, 2)}× its usual`;
       return `${node.tensors.length > 1 ? "median " : ""}update ÷ weights ${figure(value, 2)}`;
     };
@@ -166,10 +168,10 @@ function drawHeatControls(run, kind, rows) {
   fill(byId("heat-kind"), Object.keys(run.heat.maps).map((key) => [key, HEAT_KINDS[key].title]), kind);
   byId("heat-run").hidden = runs.length === 1;
 
-  const { ends, zero, colors } = HEAT_KINDS[kind];
+  const { ends, zero, nonfinite, colors } = HEAT_KINDS[kind];
   const swatch = (background, className = "") => element("i", { className, style: `background:${background}` });
   const gradient = swatch(`linear-gradient(90deg,${colors()})`, "scale");
-  const key = [[ends[0], gradient, ends[1]], [swatch(css("zero")), zero], [swatch(css("nonfinite")), "NaN or inf"]];
+  const key = [[ends[0], gradient, ends[1]], [swatch(css("zero")), zero], [swatch(css("nonfinite")), nonfinite]];
   byId("heat-key").replaceChildren(...key.map((parts) => element("span", {}, ...parts)));
 
   const list = byId("heat-rows");

@@ -47,6 +47,10 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+// An explanation quotes code in backticks.
+const withCode = (text) =>
+  text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? element("code", {}, part) : part));
+
 // Plotly reads tags and entities in its labels.
 const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
