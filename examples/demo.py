@@ -53,6 +53,7 @@ def through_a_gate(data: Sequence[Lines], log: Path) -> tuple[Model, list[gradga
             on_nonfinite="drop",
             explain=True,
             health=5,
+            log_tensors_every=5,
             log=fresh_log,
         ) as gate,
     ):
