@@ -25,17 +25,31 @@ def variable_steps(function: Any) -> Iterator[Callable[[], object]]:
         return
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it has no value yet
-            yield from _generator_steps(cell.cell_contents)
-            if _is_carried(cell.cell_contents):
-                yield partial(setattr, cell, "cell_contents", cell.cell_contents)
-    for name in function.__globals__.keys() & function.__code__.co_names:
-        yield from _generator_steps(value := function.__globals__[name])
-        if _is_carried(value):
-            yield partial(function.__globals__.__setitem__, name, value)
+            yield from _one_variable(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+    names = function.__globals__
+    for name in names.keys() & function.__code__.co_names:
+        yield from _one_variable(names[name], partial(names.__setitem__, name))
+
+
+def _one_variable(value: Any, assign: Callable[[Any], object]) -> Iterator[Callable[[], object]]:
+    yield from _generator_steps(value)
+    if isinstance(value, list | dict) and len(value) <= _LARGEST_TABLE:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from (
+            partial(_put_back, value, key, item) for key, item in items if _is_carried(item)
+        )
+    elif _is_carried(value):
+        yield partial(assign, value)
 
 
 def _is_carried(value: Any) -> bool:
-    return any(True for _ in _private.tensors_among(value)) and not isinstance(value, list)
+    """A tensor, or a tuple of them as an LSTM's state is."""
+    return all(map(torch.is_tensor, value if isinstance(value, tuple) and value else [value]))
+
+
+def _put_back(container: Any, key: Any, item: Any) -> None:
+    with suppress(IndexError):
+        container[key] = item
 
 
 def _generator_steps(value: Any) -> Iterator[Callable[[], object]]:

@@ -386,16 +386,18 @@ def test_nor_does_what_the_loss_keeps_outside_the_model():
     model, criterion, hidden = around(torch.sqrt), Centering(), torch.zeros(())
     criterion.register_buffer("center", center := torch.zeros(()))
     model.mixer, model.meter = np.random.default_rng(0), SimpleNamespace(count=0)
-    draws, first = random.Random(0), hidden
+    draws, first, state = random.Random(0), hidden, [hidden]
 
     def loss_of(x):
         nonlocal hidden
         model.meter.count += 1
+        state[0] = state[0] + 1
         hidden = hidden + model.mixer.random() + draws.random()
         return criterion(model(x)).square().mean() + hidden
 
     assert explain(model, loss_of, data(2)).rows == (2,)
     assert (criterion.center is center, hidden is first, model.meter.count) == (True, True, 0)
+    assert state[0] is first
     assert model.mixer.random() == np.random.default_rng(0).random()
     assert draws.random() == random.Random(0).random()
 
