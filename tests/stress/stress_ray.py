@@ -41,7 +41,7 @@ def offline(home):
 def test_two_workers_step_as_one_large_batch_and_skip_together(tmp_path):
     with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 107 bytes
         command = loopback.confined(sys.executable, "-c", PROGRAM, tmp_path, short)
-        output = run(*command, PYTHONPATH=str(EXAMPLE.parent), **offline(tmp_path))
+        output = run(*command, timeout=500, PYTHONPATH=str(EXAMPLE.parent), **offline(tmp_path))
     assert "[None, 'nonfinite', None]" in output
 
     example = runpy.run_path(str(EXAMPLE))

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import gradgate.numpy
 from gradgate import AGC, AdaGC, GlobalNorm, Value
 from gradgate.jax import clip, gate, report
-from support.jax_versions import set_mesh
+from support.jax_versions import set_mesh, shard_map
 from support.reference import assert_elements, assert_same_bits, close
 
 AXES = ("x", "y")
@@ -61,7 +61,7 @@ def test_sharded_arrays_under_jit(kind):
 
 def mapped(transformation, **options):
     specs = {"in_specs": (SPECS, P(), SPECS), "out_specs": (SPECS, P())}
-    update = jax.jit(jax.shard_map(transformation.update, mesh=mesh_of(), **specs, **options))
+    update = jax.jit(shard_map(transformation.update, mesh=mesh_of(), **specs, **options))
     return lambda grads: update(grads, transformation.init(grads), draw(1))
 
 
@@ -98,7 +98,7 @@ def test_a_gate_under_shard_map_skips_on_all_devices_and_recovers(accumulate):
         optimizer, lambda _, spec: spec, state, SPECS, transform_non_params=lambda _: P()
     )
     update = jax.jit(
-        jax.shard_map(
+        shard_map(
             lambda grads, state: optimizer.update(grads, state, weight=jax.lax.psum(1.0, AXES)),
             mesh=mesh_of(),
             in_specs=(SPECS, specs),
@@ -124,4 +124,4 @@ def test_a_weight_that_differs_between_devices_is_refused():
         return optimizer.update(grads, optimizer.init(grads), weight=grads[0])[0]
 
     with pytest.raises(ValueError, match=r"Pass jax\.lax\.psum of it"):
-        jax.shard_map(update, mesh=mesh_of(), in_specs=P("x"), out_specs=P("x"))(jnp.ones(2))
+        shard_map(update, mesh=mesh_of(), in_specs=P("x"), out_specs=P("x"))(jnp.ones(2))
