@@ -125,3 +125,15 @@ def test_a_weight_that_differs_between_devices_is_refused():
 
     with pytest.raises(ValueError, match=r"Pass jax\.lax\.psum of it"):
         shard_map(update, mesh=mesh_of(), in_specs=P("x"), out_specs=P("x"))(jnp.ones(2))
+
+
+def test_a_derivative_under_shard_map_is_that_on_one_device():
+    grads = {**draw(0), "flat": np.zeros(8, np.float32)}
+
+    def derivative(update):
+        return jax.jit(jax.grad(lambda grads: jnp.sum(update(grads)[0]["both"])))(grads)
+
+    whole = clip(1.0)
+    wanted = derivative(lambda grads: whole.update(grads, whole.init(grads)))
+    for name, got in derivative(mapped(clip(1.0, axis_name=AXES))).items():
+        np.testing.assert_allclose(got, wanted[name], atol=1e-7, equal_nan=False)

@@ -116,6 +116,8 @@ def test_with_x64_the_norm_has_twelve_digits():
             assert_elements(after, [[6e-202, 8e-202]], "float64")
 
 
+# JAX 0.6.0 warns as it folds any constant that is beyond float32, here the limit of 1e300.
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast::jax._src.lax.lax")
 def test_gradients_within_the_limits_keep_their_bits():
     grads = [*normal([(70,)]), np.float32([-0.0, 1e-40]), np.float16([6e-8])]
     after, seen = once((1e4, TensorNorm(1e300), Value(1e6), AGC(1e4)), grads, grads)

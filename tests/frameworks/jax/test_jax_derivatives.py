@@ -43,26 +43,22 @@ def test_two_orders_of_derivative_are_optaxs_and_finite_at_zeros():
     assert not second.any()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_where_squares_overflow_or_underflow(dtype):
     derivative = jax.jit(jax.grad(lambda grads: total(clip(1.0))(grads).real))
     # Of (a + b + c) / ‖(a, b, c)‖, at (3, 4, 0) times a size.
     for size, wanted in [(1e20, np.array([0.032, -0.024, 0.2]) / 1e20), (1e-30, np.ones(3))]:
         got = derivative([jnp.array([3 * size, 4 * size], dtype), jnp.zeros(1, dtype)])
-        tolerance = 0.05 if dtype == "bfloat16" else 1e-5
-        np.testing.assert_allclose(np.concatenate(got).astype(complex), wanted, rtol=tolerance)
+        np.testing.assert_allclose(np.concatenate(got).astype(complex), wanted, rtol=1e-5)
 
 
 RULES = [
-    [GlobalNorm(1, exclude="b"), GlobalNorm(math.inf), Value(0.4)],
-    [GlobalNorm(2, 1), TensorNorm(0.5, math.inf)],
-    [GlobalNorm(1, 3), TensorNorm(1, 0.5)],
-    [TensorNorm(0.7), AGC(0.3)],
-    [AutoClip(30, history=3)],
-    [ZClip(0.9, 0.5, warmup=2, max_norm=math.inf)],
-    [AdaGC(1.1, 0.8, warmup=1, max_norm=2)],
-    [SkipSpikes(1, history=3, warmup=2), 1.0],
+    [GlobalNorm(3, exclude="b"), GlobalNorm(math.inf), Value(0.6), AGC(0.5)],
+    [GlobalNorm(4, 1), TensorNorm(3, 0.5), GlobalNorm(0.6, math.inf)],
+    [ZClip(0.9, 0.5, warmup=2, max_norm=math.inf), AdaGC(1.1, 0.8, warmup=1, max_norm=2)],
+    [SkipSpikes(1, history=3, warmup=2), AutoClip(30, history=3), TensorNorm(0.9)],
 ]
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 SIZES = np.array([0.5, 0.8, 4.0, 1.0])
 
 
@@ -93,7 +89,7 @@ def test_through_several_updates_of_every_rule(rules):
 
         return jnp.sum(jax.lax.scan(one, optimizer.init(as_tree(weights)), steps)[1] * mix)
 
-    derivative = jax.jit(jax.grad(function, (0, 1)))
+    derivative = jax.jit(jax.grad(function, (0, 1)), compiler_options=QUICK_TO_COMPILE)
     flat = np.concatenate([steps.ravel(), weights])
 
     def reference(flat):

@@ -51,7 +51,8 @@ def test_flax_nnx(on_nonfinite):
 
     @nnx.jit
     def step(model, optimizer, rows):
-        optimizer.update(model, nnx.grad(Network.loss)(model, rows), weight=len(rows))
+        models = [model] if hasattr(nnx, "ModelAndOptimizer") else []  # from Flax 0.11
+        optimizer.update(*models, nnx.grad(Network.loss)(model, rows), weight=len(rows))
 
     assert report(optimizer.opt_state) is None
     for rows in WINDOW:
