@@ -4,12 +4,12 @@ CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test quick lint test-main test-legacy test-oldest stress bench gpu
+.PHONY: demo test quick lint test-main test-legacy test-oldest docs stress bench gpu system-demo system-test
 
-demo: .venv-demo/ready
+demo: system-demo .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
-test: lint test-main test-legacy
+test: system-test lint docs test-main test-legacy
 
 quick: lint
 	$(PYTEST) -m "not slow" -k "not baseline and not ranks" \
@@ -20,6 +20,13 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The reference, from the docstrings, into build/reference.
+docs: .venv/ready
+	.venv/bin/mkdocs build --strict --config-file docs/reference/mkdocs.yml
+
+system-demo system-test:
+	@scripts/check-system $(@:system-%=%) $(PYTHON)
 
 test-main: .venv/ready
 	$(PYTEST) $(ARGS)
@@ -59,8 +66,9 @@ bench: .venv/ready $(LEGACY)
 gpu:
 	$(PYTHON) benchmarks/gpu.py
 
-.venv/ready: requirements/test.txt requirements/demo.txt $(NATIVE)
+.venv/ready: requirements/test.txt requirements/demo.txt requirements/recipes.txt $(NATIVE)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	scripts/install-torch .venv
 	.venv/bin/pip install -q -r requirements/test.txt -e .
 	@# Only two of timm's files are used, as references, so its own requirements are not needed.
 	.venv/bin/pip install -q --no-deps timm==1.0.32
@@ -68,6 +76,7 @@ gpu:
 
 .venv-demo/ready: requirements/demo.txt $(NATIVE)
 	test -x .venv-demo/bin/pip || $(PYTHON) -m venv .venv-demo
+	scripts/install-torch .venv-demo
 	.venv-demo/bin/pip install -q -r requirements/demo.txt -e .
 	touch $@
 

@@ -78,8 +78,9 @@ def test_beside_and_inside_data_loader_workers():
         assert (norm.item(), gg.get_total_norm(gradient).item()) == (1024 * index, 2048)
 
 
-def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("checkpointing_run.py")]
+@pytest.mark.parametrize("script", ["checkpointing_run.py", "training_run.py"])
+def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path, script):
+    command = [sys.executable, Path(__file__).with_name(script)]
     expected = run(*command, tmp_path / "whole").splitlines()[-1]
     draw = random.Random(0)
     for _ in range(8):
