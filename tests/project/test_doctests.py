@@ -1,4 +1,7 @@
-"""Every public name has a docstring, and the examples in them run, each from an empty namespace."""
+"""Every public name has a docstring, and the examples in them run.
+
+An example starts with only that name. A method's goes on from where its class's has ended.
+"""
 
 import doctest
 import importlib
@@ -19,18 +22,13 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("module_name", [name for name in names if (name in LEGACY) == legacy])
 
 
-def docstrings(module):
-    """Of the module, its public names, and what their classes have from gradgate's own bases."""
-    yield module.__name__, module.__doc__
-    for name in module.__all__:
-        item = getattr(module, name)
-        assert item.__doc__, f"{name} has no docstring"
-        yield name, item.__doc__
-        for base in getattr(item, "__mro__", ()):
-            if base.__module__.startswith("gradgate"):
-                for key, member in vars(base).items():
-                    if inspect.isroutine(member) or isinstance(member, property):
-                        yield f"{name}.{key}", member.__doc__
+def members(item):
+    """The methods and properties that a class has from gradgate's own bases."""
+    for base in getattr(item, "__mro__", ()):
+        if base.__module__.startswith("gradgate"):
+            for key, member in vars(base).items():
+                if inspect.isroutine(member) or isinstance(member, property):
+                    yield key, member
 
 
 @pytest.mark.slow
@@ -39,8 +37,20 @@ def docstrings(module):
 def test_the_examples_in_docstrings(module_name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner, failures = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS, verbose=False), []
-    for name, text in docstrings(importlib.import_module(module_name)):
-        examples = doctest.DocTestParser().get_doctest(text or "", {}, name, module_name, None)
-        runner.run(examples, out=failures.append)
+
+    def run(name, item, names):
+        parser = doctest.DocTestParser()
+        examples = parser.get_doctest(item.__doc__ or "", names, name, module_name, None)
+        runner.run(examples, out=failures.append, clear_globs=False)
+        return examples.globs
+
+    module = importlib.import_module(module_name)
+    run(module_name, module, {})
+    for name in module.__all__:
+        item = getattr(module, name)
+        assert item.__doc__, f"{name} has no docstring"
+        names = run(name, item, {name: item})
+        for key, member in members(item):
+            run(f"{name}.{key}", member, names)
     assert not failures, "".join(failures)
     assert runner.tries, f"{module_name} has no example"
