@@ -171,6 +171,18 @@ def no_zero_grad() -> Any:
 
 
 @loop("stale-gradients")
+def clamped_and_never_cleared() -> Any:
+    """Gradients are clamped by hand, and never cleared"""
+    model, optimizer = start()
+    for batch in batches():
+        loss_of(model, batch).backward()
+        for parameter in model.parameters():
+            parameter.grad.data.clamp_(-0.01, 0.01)
+        optimizer.step()
+    return model
+
+
+@loop("stale-gradients")
 def temperature_never_cleared() -> Any:
     """`model.zero_grad()` misses a temperature that the optimizer also holds"""
     model, temperature = mlp(), nn.Parameter(torch.ones(()))
@@ -248,6 +260,19 @@ def zero_grad_in_the_window() -> Any:
         optimizer.zero_grad()
         (loss_of(model, batch) / 4).backward()
         if index % 4 == 0:
+            optimizer.step()
+    return model
+
+
+@loop("lost-gradients")
+def accumulation_bolted_on() -> Any:
+    """Only the step was moved under `if`, and not `zero_grad` or the clip"""
+    model, optimizer = start()
+    for index, batch in enumerate(batches(), start=1):
+        optimizer.zero_grad()
+        (loss_of(model, batch) / 3).backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+        if index % 3 == 0:
             optimizer.step()
     return model
 

@@ -324,3 +324,29 @@ def optimizing_the_input() -> Any:
         nn.utils.clip_grads_with_norm_(x, 0.1, nn.utils.get_total_norm(x.grad))
         optimizer.step()
     return x
+
+
+@loop()
+def clip_turned_on_late() -> Any:
+    """Each tensor is clipped from the fifth step on, by when a head is out of use"""
+    (model, optimizer), head = start(), nn.Linear(4, 4)
+    optimizer.add_param_group({"params": head.parameters()})
+    for index, batch in enumerate(batches()):
+        optimizer.zero_grad()
+        loss_of(nn.Sequential(model, head) if index < 4 else model, batch).backward()
+        for parameter in [*model.parameters(), *head.parameters()] if index >= 4 else ():
+            clip_grad_norm_(parameter, 1.0)
+        optimizer.step()
+    return model
+
+
+@loop()
+def episodes_of_any_length() -> Any:
+    """Half the squared error is summed over episodes of 1 to 5 steps"""
+    model, optimizer = start()
+    for length in (1, 2, 3, 2, 5, 1):
+        for x, _ in batches([8] * length):
+            (0.5 * model(x).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model

@@ -98,9 +98,9 @@ class Slot:
         """The passes that have ever reached it."""
         self.stepped_at: str | None = None
         self.stepped_after = 0
-        """The number of the last pass that was in it at a step."""
-        self.was_clipped = False
-        """At its last step."""
+        """The number of passes made by its optimizer's last step."""
+        self.was_clipped: bool | None = None
+        """At that step; None if there was nothing to clip."""
 
     @property
     def fresh(self) -> list[Backward]:

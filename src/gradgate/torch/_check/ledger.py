@@ -97,8 +97,8 @@ class Ledger:
         for backward in step.window:
             backward.used_by[id(step.optimizer)] = passes
         for slot in step.slots:
-            if slot in step.norms:
-                slot.was_clipped, slot.stepped_at = bool(slot.clips), step.where
+            slot.was_clipped = bool(slot.clips) if step.norms.get(slot) else None
+            slot.stepped_at = step.where if slot in step.norms else slot.stepped_at
             slot.cleared, slot.clips, slot.edited = [], [], False
             slot.stepped_after = passes
 
@@ -137,9 +137,10 @@ def _follow(slot: Slot, stamp: tuple[int, int] | None, sample: bytes) -> None:
     elif not sample:
         _drop(slot)  # the sample was zero all along, so nothing can be said
     elif (stamp, sample) != (slot.stamp, slot.sample):
-        # A gradient that is rescaled before its step still holds its passes. One that is decayed
-        # after its step, or overwritten, keeps the old ones on purpose or not at all.
-        if not (slot.fresh and _proportional(slot.sample, sample)):
+        # A gradient that is rescaled or clamped before its step still holds its passes. One that
+        # is decayed after its step, or overwritten, keeps the old ones on purpose or not at all.
+        in_place = stamp is not None and slot.stamp is not None and stamp[0] == slot.stamp[0]
+        if not (slot.fresh and in_place and _derived(slot.sample, sample)):
             slot.passes = slot.fresh
         slot.edited, slot.scale = True, 1.0
 
@@ -148,9 +149,11 @@ def _drop(slot: Slot) -> None:
     slot.passes, slot.clips, slot.scale, slot.edited = [], [], 1.0, False
 
 
-def _proportional(first: bytes, second: bytes) -> bool:
+def _derived(first: bytes, second: bytes) -> bool:
+    """Whether the second sample is a multiple of the first, or lies between it and zero."""
     if len(first) != len(second):
         return False
     a, b = np.frombuffer(first), np.frombuffer(second)
     with np.errstate(all="ignore"):
-        return bool(np.allclose(a / abs(a).max(), b / abs(b).max(), rtol=0.02, atol=1e-4))
+        shrunk = np.all((a * b >= 0) & (abs(b) <= abs(a)))
+        return bool(shrunk or np.allclose(a / abs(a).max(), b / abs(b).max(), rtol=0.02, atol=1e-4))

@@ -1,4 +1,4 @@
-"""A clip that finds no new gradient, on parameters whose last step went unclipped.
+"""A clip that follows an unclipped step, with no backward pass in between.
 
 A second clip that only logs the norm, or one in an iteration that skipped its batch, is not that.
 """
@@ -28,10 +28,11 @@ class ClipAfterStep(Check):
 
     def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
         self._seen = True
-        stepped = [slot for slot in slots if slot.stepped_at is not None]
+        stepped = [slot for slot in slots if slot.was_clipped is not None]
         if not stepped or any(slot.was_clipped for slot in stepped):
             return
-        if any(slot.fresh or slot.edited or slot.cleared for slot in stepped):
+        passes = 0 if clip.after is None else clip.after.number
+        if any(slot.edited or slot.stepped_after < passes for slot in stepped):
             return
         # Gradients that no step has used may be for an optimizer that starts late.
         if any(not each.used_by for slot in slots for each in slot.passes[-1:]):

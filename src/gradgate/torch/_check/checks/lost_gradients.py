@@ -48,7 +48,7 @@ class LostGradients(Check):
         self._sites: dict[tuple[int, int], _Site] = {}
         self._steps: Counter[int] = Counter()
         self._will_step: weakref.WeakKeyDictionary[Slot, bool] = weakref.WeakKeyDictionary()
-        self._seen = False
+        self._seen = self._in_doubt = False
 
     def after_step(self, step: Step) -> None:
         owner = id(next(iter(step.slots.values()), None))
@@ -62,7 +62,8 @@ class LostGradients(Check):
             self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
         empty = not any(step.norms.values())
         for (site, where), passes in _by_site(cleared).items():
-            lost = passes if empty else self._unused(passes, step)
+            kept = used.get((site, where), [])
+            lost = passes if empty else self._unused(passes, kept, step)
             if not lost or lost[0].place.in_gate:
                 continue
             record = self._sites.setdefault((owner, site), _Site(where))
@@ -70,21 +71,24 @@ class LostGradients(Check):
             record.passes_lost += len(lost)
             record.empty_steps += empty
             record.named |= any(term.named for term in lost[0].terms) and not lost[0].opaque
-            record.leftovers |= len(lost) < len(used.get((site, where), ())) == record.usual
+            record.leftovers |= len(lost) < len(kept) == record.usual
 
-    def _unused(self, passes: list[Backward], step: Step) -> list[Backward]:
-        """If one was read or was not finite, the program has given up all of them on purpose."""
-        if any(each.read for each in passes):
-            return []
-        # Only the micro-batches of a window are surely meant for a step.
-        meant = [p for p in passes if not p.opaque or any(term.divisor for term in p.terms)]
-        unused = [each for each in meant if not each.used_by]
+    def _unused(self, passes: list[Backward], kept: list[Backward], step: Step) -> list[Backward]:
+        """Of the cleared passes from one line. ``kept`` are those from there that the step used."""
+        unused = [each for each in passes if not each.used_by]
+        # Losses that were each divided by their number were meant to be summed.
+        divisors = {term.divisor for each in passes for term in each.terms}
+        if not (len(kept) == 1 and len(passes) + 1 in divisors and not step.edited):
+            if any(each.read for each in passes):  # then the rest were given up with it
+                return []
+            self._in_doubt = self._in_doubt or any(each.opaque for each in unused)
+            unused = [each for each in unused if not each.opaque]
         holders = [slot for slot in step.others if not set(unused).isdisjoint(slot.passes)]
         if new := [slot for slot in holders if slot not in self._will_step]:
             held = held_by_any_optimizer()
             self._will_step.update({slot: id(slot.parameter()) in held for slot in new})
-        kept = {each for slot in holders if self._will_step[slot] for each in slot.passes}
-        return [each for each in unused if each not in kept]
+        waiting = {each for slot in holders if self._will_step[slot] for each in slot.passes}
+        return [each for each in unused if each not in waiting]
 
     def finding(self, updates: int) -> Finding | None:
         for (owner, _), site in self._sites.items():
@@ -100,6 +104,8 @@ class LostGradients(Check):
         return None
 
     def unchecked(self) -> str | None:
+        if self._in_doubt:
+            return "a pass that was cleared may have been for a hook, or for an input's gradient"
         return None if self._seen else NO_BACKWARD
 
 

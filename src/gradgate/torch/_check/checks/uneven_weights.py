@@ -110,7 +110,10 @@ class UnevenWeights(Check):
                 f"a mean over {least:,} counted as much as one over {most:,}."
             )
         for (_, divisor), lengths in self._lengths.items():
-            if divisor in lengths and (others := sorted(lengths.keys() - {divisor})):
+            others = sorted(lengths.keys() - {divisor})
+            # Unless most windows have that length, the divisor is just a factor of the loss.
+            full = lengths.get(divisor, Tally()).updates
+            if 0 < sum(lengths[length].updates for length in others) <= full:
                 length = max(others, key=lambda length: lengths[length].updates)
                 places.append(lengths[length].where)
                 evidence.append(
