@@ -65,7 +65,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         if os.path.realpath(path) in inputs:
             parser.error(f"{path.name!r} is named twice. Give --json and --log files of their own.")
         inputs.add(os.path.realpath(path))
-    leads = os.environ.get("RANK", "0") == "0"
+    leads = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     sessions: list[Session] = []
 
     def start() -> None:

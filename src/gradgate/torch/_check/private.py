@@ -33,6 +33,11 @@ def compiles_backward() -> bool:
     return module is not None and bool(module.compiled_autograd_enabled)
 
 
+def has_native_holder(tensor: torch.Tensor) -> bool:
+    """Whether something in C++ refers to it, as a scripted module does."""
+    return bool(tensor._use_count() > 1)
+
+
 def is_mean(loss_node: Any) -> bool:
     return bool(loss_node._saved_reduction == _MEAN)
 

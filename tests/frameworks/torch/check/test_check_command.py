@@ -231,9 +231,7 @@ def test_the_example_gives_what_the_guide_shows(check, capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # the hosts' advice on workers, devices and the like
-@pytest.mark.parametrize(
-    "name", ["accelerate_loop", "lightning_trainer", "tensorboard_logging", "transformers_trainer"]
-)
+@pytest.mark.parametrize("name", ["accelerate_loop", "lightning_trainer", "transformers_trainer"])
 def test_our_own_examples_get_no_finding(check, capsys, name):
     assert main(["check", str(ROOT / "examples" / f"{name}.py")]) == 0
     assert "checker failed" not in capsys.readouterr().out

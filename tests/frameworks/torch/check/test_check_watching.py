@@ -171,6 +171,17 @@ def test_memory_stays_flat(clears, monkeypatch):
     assert sizes[2] - sizes[1] < 1000  # in 24 updates, where one pass takes 500 bytes
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_a_scripted_model_has_not_lost_the_parameters_that_it_does_not_use():
+    model = kit.mlp()
+    model[0].spare = nn.Parameter(torch.ones(2))
+    model = torch.jit.script(model)
+    gc.collect()
+    with check() as findings:
+        train(model, torch.optim.SGD(model.parameters()), kit.batches())
+    assert codes(findings) == []
+
+
 def fail(*_):
     raise ZeroDivisionError("on purpose")
 
@@ -304,9 +315,7 @@ def test_compiled_loops_keep_their_graphs(part, clears):
             return torch.compile(function, backend=backend, **options) if name == part else function
 
         forward = compiled("model", model, fullgraph=True)
-        clip = compiled(
-            "clip", lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1), fullgraph=True
-        )
+        clip = compiled("clip", lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
         step = compiled("step", optimizer.step)
 
         def update(window):

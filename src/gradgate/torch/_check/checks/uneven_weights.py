@@ -107,7 +107,7 @@ class UnevenWeights(Check):
             places.append(means.uneven.where)
             evidence.append(
                 f"Targets weighed up to {ratio:g} times differently {means.uneven.of(updates)}: "
-                f"a mean over {least:,} counted as much as one over {most:,}."
+                f"means over {least:,} and {most:,}."
             )
         for (_, divisor), lengths in self._lengths.items():
             others = sorted(lengths.keys() - {divisor})

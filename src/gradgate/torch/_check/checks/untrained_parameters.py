@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from gradgate._core.errors import listing
+from gradgate.torch._check import private
 from gradgate.torch._check.events import Check, Slot, Step
 from gradgate.torch._check.findings import Finding, counted
 from gradgate.torch._check.program import nameless, owners
@@ -87,13 +88,11 @@ class UntrainedParameters(Check):
 
     def _name(self, confirmed: dict[Slot, torch.Tensor], step: Step) -> None:
         held, known = held_by_any_optimizer(), owners([*confirmed.values(), *step.slots.values()])
-        # Some programs train in eval() mode, where the mode says nothing.
         modes = [known[id(p)].training for p in step.slots.values() if id(p) in known]
+        mode_tells = any(modes) or not modes  # some programs train in eval() mode
         for slot, parameter in confirmed.items():
             owner = known.get(id(parameter))
-            if id(parameter) in held or (
-                owner and not owner.training and (any(modes) or not modes)
-            ):
+            if id(parameter) in held or (owner and not owner.training and mode_tells):
                 self._acquit(slot)
             else:
                 self._suspects[slot].name = owner.name if owner else nameless(parameter)
@@ -138,4 +137,5 @@ def _orphans(step: Step) -> list[list[int]]:
         for slot in idle
         # The optimizer's group, the step and this call have one each.
         if sys.getrefcount(step.slots[slot]) <= 3 and step.slots[slot].requires_grad
+        if not private.has_native_holder(step.slots[slot])
     ]
