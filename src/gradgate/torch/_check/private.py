@@ -35,7 +35,7 @@ def compiles_backward() -> bool:
 
 def has_native_holder(tensor: torch.Tensor) -> bool:
     """Whether something in C++ refers to it, as a scripted module does."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def is_mean(loss_node: Any) -> bool:
