@@ -8,7 +8,7 @@ LEFT_OUT = {
         "*::test_each_replay_of_a_graph_*",
         "*::test_a_capture_that_*",
     ],
-    "a device can be simulated from PyTorch 2.9": ["*_simulated.py", "*/test_on_a_device.py"],
+    "PyTorch 2.7 cannot simulate a device": ["*_simulated.py", "*test_on_a_device*"],
     "Tensor.grad_dtype came with PyTorch 2.10": [
         "*::test_float32_gradients_of_16_bit_weights*",
         "*::test_gradients_of_a_wider_dtype_than_their_parameter*",
@@ -20,6 +20,10 @@ LEFT_OUT = {
     "Transformers 4 cannot load an optimizer on several CPU ranks": [
         "*/test_transformers.py::test_two_ranks_resume_exactly"
     ],
+    "PyTorch 2.7 cannot compile its own clip into one graph": [
+        "*::test_compiled_loops_keep_their_graphs?clip-*"
+    ],
+    "jax.shard_map is not in JAX 0.6.0": ["*/test_jax_clip.py::test_on_several_devices"],
     "the other library is not installed": ["*paddle*", "*opacus*", "*/test_peers_*"],
 }
 

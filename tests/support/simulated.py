@@ -28,7 +28,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from torch.utils.dlpack import to_dlpack
 
 from gradgate.torch._kernels import arrays, foreach, memory, portable
@@ -129,7 +128,7 @@ def backends(*device_types):
 @cache
 def install():
     """Add the device to this process. Returns what must stay alive."""
-    _setup_privateuseone_for_python_backend(DEVICE)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(DEVICE)
     everything, operators = (
         torch.library.Library("_", "IMPL"),
         torch.library.Library("aten", "IMPL"),

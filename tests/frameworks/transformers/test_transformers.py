@@ -310,7 +310,7 @@ def test_a_trainer_that_was_interrupted_in_a_skip_trains_again(tmp_path, keep):
 )
 def test_giving_up_leaves_the_weights_sound(tmp_path, options, error, steps):
     rig = Rig(tmp_path, GateCallback(**options), spoil=dict.fromkeys(range(6), math.nan))
-    with pytest.raises(error, match="embed_tokens"):
+    with pytest.raises(error, match=CULPRIT):
         rig.run()
     assert (rig.state.global_step, weights(rig.model)) == (steps, weights(llama()))
 
