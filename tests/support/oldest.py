@@ -15,6 +15,7 @@ LEFT_OUT = {
     ],
     "FSDP2 can recover from a failed pass from PyTorch 2.13": [
         "*::test_fsdp2_trains_on_after_a_backward_pass_that_failed_*",
+        "*::test_under_fsdp_a_failure_on_one_rank_is_fatal",
         "*::test_an_error_is_raised_on_all_ranks_and_changes_nothing*ward-FSDP2?",
     ],
     "Transformers 4 cannot load an optimizer on several CPU ranks": [
@@ -22,6 +23,13 @@ LEFT_OUT = {
     ],
     "PyTorch 2.7 cannot compile its own clip into one graph": [
         "*::test_compiled_loops_keep_their_graphs?clip-*"
+    ],
+    "hybrid sharding does not run on a CPU in PyTorch 2.7": [
+        "*/test_torch_ranks_gate.py::*HSDP*",
+        "*::test_under_hsdp_*",
+    ],
+    "the fault is planted in a method that PyTorch 2.7's SGD does not call": [
+        "*::test_sgd_that_fails_before_it_has_stored_*"
     ],
     "jax.shard_map is not in JAX 0.6.0": ["*/test_jax_clip.py::test_on_several_devices"],
     "the other library is not installed": ["*paddle*", "*opacus*", "*/test_peers_*"],

@@ -62,7 +62,8 @@ class GateCallback(Callback):
     Example:
         >>> from lightning.pytorch import Trainer
         >>> from gradgate.lightning import GateCallback
-        >>> trainer = Trainer(callbacks=[GateCallback(clip=1.0, accumulate=8)])
+        >>> gate = GateCallback(clip=1.0, accumulate=8)
+        >>> trainer = Trainer(callbacks=[gate], logger=False)
     """
 
     _host: LightningHost | None = None

@@ -121,7 +121,8 @@ class UpdateLoop(Observer):
             else None
         )
         self.health = HealthMonitor(health, parameters, ranks, engine)
-        facts = RunFacts(engine, stepper.optimizers, lambda: self.epochs.finished, ranks.leads)
+        epoch = partial(getattr, self.epochs, "finished")  # a lambda would not pickle
+        facts = RunFacts(engine, stepper.optimizers, epoch, ranks.leads)
         reporter = Reporter(self.skips, log, log_tensors_every, facts)
 
         checks = [self.monitor, self._coverage, RoundingCheck(parameters)]
