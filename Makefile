@@ -56,10 +56,11 @@ stress: .venv/ready
 	.venv/bin/pip install -q -r requirements/stress.txt
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
-BENCHMARKS ?= torch_clip gate torch_optim counts optim_counts rules ranks scaling log jax_clip paddle_clip
+BENCHMARKS ?= torch_clip gate torch_optim counts optim_counts rules ranks scaling log check jax_clip paddle_clip
 LEGACY_BENCHMARKS ?= megengine_clip mxnet_clip
 bench: .venv/ready $(LEGACY)
 	set -e; for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py; done
+	.venv/bin/python benchmarks/faults cost
 	set -e; for name in $(if $(LEGACY),$(LEGACY_BENCHMARKS)); do .venv-legacy/bin/python benchmarks/$$name.py; done
 
 # With the Python that already has PyTorch and Triton for this GPU. It installs nothing.

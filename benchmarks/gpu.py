@@ -1,4 +1,4 @@
-"""Check and time gradgate on a GPU in under eight minutes, and print a section for docs/gpu.md.
+"""Check and time gradgate on a GPU in under eight minutes, and print a section for the docs.
 
 It needs no network and no build: only a checkout, torch, triton, numpy, array-api-compat, pytest
 and hypothesis. Each part runs in a process of its own, so that a failure, a hang or a fault of the
@@ -163,7 +163,7 @@ def main() -> int:
     if rehearse:
         print("A rehearsal on the CPU: none of this says anything about a GPU.\n")
     else:
-        print("Paste what follows into docs/gpu.md.\n")
+        print("Paste what follows into docs/details/gpu.md.\n")
     print("## Measured\n\n`python benchmarks/gpu.py`, on ", end="")
     seconds = f"in {time.monotonic() - start:.0f} s."
     machine(device_name, f"torch {torch.__version__}", version("triton"), seconds)

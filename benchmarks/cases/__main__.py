@@ -1,4 +1,4 @@
-"""Inputs that users have hit, given to other tools and to gradgate: the tables of docs/cases.md.
+"""Inputs that users have hit, given to other tools and to gradgate: docs/evidence/cases.md.
 
 python benchmarks/cases
 """

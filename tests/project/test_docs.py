@@ -5,7 +5,7 @@ import re
 import pytest
 from support.programs import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page):
@@ -26,14 +26,23 @@ def test_examples_run(example_page, tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)# ]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)# ]*)#?([^) ]*)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 def test_each_guarantee_that_is_claimed_has_its_test():
-    page = ROOT / "docs/hosts.md"
+    page = ROOT / "docs/details/guarantees.md"
     claims = re.findall(r'\[yes\]\((\S+) "(\w+)"\)', page.read_text())
     assert len(claims) == page.read_text().count("[yes]")
     for file, name in claims:

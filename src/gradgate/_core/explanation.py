@@ -14,7 +14,7 @@ class Explanation:
 
     ``gradgate.torch.explain`` returns one, and ``explain=True`` puts one in a report.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import explain
         >>> model = torch.nn.Linear(1, 1)
@@ -47,7 +47,7 @@ class Explanation:
         Returns:
             A new dict of numbers, strings and lists.
 
-        Example:
+        Examples:
             >>> Explanation("input", batch=2, rows=(3,)).as_dict()["rows"]
             [3]
         """

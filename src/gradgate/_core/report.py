@@ -43,7 +43,7 @@ class Report:
     Fields are plain Python values. The first one read fetches them all from the device, in one
     wait; no read starts a collective.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from gradgate.numpy import Clipper
         >>> report = Clipper(1.0)({"w": np.array([3.0, 4.0])})
@@ -108,7 +108,7 @@ class Report:
         Returns:
             A new dict of numbers, strings, lists and dicts.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from gradgate.numpy import Clipper
             >>> Clipper(1.0)(np.array([3.0, 4.0])).as_dict()["norm"]

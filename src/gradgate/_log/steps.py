@@ -28,7 +28,7 @@ def read_log(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     Raises:
         ValueError: If the file is not a log, or is damaged. The message gives the line.
 
-    Example:
+    Examples:
         >>> import numpy, tempfile, gradgate.numpy
         >>> folder = tempfile.TemporaryDirectory()
         >>> for steps in (5, 2):  # the second run starts from step 0 again

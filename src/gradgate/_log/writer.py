@@ -46,7 +46,7 @@ class Log:
         ValueError: If ``mode`` is ``"a"`` and the file holds something other than a log.
         OSError: If the file cannot be written.
 
-    Example:
+    Examples:
         >>> import numpy, tempfile, gradgate.numpy
         >>> folder = tempfile.TemporaryDirectory()
         >>> clipper = gradgate.numpy.Clipper(1.0)

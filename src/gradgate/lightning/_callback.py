@@ -59,7 +59,7 @@ class GateCallback(Callback):
         ValueError: If an option is out of its range. ``fit`` raises it if the Trainer would also
             clip or accumulate, or if a module, plugin or strategy has its own ``backward``.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> from gradgate.lightning import GateCallback
         >>> gate = GateCallback(clip=1.0, accumulate=8)
@@ -125,7 +125,7 @@ class GateCallback(Callback):
         Raises:
             RuntimeError: Outside a fit, under automatic optimization, or if the window is full.
 
-        Example:
+        Examples:
             >>> def training_step(self, batch):
             ...     self.gate.backward(self(batch).square().mean(), weight=len(batch))
             ...     self.gate.step()
@@ -143,7 +143,7 @@ class GateCallback(Callback):
         Raises:
             RuntimeError: Outside a fit, under automatic optimization, or with no new micro-batch.
 
-        Example:
+        Examples:
             >>> def training_step(self, batch):
             ...     self.gate.backward(self(batch).square().mean())
             ...     if (report := self.gate.step()) and not report.skipped:

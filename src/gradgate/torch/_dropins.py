@@ -64,7 +64,7 @@ def clip_grad_norm_(
             ``FullyShardedDataParallel`` or DeepSpeed.
         RuntimeError: If ``error_if_nonfinite`` is set and a gradient holds NaN or inf.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import clip_grad_norm_
         >>> weight = torch.nn.Parameter(torch.zeros(2))
@@ -111,7 +111,7 @@ def get_total_norm(
         TypeError: If an item is not a tensor.
         RuntimeError: If ``error_if_nonfinite`` is set and a tensor holds NaN or inf.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import get_total_norm
         >>> get_total_norm([torch.tensor([3e30]), torch.tensor([4e30])])
@@ -154,7 +154,7 @@ def clip_grads_with_norm_(
     Raises:
         ValueError: If ``max_norm`` is negative or NaN, or ``total_norm`` is not one number.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import clip_grads_with_norm_, get_total_norm
         >>> weight = torch.nn.Parameter(torch.zeros(2))
@@ -194,7 +194,7 @@ def clip_grad_value_(
     Raises:
         ValueError: If ``clip_value`` is negative or NaN.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import clip_grad_value_
         >>> weight = torch.nn.Parameter(torch.zeros(2))

@@ -38,7 +38,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         ValueError: If an option is out of its range. ``train`` raises it if the Trainer would also
             clip, and under DeepSpeed, XLA or an optimizer that steps in the backward pass.
 
-    Example:
+    Examples:
         >>> import gradgate
         >>> from gradgate.transformers import GateCallback
         >>> callbacks = [GateCallback(clip=[gradgate.SkipSpikes(), 1.0])]  # for Trainer(callbacks=)

@@ -22,7 +22,7 @@ def check() -> AbstractContextManager[Findings]:
         a ``code``, a ``message`` with the evidence and the remedy, and ``where``, a ``file:line``.
         Printing the list also says which checks could not be made.
 
-    Example:
+    Examples:
         >>> import torch, gradgate.torch
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -44,7 +44,7 @@ def explain(
         TypeError: If ``model`` is no module, or ``loss_of`` does not return a loss.
         ValueError: If the model is under ``FullyShardedDataParallel``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import explain
         >>> model = torch.nn.Linear(2, 1, bias=False)

@@ -71,7 +71,7 @@ class Gate:
         ValueError: If an option is out of range, or float16 parameters come with a scaler, since
             unscaling would round their small gradients to 0 again.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch import Gate
         >>> model = torch.nn.Linear(4, 1)
@@ -190,7 +190,7 @@ class Gate:
         Raises:
             ValueError: Under a ``Budget``. Estimate it as the run's total weight over the budget.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate={1: 2, 3: 4})
             >>> gate.total_updates(batches_per_epoch=8, epochs=4)  # 8 + 4 + 4 + 2
@@ -226,7 +226,7 @@ class Gate:
         Raises:
             ValueError: As ``update`` and ``epoch`` do.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
             >>> reports = gate.train(torch.ones(3, 4, 1), lambda x: model(x).mean(), weight=len)
@@ -270,7 +270,7 @@ class Gate:
             ValueError: If their keys differ, or ``split`` is used under FSDP or ``SyncBatchNorm``.
             RuntimeError: If a window that ``backward`` opened is still open.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), on_nonfinite="drop")
             >>> batches = [torch.ones(2, 1), torch.full((3, 1), torch.nan)]
@@ -304,7 +304,7 @@ class Gate:
             ValueError: In an interrupted epoch, if ``resume`` is not given, or the loader has
                 another length, batch size or number of ranks than it had.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
             >>> for batch in gate.epoch(torch.ones(3, 1)):
@@ -336,7 +336,7 @@ class Gate:
                 finite, or the gate has ``explain=True``.
             RuntimeError: If the window is full, and ``step`` was not called.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
             >>> gate.backward(model(torch.ones(5, 1)).mean(), weight=5)
@@ -365,7 +365,7 @@ class Gate:
             TooManySkipsError: After more than ``max_consecutive_skips`` skips in a row.
             RuntimeError: If there has been no ``backward`` since the last call.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
             >>> gate.backward(model(torch.ones(1)).sum())
@@ -382,7 +382,7 @@ class Gate:
         Returns:
             The report, or None if no window is open.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=8)
             >>> gate.backward(model(torch.ones(1)).sum())
@@ -397,7 +397,7 @@ class Gate:
         An open window is dropped, with a warning. When an exception leaves a ``with`` block, the
         window is kept for ``state_dict``.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
             >>> gate.close()
@@ -434,7 +434,7 @@ class Gate:
         Raises:
             RuntimeError: While a step that failed is unfinished.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
             >>> gate.state_dict()["updates"]
@@ -454,7 +454,7 @@ class Gate:
         Raises:
             ValueError: If it is damaged, of another model or of a newer version. Nothing changes.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
             >>> start = gate.state_dict()

@@ -70,7 +70,7 @@ class Adam(_Adaptive):
     Raises:
         ValueError: If an option is out of its range, or ``differentiable`` is set.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch.optim import Adam
         >>> weight = torch.nn.Parameter(torch.ones(2))
@@ -151,7 +151,7 @@ class AdamW(Adam):
     Raises:
         ValueError: If an option is out of its range, or ``differentiable`` is set.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch.optim import AdamW
         >>> weight = torch.nn.Parameter(torch.ones(2))
@@ -234,7 +234,7 @@ class Lamb(_Adaptive):
         ValueError: If an option is out of its range, or the parameters are the flat shards of
             ``FullyShardedDataParallel``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch.optim import Lamb
         >>> weight = torch.nn.Parameter(torch.ones(2))

@@ -115,7 +115,7 @@ class Optimizer(FactorTaker):
         Raises:
             ValueError: If the group has a ``"clip"``, or an option is out of its range.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from gradgate.torch.optim import AdamW
             >>> layer = torch.nn.Linear(2, 1)
@@ -147,7 +147,7 @@ class Optimizer(FactorTaker):
         Raises:
             RuntimeError: If a gradient is sparse, and this optimizer is not ``SGD``.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from gradgate.torch.optim import AdamW
             >>> weight = torch.nn.Parameter(torch.ones(1))
@@ -292,7 +292,7 @@ class Optimizer(FactorTaker):
             PyTorch's dict, with the rules' state under ``"gradgate"`` in the first group. The
             rules themselves are not in it, so give the optimizer that loads it the same ``clip``.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from gradgate.torch.optim import AdamW
             >>> parameters = [torch.nn.Parameter(torch.ones(1))]

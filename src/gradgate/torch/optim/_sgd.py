@@ -46,7 +46,7 @@ class SGD(Optimizer):
     Raises:
         ValueError: If an option is out of its range, or ``differentiable`` is set.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gradgate.torch.optim import SGD
         >>> weight = torch.nn.Parameter(torch.ones(2))
