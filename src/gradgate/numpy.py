@@ -61,6 +61,10 @@ class Clipper(BaseClipper):
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
             ValueError: If a rule's pattern matches no name. Also if an array is read-only.
             TypeError: If an array is masked, or not of floats or complex numbers.
+
+        Examples:
+            >>> Clipper(10.0)([np.array([3.0]), np.array([4.0])]).norm
+            5.0
         """
         keyed = _keyed(gradients)
         names, arrays = named(keyed, _is_array)

@@ -6,9 +6,11 @@ An example starts with only that name. A method's goes on from where its class's
 import doctest
 import importlib
 import inspect
+import operator
 import pkgutil
 
 import pytest
+from support.surface import surface
 
 import gradgate
 
@@ -54,3 +56,22 @@ def test_the_examples_in_docstrings(module_name, tmp_path, monkeypatch):
             run(f"{name}.{key}", member, names)
     assert not failures, "".join(failures)
     assert runner.tries, f"{module_name} has no example"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:::(paddle|lightning).*")
+def test_each_lists_its_arguments_and_has_an_example(module_name):
+    lacking = []
+    for line in surface(module_name):
+        path, is_called, _ = line.removeprefix(f"{module_name}.").partition("(")
+        if is_called:
+            item = operator.attrgetter(path)(importlib.import_module(module_name))
+            text = inspect.getdoc(item) or ""
+            arguments = [
+                n for n in inspect.signature(item).parameters if n != "self" and n[0] != "_"
+            ]
+            is_result = path == "Explanation"  # whose fields are documented one by one
+            lacking += [f"{path}: {n}" for n in arguments if f"{n}:" not in text and not is_result]
+            lacking += [f"{path}: an example"] * (">>>" not in text)
+    assert not lacking, "\n".join(lacking)

@@ -63,6 +63,10 @@ class Clipper(BaseClipper):
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
             ValueError: If a rule's pattern matches no name.
             RuntimeError: Under ``megengine.jit.trace``.
+
+        Examples:
+            >>> list(Clipper(10.0)({"w": weight}).tensor_norms)
+            ['w']
         """
         if _private.is_tracing():
             raise RuntimeError(

@@ -67,6 +67,10 @@ class Clipper(BaseClipper):
         Raises:
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
             ValueError: If a rule's pattern matches no name.
+
+        Examples:
+            >>> Clipper(10.0)(net.collect_params()).clipped
+            False
         """
         names, params, grads = _collect(parameters)
 

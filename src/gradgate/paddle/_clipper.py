@@ -112,13 +112,31 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         return self._decide(names, pairs, _NO_OPTIMIZER)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and the rules' state, as plain values. A graph's come from the current scope."""
+        """The step and the rules' state, as plain values. A graph's come from the current scope.
+
+        Returns:
+            A dict that any framework's ``Clipper`` can load.
+
+        Examples:
+            >>> clip.state_dict()["step"]
+            1
+        """
         if self._graph is not None:
             self._graph.save_to(self._engine)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from what ``state_dict`` returned. In a graph, after the startup program."""
+        """Go on from what ``state_dict`` returned. In a graph, after the startup program.
+
+        Args:
+            state_dict: Of a ``Clipper`` whose rules with a state are the same.
+
+        Raises:
+            ValueError: If it is damaged, or of other rules. Nothing changes.
+
+        Examples:
+            >>> Clipper(1.0).load_state_dict(clip.state_dict())
+        """
         before, self._engine = self._engine, GroupRuleEngine(self._engine.given_rules)
         try:
             super().load_state_dict(state_dict)

@@ -86,6 +86,10 @@ class Clipper(BaseClipper):
         Raises:
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
             ValueError: If a rule's pattern matches no name.
+
+        Examples:
+            >>> list(Clipper(1.0)(model.named_parameters()).tensor_norms)
+            ['weight']
         """
         with torch.no_grad():  # as a decorator, it stops the compiler at a Clipper made in a trace
             names, listed = named_parameters(parameters)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import Logger
 from support import ranks, toy, trainers
@@ -9,6 +10,7 @@ from support.faults import fields, marked, trapped_network
 from torchmetrics import CatMetric, SumMetric
 
 from gradgate.lightning import GateCallback
+from gradgate.torch import explain
 
 pytestmark = pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
 two = ranks.fixture(2)
@@ -69,12 +71,12 @@ def test_the_second_run_is_in_no_log_and_no_metric(policy, fault, cause, precisi
     assert traces == fit(fault, data, options, precision=precision)[1]
 
 
-def _under_ddp(rank, explain):
+def _under_ddp(rank, explains):
     data = marked(toy.batches([4, 5, 6, 3], seed=rank), *[(2, 5)] * rank)
     reports, traces = fit(
         torch.sqrt,
         data,
-        {"explain": explain},
+        {"explain": explains},
         devices=2,
         strategy="ddp",
         use_distributed_sampler=False,
@@ -86,6 +88,14 @@ def test_under_ddp(two):
     explained, plain = two.run(_under_ddp, True), two.run(_under_ddp, False)
     expected = [None, ("backward", 0, 1, (5,), "net.4", "sqrt")]
     assert explained == [(expected, traces) for _, traces in plain]
+
+
+def test_the_function_on_a_model_that_fabric_has_set_up():
+    model = Fabric(accelerator="cpu", precision="bf16-mixed").setup(trapped_network(torch.sqrt))
+    found = explain(
+        model, lambda batch: toy.loss_of(model, batch), *marked(toy.batches([4]), (0, 2))
+    )
+    assert fields(found) == ("backward", None, None, (2,), "2", "sqrt")
 
 
 def test_manual_optimization_is_refused():

@@ -6,28 +6,16 @@ from collections import defaultdict
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
 from peft import LoraConfig, get_peft_model
 from support import ranks
 from support.faults import Trap, fields
+from support.hf_trainers import IS_VERSION_4, alone, forget  # noqa: F401
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from gradgate.transformers import GateCallback
 
 two = ranks.fixture(2)
 MARK = 15
-
-
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    yield
-    forget()
-
-
-def forget():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 def llama(fault=torch.sqrt, lora=False, dropout=0.1):
@@ -72,6 +60,11 @@ class Counting(Trainer):
 
     def _get_train_sampler(self, *_):
         return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    def _get_num_items_in_batch(self, batches, device):
+        """Transformers 4 counts each row's first label too, which nothing predicts."""
+        shifted = [{"labels": batch["labels"][:, 1:]} for batch in batches]
+        return super()._get_num_items_in_batch(shifted if IS_VERSION_4 else batches, device)
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         self.tokens += self.accelerator.gather(inputs["input_ids"]).numel()

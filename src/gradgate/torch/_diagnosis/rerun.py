@@ -16,6 +16,7 @@ from gradgate.torch._diagnosis import _private
 from gradgate.torch._diagnosis.origins import Origin, OriginTracker, worst_value
 from gradgate.torch._diagnosis.undo import UndoLog
 from gradgate.torch._passes import graphs
+from gradgate.torch._passes.fabric_guard import as_fabrics_own
 from gradgate.torch._passes.gradient_norms import GradientNorms
 from gradgate.torch._passes.random_state import RandomState, devices_with_generators
 from gradgate.torch._passes.rows import disposable
@@ -82,6 +83,7 @@ class Rerunner:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(as_fabrics_own())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.callback(self.undo.rewind, self.undo.mark())
             stack.enter_context(register_module_forward_pre_hook(self.undo.before_forward))

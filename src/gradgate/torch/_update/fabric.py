@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from gradgate.torch._update.host import Host, replaced
+from gradgate.torch._passes.fabric_guard import FLAG, WRAPPERS, as_fabrics_own
+from gradgate.torch._update.host import Host
 from gradgate.torch._update.lightning import (
     PluginHost,
     has_own,
@@ -21,13 +22,11 @@ from gradgate.torch._update.lightning import (
 
 T = TypeVar("T")
 
-_WRAPPERS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
-
 
 def host_for(model: Any, optimizers: Sequence[Any]) -> Host | None:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    found = instances(modules, _WRAPPERS, "_FabricModule")
-    wrapped = instances(optimizers, _WRAPPERS, "_FabricOptimizer")
+    found = instances(modules, WRAPPERS, "_FabricModule")
+    wrapped = instances(optimizers, WRAPPERS, "_FabricOptimizer")
     return FabricHost(found, wrapped) if found or wrapped else None
 
 
@@ -41,20 +40,14 @@ class FabricHost(PluginHost):
         super().__init__(strategies, [strategy.precision for strategy in strategies])
         for plugin in self._plugins:
             refuse_own(plugin, "pre_backward", "post_backward")
-        self._wrappers = list(filter(None, map(sys.modules.get, _WRAPPERS)))
-        for module in self._wrappers:
-            support_of(module.__name__).require(module, "_in_fabric_backward")
+        for module in filter(None, map(sys.modules.get, WRAPPERS)):
+            support_of(module.__name__).require(module, FLAG)
         self.reads_gradients = any(
             has_own(owner, "optimizer_step") for owner in (*strategies, *self._plugins)
         ) or any(map(_has_hook_after_step, optimizers))
 
-    @contextmanager
-    def operating(self) -> Iterator[None]:
-        """Under mixed precision, Fabric's modules raise in any backward pass but Fabric's own."""
-        with ExitStack() as stack:
-            for module in self._wrappers:
-                stack.enter_context(replaced(module, "_in_fabric_backward", True))
-            yield
+    def operating(self) -> AbstractContextManager[None]:
+        return as_fabrics_own()
 
 
 def _has_hook_after_step(optimizer: Any) -> bool:
@@ -67,7 +60,7 @@ def resumable(loader: Iterable[T], finished_epochs: int) -> Iterable[T]:
     inner: Any = loader
     while hasattr(inner, "iterable") and inner.iterable is not inner:  # a progress bar
         inner = inner.iterable
-    if not instances([inner], _WRAPPERS, "_FabricDataLoader"):
+    if not instances([inner], WRAPPERS, "_FabricDataLoader"):
         return loader
     return _ResumableLoader(loader, inner, finished_epochs)
 
