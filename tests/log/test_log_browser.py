@@ -273,3 +273,17 @@ def test_a_run_with_one_update_and_nothing_finite_is_drawn(browser, tmp_path):
     with opened(browser, rendered(logs.by_hand(tmp_path / "run.jsonl", [record]))) as reader:
         assert reader.listed() == ["7"]
         expect(reader.page.locator(f"{NORM} .point")).to_have_count(1)
+
+
+def test_a_run_that_exploded_is_not_flattened_and_no_one_tensor_is_blamed(browser, tmp_path):
+    losses = [2 - step / 200 for step in range(200)] + [1e3, 1e7, 1e14]
+    lines = [
+        {"step": i, "norm": 1, "loss": loss, "batch_norms": [1]} for i, loss in enumerate(losses)
+    ]
+    skip = {"skipped": True, "reason": "nonfinite", "nonfinite": ["a", "b"]}
+    log = logs.by_hand(tmp_path / "run.jsonl", [*lines, {"step": 203, "norm": "NaN", **skip}])
+    main(["report", str(log), "-o", str(tmp_path / "page.html")])
+    with opened(browser, tmp_path / "page.html") as reader:
+        assert reader.page.locator(LOSS).evaluate("plot => plot.layout.yaxis.range[1]") < 3
+        expect(reader.page.locator("#events")).to_contain_text("NaN or inf in 'b', 'a'")
+        expect(reader.page.locator('[data-chart="batch_norms"]')).to_have_count(0)

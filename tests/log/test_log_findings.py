@@ -154,6 +154,8 @@ def ratios(**odd):
         (lambda i: {"clipped": i > 1, "norm_after": 0.5}, "98% of updates, typically to 50% of"),
         (lambda i: {"norm": 9 if i == 50 else 1}, "1 spike reached the optimizer unclipped."),
         (lambda i: {"norm": 1.03**i}, "The median norm rose"),
+        (lambda i: {"norm": i % 2 * 0.9**i}, "The median nonzero norm fell"),
+        (lambda i: {"lr": max(0, 60 - i)}, "The learning rate has been 0 since update 60."),
         (lambda i: {"norm": int(i < 80)}, "has been exactly 0 since update 80."),
         (lambda i: {"loss_scale": 2.0 ** (16 - i)}, "fell below 1 at update 17."),
         (lambda i: skip(loss_scale=2.0 ** (16 - i)), "so it does not come from scaling"),
@@ -190,12 +192,14 @@ def test_findings(path, fields, finding):
         lambda i: {"rules": ["Value(1)"]},
         lambda i: ratios(**{"a.bias": 0.1, "norm.weight": 2e-5}),
         lambda i: ratios(zero_at_first="Infinity" if i == 0 else 1 / (i + 1) ** 2),
-        lambda i: {"lr": 0, "update_ratios": {"a": 0}},
+        lambda i: {"lr": 0, "lrs": [0, 0.1]},
+        lambda i: {"lr": max(0, min(i, 97 - i))},
+        lambda i: {"loss": 0.3 if i % 8 == 3 else -0.013 + 3e-5 * i},
         lambda i: {"loss": 2 + 30 * (40 < i < 60)},
         lambda i: {"loss": 2 + 30 * (i > 96)},
         lambda i: {"loss": max(0.5**i, 1e-8 * i)},
     ],
-    ids="low-scale rules bias zeros no-rate recovered just-now converged".split(),  # noqa: SIM905
+    ids="low-scale rules bias zeros one-rate schedule rewards recovered just-now converged".split(),  # noqa: SIM905
 )
 def test_what_is_no_finding(path, fields):
     assert found(path, fields) == []
@@ -220,6 +224,31 @@ def test_a_loss_that_rose_and_stayed_up(path, count, onset, shift):
         path, lambda i: {"loss": shift + 2 + 6 / (1 + i) + noise[i] + 1.5 * (i >= onset)}, count
     )
     assert sentence.startswith(f"The loss rose at about update {onset} and stayed up")
+
+
+def test_a_rate_of_zero_is_told_and_not_the_weights_that_it_holds_still(path):
+    sentences = found(path, lambda i: {"lr": 0, "update_ratios": {"a": 0}})
+    assert sentences == ["The learning rate has been 0 since update 0."]
+
+
+def test_a_loss_scalers_own_skips_are_told_apart_from_a_bad_batch(path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=20)
+    with Gate(model, torch.optim.SGD(model.parameters(), 1e-3), scaler=scaler, log=path) as gate:
+        for step in range(60):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.tensor([math.nan if step == 50 else 1.0])).float().sum()
+            gate.backward(loss)
+            gate.step()
+    assert told(path)[1] == [
+        "1 update skipped for NaN or inf at update 50, in 'weight'.",
+        "3 updates skipped while the loss scaler sought its scale, as is usual in float16.",
+    ]
+
+
+def test_a_last_loss_from_before_the_end_has_its_step(path):
+    found(path, lambda i: {"loss": 2 if i < 80 else "NaN"})
+    assert told(path)[0]["last loss"] == "2 at 79"
 
 
 def test_each_explanation_is_told_and_many_of_a_kind_once(path):

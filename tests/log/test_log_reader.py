@@ -68,8 +68,8 @@ def test_forms_that_change_nothing(data):
     [
         (b"\nstep,loss\n", "line 2: this is not a gradgate log.*step,loss"),
         (GOOD, "line 1: this is not a gradgate log"),
-        (SAMPLE.decode().encode("utf-16"), "line 1: .*plain text in UTF-8"),
-        (gzip.compress(SAMPLE), "line 1: .*plain text in UTF-8"),
+        (SAMPLE.decode().encode("utf-16"), "line 1: .*uncompressed UTF-8 text"),
+        (gzip.compress(SAMPLE), "line 1: .*uncompressed UTF-8 text"),
         (HEAD.replace(b"2", b"3") + GOOD, "line 1: .*version 3.*Upgrade gradgate"),
         (HEAD + GOOD + HEAD.replace(b"2", b"3"), "line 3: .*version 3"),
         (HEAD.replace(b"2", b'"1"'), "line 1: the header's version is '1'"),

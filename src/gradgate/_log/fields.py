@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradgate._log.format import KEYS, USERS_MAY_FILL
@@ -28,7 +28,7 @@ def check_fields(record: dict[str, Any]) -> None:
         raise _error("the reason of a skip", "a string", None)
 
 
-def is_addition(record: dict[str, Any]) -> bool:
+def is_addition(record: Mapping[str, Any]) -> bool:
     """Whether the line only adds the user's numbers to a step that has been recorded."""
     return "norm" not in record and record.get("numbers") is not None
 

@@ -34,34 +34,77 @@ class LogFile:
 
     def __init__(self, path: str, *, afresh: bool, wait_seconds: float, warns: bool = True) -> None:
         self._path, self._warns, self._failing = path, warns, False
-        self.had_records = False
-        has_header = False
+        self.had_records = self._was_changed = self._is_astray = False
+        self._regular, self._size = is_regular(path), 0
         try:
-            with contextlib.ExitStack() as on_error:
-                regular = is_regular(path)
-                self._file = on_error.enter_context(open(path, "a+b" if regular else "ab", 0))
-                if regular:
-                    self._lock(wait_seconds)
-                    if afresh:
-                        self._file.truncate(0)
-                    has_header = self._prepare()
-                on_error.pop_all()
+            self._open(afresh, wait_seconds)
         except OSError as error:
             raise type(error)(
                 f"Cannot write the log {path!r}: {error.strerror}. Give log= a file in a "
                 "directory that exists and can be written to."
             ) from None
-        self._close = weakref.finalize(self, self._file.close)
         _OPEN.add(self)
+        self.append(b"")
+
+    def _open(self, afresh: bool, wait_seconds: float) -> None:
+        with contextlib.ExitStack() as on_error:
+            file = on_error.enter_context(open(self._path, "a+b" if self._regular else "ab", 0))
+            if self._regular:
+                self._lock(file, wait_seconds)
+                if afresh:
+                    file.truncate(0)
+            has_header = self._regular and self._prepare(file)
+            on_error.pop_all()
+        self._file: BinaryIO = file
+        self._close = weakref.finalize(self, file.close)
         # Bytes that must precede the next record: the header, or the rest of a partial line.
         self._unwritten = b"" if has_header else HEADER
-        self.append(b"")
+
+    def follow_path(self) -> bool:
+        """Go on in the file at the path, if ours was replaced, removed or cut. Returns whether so.
+
+        Nothing is written while the path holds something else, or has another writer.
+        """
+        if not self._regular:
+            return False
+        try:
+            own = os.fstat(self._file.fileno())
+            try:
+                is_ours = os.path.samestat(own, os.stat(self._path))
+            except FileNotFoundError:
+                is_ours = False
+        except OSError:  # a network file system's handle is stale once its file is gone
+            is_ours = False
+        if is_ours and own.st_size >= self._size and not self._is_astray:
+            return False
+        try:
+            if is_ours:
+                self._unwritten = b"" if self._prepare(self._file) else HEADER
+            else:
+                close_old = self._close
+                self._open(afresh=False, wait_seconds=0)
+                with contextlib.suppress(OSError):
+                    close_old()
+        except (OSError, ValueError, LockedError) as error:
+            self._is_astray = True
+            self._warn(error)
+            return False
+        self._is_astray = False
+        if not self._was_changed:
+            self._was_changed = True
+            warn(
+                f"The log {self._path!r} was replaced, removed or cut short while it was being "
+                "written. It goes on in the file at that path, which may lack earlier updates."
+            )
+        return True
 
     @property
     def closed(self) -> bool:
         return self._file.closed
 
     def append(self, line: bytes) -> None:
+        if self._is_astray:
+            return
         data, written = self._unwritten + line, 0
         try:
             while written < len(data):
@@ -76,6 +119,7 @@ class LogFile:
             self._warn(error)
         else:
             self._unwritten, self._failing = b"", False
+            self._size += written
 
     def close(self) -> None:
         try:
@@ -83,13 +127,13 @@ class LogFile:
         except OSError as error:  # a network file system may report a full disk only now
             self._warn(error)
 
-    def _lock(self, wait_seconds: float) -> None:
+    def _lock(self, file: BinaryIO, wait_seconds: float) -> None:
         if sys.platform == "win32":
             return
         deadline = time.monotonic() + wait_seconds
         while True:
             try:
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     raise LockedError(
@@ -101,14 +145,15 @@ class LogFile:
             except OSError:  # some cluster file systems have no locks
                 return
 
-    def _prepare(self) -> bool:
+    def _prepare(self, file: BinaryIO) -> bool:
         """Make the file end in a complete line. Returns whether it has a header."""
-        self._file.seek(0)
-        first_bytes = self._file.read(_HEADER_SEARCH_BYTES)
+        file.seek(0)
+        first_bytes = file.read(_HEADER_SEARCH_BYTES)
         start = first_bytes.decode("utf-8-sig", "replace").lstrip()
         is_all = len(first_bytes) < _HEADER_SEARCH_BYTES
         if is_all and HEADER.decode().startswith(re.sub(r"\d$", "", start)) and "\n" not in start:
-            self._file.truncate(0)
+            file.truncate(0)
+            self.had_records, self._size = False, 0
             return False
         header, *records = start.splitlines() or [""]
         try:
@@ -118,16 +163,19 @@ class LogFile:
                 f"Cannot append to {self._path!r}: {error} To start a new log, give another path, "
                 'or gradgate.Log(path, mode="w").'
             ) from None
-        _repair_last_line(self._file)
-        self.had_records = bool(records)
+        _repair_last_line(file)
+        self.had_records, self._size = bool(records), file.seek(0, os.SEEK_END)
         return True
 
-    def _warn(self, error: OSError) -> None:
+    def _warn(self, error: Exception) -> None:
         if self._warns and not self._failing:
             self._failing = True
+            cause = str(error)
+            if isinstance(error, OSError):
+                cause = f"Cannot write the log {self._path!r}: {error.strerror}."
             warn(
-                f"Cannot write the log {self._path!r}: {error.strerror}. Training goes on, and "
-                "updates are left out of the log until it can be written again."
+                f"{cause} Training goes on, and updates are left out of the log until it can be "
+                "written again."
             )
 
 

@@ -26,6 +26,8 @@ KEYS = (
 """All keys of a record but ``numbers``, which holds the user's own."""
 USERS_MAY_FILL = ("lr", "epoch", "loss", "weight", "loss_scale")
 """The keys that may also be names in ``numbers``, as only a gate records them."""
+GATES_FILL = ("lr", "epoch")
+"""Those of them that are not in a gate's report, and yet on its line."""
 
 _PACKAGES = (
     *("gradgate", "numpy", "torch", "lightning", "pytorch_lightning", "transformers"),
@@ -100,7 +102,7 @@ def check_header(line: str) -> None:
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(
-            "this is not a gradgate log, which is plain text in UTF-8 and starts with "
+            "this is not a gradgate log, which is uncompressed UTF-8 text and starts with "
             f"{HEADER.decode().strip()}, not with {line.strip()[:40]!a}."
         )
     version = header.get("version")

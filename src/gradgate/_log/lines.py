@@ -26,6 +26,7 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
     started = False
     torn: ValueError | None = None
     for number, line in _lines(file):
+        record = None
         try:
             record = _parse(line) if started else None
             if record is None or "format" in record:
@@ -35,17 +36,25 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
                 continue
             check_fields(record)
         except json.JSONDecodeError as error:
-            broken = ValueError(f"line {number}: not JSON ({error.msg}, at column {error.colno}).")
+            broken = _damaged(number, f"not JSON ({error.msg}, at column {error.colno}).")
             if torn or not _is_torn(line):
                 raise torn or broken from None
             torn = broken
             continue
         except ValueError as error:
+            if started and (record is None or "format" not in record):
+                raise torn or _damaged(number, str(error)) from None
             raise torn or ValueError(f"line {number}: {error}") from None
         if torn and "versions" not in record:
             raise torn
         torn = None
         yield record
+
+
+def _damaged(number: int, cause: str) -> ValueError:
+    return ValueError(
+        f"line {number}: {cause} Delete that line to read the rest: only what it held is lost."
+    )
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, str]]:

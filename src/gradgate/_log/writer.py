@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,11 +13,9 @@ from gradgate._core import checks
 from gradgate._core.errors import warn
 from gradgate._core.record import Record
 from gradgate._core.report import Report
-from gradgate._core.rule import Rule
 from gradgate._log.file import LockedError, LogFile, is_regular
-from gradgate._log.format import encode, fields_of, versions
 from gradgate._log.numbers import checked_numbers
-from gradgate._log.spikes import SpikeDetector
+from gradgate._log.recorder import Recorder
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
@@ -27,6 +24,8 @@ _PICKLE_FORMAT, _PICKLE_VERSION = "gradgate.Log", 1
 _LOCK_WAIT_SECONDS = 1.0  # another rank holds the lock for a moment, while it makes its own Log
 _WRITERS: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
 """For each path, the log of this process that has it."""
+_FROM_GATES: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+"""The records that gates have logged, by ``id``."""
 
 
 class Log:
@@ -38,7 +37,7 @@ class Log:
 
     Args:
         path: The file. Its directory must exist.
-        mode: ``"a"`` continues the log that is there, and ``"w"`` starts afresh.
+        mode: ``"a"`` continues the log that is there, and ``"w"`` overwrites any file.
 
     Raises:
         RuntimeError: If a log or a gate of this process is writing to the path. One of another
@@ -77,30 +76,28 @@ class Log:
                 "log= also takes a gradgate.Log."
             )
         self._path, self._key, self._afresh = os.path.abspath(path), os.path.realpath(path), afresh
-        self._file: LogFile | None = None
+        self._recorder: Recorder | None = None
         self._closed = self._on_other_rank = self._made_for_gate = False
         self._tensors_every = TENSORS_EVERY
         self._gate: object | None = None
         """Stands for the gate that writes here now."""
         self._early: tuple[Record, dict[str, float]] | None = None
         """Numbers for a step that the gate has yet to record."""
-        self._last: Record | None = None
-        self._last_numbers: dict[str, float] = {}
-        self._written: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
-        self._rules: tuple[Rule, ...] | None = None
 
-    def write(self, report: Report | None, **numbers: Any) -> None:
+    def write(self, report: Report | None, /, **numbers: Any) -> None:
         """Record a step, with any numbers of your own.
 
         A step is recorded once. For a report that is in the log already, as a gate's is, only
-        the numbers are added, in place of any of the same name. JAX makes a new report of the same
-        step for each micro-batch of the next window; with such a copy, no number is replaced.
+        the numbers are added, in place of any of the same name. A copy of it replaces no number:
+        JAX makes one for each micro-batch of the next window, and so does unpickling. Copies of
+        two steps in a row, written as those steps first were, are a run that has started again.
 
         Args:
-            report: What a gate, a ``Clipper``, an optimizer or JAX reported. None is ignored.
+            report: What a gate, a ``Clipper``, an optimizer or JAX reported. With None, nothing
+                is written, and the numbers are thrown away.
             **numbers: Python's or NumPy's numbers, or tensors of one element. ``lr`` and ``epoch``
-                fill those fields, as ``loss``, ``weight`` and ``loss_scale`` do if the report has
-                none. None is left out.
+                fill those fields if there is no gate, as ``loss``, ``weight`` and ``loss_scale``
+                do if the report has none. None is left out.
 
         Raises:
             TypeError: If ``report`` is no report, or a value is not one number.
@@ -116,27 +113,24 @@ class Log:
                 "gate.step() or a Clipper returned, optimizer.report or gradgate.jax.report(state)."
             )
         record = report._record()
-        numbers = checked_numbers(numbers, record)
+        of_gate = self._gate is not None or id(record) in _FROM_GATES
+        numbers = checked_numbers(numbers, record, of_gate)
         if self._on_other_rank:
             return
-        if self._written.get(record.step) is not record:
-            if self._last is None or _decision(record) != _decision(self._last):
-                if self._gate is None:
-                    self._add_step(record, len(record.dropped), {}, numbers)
-                else:  # the gate has decided, and will record the step once it has stepped
-                    self._early = record, self._take_early(record) | numbers
-                return
-            numbers = {name: x for name, x in numbers.items() if name not in self._last_numbers}
-        if self._last is not None and record.step == self._last.step:
-            numbers = {name: x for name, x in numbers.items() if self._last_numbers.get(name) != x}
-            self._last_numbers |= numbers
-        if numbers:
-            self._open().append(encode({"step": record.step, "numbers": numbers}))
+        recorder = self._open()
+        if self._gate is None:
+            recorder.write(record, numbers, self._tensors_every)
+        elif not (recorder.wrote(record) and recorder.add_numbers(record, numbers)):
+            # The gate may have decided, and will then record the step once it has stepped.
+            self._early = record, self._take_early(record) | numbers
 
     def close(self) -> None:
         """Free the path for another writer. Each line was written at once, so none is pending."""
         self._closed = True
-        self._release()
+        try:
+            self._take_early(None)
+        finally:
+            self._release()
 
     def __enter__(self) -> Log:
         self._require_open()
@@ -156,48 +150,30 @@ class Log:
         checks.stored(state, _PICKLE_FORMAT, _PICKLE_VERSION, "path", "afresh")
         self._set_up(state["path"], state["afresh"])
 
-    def _add_step(
-        self, record: Record, drops: int, facts: dict[str, Any], numbers: dict[str, float]
-    ) -> None:
-        file, last, every = self._open(), self._last, self._tensors_every
-        if last is None or record.step <= last.step:
-            facts["versions"], self._rules, is_due = versions(), None, True
-            self._spikes = SpikeDetector()
-            self._continues = record.step > 0 and (last is not None or file.had_records)
-        else:
-            is_due = record.step // every > last.step // every
-        if (rules := facts.pop("rules", None)) not in (None, self._rules):
-            facts["rules"], self._rules = [repr(rule) for rule in rules], rules
-        # After a resume, the report judges spikes by earlier norms that this detector has not
-        # seen. Until its window is full, keep the per-tensor norms of every update.
-        may_be_spike = self._continues and not self._spikes.full
-        is_spike = self._spikes.update(record.norm) is not None
-        with_tensors = is_due or is_spike or may_be_spike or record.skipped
-        line = fields_of(record, drops, with_tensors) | {"time": round(time.time(), 3)} | facts
-        file.append(encode(line | {"numbers": numbers} if numbers else line))
-        self._last = self._written[record.step] = record
-        self._last_numbers = numbers
-
     def _take_early(self, record: Record | None) -> dict[str, float]:
         early, self._early = self._early, None
         if early is None or early[0] is record:
             return early[1] if early else {}
-        warn(
-            f"The log {self._path!r} left out a report of step {early[0].step}, which is not from "
-            "the gate that writes it. Close that gate first, or use another log."
-        )
+        if not self._open().add_numbers(*early):
+            warn(
+                f"The log {self._path!r} left out a report of step {early[0].step}, which is not "
+                "from the gate that writes it. Close that gate first, or use another log."
+            )
         return {}
 
     def _require_open(self) -> None:
         if self._closed:
             raise ValueError(f"The log {self._path!r} is closed. Make a new gradgate.Log.")
 
-    def _open(self) -> LogFile:
-        if self._file is None or self._file.closed:
+    def _open(self) -> Recorder:
+        if self._recorder is None or self._recorder.file.closed:
             self._claim(from_unused=True)
-            self._file = LogFile(self._path, afresh=self._afresh, wait_seconds=_LOCK_WAIT_SECONDS)
+            file = LogFile(self._path, afresh=self._afresh, wait_seconds=_LOCK_WAIT_SECONDS)
+            self._recorder = Recorder(file, self._path)
             _WRITERS[self._key], self._afresh = self, False
-        return self._file
+        else:
+            self._recorder.follow_path()
+        return self._recorder
 
     def _claim(self, from_unused: bool) -> None:
         """Raise if another log of this process has the path, and cannot give it up."""
@@ -207,9 +183,9 @@ class Log:
             return
         if (self._made_for_gate and rival._made_for_gate) or not os.path.exists(self._key):
             # As when a notebook's cell is run again. The old gate raises if it ever writes.
-            rival._gate = None
+            rival._gate = rival._early = None
             rival._release()
-        elif not (from_unused and (rival._file is None or rival._file.closed)):
+        elif not (from_unused and (rival._recorder is None or rival._recorder.file.closed)):
             raise RuntimeError(
                 f"The log {self._path!r} is open already, and a log has one writer. First close() "
                 "the Log or the gate that has it, or use another path. To add numbers to a gate's "
@@ -222,11 +198,11 @@ class Log:
         return holder if holder is not self and is_regular(self._key) else None
 
     def _release(self) -> None:
-        file, self._file = self._file, None
+        recorder, self._recorder = self._recorder, None
         if _WRITERS.get(self._key) is self:
             del _WRITERS[self._key]
-        if file is not None:
-            file.close()
+        if recorder is not None:
+            recorder.file.close()
 
 
 LogTarget: TypeAlias = str | os.PathLike[str] | Log | None
@@ -248,10 +224,10 @@ class GateLog:
             log._made_for_gate = True
         log._require_open()
         if leads:
-            log._open()
+            log._open().start_again()
         self._log: Log = log
         self._token = log._gate = object()
-        log._tensors_every, log._on_other_rank, log._last = tensors_every, not leads, None
+        log._tensors_every, log._on_other_rank = tensors_every, not leads
 
     def write(self, report: Report, drops: int = 0, **facts: Any) -> None:
         """``drops`` counts the micro-batches that all ranks together dropped in this step."""
@@ -265,16 +241,14 @@ class GateLog:
         if not log._on_other_rank:
             known = {key: value for key, value in facts.items() if value is not None}
             record = report._record()
-            log._add_step(record, drops, known, log._take_early(record))
+            _FROM_GATES[id(record)], numbers = record, log._take_early(record)
+            log._open().add_step(record, drops, known, numbers, log._tensors_every)
 
     def close(self) -> None:
         """Free the path. A ``Log`` that the user made takes it again if it is written to."""
         if self._log._gate is self._token:
             self._log._gate = None
-            self._log._release()
-            self._log._take_early(None)
-
-
-def _decision(record: Record) -> str:
-    """Equal for two reports of one decision, also if its norm is NaN."""
-    return repr((record.step, record.norm, record.norm_after, record.reason))
+            try:
+                self._log._take_early(None)
+            finally:
+                self._log._release()

@@ -33,6 +33,7 @@ def headline(analysis: Analysis) -> dict[str, str]:
         figures["dropped batches"] = f"{sum(drop.batches for drop in run.drops.values()):,}"
     if len(analysis.norms):
         figures["median norm"] = figure(float(np.median(analysis.norms)))
-    if len(losses := run.loss[np.isfinite(run.loss)]):
-        figures["last loss"] = figure(losses[-1])
+    if len(finite := np.flatnonzero(np.isfinite(run.loss))):
+        when = f" at {run.steps[finite[-1]]}" * bool(finite[-1] < len(run.steps) - 1)
+        figures["last loss"] = figure(run.loss[finite[-1]]) + when
     return figures

@@ -15,6 +15,7 @@ _BLOCK_SIZES = (5, 200)  # the loss is judged by the medians of blocks, of a twe
 _STAYED_BLOCKS = 3
 _STANDARD_ERRORS = 6  # of a block's median
 _OF_THE_LOSS, _OF_THE_DESCENT = 0.1, 0.02  # a rise is also above these shares
+_LARGE_JUMP = 0.95  # a quantile, which gives a scale to a loss that is not positive
 _TREND_MIN_UPDATES = 5  # in each of the two tenths of the run that are compared
 _TREND_RISE, _TREND_FALL = 3, 10  # factors by which the median norm changed
 _OFTEN_ZERO = 0.1  # share of updates
@@ -34,8 +35,12 @@ def _loss_rose(analysis: Analysis) -> Iterator[Finding]:
     # For normal noise, the median jump from one update to the next is 0.95 standard deviations,
     # and the standard error of a median is 1.25 times that of a mean.
     error = np.median(np.abs(np.diff(losses))) / 0.95 * 1.25 / math.sqrt(size)
+    # Rare rewards leave the median nearly still, while the loss that matters jumps far more.
+    jump = np.quantile(np.abs(np.diff(losses[: (medians.argmin() + 1) * size])), _LARGE_JUMP)
     level = best + max(
-        _STANDARD_ERRORS * error, _OF_THE_LOSS * abs(best), _OF_THE_DESCENT * (medians[0] - best)
+        _STANDARD_ERRORS * error,
+        _OF_THE_LOSS * max(abs(best), jump if best <= 0 else 0),
+        _OF_THE_DESCENT * (medians[0] - best),
     )
     first_high = int(np.flatnonzero(~(medians > level))[-1]) + 1
     if len(medians) - first_high < _STAYED_BLOCKS:
@@ -58,10 +63,11 @@ def _norm_trend(analysis: Analysis) -> Iterator[Finding]:
         return
     early, late = np.median(norms[:tenth]), np.median(norms[-tenth:])
     if late > _TREND_RISE * early or late < early / _TREND_FALL:
+        which = "nonzero " * (len(norms) < len(analysis.norms))
         yield Finding(
             "warning" if late > early else "note",
-            f"The median norm {'rose' if late > early else 'fell'} from {figure(early)} in the "
-            f"first tenth of the run to {figure(late)} in the last.",
+            f"The median {which}norm {'rose' if late > early else 'fell'} from {figure(early)} "
+            f"in the first tenth of the run to {figure(late)} in the last.",
         )
 
 
@@ -77,6 +83,18 @@ def _zero_gradients(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("problem", sentence, update)
     elif (share := float(is_zero.mean())) >= _OFTEN_ZERO:
         yield Finding("note", f"The gradient was exactly 0 in {percent(share)} of applied updates.")
+
+
+def _zero_rate(analysis: Analysis) -> Iterator[Finding]:
+    run = analysis.run
+    moves = run.lr != 0
+    for (key, _), (updates, rates) in run.series.items():
+        if key == "lrs":
+            moves[updates[rates != 0]] = True
+    since = int(np.flatnonzero(moves)[-1]) + 1 if moves.any() else 0
+    if len(moves) - since >= _MIN_ZEROS:
+        sentence = f"The learning rate has been 0 since update {run.steps[since]}."
+        yield Finding("warning", sentence, since)
 
 
 def _rollbacks(analysis: Analysis) -> Iterator[Finding]:
@@ -118,4 +136,4 @@ def _gaps(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("note", sentence, before)
 
 
-FINDERS = (_loss_rose, _norm_trend, _zero_gradients, _rollbacks, _changed_rules, _gaps)
+FINDERS = (_loss_rose, _norm_trend, _zero_gradients, _zero_rate, _rollbacks, _changed_rules, _gaps)

@@ -23,6 +23,8 @@ from gradgate._log.wording import (
 
 _MOSTLY_CLIPPED = 0.9  # share of updates
 _STALLED_SKIPS = 10  # consecutive skips at the end of the run
+_FIRST_OVERFLOWS, _OVERFLOW_SHARE = 16, 0.02  # from 2^16 down to 1, and then one for each growth
+_SCALE_DRIFT = 16  # a scale that has fallen further from the first that worked is no routine
 _LEADING_SHARE = 0.5  # of the rise in the squared norm
 _BROAD_RISE = 2  # three quarters of the tensors rose more than this
 _STANDS_OUT = 4  # times the median tensor's rise
@@ -84,20 +86,22 @@ def spread(analysis: Analysis, update: int) -> list[str]:
 
 def _skips(analysis: Analysis) -> Iterator[Finding]:
     run = analysis.run
-    reasons = Counter(skip.reason for skip in run.skips.values())
+    routine = _scaler_overflows(analysis)
+    if routine:
+        sentence = (
+            f"{count(len(routine), 'update')} skipped while the loss scaler sought its scale, "
+            "as is usual in float16."
+        )
+        yield Finding("note", sentence, min(routine))
+    skips = {update: skip for update, skip in run.skips.items() if update not in routine}
+    reasons = Counter(skip.reason for skip in skips.values())
     for reason, number in reasons.most_common(MAX_SENTENCES):
-        update, first = next(pair for pair in run.skips.items() if pair[1].reason == reason)
+        update = next(update for update, skip in skips.items() if skip.reason == reason)
         sentence = (
             f"{count(number, 'update')} skipped for {why(reason)}"
             f"{', first' * (number > 1)} at update {run.steps[update]}"
         )
-        if update in run.rows and len(first.nonfinite) == len(run.rows[update].tensors) > 3:
-            sentence += ", in every tensor"
-        elif first.nonfinite:
-            # NaN spreads towards the input, so it began at the last tensor that has it.
-            sentence += f", in {some_names(first.nonfinite[::-1])}"
-            sentence += " (from the end of the model back)" * (len(first.nonfinite) > 1)
-        yield Finding("warning", sentence + ".", update)
+        yield Finding("warning", ", ".join([sentence, *nonfinite(analysis, update)]) + ".", update)
     applied = np.flatnonzero(~analysis.skipped)
     since = int(applied[-1]) + 1 if len(applied) else 0
     if len(run.steps) - since >= _STALLED_SKIPS:
@@ -105,6 +109,36 @@ def _skips(analysis: Analysis) -> Iterator[Finding]:
             f"Every update since {run.steps[since]} was skipped: the run has stopped learning."
         )
         yield Finding("problem", sentence, since)
+
+
+def nonfinite(analysis: Analysis, update: int) -> list[str]:
+    """A phrase that says which tensors of a skip held NaN or inf, if any did."""
+    run, names = analysis.run, analysis.run.skips[update].nonfinite
+    if update in run.rows and len(names) == len(run.rows[update].tensors) > 3:
+        return ["in every tensor"]
+    # NaN spreads towards the input, so it began at the last tensor that has it.
+    order = " (from the end of the model back)" * (len(names) > 1)
+    return [f"in {some_names(names[::-1])}{order}"] if names else []
+
+
+def _scaler_overflows(analysis: Analysis) -> set[int]:
+    """Skips with a finite loss, after which updates went on at a lower scale that is still high.
+
+    A scaler seeks its scale at the start, and again once it has grown it.
+    """
+    run, applied = analysis.run, np.flatnonzero(~analysis.skipped)
+    scale, found = run.loss_scale, set()
+    first_growth = min(np.flatnonzero(np.diff(scale) > 0), default=len(scale))
+    for update, skip in run.skips.items():
+        if skip.reason != "nonfinite" or not np.isfinite(run.loss[update]):
+            continue
+        if (at := int(np.searchsorted(applied, update))) == len(applied):
+            break
+        after = scale[applied[at]]
+        is_high = after >= max(1, scale[applied[0]] / _SCALE_DRIFT)
+        if is_high and after < scale[update] and (at < _FIRST_OVERFLOWS or update > first_growth):
+            found.add(update)
+    return found if len(found) <= _FIRST_OVERFLOWS + _OVERFLOW_SHARE * len(applied) else set()
 
 
 def _loss_scale(analysis: Analysis) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ const MAIN_CHARTS = ["loss", "norm"];
 const LOGARITHMIC = ["norm", "batch_norms", "loss_scale"];
 const DASHES = [["solid", "━"], ["dot", "┈"], ["dash", "╌"], ["dashdot", "╍"]];
 const MIN_TREND_POINTS = 15;
+const LAST_POINTS = 9; // their median is where a line ends
 const FARTHEST = 1e6; // unless outliers are fitted, a norm's axis ends this far from the median
 
 function decoded({ dx, y }) {
@@ -135,8 +136,13 @@ function valueRange(chart, traces, logarithmic) {
     const reach = Math.log10(FARTHEST);
     [low, high] = [Math.max(low, quantile(0.5) - reach), Math.min(high, quantile(0.5) + reach)];
   } else if (!view.outliers && chart.id !== "norm") {
-    // A loss starts high and may end so, and neither is an outlier.
-    const ends = scaled(own.flatMap((y) => [y[0] ?? null, y.at(-1) ?? null]));
+    // A loss starts high and may end so, and neither is an outlier. The last few values of a
+    // long line are, if they explode.
+    const last = (y) => {
+      const tail = y.filter((value) => value !== null).slice(y.length > 40 ? -LAST_POINTS : -1);
+      return tail.sort((a, b) => a - b)[tail.length >> 1];
+    };
+    const ends = scaled(own.flatMap((y) => [y[0] ?? null, last(y) ?? null]));
     const [bottom, top] = [Math.min(quantile(0.03), ...ends), Math.max(quantile(0.97), ...ends)];
     const span = top - bottom;
     if (span > 0 && high > top + 2 * span) high = top + span / 4;

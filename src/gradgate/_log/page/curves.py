@@ -112,7 +112,7 @@ def _all(analysis: Analysis) -> Iterator[_Curve]:
         yield _Curve(f"numbers.{name}", name, series, has_trend=True)
     for _, series in named("noise_scale"):
         yield _Curve("noise_scale", "noise scale", series)
-    if run.batch_norms:
+    if any(len(norms) > 1 for norms in run.batch_norms.values()):
         updates = np.array(list(run.batch_norms))
         for name, pick in (("greatest", np.fmax.reduce), ("least", np.fmin.reduce)):
             values = np.array([pick(norms) for norms in run.batch_norms.values()])

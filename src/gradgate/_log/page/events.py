@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradgate._log.analysis import Analysis
-from gradgate._log.findings.updates import explanation_text, spread, what_happened
+from gradgate._log.findings.updates import explanation_text, nonfinite, spread, what_happened
 from gradgate._log.page.curves import rounded
 from gradgate._log.wording import figure, percent, shown, shown_text
 
@@ -82,6 +82,8 @@ def _detail(analysis: Analysis, update: int) -> dict[str, Any]:
         detail["summary"] = (
             f"The norm rose{',' * phrases[0].startswith('led')} {', '.join(phrases)}."
         )
+    if update in run.skips and len(run.skips[update].nonfinite) > 1:
+        detail["summary"] = f"NaN or inf {nonfinite(analysis, update)[0]}."
     if explained := run.explanations.get(update):
         detail["summary"] = explanation_text(explained)
         for key in ("cause", "batch", "rank", "rows", "module", "operator", "where"):
