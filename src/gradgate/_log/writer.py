@@ -103,6 +103,17 @@ class Log:
             TypeError: If ``report`` is no report, or a value is not one number.
             ValueError: If a name is that of another field, or the log is closed.
             RuntimeError: If the path has another writer.
+
+        Examples:
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> log = gradgate.Log(f"{folder.name}/run.jsonl")
+            >>> report = clipper([numpy.array([3.0, 4.0])])
+            >>> log.write(report, loss=2.5)
+            >>> log.write(report, accuracy=0.75)
+            >>> [(s["loss"], s["accuracy"]) for s in gradgate.read_log(f"{folder.name}/run.jsonl")]
+            [(2.5, 0.75)]
+            >>> log.close()
+            >>> folder.cleanup()
         """
         self._require_open()
         if report is None:
@@ -125,7 +136,15 @@ class Log:
             self._early = record, self._take_early(record) | numbers
 
     def close(self) -> None:
-        """Free the path for another writer. Each line was written at once, so none is pending."""
+        """Free the path for another writer. Each line was written at once, so none is pending.
+
+        Examples:
+            >>> import os
+            >>> log = gradgate.Log(os.devnull)
+            >>> log.close()
+            >>> log
+            Log(..., closed)
+        """
         self._closed = True
         try:
             self._take_early(None)
