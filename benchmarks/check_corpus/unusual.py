@@ -350,3 +350,30 @@ def episodes_of_any_length() -> Any:
         optimizer.step()
         optimizer.zero_grad()
     return model
+
+
+@loop()
+def several_losses_at_one_line() -> Any:
+    """One line backpropagates a cross-entropy, an L2 loss and a penalty in turn"""
+    model, optimizer = start()
+    for x, y in batches():
+        penalty = model(x).abs().mean()
+        for loss in (loss_of(model, (x, y)), F.mse_loss(model(x), x[:, :4]), penalty):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@loop()
+def segmentation_at_several_scales() -> Any:
+    """Each pixel is classified, in micro-batches of two images at three scales"""
+    model = nn.Conv2d(3, 4, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(4):
+        for side in (4, 8, 12):
+            batch = torch.randn(2, 3, side, side), torch.randint(4, (2, side, side))
+            (loss_of(model, batch) / 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model

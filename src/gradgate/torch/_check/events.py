@@ -22,6 +22,8 @@ SAME_SHARE = 0.01
 class Term(NamedTuple):
     """One reduction in a loss."""
 
+    kind: str
+    """The name of its operator."""
     named: bool
     """Whether it is one of PyTorch's losses, and not a bare ``mean`` or ``sum``."""
     targets: int

@@ -6,6 +6,7 @@ tensor is unpacked, as that would make a checkpointed block run again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -60,7 +61,7 @@ class LossReader:
             self.scale = node.metadata.get(SCALE_KEY, self.scale)
             kind = _kind(node)
             reduces_all = node.name() in ("MeanBackward0", "SumBackward0")
-            if kind in _ARITHMETIC or (reduces_all and private.input_size(node) == 1):
+            if kind in _ARITHMETIC or (reduces_all and math.prod(private.input_shape(node)) == 1):
                 nodes += [each for each in dict.fromkeys(_inputs(node)) if each not in seen]
                 seen.update(_inputs(node))
             elif kind in _BY_CLASS:
@@ -88,15 +89,22 @@ class LossReader:
 
     def _hook(self, node: Any, measure: Callable[..., tuple[int, float]], named: bool) -> None:
         if len(self._terms) < _MOST_TERMS:
-            note = partial(self._guard, self._note, len(self._terms), measure, named)
+            term = partial(Term, _kind(node), named)
+            note = partial(
+                self._guard, self._note, len(self._terms), measure, term, _by_pixel(node)
+            )
             self._terms.append(None)
             self._hooks.enter_context(node.register_hook(note))
 
-    def _note(self, index: int, measure: Any, named: bool, leaving: Any, arriving: Any) -> None:
+    def _note(
+        self, index: int, measure: Any, term: Any, by_pixel: bool, leaving: Any, arriving: Any
+    ) -> None:
         grads = [grad for grad in leaving if grad is not None]
         if grads and arriving[0] is not None:
             count, share = measure(local(grads[0].detach()), local(arriving[0].detach()))
-            self._terms[index] = Term(named, count, share / self.scale)
+            if by_pixel and count:
+                count = len(local(grads[0]))
+            self._terms[index] = term(count, share / self.scale)
 
 
 def _by_class(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:
@@ -125,6 +133,16 @@ def _by_mask(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]
 def _count(values: torch.Tensor, elements: int) -> int:
     """An image counts once, whatever its size."""
     return len(values) if values.ndim >= _IMAGE_AXES else elements
+
+
+def _by_pixel(node: Any) -> bool:
+    """Whether it reduces a loss that classifies each pixel, whose targets are its images."""
+    while _kind(node) in {"Mean", "Sum", *_MASKS} and len(_inputs(node)) == 1:
+        (node,) = _inputs(node)
+    if _kind(node) != "NllLoss2D":
+        return False
+    below = _inputs(node)[0]  # sequences and volumes come to that operator through a view
+    return _kind(below) != "View" or len(private.input_shape(below)) >= _IMAGE_AXES
 
 
 def _kind(node: Any) -> str:

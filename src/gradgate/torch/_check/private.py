@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any
 
@@ -42,6 +41,6 @@ def is_mean(loss_node: Any) -> bool:
     return bool(loss_node._saved_reduction == _MEAN)
 
 
-def input_size(reduction_node: Any) -> int:
-    """The number of elements that a ``mean`` or a ``sum`` was given."""
-    return int(math.prod(reduction_node._saved_self_sym_sizes))
+def input_shape(node: Any) -> tuple[int, ...]:
+    """That of the tensor which a ``mean``, a ``sum`` or a ``view`` was given."""
+    return tuple(node._saved_self_sym_sizes)

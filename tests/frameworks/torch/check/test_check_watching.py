@@ -287,6 +287,27 @@ def test_a_window_is_found_uneven_exactly_if_its_targets_weigh_differently(
     assert codes(findings) == ["uneven-weights"] * uneven
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("shapes", "counts"),
+    [
+        ([(2, 3), (2, 9)], "6 and 18"),
+        ([(2, 3, 3), (2, 9, 9)], None),
+        ([(2, 3, 3, 3), (2, 5, 5, 5)], None),
+        ([(2, 3, 3), (5, 3, 3)], "2 and 5"),
+    ],
+)
+def test_cross_entropy_counts_each_token_and_each_image(shapes, counts, reduction):
+    weight = nn.Parameter(torch.ones(()))
+    with check() as findings:
+        for rows, *rest in shapes:
+            batch = torch.randn(rows, 4, *rest), torch.randint(4, (rows, *rest))
+            (kit.loss_of(weight.mul, batch, reduction=reduction).mean() / 2).backward()
+        torch.optim.SGD([weight]).step()
+    assert codes(findings) == ["uneven-weights"] * bool(counts)
+    assert not counts or f"means over {counts}." in findings[0].message
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
 def test_other_dtypes_and_empty_tensors(dtype):
     weights = [nn.Parameter(torch.ones(size, dtype=dtype)) for size in (3, 0)]

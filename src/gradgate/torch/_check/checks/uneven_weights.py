@@ -1,7 +1,7 @@
 """Targets that weigh unequally: a mean of means, or a short window that is divided as a full one.
 
-Only those two patterns count, as other weights may be meant. Passes from different lines or through
-different heads are different losses, and are not compared.
+Only those two patterns count, as other weights may be meant. Passes from different lines, through
+different heads or of different operators are different losses, and are not compared.
 """
 
 from __future__ import annotations
@@ -77,7 +77,9 @@ class UnevenWeights(Check):
         unsynced = any(each.unsynced for each in window)
         groups: dict[tuple[int, int], list[Backward]] = {}
         for each in window:
-            groups.setdefault((0 if unsynced else each.place.site, each.nearest), []).append(each)
+            site = 0 if unsynced else each.place.site
+            kinds = tuple(term.kind for term in _main_terms(each))
+            groups.setdefault((hash((site, kinds)), each.nearest), []).append(each)
         for key, passes in groups.items():
             if len(self._means) + len(self._lengths) < _MOST_SITES:
                 self._judge(step, key, passes, whole=len(groups) == 1 and not cut)
@@ -87,7 +89,7 @@ class UnevenWeights(Check):
         if passes[0].place.in_gate:
             self._unchecked = "a Gate weighs the micro-batches, by what weight= tells it"
             return
-        if len(set(map(len, terms))) > 1 or not terms[0]:
+        if not terms[0]:
             self._unchecked = f"a loss that is not recognised, at {short(where)}"
             return
         for index, column in enumerate(zip(*terms, strict=True)):
