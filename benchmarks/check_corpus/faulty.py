@@ -194,6 +194,18 @@ def temperature_never_cleared() -> Any:
     return model
 
 
+@loop("stale-gradients")
+def embedding_never_cleared() -> Any:
+    """Only the head is cleared, and not a large embedding of which few rows are used"""
+    model = nn.Sequential(nn.Embedding(20_000, 6), mlp())
+    optimizer = torch.optim.Adam(model.parameters())
+    for _, y in batches():
+        model[1].zero_grad()
+        loss_of(model, (torch.randint(20_000, (8,)), y)).backward()
+        optimizer.step()
+    return model
+
+
 @loop("stale-gradients", report="pytorch/pytorch 47175")
 def zero_grad_once_an_epoch() -> Any:
     """`zero_grad` is called once an epoch, under a scaler"""

@@ -377,3 +377,17 @@ def segmentation_at_several_scales() -> Any:
         optimizer.step()
         optimizer.zero_grad()
     return model
+
+
+@loop()
+def one_row_of_an_embedding() -> Any:
+    """Textual inversion: the gradient of a large embedding is wiped in all rows but one"""
+    model = nn.Sequential(nn.Embedding(20_000, 6), mlp().requires_grad_(False))
+    optimizer = torch.optim.Adam(model[0].parameters())
+    for window in windows(batches(), 2):
+        for _, y in window:
+            (loss_of(model, (torch.arange(8), y)) / 2).backward()
+            model[0].weight.grad.data[torch.arange(20_000) != 7] = 0
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    return model

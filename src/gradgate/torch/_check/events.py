@@ -84,7 +84,7 @@ class Slot:
         self.stamp: tuple[int, int] | None = None
         """The gradient's ``id`` and version at the last look, if there was a gradient."""
         self.sample = b""
-        """Some of its elements in float64, or nothing if those were all zero."""
+        """Some of its elements in float64, or else its extremes, or nothing if it is all zero."""
         self.passes: list[Backward] = []
         """Those that are summed in it."""
         self.cleared: list[Backward] = []

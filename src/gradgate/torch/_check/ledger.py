@@ -103,30 +103,44 @@ class Ledger:
             slot.stepped_after = passes
 
     def _look(self) -> list[tuple[Slot, tuple[int, int] | None, bytes]]:
-        """Each living slot with its gradient's stamp and sample, in one wait for each device."""
+        """Each living slot with its gradient's stamp and sample."""
         slots: list[Slot] = []
-        stamps, views = [], {}
+        stamps, grads = [], {}
         for key, slot in list(self._slots.items()):
             if (parameter := slot.parameter()) is None:
                 del self._slots[key]
                 continue
             grad = parameter.grad if parameter.is_leaf else None
-            if grad is not None and (view := _view(grad)) is not None:
-                views[len(slots)] = view
+            if grad is not None:
+                grads[len(slots)] = grad.coalesce().values() if grad.is_sparse else grad
             slots.append(slot)
             stamps.append(None if grad is None else (id(grad), private.version(grad)))
-        samples = [b""] * len(slots)
-        for members in grouped(views, lambda i: (views[i].device, views[i].dtype)).values():
-            values, start = torch.cat([views[i] for i in members]).cpu().double().numpy(), 0
-            for i in members:
-                part = values[start : (start := start + views[i].numel())]
-                samples[i] = part.tobytes() if np.count_nonzero(part) else b""
-        return list(zip(slots, stamps, samples, strict=True))
+        samples = _fetch({i: _view(grad, _ELEMENTS) for i, grad in grads.items()})
+        # An embedding's gradient is zero in most rows, so a sample of zeros proves nothing.
+        blank = [i for i, sample in samples.items() if not sample and grads[i].numel() > _ELEMENTS]
+        samples |= _fetch({i: _extremes(grads[i]) for i in blank})
+        return [(slot, stamps[i], samples.get(i, b"")) for i, slot in enumerate(slots)]
 
 
-def _view(grad: torch.Tensor) -> torch.Tensor | None:
-    view = spread_view(grad.coalesce().values() if grad.is_sparse else grad, _ELEMENTS)
+def _view(grad: torch.Tensor, elements: int) -> torch.Tensor | None:
+    view = spread_view(grad, elements)
     return view.abs() if view is not None and view.is_complex() else view
+
+
+def _extremes(grad: torch.Tensor) -> torch.Tensor | None:
+    view = _view(grad, grad.numel())
+    return None if view is None else torch.stack(view.aminmax())
+
+
+def _fetch(parts: dict[int, torch.Tensor | None]) -> dict[int, bytes]:
+    """Each part in float64, or nothing if it is all zero, in one wait for each device."""
+    views, samples = {i: part for i, part in parts.items() if part is not None}, {}
+    for members in grouped(views, lambda i: (views[i].device, views[i].dtype)).values():
+        values, start = torch.cat([views[i] for i in members]).cpu().double().numpy(), 0
+        for i in members:
+            part = values[start : (start := start + views[i].numel())]
+            samples[i] = part.tobytes() if np.count_nonzero(part) else b""
+    return samples
 
 
 def _follow(slot: Slot, stamp: tuple[int, int] | None, sample: bytes) -> None:

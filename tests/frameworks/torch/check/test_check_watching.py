@@ -257,6 +257,7 @@ def test_one_thread_is_watched_and_several_are_not():
         ("clip_in_the_window", "Of 9 such calls, 9 shrank"),
         ("zero_grad_in_the_window", "9 backward passes"),
         ("temperature_never_cleared", "'<tensor of shape []>' were stepped on again in 11 of 12"),
+        ("embedding_never_cleared", "'0.weight' were stepped on again in 11 of 12"),
         ("head_replaced", "holds '2.bias', '2.weight', which"),
         ("head_replaced", "2 tensors that the model has lost"),
         ("bfloat16_norm_weights", "weights of '0.weight' got"),
