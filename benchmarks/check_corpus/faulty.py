@@ -499,3 +499,11 @@ def float16_sgd() -> Any:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
     optimizer.register_step_post_hook(lambda *_: schedule.step())
     return _train(model, optimizer, 60, torch.float16)
+
+
+@loop("nonfinite-applied", report="afiaka87/glide-finetune 5")
+def float16_adam() -> Any:
+    """Adam on float16 weights, in which its `eps` is 0"""
+    model = mlp().half()
+    model[2].weight.data[:, 0] = 0  # so that one unit's gradient is 0
+    return _train(model, torch.optim.Adam(model.parameters()), dtype=torch.float16)

@@ -253,6 +253,8 @@ def test_one_thread_is_watched_and_several_are_not():
         ("mean_of_token_means", "up to 9 times differently in 3 of 3 updates"),
         ("short_last_window", "2 micro-batches was divided by 4 in 1 of 3 updates"),
         ("nan_batch", "in 7 of 12 updates, first in update 6"),
+        ("float16_adam", "out of finite gradients in update 1, in the float16 weights of '0."),
+        ("float16_adam", "eps of 1e-08 is 0 in float16.\nFix: keep the weights in float32"),
         ("clip_before_unscale", "65536, its limit of 1 acts as 1.5e-05"),
         ("clip_in_the_window", "Of 9 such calls, 9 shrank"),
         ("zero_grad_in_the_window", "9 backward passes"),
@@ -307,6 +309,14 @@ def test_cross_entropy_counts_each_token_and_each_image(shapes, counts, reductio
         torch.optim.SGD([weight]).step()
     assert codes(findings) == ["uneven-weights"] * bool(counts)
     assert not counts or f"means over {counts}." in findings[0].message
+
+
+def test_a_float16_weight_that_was_infinite_all_along_is_not_blamed_on_the_step():
+    weight = nn.Parameter(torch.tensor([1.0, -torch.inf], dtype=torch.float16))
+    with check() as findings:
+        weight.sum().backward()
+        torch.optim.Adam([weight]).step()
+    assert (codes(findings), findings.updates) == ([], 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])

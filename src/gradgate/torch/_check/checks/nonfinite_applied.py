@@ -1,14 +1,23 @@
-"""A step on NaN or inf. It must have reached the weights, as some optimizers guard themselves."""
+"""A step on NaN or inf. It must have reached the weights, as some optimizers guard themselves.
+
+Or a step that makes them itself, as Adam does where float16 rounds its ``eps`` to zero.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import torch
 
 from gradgate._core.errors import listing
 from gradgate.torch._check.events import Check, Step, Tally
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.program import names_of
 from gradgate.torch._gradients.dtensors import local
+
+_HALF_UNDERFLOW = 2.0**-25
+"""The greatest number that float16 rounds to zero."""
 
 
 class NonfiniteApplied(Check):
@@ -17,10 +26,24 @@ class NonfiniteApplied(Check):
     def __init__(self) -> None:
         self._tally = Tally()
         self._evidence = ""
+        self._at_risk: dict[int, float] = {}
+        """The ``eps`` of each finite parameter in whose type it is zero, by ``id``."""
+        self._underflow: Finding | None = None
+
+    def before_step(self, optimizer: Any) -> None:
+        self._at_risk = {
+            id(p): eps
+            for group in optimizer.param_groups
+            if isinstance(eps := group.get("eps"), float) and eps <= _HALF_UNDERFLOW
+            for p in group["params"]
+            if p.dtype == torch.float16 and _is_finite(p)
+        }
 
     def after_step(self, step: Step) -> None:
+        if not (self._tally or self._underflow) and all(map(math.isfinite, step.norms.values())):
+            self._underflow = self._made_by(step)
         suspects = [step.slots[s] for s, norm in step.norms.items() if not math.isfinite(norm)]
-        ruined = (p for p in suspects if not local(p.detach()).isfinite().all())
+        ruined = (p for p in suspects if not _is_finite(p))
         if (first := next(ruined, None)) is None:
             return
         if not self._tally:
@@ -33,9 +56,22 @@ class NonfiniteApplied(Check):
                 )
         self._tally.add(step.update, step.where)
 
-    def finding(self, updates: int) -> Finding | None:
-        if not (tally := self._tally):
+    def _made_by(self, step: Step) -> Finding | None:
+        ruined = [p for p in step.slots.values() if id(p) in self._at_risk and not _is_finite(p)]
+        if not ruined:
             return None
+        return self._found(
+            step.where,
+            f"The step made NaN or inf out of finite gradients in update {step.update:,}, in the "
+            f"float16 weights of {listing(names_of(ruined), 3)}. The optimizer's eps of "
+            f"{self._at_risk[id(ruined[0])]:g} is 0 in float16.",
+            "keep the weights in float32, and compute under torch.autocast.",
+            "do the same, as it judges the gradients and not the step.",
+        )
+
+    def finding(self, updates: int) -> Finding | None:
+        if self._underflow or not (tally := self._tally):
+            return self._underflow
         return self._found(
             tally.where,
             f"The optimizer stepped on NaN or inf {tally.of(updates)}, first in update "
@@ -43,3 +79,7 @@ class NonfiniteApplied(Check):
             "step only if the norm that clip_grad_norm_ returns is finite.",
             "such an update is skipped, and explain=True says where it began.",
         )
+
+
+def _is_finite(parameter: torch.Tensor) -> bool:
+    return bool(local(parameter.detach()).isfinite().all())
