@@ -10,7 +10,8 @@ import torch
 class UpdateCounter:
     """An update ends when an optimizer that has stepped in it steps again.
 
-    An optimizer is known by its parameters, as some loops make a new one for each step.
+    An optimizer is known by its parameters, as some loops make a new one for each step. One that
+    comes new to a settled loop, with a pass of its own, begins another phase or another fold.
     """
 
     def __init__(self) -> None:
@@ -21,9 +22,9 @@ class UpdateCounter:
         self._now: dict[tuple[int, ...], bool] = {}
         self._before: set[tuple[int, ...]] = set()
 
-    def count(self, parameters: Sequence[torch.Tensor], skipped: bool) -> int:
+    def count(self, parameters: Sequence[torch.Tensor], skipped: bool, is_new: bool = False) -> int:
         """Note a step, and return the number of its update, skipped ones included."""
-        if self.starts_another(parameters):
+        if self.starts_another(parameters) or (is_new and self._before and self.is_whole):
             self._before, self._now = set(self._now), {}
             self.decided += 1
         self.applied += not skipped and not any(self._now.values())

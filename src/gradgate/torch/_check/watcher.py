@@ -38,6 +38,7 @@ class Watcher:
         self._last: Backward | None = None
         self.running: Backward | None = None
         self._leaves: dict[Slot, None] = {}
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         # For each optimizer that is inside its step: the steps finished before, and the norms.
         self._open: weakref.WeakKeyDictionary[Any, tuple[int, dict[Slot, float] | None]]
         self._open = weakref.WeakKeyDictionary()
@@ -170,7 +171,10 @@ class Watcher:
     def _finish(self, optimizer: Any, norms: dict[Slot, float], skipped: bool) -> None:
         self.steps += 1
         slots = self.ledger.slots_of(parameters_of(optimizer))
-        update = self.counter.count(list(slots.values()), skipped)
+        has_own_pass = self._last is not None and self._last.steps_before == self.steps - 1
+        is_new = has_own_pass and optimizer not in self._stepped
+        self._stepped.add(optimizer)
+        update = self.counter.count(list(slots.values()), skipped, is_new)
         step = Step(optimizer, here().where, update, slots, norms, list(self.ledger), skipped)
         self._notify("after_step", step)
         self.ledger.spend(step, self._passes)

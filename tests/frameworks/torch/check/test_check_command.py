@@ -167,6 +167,18 @@ def test_the_log_has_one_record_for_optimizers_that_take_turns(check):
     assert list(steps[0]["tensor_norms"]) == ["weight", "bias", "weight (2)", "bias (2)"]
 
 
+def test_each_fold_keeps_its_own_updates_and_records(check, capsys):
+    program = """
+        for model in [torch.nn.Linear(3, 1) for _ in range(3)]:
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(4):
+                optimizer.zero_grad(), model(torch.ones(3)).mean().backward(), optimizer.step()
+    """
+    assert check(program, "--log", "run.jsonl", "train.py") == 0
+    assert "no findings in 12 updates" in capsys.readouterr().out
+    assert [step["norm"] for step in gradgate.read_log("run.jsonl")] == pytest.approx([2] * 12)
+
+
 def command(*words, cwd, **environment):
     options = {"capture_output": True, "text": True, "timeout": 200, "cwd": cwd}
     return subprocess.run(
