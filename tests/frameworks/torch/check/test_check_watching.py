@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import tracemalloc
+import warnings
 import weakref
 
 import pytest
@@ -231,6 +232,43 @@ def test_the_summary_says_what_was_not_checked():
     with check() as findings:
         pass
     assert "no torch.optim.Optimizer stepped" in str(findings)
+
+
+def test_the_summary_names_a_clip_that_got_no_parameters():
+    model, optimizer = kit.start()
+    parameters = model.parameters()
+    with check() as findings, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some releases of PyTorch warn of it too
+        for batch in kit.batches():
+            kit.loss_of(model, batch).backward()
+            nn.utils.clip_grad_norm_(parameters, 0.1)
+            optimizer.step(), optimizer.zero_grad()
+    assert codes(findings) == []
+    assert len(findings.unchecked) == 3
+    assert all("got no parameters" in reason for reason in findings.unchecked.values())
+
+
+@pytest.mark.parametrize("starts_late", [False, True])
+def test_the_summary_names_an_optimizer_that_never_stepped(starts_late):
+    model = kit.mlp()
+    body, head = (torch.optim.Adam(model[i].parameters()) for i in (0, 2))
+    with check() as findings:
+        train(model, body, kit.batches())
+        if starts_late:
+            head.zero_grad()
+            train(model, head, kit.batches([8]))
+    reason = "the optimizer that holds '2.bias', '2.weight' never stepped"
+    assert codes(findings) == []
+    assert findings.unchecked == ({} if starts_late else {"untrained-parameters": reason})
+
+
+def test_the_summary_says_that_a_detached_loss_gave_no_gradient():
+    def detached(model, batch):
+        return kit.loss_of(model, batch).detach().requires_grad_()
+
+    with check() as findings:
+        train(*kit.start(), kit.batches(), loss_of=detached)
+    assert findings.unchecked["untrained-parameters"] == "no step found a gradient"
 
 
 def test_one_thread_is_watched_and_several_are_not():

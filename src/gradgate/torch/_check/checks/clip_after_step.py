@@ -10,15 +10,29 @@ from collections.abc import Sequence
 from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
 from gradgate.torch._check.findings import Finding, short
 
-NO_CLIP = "no call of clip_grad_norm_ or clip_grad_value_ was seen"
+
+class ClipCheck(Check):
+    """One that has something to judge only if a clip was given parameters."""
+
+    _seen = False
+    _empty_at: str | None = None
+
+    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
+        self._seen = True
+        if not slots:
+            self._empty_at = clip.where
+
+    def unchecked(self) -> str | None:
+        if self._empty_at:
+            return f"the clip at {short(self._empty_at)} got no parameters, so it did nothing"
+        return None if self._seen else "no call of clip_grad_norm_ or clip_grad_value_ was seen"
 
 
-class ClipAfterStep(Check):
+class ClipAfterStep(ClipCheck):
     code = "clip-after-step"
 
     def __init__(self) -> None:
         self._tally = Tally()
-        self._seen = False
         self._update = 0
         self._greatest = self._limit = 0.0
         self._stepped_at = ""
@@ -27,7 +41,7 @@ class ClipAfterStep(Check):
         self._update = step.update
 
     def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
-        self._seen = True
+        super().after_clip(clip, slots)
         stepped = [slot for slot in slots if slot.was_clipped is not None]
         if not stepped or any(slot.was_clipped for slot in stepped):
             return
@@ -54,6 +68,3 @@ class ClipAfterStep(Check):
             f"clip between the last backward() and the step at {short(self._stepped_at)}.",
             "pass clip=.",
         )
-
-    def unchecked(self) -> str | None:
-        return None if self._seen else NO_CLIP

@@ -6,23 +6,17 @@ One that clips a first loss before it adds a second does so at another line, and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from gradgate.torch._check.checks.clip_after_step import NO_CLIP
-from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
+from gradgate.torch._check.checks.clip_after_step import ClipCheck
+from gradgate.torch._check.events import Clip, Slot, Step, Tally
 from gradgate.torch._check.findings import Finding, counted
 
 
-class ClipPerMicroBatch(Check):
+class ClipPerMicroBatch(ClipCheck):
     code = "clip-per-micro-batch"
 
     def __init__(self) -> None:
         self._tally = Tally()
-        self._seen = False
         self._early = self._changed = 0
-
-    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
-        self._seen = True
 
     def after_step(self, step: Step) -> None:
         early = {clip for slot in step.slots if slot.clips for clip in _early_clips(slot)}
@@ -42,9 +36,6 @@ class ClipPerMicroBatch(Check):
             "clip once, just before the step.",
             "pass clip= and accumulate=.",
         )
-
-    def unchecked(self) -> str | None:
-        return None if self._seen else NO_CLIP
 
 
 def _early_clips(slot: Slot) -> list[Clip]:

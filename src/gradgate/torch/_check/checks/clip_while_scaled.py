@@ -6,23 +6,18 @@ It is right to clip those to ``limit * scaler.get_scale()``.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from gradgate.torch._check.checks.clip_after_step import NO_CLIP
-from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
+from gradgate.torch._check.checks.clip_after_step import ClipCheck
+from gradgate.torch._check.events import Step, Tally
 from gradgate.torch._check.findings import Finding
 
 
-class ClipWhileScaled(Check):
+class ClipWhileScaled(ClipCheck):
     code = "clip-while-scaled"
 
     def __init__(self) -> None:
         self._tally = Tally()
-        self._seen = False
         self._limit = self._scale = 0.0
-
-    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
-        self._seen = True
 
     def after_step(self, step: Step) -> None:
         for clip, scale in {pair for slot in step.slots for pair in slot.clips}:
@@ -41,9 +36,6 @@ class ClipWhileScaled(Check):
             "call scaler.unscale_(optimizer) before the clip.",
             "pass scaler= and clip=.",
         )
-
-    def unchecked(self) -> str | None:
-        return None if self._seen else NO_CLIP
 
 
 def _is_scaled(limit: float, scale: float) -> bool:

@@ -30,6 +30,8 @@ class _Suspect:
     update: int
     name: str | None = None
     """Set once it has had more gradients, and has still not moved."""
+    held: bool = False
+    """Whether an optimizer that has not stepped holds it. That one may be meant to start late."""
 
 
 class UntrainedParameters(Check):
@@ -41,17 +43,19 @@ class UntrainedParameters(Check):
         self._orphans: list[list[int]] = []
         """The shapes of what only an optimizer holds."""
         self._where, self._update = "", 0
+        self._any_gradient = False
 
     def after_step(self, step: Step) -> None:
         for slot in step.slots if self._suspects else ():
             self._suspects.pop(slot, None)
         self._update = step.update
+        self._any_gradient = self._any_gradient or bool(step.norms)
         if step.edited and not step.window:  # it steps on copies, and hands the result back
             self._innocent.update(step.others)
         self._review(step)
         if is_sampled(step.update - 1) and any(step.norms.values()):
             self._orphans = self._orphans or _orphans(step)
-        if self._orphans or any(suspect.name for suspect in self._suspects.values()):
+        if self._orphans or self._names(held=False):
             self._where = self._where or step.where
 
     def _review(self, step: Step) -> None:
@@ -92,10 +96,16 @@ class UntrainedParameters(Check):
         mode_tells = any(modes) or not modes  # some programs train in eval() mode
         for slot, parameter in confirmed.items():
             owner = known.get(id(parameter))
-            if id(parameter) in held or (owner and not owner.training and mode_tells):
+            if owner and not owner.training and mode_tells:
                 self._acquit(slot)
             else:
                 self._suspects[slot].name = owner.name if owner else nameless(parameter)
+                self._suspects[slot].held = id(parameter) in held
+
+    def _names(self, held: bool) -> list[str]:
+        return sorted(
+            each.name for each in self._suspects.values() if each.name and each.held == held
+        )
 
     def _acquit(self, slot: Slot) -> None:
         del self._suspects[slot]
@@ -103,7 +113,7 @@ class UntrainedParameters(Check):
 
     def finding(self, updates: int) -> Finding | None:
         evidence = []
-        if names := sorted(suspect.name for suspect in self._suspects.values() if suspect.name):
+        if names := self._names(held=False):
             evidence.append(
                 f"No optimizer holds {listing(names, 3)}, which got gradients and never moved in "
                 f"{counted(updates, 'update')}."
@@ -123,6 +133,10 @@ class UntrainedParameters(Check):
         )
 
     def unchecked(self) -> str | None:
+        if names := self._names(held=True):
+            return f"the optimizer that holds {listing(names, 3)} never stepped"
+        if not self._any_gradient:
+            return "no step found a gradient"
         return "it takes two updates" if self._update < 2 else None
 
 
