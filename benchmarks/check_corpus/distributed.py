@@ -70,6 +70,14 @@ def never_broadcast() -> Any:
     return _train(model, optimizer, lambda: _average(p.grad for p in model.parameters()))
 
 
+@loop("replicas-differ", ranks=2)
+def scheduler_on_one_rank() -> Any:
+    """Only rank 0 steps the scheduler"""
+    model, optimizer = start()
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    return _train(DDP(model), optimizer, after_step=lambda _: dist.get_rank() or schedule.step())
+
+
 def _accumulate(sizes: Any) -> Any:
     model, optimizer = start()
     ddp = DDP(model, gradient_as_bucket_view=True)
@@ -115,6 +123,12 @@ def a_model_for_each_rank() -> Any:
     """Each rank has weights of its own, as under tensor or expert parallelism"""
     torch.manual_seed(dist.get_rank())
     return _train(*start())
+
+
+@loop(ranks=2)
+def a_rate_for_each_rank() -> Any:
+    """A sweep: each rank trains the same initial weights at a rate of its own"""
+    return _train(*start(lr=0.01 * (dist.get_rank() + 1)))
 
 
 @loop(ranks=2)

@@ -69,6 +69,24 @@ def test_a_loop_on_two_ranks(two, name):
     assert all(two.run(verify, name))
 
 
+def first_message(_, name):
+    return findings_of(name)[0][0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        ("scheduler_on_one_rank", "the gradients were equal"),
+        ("wrapper_bypassed", "call the DDP wrapper"),
+        ("unfrozen_after_wrapping", "call the DDP wrapper"),
+        ("never_wrapped", "put these parameters inside"),
+        ("never_broadcast", "broadcast the weights"),
+    ],
+)
+def test_the_fix_for_replicas_fits_the_cause(two, name, fix):
+    assert f"Fix: {fix}" in two.run(first_message, name)[0]
+
+
 def test_the_corpus_has_every_code():
     assert {code for loop in LOOPS.values() for code in loop.codes} == LINES.keys()
 

@@ -3,7 +3,8 @@
 Each rank samples its weights, and the samples are compared when the run has ended. Ranks hold
 different weights on purpose under tensor, pipeline and expert parallelism. So parameters count as
 copies only inside DDP, or if they all start equal, or if they all get equal gradients. Copies that
-come together again are averaged now and then, as in local SGD.
+come together again are averaged now and then, as in local SGD. Models that get different settings
+and different gradients outside DDP are the runs of a sweep.
 """
 
 from __future__ import annotations
@@ -38,7 +39,10 @@ class _Copies:
     def __init__(self, optimizer: Any, parameters: list[torch.Tensor], in_ddp: bool) -> None:
         self.optimizer, self.steps = weakref.ref(optimizer), 0
         self.facts = {"in_ddp": in_ddp, "names": names_of(parameters), "where": here().where}
+        self.facts["settings"] = _settings(optimizer)
         self.gradients: list[float] = []
+        self.history = 0
+        """A hash of the samples of all gradients so far, or 0 if there were none."""
         self.rows: dict[int, list[float]] = {}
         """For each tensor, at the powers of two and at the last step."""
         self.totals: deque[tuple[int, float]] = deque(maxlen=_RECENT)
@@ -49,12 +53,16 @@ class _Copies:
         self.steps += 1
         self.rows[self.steps] = magnitudes(parameters)
         self.totals.append((self.steps, hash(tuple(self.rows[self.steps]))))
+        gradients = magnitudes([p.grad for p in parameters if p.grad is not None])
+        if any(gradients):
+            self.history = hash((self.history, *gradients))
         if self.steps == 1:
-            self.gradients = magnitudes([p.grad for p in parameters if p.grad is not None])
+            self.gradients = gradients
 
     def as_dict(self) -> dict[str, Any]:
         rows, totals = list(self.rows.items()), list(self.totals)
-        return {**self.facts, "gradients": self.gradients, "rows": rows, "totals": totals}
+        gradients = {"gradients": self.gradients, "history": self.history}
+        return {**self.facts, **gradients, "rows": rows, "totals": totals}
 
 
 class ReplicasDiffer(Check):
@@ -115,6 +123,9 @@ class ReplicasDiffer(Check):
         same_gradients = any(ours["gradients"]) and ours["gradients"] == theirs["gradients"]
         if not (ours["in_ddp"] or same_gradients or (any(left[1]) and not differ[1].any())):
             return None
+        averaged = ours["history"] and ours["history"] == theirs["history"]
+        if not (ours["in_ddp"] or averaged) and ours["settings"] != theirs["settings"]:
+            return None
         self._compared = self._compared or len(steps) > 1
         if not differ[last := steps[-1]].any():
             return None
@@ -134,6 +145,11 @@ class ReplicasDiffer(Check):
                 if ours["in_ddp"]
                 else "put these parameters inside DistributedDataParallel."
             )
+            if averaged:
+                fix = (
+                    "the gradients were equal, so set the learning rate, step the scheduler, load "
+                    "the optimizer's state and edit the weights alike on every rank."
+                )
         return self._found(
             ours["where"],
             f"Ranks {ranks} had different weights {since}. Before update {last:,}, {len(names):,} "
@@ -146,6 +162,12 @@ class ReplicasDiffer(Check):
         if self._distributed and not self._compared:
             return "no weights were seen to be whole copies on several ranks for two updates"
         return None
+
+
+def _settings(optimizer: Any) -> str:
+    """Its learning rates, decays and the like."""
+    values = (value for group in optimizer.param_groups for value in group.values())
+    return str([value for value in values if isinstance(value, float)])
 
 
 def _differ(ours: Sequence[float], theirs: Sequence[float]) -> Any:
