@@ -7,10 +7,10 @@ import dataclasses
 import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from gradgate._cli import script
 from gradgate._log.writer import Log
@@ -95,7 +95,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     findings = sessions[0].findings if sessions else None
     if leads:
         never = "gradgate check: the script never imported PyTorch, so nothing was checked."
-        print(f"\n{never if findings is None else findings}", file=stdout, flush=True)
+        _say(f"\n{never if findings is None else findings}", stdout)
         if arguments.json:
             listed = list(map(dataclasses.asdict, findings or ()))
             arguments.json.write_text(json.dumps(listed, indent=2) + "\n")
@@ -106,3 +106,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if not succeeded or findings is None or not findings.updates:
         return _FAILED
     return _FOUND if findings else _CLEAN
+
+
+def _say(text: str, stdout: TextIO) -> None:
+    """The script may have closed the stream, or detached its buffer to wrap it anew."""
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()  # its own last lines come first
+    for stream in (stdout, sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            print(text, file=stream, flush=True)
+            return

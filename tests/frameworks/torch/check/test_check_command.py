@@ -74,6 +74,22 @@ def test_json_goes_where_it_was_asked_for(check, tmp_path):
     assert (finding["code"], finding["where"]) == ("stale-gradients", f"{tmp_path}/train.py:8")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach())",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)",
+        "sys.stdout = open(sys.stdout.fileno(), 'w', closefd=False); sys.__stdout__.close()",
+    ],
+)
+def test_the_summary_comes_last_when_the_script_rewraps_its_output(tmp_path, change):
+    (tmp_path / "train.py").write_text(f"import io, sys\n{change}\nprint('last words')")
+    done = command("-m", "gradgate", "check", "--json", "out.json", "train.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "")
+    assert done.stdout.startswith("last words\n\ngradgate check: the script never imported")
+    assert json.loads((tmp_path / "out.json").read_text()) == []
+
+
 def test_a_module_gets_its_own_arguments(check, capsys):
     program = RIGHT + "print(__name__, __spec__.name, sys.argv[1:])"
     assert check(program, "-m", "train", "--updates", "1", "-m", "--", "-h") == 0
