@@ -78,6 +78,18 @@ def scheduler_on_one_rank() -> Any:
     return _train(DDP(model), optimizer, after_step=lambda _: dist.get_rank() or schedule.step())
 
 
+@loop("replicas-differ", ranks=2, report="lucidrains/DALLE-pytorch 268")
+def plateau_on_each_ranks_loss() -> Any:
+    """`ReduceLROnPlateau` is given each rank's own loss"""
+    model, optimizer = start()
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+
+    def adjust(_: int) -> None:
+        schedule.step(loss_of(model, batches([8])[0]).item())
+
+    return _train(DDP(model), optimizer, after_step=adjust)
+
+
 def _accumulate(sizes: Any) -> Any:
     model, optimizer = start()
     ddp = DDP(model, gradient_as_bucket_view=True)

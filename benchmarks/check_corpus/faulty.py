@@ -42,7 +42,7 @@ def nan_batch() -> Any:
     return model
 
 
-@loop("nonfinite-applied")
+@loop("nonfinite-applied", report="mpariente/pytorch_stoi 7")
 def sqrt_of_zero() -> Any:
     """Only the loss is tested, and `sqrt(0)` makes NaN in the backward pass"""
     model, optimizer = start(torch.optim.SGD)
@@ -78,7 +78,7 @@ def clip_after_the_step() -> Any:
     return model
 
 
-@loop("clip-after-step")
+@loop("clip-after-step", report="Cranial-XIX/FAMO 4")
 def clip_before_backward() -> Any:
     """The clip stands between `zero_grad` and `backward`"""
     model, optimizer = start()
@@ -413,7 +413,7 @@ def sum_over_its_own_count() -> Any:
     return _accumulate(padded(), lambda m, b: loss_of(m, b, reduction="sum") / (b[1] >= 0).sum())
 
 
-@loop("uneven-weights")
+@loop("uneven-weights", report="jingyaogong/minimind 749")
 def short_last_window() -> Any:
     """An epoch's last two batches are divided by 4, under a scaler that grows"""
     model, optimizer = start()
@@ -450,7 +450,7 @@ def _train(model: Any, optimizer: Any, updates: int = 12, dtype: Any = torch.flo
     return model
 
 
-@loop("untrained-parameters")
+@loop("untrained-parameters", report="microsoft/nni 4521")
 def head_replaced() -> Any:
     """The head is replaced after the optimizer was made"""
     model, optimizer = start()

@@ -68,7 +68,7 @@ def lightning_manual() -> Any:
     return _lightning(4, manual=True)
 
 
-@loop("uneven-weights")
+@loop("uneven-weights", report="Lightning-AI/pytorch-lightning 19987")
 def lightning_short_window() -> Any:
     """Stock Lightning: 10 batches, and `accumulate_grad_batches=4`"""
     return _lightning(10, accumulate_grad_batches=4)

@@ -91,6 +91,10 @@ def test_the_corpus_has_every_code():
     assert {code for loop in LOOPS.values() for code in loop.codes} == LINES.keys()
 
 
+def test_twenty_faulty_loops_link_a_report_of_their_own():
+    assert len({loop.report for loop in LOOPS.values() if loop.codes and loop.report}) >= 20
+
+
 def test_the_evidence_page_lists_the_corpus():
     page = (ROOT / "docs/evidence/check.md").read_text()
     for loop in LOOPS.values():
