@@ -94,7 +94,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run is None:
             raise RuntimeError("GateCallback was added during training. Add it before train().")
-        self._report = self._run.pipeline.run(until_step=True)
+        self._report = self._run.decide()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()

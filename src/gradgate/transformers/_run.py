@@ -36,6 +36,7 @@ from gradgate.transformers._drops import Dropper
 from gradgate.transformers._health import BatchMeter
 from gradgate.transformers._logs import TrainerLogs
 from gradgate.transformers._names import named_elsewhere
+from gradgate.transformers._outside import OutsideGradients
 from gradgate.transformers._own_clip import add_own_clip
 from gradgate.transformers._private import TrainerPatches, own_limit
 
@@ -84,8 +85,9 @@ class Run(GradientSource):
         facts = RunFacts(engine, stepper.optimizers, lambda: int(trainer.state.epoch or 0), leads)
         reporter = Reporter(skips, options["log"], options["log_tensors_every"], facts)
         checks = [CoverageCheck(self._parameters), RoundingCheck(self._parameters)]
-        observers = [self._buffers, host, self._scale, *diagnosing, logs, reporter, checkpoint]
-        observers += [*checks, OnUpdate(options["on_update"])]
+        self._outside = OutsideGradients(self._parameters, trainer.accelerator, bool(engine.rules))
+        observers = [self._buffers, host, self._scale, self._outside, *diagnosing, logs, reporter]
+        observers += [checkpoint, *checks, OnUpdate(options["on_update"])]
         self.pipeline = Pipeline(self, engine, stepper, observers)
 
         self._losses: list[torch.Tensor] = []
@@ -120,6 +122,10 @@ class Run(GradientSource):
             observers.append(explainer := Explainer(self._parameters, ranks, self._buffers, log))
             self._keeper = LossKeeper(self._trainer, explainer)
         return observers
+
+    def decide(self) -> Report:
+        self._outside.compare_ranks()
+        return self.pipeline.run(until_step=True)
 
     def accumulate(self) -> Update:
         self._parameters.refresh()
@@ -172,6 +178,8 @@ class Run(GradientSource):
         total = given.get("num_items_in_batch")
         if getattr(self._trainer, "loss_is_scaled_for_ga", None) is False:
             total = None
+        if not self._losses:
+            self._outside.before_window()
         if self._dropper is not None:
             self._dropper.before_batch(given["inputs"], total)
         if self._meter is not None:

@@ -1,6 +1,7 @@
 """The callback beside what a Trainer has of its own: its clip, and tensors outside its model."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.hf_trainers import (
     rows,
     weights,
 )
+from transformers import TrainerCallback
 
 import gradgate
 from gradgate.transformers import GateCallback
@@ -176,3 +178,66 @@ def test_the_trainers_clip_is_reported_without_the_tensors_that_it_leaves_out(tm
     rig.run()
     assert [callback.report.norm_after] == pytest.approx(used, rel=1e-6)
     assert used[0] > 2 * LIMIT
+
+
+def cleared_by_hand(steps, skipped=()):
+    """A callback with which the Trainer alone is the reference, and the options of both runs."""
+
+    class Clearing(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            if state.global_step in skipped:
+                optimizer.zero_grad()
+
+        def on_step_end(self, args, state, control, optimizer, **_):
+            optimizer.zero_grad()
+
+    return Clearing(), {"max_steps": steps, "lr_scheduler_type": "constant"}
+
+
+def trained(rig):
+    return torch.cat([p.detach().flatten() for p in rig.optimizer.param_groups[0]["params"]])
+
+
+def test_with_rules_an_outside_gradient_is_that_of_its_own_window(tmp_path):
+    clearing, options = cleared_by_hand(3)
+    ours = Tempered(tmp_path, GateCallback(clip=math.inf), **options).run()
+    assert torch.equal(trained(ours), trained(Tempered(tmp_path, clearing, **options).run()))
+
+
+@pytest.mark.parametrize("clip", [None, math.inf])
+def test_a_nan_in_an_outside_gradient_skips_one_update_only(tmp_path, clip):
+    clearing, options = cleared_by_hand(2, skipped=[0])
+    ours = Tempered(tmp_path, GateCallback(clip=clip), spoil={0: math.nan}, **options).run()
+    assert ours.logged("gradgate/skips") == [1, 1]
+    assert torch.equal(trained(ours), trained(Tempered(tmp_path, clearing, **options).run()))
+
+
+def test_a_watched_run_keeps_the_outside_sums_and_says_so_unless_they_are_cleared(tmp_path):
+    clearing, options = cleared_by_hand(3)
+    with pytest.warns(UserWarning, match=r"those of 'loss\.scale' add up") as caught:
+        ours = Tempered(tmp_path, GateCallback(), as_attribute, **options).run()
+    assert len(caught) == 1
+    theirs = Tempered(tmp_path, TrainerCallback(), **options).run()
+    assert torch.equal(trained(ours), trained(theirs))
+    careful = Tempered(tmp_path, GateCallback(), **options)
+    careful.add_callback(clearing)
+    careful.run()
+
+
+def _warnings_on_a_rank(rank, folder, averages):
+    def average(grad):
+        torch.distributed.all_reduce(grad := grad / 2)
+        return grad
+
+    rig = Tempered(folder, GateCallback(clip=LIMIT), as_attribute, max_steps=2)
+    if averages:
+        rig.loss.scale.register_hook(average)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rig.run()
+    return sum("'loss.scale' differ between the ranks" in str(w.message) for w in caught)
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_an_outside_gradient_that_the_ranks_do_not_share_is_named(two, tmp_path, averages):
+    assert two.run(_warnings_on_a_rank, tmp_path, averages) == [not averages] * 2
