@@ -177,7 +177,8 @@ class GateCallback(Callback):
             raise RuntimeError(
                 "An optimizer was stepped past GateCallback, with nothing clipped. Under manual "
                 "optimization, call the callback's backward(loss) and step() in the place of "
-                "manual_backward(), optimizer.step() and zero_grad()."
+                "manual_backward(), optimizer.step() and zero_grad(). If each optimizer has a Gate "
+                "of its own, remove the callback."
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:

@@ -9,6 +9,7 @@ from support import ranks, trainers
 from support.trainers import PACKAGES, Batches, trainer
 
 import gradgate
+from gradgate.lightning import GateCallback
 from gradgate.torch import Gate
 
 pytestmark = pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
@@ -165,3 +166,23 @@ def _under_ddp(rank, precision):
 def test_two_ranks_equal_the_large_batch(two, precision):
     first, second = two.run(_under_ddp, precision)
     assert first == second == pytest.approx(reference(ranks=2), abs=CLOSE[precision])
+
+
+def test_a_gate_under_automatic_optimization_names_the_switch():
+    def on_train_start(self):
+        self.gate = Gate(self.toy, self.optimizers(), accumulate=2)
+
+    def training_step(self, batch):
+        self.gate.backward(self.toy(batch))
+        self.gate.step()
+
+    module = trainers.toy_module(on_train_start=on_train_start, training_step=training_step)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=1)
+    with pytest.warns(UserWarning, match="automatic_optimization|`None`|changed") as caught:
+        trainer().fit(module, Batches([1.0, 3.0]))
+    assert sum("automatic_optimization = False" in str(w.message) for w in caught) == 1
+
+
+def test_the_callback_beside_the_gates_is_to_be_removed():
+    with pytest.raises(RuntimeError, match="a Gate of its own, remove the callback"):
+        trainer(GateCallback()).fit(gan(), torch.utils.data.DataLoader(batches_of(0), None))

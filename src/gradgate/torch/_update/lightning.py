@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from gradgate._core.errors import warn
 from gradgate._core.support import LIGHTNING, Support
 from gradgate.torch._update.host import Host, replaced
 
@@ -119,6 +120,7 @@ class ManualOptimizationHost(PluginHost):
 
     reads_gradients = True
     unscaling_calls = "optimizer.step and any clipping"
+    _warned = False
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._strategy = strategy = strategy_of(optimizers[0])
@@ -133,9 +135,15 @@ class ManualOptimizationHost(PluginHost):
             )
 
     def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
-        backward_between_hooks(
-            self._plugins[0], self._strategy.lightning_module, loss, add_to_window
-        )
+        module = self._strategy.lightning_module
+        if module.automatic_optimization and not self._warned:
+            self._warned = True
+            warn(
+                "The Trainer also clears the gradients and steps this gate's optimizer, after "
+                "every batch. Set self.automatic_optimization = False, or return the loss and use "
+                "gradgate.lightning.GateCallback."
+            )
+        backward_between_hooks(self._plugins[0], module, loss, add_to_window)
 
     def data_group(self, given: Any) -> Any:
         """DDP wraps the whole module, and the gate may have been given only a part of that."""
