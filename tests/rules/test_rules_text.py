@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import math
 import pickle
 
@@ -70,6 +71,9 @@ def test_a_schedule_reads_back(lengths, unit):
         (" 1e-3\n", 0.001),
         ("+2", 2),
         ("Inf", math.inf),
+        ("float('inf')", math.inf),
+        ('Value(-float("inf"), math.inf)', Value(-math.inf, math.inf)),
+        ("\ufeff1.0\r\n", 1.0),  # from a file that starts with a byte order mark
         ("None", None),
         ("null", None),
         ("[]", None),
@@ -124,6 +128,13 @@ def fault(read, marked):
         ("→-1", "must be 0 or more"),
         ("→True", "not True"),
         ("→nan", "nan is not known"),
+        ("→false", "leave the option out"),
+        ("→off", "leave the option out"),
+        ("2→,5", "decimal point"),
+        ("ZClip→(exclude='*.bias'", "YAML cuts text at its commas"),
+        ("ZClip(max_norm=→.inf)", "infinity is inf"),
+        ("→gradgate.torch.ZClip()", "Did you mean ZClip?"),
+        ("AGC(exclude=[→value])", "put it in quotes"),
         ("→Budget(4)", "Budget is not known"),
         ("ZClip(z=→1 + 1)", "nothing is evaluated"),
         ("ZClip() →# and AGC()", "comment"),
@@ -153,6 +164,29 @@ def test_a_fault_in_accumulate(marked, message):
     problem, known = fault(as_schedule, marked)
     assert message in problem
     assert "Budget, Schedule" in known
+
+
+def test_a_schedule_comes_back_from_json():
+    stored = json.dumps({0: 2, 10: "Budget(64)", 3: 8})
+    expected = Schedule({0: 2, 3: 8, 10: Budget(64)})
+    assert as_schedule(json.loads(stored)) == as_schedule(stored) == expected
+    with pytest.raises(ValueError, match="epoch 0 twice"):
+        as_schedule({0: 2, "0": 4})
+
+
+@pytest.mark.parametrize(
+    ("read", "value", "remedy"),
+    [
+        (as_schedule, {"0:2": None}, "space after each colon"),  # what YAML makes of {0:2}
+        (as_schedule, {"lengths": {0: 2}, "unit": "update"}, r"write Schedule\("),
+        (as_schedule, {"class_path": "gradgate.Budget"}, "Only LightningCLI"),
+        (as_rules, [{"class_path": "gradgate.ZClip"}], "Only LightningCLI"),
+        (as_rules, ZClip, r"parentheses: ZClip\(\)"),
+    ],
+)
+def test_a_form_that_is_not_read_gets_its_remedy(read, value, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        read(value)
 
 
 def test_nothing_is_evaluated(tmp_path):

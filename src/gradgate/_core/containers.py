@@ -24,4 +24,8 @@ def hint_for(value: Any) -> str:
     """For an error about ``value``: the remedy, if it describes an object that was never built."""
     if isinstance(value, dict) and "_target_" in value:
         return " Build it first, with hydra.utils.instantiate()."
+    if isinstance(value, dict) and "class_path" in value:
+        return " Only LightningCLI builds a class_path. Elsewhere, write the call as text."
+    if isinstance(value, type):
+        return f" The class needs its parentheses: {value.__name__}()."
     return ""

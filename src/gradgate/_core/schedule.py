@@ -17,13 +17,14 @@ class Schedule(Frozen):
 
     Args:
         lengths: From a count to the length from then on: a number of micro-batches, a ``Budget``,
-            or either as text. Before the first entry the length is 1.
+            or either as text. Before the first entry the length is 1. A count may be a string of
+            digits, as the keys of JSON and TOML are.
         unit: Whether the keys count epochs, or updates that were applied.
         start: The number of the first epoch or update.
 
     Raises:
         TypeError: If ``lengths`` is empty, or is not a dict with integers as keys.
-        ValueError: If a length is below 1.
+        ValueError: If a length is below 1, or a count is given twice.
         IndexError: If a key is below ``start``.
 
     Examples:
@@ -55,11 +56,13 @@ class Schedule(Frozen):
             )
         changes: dict[int, int | Budget] = {}
         for key, length in lengths.items():
-            if (count := checks.integer(f"The {unit} {key!r} of a schedule", key)) < start:
+            if (count := _checked_count(unit, key)) < start:
                 raise IndexError(
                     f"The schedule has the {unit} {count}, but {unit}s are counted from {start}. "
                     "Change the key, or start=."
                 )
+            if count - start in changes:
+                raise ValueError(f"The schedule has the {unit} {count} twice. Remove one.")
             changes[count - start] = _checked_window(f"The window at {unit} {key}", length)
         vars(self).update(_changes=tuple(sorted(changes.items())), unit=unit, start=start)
 
@@ -127,9 +130,22 @@ def as_schedule(accumulate: Accumulate) -> Schedule:
         return _GRAMMAR.parse(accumulate, as_schedule)
     if isinstance(accumulate, Schedule):
         return accumulate
-    if isinstance(accumulate, Mapping | list | tuple):
+    if isinstance(accumulate := plain(accumulate), Mapping | list | tuple):
         return Schedule(accumulate)
     return Schedule({0: _checked_window("accumulate", accumulate)}, unit="update")
+
+
+def _checked_count(unit: str, key: Any) -> int:
+    if not isinstance(key, str):
+        return checks.integer(f"The {unit} {key!r} of a schedule", key)
+    if key.isdecimal():
+        return int(key)
+    remedy = ""
+    if ":" in key:
+        remedy = " YAML needs a space after each colon, as in {0: 2, 5: 4}."
+    elif key in ("lengths", "unit", "start", "n"):
+        remedy = " To name arguments, write Schedule(...) or Budget(...), which may be text."
+    raise TypeError(f"The {unit} {key!r} of a schedule must be an integer.{remedy}")
 
 
 def _checked_window(name: str, window: Any) -> int | Budget:
