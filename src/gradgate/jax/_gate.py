@@ -18,7 +18,7 @@ from gradgate.jax._arrays import current_backend
 from gradgate.jax._mesh import AxisName, varying_axes, zeros_varying
 from gradgate.jax._rules import PytreeRules, cast_like, jit_when_eager
 from gradgate.jax._state import DroppingState, GateState
-from gradgate.jax._trees import is_float
+from gradgate.jax._trees import FILTER, check_arrays, is_float
 
 _MAX_POSITIONS = 1024
 """Dropped batches are recorded in an array of fixed size, up to this position in a window."""
@@ -97,6 +97,7 @@ class _Gate:
         self._step = jit_when_eager(self._accumulate_and_step)
 
     def init(self, params: Any) -> GateState:
+        check_arrays(params)
         backend = current_backend()
         sums = jax.tree.map(lambda leaf: jnp.zeros_like(_widened(leaf)), params)
         return GateState(
@@ -277,6 +278,16 @@ def _add_weighted(sums: Any, grads: Any, weight: Array) -> Any:
         part = jnp.where(weight == 0, 0, weight * _widened(grad))  # 0 × NaN would be NaN
         return total + part.astype(total.dtype)
 
+    try:
+        jax.tree.structure(sums).flatten_up_to(grads)  # type: ignore[attr-defined]
+        same = len(jax.tree.leaves(sums)) == len(jax.tree.leaves(grads))
+    except ValueError:
+        same = False
+    if not same:
+        raise ValueError(
+            f"The state was made for a tree of {len(jax.tree.leaves(sums))} leaves, and the "
+            f"gradients are another, of {len(jax.tree.leaves(grads))}. {FILTER}"
+        )
     return _map_floats(add, sums, grads)
 
 

@@ -24,7 +24,7 @@ from gradgate.jax._arrays import current_backend
 from gradgate.jax._kernels import JaxKernels
 from gradgate.jax._mesh import AxisName, Shards, as_names
 from gradgate.jax._state import ClipState, Decision, header_for
-from gradgate.jax._trees import is_float, leaf_names, unboxed
+from gradgate.jax._trees import counterparts, is_float, leaf_names, unboxed
 
 # See _with_underflow_guard. Both of its factors are normal float32 numbers (2**-126 or more) for
 # norms up to 2**150, far beyond the largest float32, and for limits down to 2**-102, about 2e-31.
@@ -100,7 +100,7 @@ class PytreeRules:
         def weights() -> Weights:
             if params is None:
                 raise ValueError("AGC needs the weights. Call update(grads, state, params).")
-            matching = structure.flatten_up_to(params)  # type: ignore[attr-defined]
+            matching = counterparts(grads, params)
             weight_arrays = [jnp.asarray(matching[index]) for index in indices]
             for name, weight, grad in zip(names.first, weight_arrays, arrays, strict=True):
                 if weight.shape != grad.shape:

@@ -14,6 +14,11 @@ from gradgate._core.names import Names, named
 _BOXES = ("Variable", "VariableState", "AxisMetadata")
 """NNX's box, its form in a state before Flax 0.11, and the base of Linen's ``Partitioned``."""
 
+FILTER = (
+    "Call init() with a tree like the gradients: eqx.filter(model, eqx.is_inexact_array) in "
+    "Equinox, and in NNX the variables that are differentiated."
+)
+
 
 def is_float(leaf: Any) -> bool:
     """Other leaves, such as the gradient of an integer, are passed through."""
@@ -32,6 +37,21 @@ def unboxed(tree: Any) -> Any:
         return unboxed(children[0])
 
     return jax.tree.map(content, tree, is_leaf=_is_box)
+
+
+def counterparts(grads: Any, tree: Any) -> list[Any]:
+    """What ``tree`` has at each leaf of ``grads``. Beside a None it may have anything."""
+    leaves, structure = jax.tree.flatten(grads, is_leaf=lambda node: node is None)
+    pairs = zip(leaves, structure.flatten_up_to(tree), strict=True)  # type: ignore[attr-defined]
+    return [item for leaf, item in pairs if leaf is not None]
+
+
+def check_arrays(params: Any) -> None:
+    for name, leaf in _paths(params):
+        if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float | complex):
+            raise TypeError(
+                f"init() takes a tree of arrays, but {name!r} is a {type(leaf).__name__}. {FILTER}"
+            )
 
 
 def leaf_names(tree: Any) -> Names:

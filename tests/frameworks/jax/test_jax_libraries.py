@@ -121,3 +121,27 @@ def test_equinox():
     assert_stepped(arrays(weights(model)), before, whole, 0)
     names = ("layers.0.weight", "layers.0.bias", "layers.1.weight", "layers.1.bias")
     assert report(state).nonfinite == names
+
+
+def equinox_with_a_buffer():
+    """A model with functions and integers among its leaves, and its gradients."""
+    model = eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, key=jax.random.key(0)), jnp.arange(3)
+    return model, eqx.filter_grad(lambda m: jax.vmap(m[0])(ROWS).sum())(model)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_agc_finds_the_weights_in_an_unfiltered_equinox_model(accumulate):
+    model, grads = equinox_with_a_buffer()
+    floats = eqx.filter(model, eqx.is_inexact_array)
+    optimizer = gate(optax.sgd(1.0), clip=AGC(unit_axis=0, exclude="*.bias"), accumulate=accumulate)
+    updates, _ = eqx.filter_jit(optimizer.update)(grads, optimizer.init(floats), model, flush=True)
+    assert_stepped(arrays(eqx.apply_updates(floats, updates)), arrays(floats), arrays(grads), 0)
+
+
+def test_a_state_for_another_tree_names_the_filter():
+    model, grads = equinox_with_a_buffer()
+    optimizer = gate(optax.sgd(1.0), accumulate=2)
+    with pytest.raises(TypeError, match=r"'0\.activation' is a .*is_inexact_array"):
+        optimizer.init(model)
+    with pytest.raises(ValueError, match=r"of 5 leaves.* of 4\..*is_inexact_array"):
+        optimizer.update(grads, optimizer.init(eqx.filter(model, eqx.is_array)))
