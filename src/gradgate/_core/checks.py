@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_TEXT_IN_YAML = re.compile(r"[-+]?(inf|[\d.]+e[-+]?\d+)", re.IGNORECASE)
+_YAML_HINT = " YAML reads that as text: write infinity as .inf, and an exponent as in 1.0e-3."
 
 
 def is_boolean(value: Any) -> bool:
@@ -21,7 +25,8 @@ def number(name: str, value: Any) -> float:
             raise TypeError
         result = float(value)
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be a number, such as 1.0, not {value!r}.") from None
+        hint = _YAML_HINT if isinstance(value, str) and _TEXT_IN_YAML.fullmatch(value) else ""
+        raise TypeError(f"{name} must be a number, such as 1.0, not {value!r}.{hint}") from None
     if math.isnan(result):
         raise ValueError(f"{name} is NaN. Pass a number.")
     return result

@@ -238,6 +238,8 @@ class GateLog:
         if isinstance(target, Log):
             log = target
         else:
+            if target == "None":
+                warn("log= is the text 'None', so a file gets that name. For no log, write null.")
             log = Log.__new__(Log)
             log._set_up(target)
             log._made_for_gate = True

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import yaml
 from hydra.utils import instantiate
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -31,7 +32,7 @@ from gradgate import (
 )
 from gradgate._core.schedule import as_schedule
 from gradgate._rules.clip import as_rules
-from gradgate.torch import optim
+from gradgate.torch import Gate, optim
 
 pytestmark = pytest.mark.filterwarnings(
     *trainers.HOST_WARNINGS,
@@ -193,3 +194,16 @@ def test_the_lightning_cli_example(tmp_path):
     arguments = ["fit", "--config", EXAMPLES / "with_lightning_cli.yaml"]
     output = run_example("configuration/with_lightning_cli.py", *arguments, cwd=tmp_path)
     assert windows(output) == [(16, 1), (16, 1), (48, 1), (48, 1)]
+
+
+@pytest.mark.parametrize("number", ["inf", "1e-3", "1.0e3"])
+def test_a_number_that_pyyaml_reads_as_text_gets_the_spelling(number):
+    with pytest.raises(TypeError, match=r"write infinity as \.inf"):
+        gradgate.GlobalNorm(**yaml.safe_load(f"max_norm: {number}"))
+
+
+def test_none_in_yaml_is_text_and_not_the_absence_of_a_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = toy.Toy()
+    with pytest.warns(UserWarning, match="For no log, write null"):
+        Gate(model, torch.optim.SGD(model.parameters()), **yaml.safe_load("log: None")).close()

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from gradgate._core.errors import listing, warn
+from gradgate.torch._update.moments import check_moments
 from gradgate.torch._update.parameters import ParameterSet
 from gradgate.torch._update.sampling import spread_view
+from gradgate.torch._update.step import FactorTaker
 from gradgate.torch._update.update import Answer, Observer, Update
 
 LOOK_EVERY, PERIOD = 8, 40
@@ -52,6 +54,9 @@ class RoundingCheck(Observer):
         if update.skip:
             return
         self._updates += 1
+        for optimizer in self._parameters.optimizers if self._updates == 1 else ():
+            if not isinstance(optimizer, FactorTaker):  # gradgate's own check themselves
+                check_moments(optimizer, update.names_of)
         if stuck := [p for watched, flags in self._verdicts for p in watched.stuck(flags.value)]:
             self._warned = True
             warn(

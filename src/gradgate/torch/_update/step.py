@@ -126,8 +126,7 @@ class Schedulers(Observer):
 
 
 def torn(optimizer_name: str, update: Update, half_stepped: Sequence[torch.Tensor]) -> str:
-    ids = set(map(id, half_stepped))
-    names = [n for n, p in zip(update.names.first, update.parameters, strict=True) if id(p) in ids]
+    names = update.names_of(half_stepped)
     return (
         f"{optimizer_name} failed in the middle of stepping {listing(names)}, so this update can "
         "be neither finished nor taken back. Load the last checkpoint. If memory ran out, try "

@@ -76,6 +76,10 @@ class Update:
         """The fields of ``report``, to which an observer may add."""
         return self.report._record()
 
+    def names_of(self, parameters: Sequence[torch.Tensor]) -> list[str]:
+        ids = set(map(id, parameters))
+        return [n for n, p in zip(self.names.first, self.parameters, strict=True) if id(p) in ids]
+
     def ask(self, values: torch.Tensor) -> Answer:
         """Have these fetched in the one wait that deciding takes."""
         self._answers.append(Answer(values))

@@ -21,6 +21,7 @@ from gradgate._core.errors import listing
 from gradgate._core.names import Names
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._gradients.collect import grads_of, named_parameters
+from gradgate.torch._update.moments import check_moments
 from gradgate.torch._update.pipeline import Pipeline
 from gradgate.torch._update.step import FactorTaker, take_update, takes_update, torn
 from gradgate.torch._update.update import Update
@@ -75,6 +76,7 @@ class Optimizer(FactorTaker):
     _needs: ClassVar[str]
     """An option by which the groups of a saved state show that they are of the right kind."""
     _layout: _Layout | None = None
+    _checked_moments = False
     # A GradScaler then leaves `grad_scale` and `found_inf` here, and does not unscale or skip.
     _step_supports_amp_scaling = True
 
@@ -193,6 +195,9 @@ class Optimizer(FactorTaker):
     ) -> None:
         """``source`` is None under a gate."""
         jobs = self._jobs(layout, formulas, source, update)
+        if not self._checked_moments:
+            self._checked_moments = True
+            check_moments(self, update.names_of)
         trusts: Iterator[Array | None] = iter(())
         if any(map(self._adapts, self.param_groups)):
             adapting = [(part, factors) for group, part, factors in jobs if self._adapts(group)]

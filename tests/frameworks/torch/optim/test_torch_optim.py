@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import paths
 from support.optimizers import (
     CASES,
+    FLOAT16_MOMENTS,
     Case,
     assert_equal,
     assert_near,
@@ -213,6 +214,7 @@ def test_a_spike_is_skipped(backend):
 @cases()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("backend", ROUND_ONCE, indirect=True)
+@FLOAT16_MOMENTS
 def test_16_bit_results_are_rounded_once(backend, case, dtype):
     """Each step is compared with one in float64 from the same stored weights and state."""
     own = parameters(dtype=dtype)
@@ -240,6 +242,7 @@ def test_16_bit_results_are_rounded_once(backend, case, dtype):
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW", "Lamb"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@FLOAT16_MOMENTS
 def test_kahan_keeps_small_updates(path, kind, dtype):
     precision, ends = torch.finfo(dtype).eps, {}
     options = {"lr": precision / 10} | ({} if kind == "SGD" else {"betas": (0.5, 0.5)})

@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from support import counts
+from support.optimizers import FLOAT16_MOMENTS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -119,6 +120,7 @@ class Peak(TorchDispatchMode):
         ("Lamb", {"clip": 1.0}, torch.float32),
     ],
 )
+@FLOAT16_MOMENTS
 def test_temporaries_stay_below_256_mb(kind, options, dtype):
     parameters = counts.parameters([(128_000, 4096), *[(4096, 4096)] * 9, (4096,)], dtype)
     optimizer = getattr(optim, kind)(parameters, **options)
