@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import optimizers, paths
 from support.hosts.on_torch import parameter
-from support.optimizers import assert_equal, assert_near, cases, snapshot
+from support.optimizers import FLOAT16_MOMENTS, assert_equal, assert_near, cases, snapshot
 from support.paths import DEVICE
 from support.reference import close
 
@@ -188,6 +188,7 @@ def test_steps_against_float64(case, launches):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @cases("nesterov", "amsgrad")
+@FLOAT16_MOMENTS
 def test_16_bit_steps_are_those_of_the_portable_path(case, dtype, monkeypatch):
     results = []
     for path in paths.ON_A_GPU:

@@ -14,7 +14,7 @@ from gradgate import Schedule
         (lambda: Schedule({}), TypeError),
         (lambda: Schedule([2, 4]), TypeError),
         (lambda: Schedule({1.5: 2}), TypeError),
-        (lambda: Schedule({"1": 2}), TypeError),
+        (lambda: Schedule({"first": 2}), TypeError),
         (lambda: Schedule({1: 2.0}), TypeError),
         (lambda: Schedule({1: True}), TypeError),
         (lambda: Schedule({1: 0}), ValueError),
