@@ -103,6 +103,12 @@ def subnormal_numbers():
         host.keep_subnormals()
 
 
+@pytest.fixture(autouse=True)
+def plain_tracebacks(monkeypatch):
+    """A process group installs a hook that puts its rank before each line, and leaves it there."""
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _interruptible():
     """A shell's background job inherits an ignored SIGINT, and passes that on to its children."""
