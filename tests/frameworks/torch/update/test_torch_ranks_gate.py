@@ -182,6 +182,23 @@ def test_experts_on_a_mesh_of_their_own(two):
     two.run(_experts)
 
 
+def _idle_expert(rank):
+    """Rank 1 has nothing to step, and rank 0 still needs it for the norms of the trust ratio."""
+    mesh = init_device_mesh("cpu", (2,))
+    whole = torch.nn.Parameter(torch.tensor([3.0, -2.0, 0.0, 0.0], dtype=DOUBLE))
+    whole.grad = torch.tensor([1.0, 4.0, 0.0, 0.0], dtype=DOUBLE)
+    experts = torch.nn.Parameter(distribute_tensor(whole.detach().clone(), mesh, [Shard(0)]))
+    gradient = distribute_tensor(whole.grad.clone(), mesh, [Shard(0)])
+    experts.grad = gradient if rank == 0 else None
+    for own in (experts, whole):
+        optim.Lamb([own], lr=0.1, always_adapt=True).step()
+    torch.testing.assert_close(full(experts), whole.detach(), rtol=1e-10, atol=1e-12)
+
+
+def test_lamb_on_shards_where_one_rank_has_no_gradient(two):
+    two.run(_idle_expert)
+
+
 def _reductions(rank):
     rig, counts = Rig(wrap=DistributedDataParallel, accumulate=3), []
 
