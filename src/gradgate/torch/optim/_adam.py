@@ -8,8 +8,9 @@ from torch.optim.optimizer import ParamsT
 from gradgate._core import checks
 from gradgate._rules.clip import Clip
 from gradgate.torch._gradients.wrappers import is_flat_shard
-from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
+from gradgate.torch.optim._base import Optimizer
 from gradgate.torch.optim._formulas import Adaptive
+from gradgate.torch.optim._options import Group, at_least_zero, plain
 
 
 class _Adaptive(Optimizer):

@@ -1,56 +1,36 @@
-"""All of an optimizer but its options and its formula."""
+"""The interface of ``torch.optim.Optimizer``, on the pipeline and with the rules' state."""
 
 from __future__ import annotations
 
 import inspect
-import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks, schema
-from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
 from gradgate._rules.clip import Clip, as_rules
-from gradgate.torch._gradients.collect import grads_of, named_parameters
+from gradgate.torch._gradients.collect import grads_of
 from gradgate.torch._update.moments import check_moments
 from gradgate.torch._update.pipeline import Pipeline
-from gradgate.torch._update.step import FactorTaker, take_update, takes_update, torn
+from gradgate.torch._update.step import FactorTaker, take_update, takes_update
 from gradgate.torch._update.update import Update
-from gradgate.torch.optim import _graphs, _state
-from gradgate.torch.optim._collector import Collector
-from gradgate.torch.optim._factors import factors_for
+from gradgate.torch.optim import _graphs, _jobs, _state
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._plan import Part, Planner, moved
-from gradgate.torch.optim._rows import Skip, at
+from gradgate.torch.optim._layout import Layout
+from gradgate.torch.optim._options import Group, check_common
 from gradgate.torch.optim._source import OptimizerSource
-from gradgate.torch.optim._trust import trust_ratios
-
-Group: TypeAlias = dict[str, Any]
 
 # The rules' state travels in the first parameter group, which every tool for checkpoints keeps.
 # The live group holds None there, as a flattened checkpoint restores only the keys that it finds.
 _KEY, _FORMAT, _VERSION = "gradgate", "gradgate.torch.optim", 1
-
-
-class _Layout(NamedTuple):
-    """The distinct parameters of all groups."""
-
-    listed: list[list[Tensor]]
-    names: Names
-    parameters: list[Tensor]
-    members: list[range]
-    """For each group, the places of its parameters."""
-    planners: list[Planner]
-    collector: Collector
 
 
 class _Stepper(NamedTuple):
@@ -75,7 +55,7 @@ class Optimizer(FactorTaker):
     _takes_sparse: ClassVar[bool] = False
     _needs: ClassVar[str]
     """An option by which the groups of a saved state show that they are of the right kind."""
-    _layout: _Layout | None = None
+    _layout: Layout | None = None
     _checked_moments = False
     # A GradScaler then leaves `grad_scale` and `found_inf` here, and does not unscale or skip.
     _step_supports_amp_scaling = True
@@ -97,16 +77,7 @@ class Optimizer(FactorTaker):
 
     def _check(self, group: Group) -> None:
         """Refuse bad options. A subclass adds the checks of its own."""
-        if isinstance(lr := group["lr"], Tensor) and lr.numel() != 1:
-            raise ValueError(f"lr has shape {tuple(lr.shape)}. A tensor must have one element.")
-        if not isinstance(lr, Tensor) or lr.is_cpu:
-            at_least_zero("lr", lr)
-        at_least_zero("weight_decay", group["weight_decay"])
-        if group.get("differentiable"):
-            raise ValueError(
-                "differentiable=True is not supported, since this step is hidden from autograd. "
-                "Use PyTorch's optimizer, after a gradgate.torch.Clipper."
-            )
+        check_common(group)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with options of their own, at any time.
@@ -188,74 +159,17 @@ class Optimizer(FactorTaker):
 
     def _apply(
         self,
-        layout: _Layout,
+        layout: Layout,
         formulas: Sequence[Formula],
         source: OptimizerSource | None,
         update: Update,
     ) -> None:
         """``source`` is None under a gate."""
-        jobs = self._jobs(layout, formulas, source, update)
+        jobs = _jobs.plan(self, layout, formulas, self._adapts, source, update)
         if not self._checked_moments:
             self._checked_moments = True
             check_moments(self, update.names_of)
-        trusts: Iterator[Array | None] = iter(())
-        if any(map(self._adapts, self.param_groups)):
-            adapting = [(part, factors) for group, part, factors in jobs if self._adapts(group)]
-            trusts = iter(trust_ratios(layout.parameters, adapting))
-
-        skips: dict[Any, Skip] = {}
-        for group, part, factors in jobs:
-            rates = _rates(group["lr"], next(trusts) if self._adapts(group) else None, part)
-            backend = part.steps.backend
-            if update.skip is not False and backend.device not in skips:
-                skips[backend.device] = Skip(_flag(update.skip, backend))
-            written = at(layout.parameters, part.indices)
-            # Autograd must learn of the writes, or it would differentiate through stale values.
-            torch.autograd.graph.increment_version(written)
-            try:
-                part.steps.step(factors, rates, skips.get(backend.device))
-            except BaseException:
-                if part.steps.begun:
-                    update.torn = torn(type(self).__name__, update, written)
-                raise
-            update.stepped_parameters += written  # in case a later part, a hook or a wrapper fails
-
-    def _jobs(
-        self,
-        layout: _Layout,
-        formulas: Sequence[Formula],
-        source: OptimizerSource | None,
-        update: Update,
-    ) -> list[tuple[Group, Part, Array]]:
-        """Each part with its group and its factors. Any refusal comes here, before a write."""
-        # In the update, a gradient that is another's twin has given way to None.
-        current = source is not None and all(map(operator.is_not, update.grads, repeat(None)))
-        all_grads = update.grads if current else grads_of(layout.parameters)
-        seen = None if source is None else source.seen
-        all_factors = factors_for(update, layout.parameters, all_grads)
-        names, may_skip = layout.names.first, update.skip is not False
-        jobs, earlier = [], 0
-        for group, formula, members, planner in zip(
-            self.param_groups, formulas, layout.members, layout.planners, strict=True
-        ):
-            indices, parameters, grads = _present(members, layout.parameters, all_grads)
-            if not indices:
-                continue
-            rows = _state.rows_of(parameters, grads, self.state, formula, group["kahan"], earlier)
-            earlier += len(indices)
-            factors = -all_factors if group.get("maximize") else all_factors
-            parts = planner.parts(
-                formula,
-                rows,
-                indices,
-                names,
-                adapts=self._adapts(group),
-                may_skip=may_skip,
-                seen=seen,
-            )
-            jobs += [(group, part, part.share(factors)) for part in parts]
-        # The largest temporaries come first, so that memory runs out before a write if it does.
-        return sorted(jobs, key=lambda job: -job[1].nbytes)
+        _jobs.run(self, layout.parameters, jobs, self._adapts, update)
 
     def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
         if self._takes_sparse:
@@ -268,27 +182,10 @@ class Optimizer(FactorTaker):
                 "sparse=False, or step it with SGD or torch.optim.SparseAdam."
             )
 
-    def _current_layout(self) -> _Layout:
-        listed = [group["params"] for group in self.param_groups]
-        if self._layout is None or not _same(listed, self._layout.listed):
-            names, parameters = named_parameters(list(self._listed()))
-            ends = [0]
-            seen: set[int] = set()
-            for held in listed:
-                seen.update(map(id, held))
-                ends.append(len(seen))
-            members = list(map(range, ends, ends[1:]))
-            planners = [Planner() for _ in listed]
-            self._layout = _Layout(
-                list(map(list, listed)), names, parameters, members, planners, Collector()
-            )
+    def _current_layout(self) -> Layout:
+        if self._layout is None or not self._layout.describes(self.param_groups):
+            self._layout = Layout.of(self.param_groups)
         return self._layout
-
-    def _listed(self) -> Iterator[Tensor | tuple[str, Tensor]]:
-        for group in self.param_groups:
-            names, parameters = group.get("param_names", ()), group["params"]
-            named = len(names) == len(parameters)  # not so, once a wrapper has swapped them
-            yield from zip(names, parameters, strict=True) if named else parameters
 
     def state_dict(self) -> dict[str, Any]:
         """Give the state in PyTorch's layout, for ``load_state_dict``.
@@ -371,39 +268,3 @@ def _refuse_sharding_wrapper(name: str) -> None:
                 "their own norm. Remove clip=, and give it to a Gate around the whole optimizer."
             )
         frame = frame.f_back
-
-
-def at_least_zero(name: str, value: Any) -> None:
-    if (number := checks.number(name, plain(value))) < 0:
-        raise ValueError(f"{name} must be 0 or more, not {number}.")
-
-
-def plain(value: Any) -> Any:
-    """An option as a Python value. Any of them may be a tensor."""
-    return value.item() if isinstance(value, Tensor) else value
-
-
-def _present(
-    members: range, parameters: Sequence[Tensor], grads: Sequence[Any]
-) -> tuple[Sequence[int], Sequence[Tensor], Sequence[Tensor]]:
-    """The places, parameters and gradients of those members that have a gradient."""
-    run = slice(members.start, members.stop)
-    if all(map(operator.is_not, grads[run], repeat(None))):
-        return members, parameters[run], grads[run]
-    indices = [i for i in members if grads[i] is not None]
-    return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
-
-
-def _rates(lr: float | Tensor, trust: Array | None, part: Part) -> Array:
-    rate = part.take(lr.reshape(())) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
-    return part.take(rate if trust is None else rate * trust)
-
-
-def _flag(skip: Array, backend: ArrayBackend) -> Array:
-    return skip if skip.device == backend.device else moved(skip, backend) != 0
-
-
-def _same(first: Sequence[Sequence[Tensor]], second: Sequence[Sequence[Tensor]]) -> bool:
-    return list(map(len, first)) == list(map(len, second)) and all(
-        all(map(operator.is_, *pair)) for pair in zip(first, second, strict=True)
-    )

@@ -7,8 +7,9 @@ from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks
 from gradgate._rules.clip import Clip
-from gradgate.torch.optim._base import Group, Optimizer, at_least_zero, plain
+from gradgate.torch.optim._base import Optimizer
 from gradgate.torch.optim._formulas import Momentum
+from gradgate.torch.optim._options import Group, at_least_zero, plain
 from gradgate.torch.optim._state import COUNT
 
 
