@@ -20,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 import gradgate.torch as gg
 from gradgate import GlobalNorm, Value
 from gradgate.torch import optim
+from gradgate.torch._gate import decide
 from gradgate.torch._kernels.triton import kernels, passes, steps
-from gradgate.torch._update import decide
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

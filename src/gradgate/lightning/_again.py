@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from gradgate.lightning._packages import package_of
-from gradgate.torch._update.explaining import Explainer
-from gradgate.torch._update.host import replaced
-from gradgate.torch._update.loop import UpdateLoop
+from gradgate.torch._gate.explainer import Explainer
+from gradgate.torch._gate.loop import UpdateLoop
+from gradgate.torch._hosts.base import replaced
 
 
 class StepKeeper:

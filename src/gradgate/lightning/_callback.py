@@ -17,8 +17,8 @@ from gradgate.lightning._host import LightningHost, estimating
 from gradgate.lightning._packages import Callback, overrides
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._tuning import searches_without_gate
-from gradgate.torch._update.health.monitor import checked_interval
-from gradgate.torch._update.lightning import has_own
+from gradgate.torch._guards.health import checked_interval
+from gradgate.torch._hosts.lightning import has_own
 
 _LOGGED = (
     "norm",

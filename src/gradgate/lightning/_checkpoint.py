@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core import checks, schema
 from gradgate.lightning._host import LightningHost
-from gradgate.torch._update import state as gate_state
+from gradgate.torch._gate import state as gate_state
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
 # Where the ranks have saved one mean, only the first has gradients.

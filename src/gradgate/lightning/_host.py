@@ -20,11 +20,11 @@ from gradgate._core.schedule import Schedule
 from gradgate.lightning import _refusals
 from gradgate.lightning._again import StepKeeper
 from gradgate.lightning._private import TrainerInternals
-from gradgate.torch._update.host import Host, replaced
-from gradgate.torch._update.lightning import backward_between_hooks
-from gradgate.torch._update.loop import UpdateLoop
-from gradgate.torch._update.update import Update
-from gradgate.torch._update.window import checked_weight
+from gradgate.torch._gate.loop import UpdateLoop
+from gradgate.torch._gate.update import Update
+from gradgate.torch._gate.window import checked_weight
+from gradgate.torch._hosts.base import Host, replaced
+from gradgate.torch._hosts.lightning import backward_between_hooks
 
 
 @contextmanager

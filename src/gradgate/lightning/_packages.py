@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gradgate.torch._update.lightning import support_of
+from gradgate.torch._hosts.lightning import support_of
 
 
 def _installed() -> list[Any]:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from gradgate.lightning._packages import package_of
-from gradgate.torch._update.host import replaced
-from gradgate.torch._update.lightning import support_of
+from gradgate.torch._hosts.base import replaced
+from gradgate.torch._hosts.lightning import support_of
 
 
 class TrainerInternals:

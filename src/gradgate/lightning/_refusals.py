@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from gradgate.lightning._packages import overrides, package_of
-from gradgate.torch._update.lightning import refuse_own
+from gradgate.torch._hosts.lightning import refuse_own
 
 
 def check(trainer: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradgate._core.errors import warn
 from gradgate.lightning._packages import package_of
-from gradgate.torch._update.host import replaced
+from gradgate.torch._hosts.base import replaced
 
 SetAside = Callable[[], AbstractContextManager[None]]
 

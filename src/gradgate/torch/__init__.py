@@ -18,7 +18,7 @@ with needs_extra("torch"):
         clip_grads_with_norm_,
         get_total_norm,
     )
-    from gradgate.torch._update.gate import Gate
+    from gradgate.torch._gate.gate import Gate
 
 __all__ = [
     "Clipper",

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradgate.torch._update.explaining import Explainer
-from gradgate.torch._update.host import replaced
+from gradgate.torch._gate.explainer import Explainer
+from gradgate.torch._hosts.base import replaced
 
 
 class LossKeeper:

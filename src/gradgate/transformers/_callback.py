@@ -10,7 +10,7 @@ from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, checked_callback
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
-from gradgate.torch._update.health.monitor import checked_interval
+from gradgate.torch._guards.health import checked_interval
 from gradgate.transformers._private import calling_trainer, check
 from gradgate.transformers._run import Run
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from gradgate._core import checks, engine, schema, skips
 from gradgate._core.errors import warn
-from gradgate.torch._update.health import noise
-from gradgate.torch._update.update import Observer, Update
+from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._guards import noise
 
 # The format is also the key in that file. Under the name of the class, the Trainer would replace
 # the callback by one rebuilt from JSON, without its rules.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradgate.torch._update.health.monitor import HealthMonitor
+from gradgate.torch._guards.health import HealthMonitor
 from gradgate.transformers._private import count_own_labels
 
 

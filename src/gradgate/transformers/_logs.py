@@ -7,7 +7,7 @@ from typing import Any
 
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, nearest_the_loss
-from gradgate.torch._update.update import Observer, Update
+from gradgate.torch._gate.update import Observer, Update
 
 
 class TrainerLogs(Observer):

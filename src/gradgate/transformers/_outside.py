@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from gradgate._core.errors import listing, warn
-from gradgate.torch._update.coverage import is_sampled
-from gradgate.torch._update.parameters import ParameterSet
-from gradgate.torch._update.update import Observer, Update
+from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards.coverage import is_sampled
 
 _REMEDY = "Make these tensors parameters of the model."
 

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import Trainer
 
 from gradgate._core.support import TRANSFORMERS
-from gradgate.torch._update import accelerate
-from gradgate.torch._update.host import replaced
+from gradgate.torch._hosts import accelerate
+from gradgate.torch._hosts.base import replaced
 
 _LOOP = "_inner_training_loop"
 

@@ -14,22 +14,22 @@ from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report, report_of
 from gradgate._core.skips import RateLimitedLog, SkipPolicy
+from gradgate.torch._distributed.topology import Topology
+from gradgate.torch._gate.explainer import Explainer
+from gradgate.torch._gate.loss_scale import LossScale
+from gradgate.torch._gate.observe import OnUpdate, Reporter, RunFacts
+from gradgate.torch._gate.stepper import OptimizerStepper
+from gradgate.torch._gate.sums import GradientSource
+from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._gate.updater import Pipeline
 from gradgate.torch._gradients.collect import collect, grads_of
-from gradgate.torch._update.accelerate import AccelerateHost
-from gradgate.torch._update.buffers import BufferGuard
-from gradgate.torch._update.coverage import CoverageCheck
-from gradgate.torch._update.explaining import Explainer
-from gradgate.torch._update.health.monitor import HealthMonitor
-from gradgate.torch._update.health.noise import NoiseScale
-from gradgate.torch._update.loss_scale import LossScale
-from gradgate.torch._update.observe import OnUpdate, Reporter, RunFacts
-from gradgate.torch._update.parameters import ParameterSet
-from gradgate.torch._update.pipeline import Pipeline
-from gradgate.torch._update.rounding import RoundingCheck
-from gradgate.torch._update.source import GradientSource
-from gradgate.torch._update.step import OptimizerStepper
-from gradgate.torch._update.topology import Topology
-from gradgate.torch._update.update import Observer, Update
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards.buffers import BufferGuard
+from gradgate.torch._guards.coverage import CoverageCheck
+from gradgate.torch._guards.health import HealthMonitor
+from gradgate.torch._guards.noise import NoiseScale
+from gradgate.torch._guards.rounding import RoundingCheck
+from gradgate.torch._hosts.accelerate import AccelerateHost
 from gradgate.transformers import _checkpoint
 from gradgate.transformers._again import LossKeeper
 from gradgate.transformers._drops import Dropper

@@ -14,7 +14,7 @@ import torch
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._check import private
 from gradgate.torch._check.events import Backward, Slot, Step
-from gradgate.torch._update.sampling import spread_view
+from gradgate.torch._gradients.sampling import spread_view
 
 LONGEST_WINDOW = 256
 """The passes that a slot remembers, so that memory stays flat where nothing is ever cleared."""

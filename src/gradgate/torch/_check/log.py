@@ -10,7 +10,7 @@ from gradgate._core.report import report_of
 from gradgate._log.writer import Log
 from gradgate.torch._check.events import Backward, Slot, Step
 from gradgate.torch._check.program import names_of
-from gradgate.torch._update.step import FactorTaker
+from gradgate.torch._gate.stepper import FactorTaker
 
 
 class StepLog:

@@ -19,6 +19,7 @@ _INSTALLED = tuple(
     }
 )
 _PLUMBING = {"torch", "gradgate", *sys.stdlib_module_names}
+_GATE = tuple(f"gradgate.torch.{name}." for name in ("_gate", "_distributed", "_guards", "_hosts"))
 
 
 class Place(NamedTuple):
@@ -37,7 +38,7 @@ def here() -> Place:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if module == "gradgate._cli.script":  # beyond it is only the launcher
             break
-        in_gate = in_gate or module.startswith("gradgate.torch._update.")
+        in_gate = in_gate or module.startswith(_GATE)
         package = module.partition(".")[0]
         if package not in ("torch", "gradgate") and not _is_installed(file):
             own.append((file, frame.f_lineno))

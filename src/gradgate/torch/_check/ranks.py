@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from gradgate.torch._gradients import layout
+from gradgate.torch._guards.coverage import living
 from gradgate.torch._private import default_store
-from gradgate.torch._update.coverage import living
 
 _MOST_SEARCHES = 8
 _JOIN_SECONDS, _FINISH_SECONDS = 10, 60

@@ -20,7 +20,7 @@ from gradgate.torch._check.hooks import Hooks
 from gradgate.torch._check.log import StepLog
 from gradgate.torch._check.ranks import Exchange
 from gradgate.torch._check.watcher import Watcher
-from gradgate.torch._update.coverage import parameters_of
+from gradgate.torch._guards.coverage import parameters_of
 
 
 class Session:

@@ -16,9 +16,9 @@ from gradgate.torch._check.places import here
 from gradgate.torch._check.probe import Probe
 from gradgate.torch._check.ranks import Wrappers
 from gradgate.torch._check.updates import UpdateCounter
+from gradgate.torch._gate.stepper import FactorTaker
 from gradgate.torch._gradients.dtensors import local
-from gradgate.torch._update.coverage import parameters_of
-from gradgate.torch._update.step import FactorTaker
+from gradgate.torch._guards.coverage import parameters_of
 
 _NO_LIMIT = 1e6
 """A clip to this or more is a way to measure the norm."""

@@ -17,11 +17,11 @@ from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
 from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._gate.stepper import FactorTaker, take_update, takes_update
+from gradgate.torch._gate.update import Update
+from gradgate.torch._gate.updater import Pipeline
 from gradgate.torch._gradients.collect import grads_of
-from gradgate.torch._update.moments import check_moments
-from gradgate.torch._update.pipeline import Pipeline
-from gradgate.torch._update.step import FactorTaker, take_update, takes_update
-from gradgate.torch._update.update import Update
+from gradgate.torch._guards.moments import check_moments
 from gradgate.torch.optim import _graphs, _jobs, _state
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._layout import Layout

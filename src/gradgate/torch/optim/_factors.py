@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from gradgate._core.arrays import NUMPY, Array
+from gradgate.torch._gate.update import Update
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import has_memory
-from gradgate.torch._update.update import Update
 from gradgate.torch.optim._plan import entries
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gradgate._core.arrays import Array, ArrayBackend
+from gradgate.torch._gate.stepper import torn
+from gradgate.torch._gate.update import Update
 from gradgate.torch._gradients.collect import grads_of
-from gradgate.torch._update.step import torn
-from gradgate.torch._update.update import Update
 from gradgate.torch.optim import _state
 from gradgate.torch.optim._factors import factors_for
 from gradgate.torch.optim._formulas import Formula

@@ -14,10 +14,10 @@ from gradgate._core.pending import Unscale
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._kernels.native import NativeKernels
+from gradgate.torch._gate.sums import GradientSource
+from gradgate.torch._gate.update import Update
 from gradgate.torch._gradients.collect import grads_of
 from gradgate.torch._replay import ReplayedReport
-from gradgate.torch._update.source import GradientSource
-from gradgate.torch._update.update import Update
 from gradgate.torch.optim._collector import Collector
 from gradgate.torch.optim._plan import moved
 

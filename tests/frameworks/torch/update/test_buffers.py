@@ -9,7 +9,7 @@ from support.reference import close
 
 from gradgate import NonFiniteGradientError
 from gradgate.torch import Gate
-from gradgate.torch._update import buffers
+from gradgate.torch._guards import buffers
 
 GOOD = torch.tensor([[1.0, 0.0], [3.0, 4.0]])
 

@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradgate.torch import Gate, optim
-from gradgate.torch._update import fsdp
+from gradgate.torch._distributed import fsdp
 
 two = ranks.fixture(2)
 DOUBLE = torch.float64

@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import threading
@@ -259,7 +260,7 @@ def test_wide_sums_that_cannot_be_narrowed_at_first_are_kept():
     rig = Rig(dtype=torch.bfloat16, accumulate_dtype=torch.float32, clip=1.0)
     rig.gate.backward(rig.toy(2.0))
     with (
-        failing(gradgate.torch._update.accumulate.GradientAccumulator, "deliver"),
+        failing(gradgate.torch._gate.gradient_sums.GradientAccumulator, "deliver"),
         pytest.raises(OOM),
     ):
         rig.gate.step()
@@ -315,7 +316,7 @@ def sigint_at_line(number, seen):
     """Send SIGINT when the library comes to its line of this number, counted as they are run."""
 
     def trace(frame, event, _):
-        if "/gradgate/torch/_update/" not in frame.f_code.co_filename:
+        if not re.search("/torch/_(gate|distributed|guards|hosts)/", frame.f_code.co_filename):
             return None
         if event == "line":
             seen.append((frame.f_code, frame.f_lineno))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from gradgate.torch._check.checks.stale_gradients import NO_BACKWARD
 from gradgate.torch._check.events import Backward, Check, Slot, Step, Tally
 from gradgate.torch._check.findings import Finding, counted, short
-from gradgate.torch._update.coverage import held_by_any_optimizer
+from gradgate.torch._guards.coverage import held_by_any_optimizer
 
 _MOST_SITES = 256
 _NEARLY_ALL = 0.9

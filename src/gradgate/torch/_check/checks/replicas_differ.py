@@ -24,10 +24,10 @@ from gradgate.torch._check.findings import Finding, counted
 from gradgate.torch._check.places import here
 from gradgate.torch._check.program import names_of
 from gradgate.torch._check.ranks import Wrappers
+from gradgate.torch._distributed.agreement import apart, is_whole, magnitudes
+from gradgate.torch._distributed.status import checksum
 from gradgate.torch._gradients import layout
-from gradgate.torch._update.agreement import apart, is_whole, magnitudes
-from gradgate.torch._update.coverage import parameters_of
-from gradgate.torch._update.status import checksum
+from gradgate.torch._guards.coverage import parameters_of
 
 _RECENT = 512
 _MOST_SETS = 16

@@ -15,7 +15,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._check.events import Check, Step
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.program import names_of
-from gradgate.torch._update.rounding import LOOK_EVERY, PERIOD, Watched, watch
+from gradgate.torch._guards.rounding import LOOK_EVERY, PERIOD, Watched, watch
 
 _MOST = 0.75
 

@@ -1,0 +1,1 @@
+"""All communication between the data-parallel ranks, and the control of DDP and FSDP."""

@@ -1,0 +1,203 @@
+"""The reduce stage, over the data-parallel ranks. In one process nothing communicates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradgate._core.errors import listing
+from gradgate.torch._distributed.ddp import DDPControl
+from gradgate.torch._distributed.status import Phase, Status, exchange
+from gradgate.torch._distributed.topology import Topology
+from gradgate.torch._gradients import collectives, layout, wrappers
+from gradgate.torch._gradients.dtensors import local
+from gradgate.torch._passes import graphs
+from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+
+_ABSENT, _DENSE, _SPARSE = range(3)
+_numbers = itertools.count(1)
+
+
+class DataParallel(Topology):
+    """The ranks that see different batches. What no wrapper has averaged is averaged here."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        parameters: Sequence[torch.Tensor],
+        data_group: Any,
+        widens: bool,
+    ) -> None:
+        super().__init__(model, parameters, data_group)
+        ddp = self.ddp_wrappers
+        # With wide sums DDP would average only the last micro-batch, and in a smaller group only
+        # over some ranks.
+        partial = any(dist.get_world_size(w.groups[0]) != self.size for w in ddp)
+        self.ddp = DDPControl([wrapper.module for wrapper in ddp], widens or partial)
+        self._ddp_spans_all, self._first_active, self._number = not partial, 0, 0
+        self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self.ddp)
+        """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
+        self.lockstep = bool(self.groups) and (
+            bool(self.fsdp) or any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
+        )
+        """Whether every micro-batch communicates, so that all ranks need as many."""
+        for wrapper in ddp if data_group is not None else ():
+            _check_same_ranks(wrapper.groups[0], data_group)
+        if not self.spans_ranks and layout.running() and dist.get_world_size() > 1:
+            wrappers.note_that_none_was_found(model)
+
+    def agree(self, ours: Status) -> Status:
+        """Exchange the ranks' status, and raise on all of them if they cannot go on together."""
+        will_reduce = ours.before_backward and self.ddp.armed
+        number = self._number or -next(_numbers)
+        status = exchange(ours._replace(will_reduce=will_reduce, gate=number), self.groups)
+        self._check_same_gate(status.gate)
+        if status.before_backward.any() and not status.will_reduce.all():
+            if self.ddp.records_static_graph and status.will_reduce.any():
+                raise RuntimeError(
+                    "With static_graph=True, DDP's first backward pass needs all ranks, and one "
+                    "has none. Give each rank at least one batch, or remove static_graph."
+                )
+            self.ddp.cancel()  # so that the gate averages, once all ranks are there
+        if status.any_in(Phase.STUCK):
+            if ours.phase == Phase.STUCK:
+                return status
+            raise RuntimeError(
+                "Another rank's optimizer failed, and its loop went on without finishing that "
+                "update, so the replicas differ. Load the last checkpoint on all ranks."
+            )
+        if status.any_in(Phase.HOLD) and status.any_in(Phase.BATCH, Phase.CLOSE, Phase.FLUSH):
+            raise RuntimeError(
+                "Some ranks are starting a window in train() or update(), and others are not. Call "
+                "update() equally often on all ranks, with [] where a rank has no batches."
+            )
+        if self.lockstep and status.any_in(Phase.FLUSH) and status.any_in(Phase.BATCH, Phase.CLOSE):
+            raise uneven_batches()
+        counts = status.parameters[status.parameters > 0]
+        if counts.size and counts.min() != counts.max():
+            raise ValueError(
+                f"The ranks' optimizers hold from {counts.min():.0f} to "
+                f"{counts.max():.0f} parameters. Give them the same ones on every rank, "
+                "frozen ones included."
+            )
+        return status
+
+    def agree_on_epoch(self, batches: int | None) -> tuple[float, float]:
+        """The least and the greatest of the ranks' numbers of batches, with -1 for unknown."""
+        status = self.agree(Status(Phase.BATCH, batches=-1 if batches is None else batches))
+        return status.batches.min(), status.batches.max()
+
+    def agree_on_batch(self, last: bool) -> None:
+        """An epoch's last batch closes its window, so it must be the last on all ranks."""
+        if len(set(self.agree(Status(Phase.BATCH, batches=last)).batches)) > 1:
+            raise uneven_batches()
+
+    def note_active(self, active: Any) -> None:
+        """For each rank, whether it has a batch in this window."""
+        self._first_active = int(active.argmax()) if self._ddp_spans_all else 0
+
+    def broadcast_buffers(self) -> None:
+        """Those of rank 0, as under DDP alone, unless it has run out of batches."""
+        self.ddp.broadcast_buffers(self._first_active)
+
+    def _check_same_gate(self, gates: Any) -> None:
+        """A gate gets its number in its first exchange, to which each rank brings a new one."""
+        if (gates < 0).all():
+            self._number = -gates.min()
+        elif gates.min() != gates.max():
+            raise RuntimeError(
+                "The ranks are in the updates of different gates, as happens when one runs out of "
+                "batches first. With several gates, give each rank as many batches, and call the "
+                "gates in the same order on all."
+            )
+
+    def after_backward(self, reduced: bool) -> None:
+        self.ddp.after_backward(reduced)
+        self.fsdp.after_backward()
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        for group in self.groups:
+            collectives.all_reduce(values, dist.ReduceOp.SUM, group)
+        return values
+
+    def leaves(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors that a backward pass may give gradients to, as far as they are known."""
+        return [*parameters, *fsdp2_gathered(self.model)]
+
+    def backward_with_zeros(
+        self,
+        losses: Sequence[torch.Tensor],
+        parameters: Sequence[torch.Tensor],
+        options: Mapping[str, Any],
+    ) -> None:
+        """For a micro-batch of no weight: the other ranks may be waiting for its backward pass."""
+        if self.groups:
+            graphs.backward_with_zeros(losses, self.leaves(parameters), options)
+
+    def average(
+        self,
+        parameters: Sequence[torch.Tensor],
+        sums: list[torch.Tensor | None],
+        dtype_of: Callable[[torch.Tensor], torch.dtype],
+    ) -> list[torch.Tensor | None]:
+        """``sums``, averaged in place where no wrapper has done so, and made where absent."""
+        if self.fsdp:
+            self.fsdp.average_replicas(dict(zip(map(id, parameters), sums, strict=True)))
+        done = (
+            self.fsdp.reduced_ids | self.ddp.reduced_ids
+            if self.ddp.synced
+            else self.fsdp.reduced_ids
+        )
+        left = [
+            index
+            for index, parameter in enumerate(parameters if self.groups else ())
+            if id(parameter) not in done and not is_flat_shard(parameter)
+        ]
+        if not left:
+            return sums
+        kinds = [_kind(sums[i]) for i in left]
+        anywhere = collectives.all_reduce_max(kinds, self.groups, self.device)
+        # Only a rank that lacks a gradient has to wait, to learn whether another has it.
+        if any(sums[i] is None and parameters[i].requires_grad for i in left):
+            for i, kind in zip(left, anywhere.tolist(), strict=True):
+                if sums[i] is None and kind != _ABSENT:
+                    zeros = torch.zeros_like(parameters[i], dtype=dtype_of(parameters[i]))
+                    sums[i] = zeros.to_sparse(1) if kind == _SPARSE else zeros
+        for group in self.groups:
+            copies = layout.copied_across(group, [sums[i] for i in left if sums[i] is not None])
+            tensors = [local(total) for total in copies]
+            collectives.all_reduce_sum(tensors, group, divisor=dist.get_world_size(group))
+        return sums
+
+    def check_place(self, saved: Sequence[int]) -> None:
+        if list(saved) != self.place:
+            raise ValueError(
+                f"This state dict holds the open window of rank {saved[0]} of {saved[1]}, and this "
+                f"is rank {self.place[0]} of {self.place[1]}. Save and load one for each rank, or "
+                "save just after an update, when the state is the same on all."
+            )
+
+
+def uneven_batches() -> RuntimeError:
+    return RuntimeError(
+        "Some ranks have run out of batches before the others, and under FSDP or SyncBatchNorm "
+        "every batch needs all ranks. Give each rank as many, as DistributedSampler does, or pad "
+        "the short ones with batches of weight 0."
+    )
+
+
+def _check_same_ranks(group: Any, data_group: Any) -> None:
+    ours, theirs = map(dist.get_process_group_ranks, (data_group, group))
+    if not set(theirs) <= set(ours):
+        raise ValueError(
+            f"DDP averages over the ranks {listing(theirs)}, but data_group= has {listing(ours)}. "
+            "Leave data_group= out, or give both the same group."
+        )
+
+
+def _kind(total: torch.Tensor | None) -> int:
+    return _ABSENT if total is None else _SPARSE if total.is_sparse else _DENSE

@@ -1,0 +1,1 @@
+"""A gate and its parts: from micro-batches to a decided update, and from that to the weights."""

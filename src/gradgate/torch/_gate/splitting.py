@@ -1,0 +1,134 @@
+"""Cutting a batch into pieces that fit into memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sized
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgate.torch._gate.batches import HeldBatch, Weights, weigh
+from gradgate.torch._gate.split_limit import SplitLimit
+from gradgate.torch._passes.rows import NoRows, count_rows, take_rows, tensors_in
+
+_SMALLEST_SHARE = 2.0**-10
+"""Of a batch that has no size to go by, and so counts as 1."""
+
+
+class Piece(NamedTuple):
+    """A batch or a part of one, with its weights and its size."""
+
+    batch: Any
+    weights: Weights
+    size: float
+    first_row: int | None = 0
+    """In the whole batch. It is not known where the user's function has cut."""
+
+
+class Splitter:
+    """Halves batches until they are within a limit, which falls when memory runs out."""
+
+    def __init__(self, split: Any, weight: Callable[[Any], Any] | None, limit: SplitLimit) -> None:
+        if not (isinstance(split, bool) or callable(split)):
+            raise TypeError(
+                f"split must be True, False or a function from a batch to two, not {split!r}."
+            )
+        self.enabled = split is not False
+        self._cut = split if callable(split) else halves
+        self._weight, self._limit = weight, limit
+
+    def pieces(self, held: HeldBatch) -> list[Piece]:
+        if not self.enabled:
+            return [Piece(held.batch, held.weights, 0)]
+        return self._within_limit(Piece(held.batch, held.weights, _size(held.batch) or 1.0))
+
+    def shrink(self, failed: Piece) -> bool:
+        """After this piece has run out of memory. Says whether there are smaller ones to try."""
+        if (two := self._halve(failed)) is None:
+            return False
+        self._limit.lower(max(piece.size for piece in two))
+        return True
+
+    def _within_limit(self, piece: Piece) -> list[Piece]:
+        if self._limit.allows(piece.size) or (two := self._halve(piece)) is None:
+            return [piece]
+        return [part for half in two for part in self._within_limit(half)]
+
+    def _halve(self, piece: Piece) -> list[Piece] | None:
+        if (two := self._cut(piece.batch)) is None:
+            return None
+        if not (isinstance(two, tuple | list) and len(two) == 2):
+            raise TypeError(f"split(batch) must return two batches, not a {type(two).__name__}.")
+        sizes = [piece.size / 2 if (size := _size(half)) is None else size for half in two]
+        if min(sizes) < _SMALLEST_SHARE or max(sizes) >= piece.size:
+            return None
+        # The halves share out the piece's own weights, which the window's totals were made from.
+        counts = [
+            weigh(half, self._weight) if self._weight else {None: _rows(half)} for half in two
+        ]
+        if self._weight and any(
+            0 < w == counts[0][k] == counts[1][k] for k, w in piece.weights.items()
+        ):
+            raise ValueError(
+                "Memory ran out and a batch was cut in two, but weight gives each half the count "
+                "of the whole. Have it count from the batch's tensors. If the batch is a list of "
+                "samples, or holds its own count, pass a split=f that cuts it rightly."
+            )
+        totals = {key: sum(count[key] for count in counts) for key in piece.weights}
+        start = piece.first_row if self._cut is halves else None
+        starts = [start, None if start is None else start + count_rows(two[0])]
+        return [
+            Piece(
+                half,
+                {
+                    k: w * (count[k] / totals[k] if totals[k] else 0.5)
+                    for k, w in piece.weights.items()
+                },
+                size,
+                first_row,
+            )
+            for half, count, size, first_row in zip(two, counts, sizes, starts, strict=True)
+        ]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The allocators of the CPU and of MPS raise a plain ``RuntimeError``."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    words = ("can't allocate memory", "not enough memory", "MPS backend out of memory")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+
+
+def halves(batch: Any) -> tuple[Any, Any] | None:
+    """Cut along the first axis of every tensor. None if there is only one row."""
+    try:
+        rows = count_rows(batch)
+        middle = (rows + 1) // 2
+        two = take_rows(batch, slice(middle)), take_rows(batch, slice(middle, None))
+    except NoRows as error:
+        raise TypeError(
+            f"Memory ran out, and split=True cannot cut this batch, as {error}. Pass split=f, "
+            "where f(batch) returns two batches."
+        ) from None
+    return two if rows > 1 else None
+
+
+def _size(batch: Any) -> float | None:
+    """What the memory of a pass is taken to grow with: the elements, or else the length."""
+    if tensors := list(tensors_in(batch)):
+        return sum(tensor.numel() for tensor in tensors if tensor.ndim)
+    return (
+        len(batch) if isinstance(batch, Sized) and not isinstance(batch, tuple | Mapping) else None
+    )
+
+
+def _rows(batch: Any) -> float:
+    first = next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
+    if first is not None:
+        return len(first)
+    if (size := _size(batch)) is None:
+        raise TypeError(
+            f"The rows of a {type(batch).__name__} cannot be counted, so its pieces have no "
+            "shares. With split=f, pass weight= too."
+        )
+    return size

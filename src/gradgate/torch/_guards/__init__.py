@@ -1,0 +1,1 @@
+"""Checks and measurements around an update. They decide nothing about it."""

@@ -1,0 +1,127 @@
+"""Whether the optimizers hold the model's parameters, and step only when the gate says."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradgate._core.errors import listing, warn
+from gradgate.torch import _private
+from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.sampling import SAMPLE_EVERY
+
+T = TypeVar("T")
+
+_IN_BACKWARD = (
+    "changes the weights during the backward pass, before anything can be accumulated, clipped or "
+    "skipped. Remove the hooks that step it, and let the gate step it."
+)
+
+
+class CoverageCheck(Observer):
+    """Looks at the model in its first windows, and then now and again. It waits for no device."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._parameters = parameters
+        self._windows = 0
+        self._warned = False
+        self._held_elsewhere: set[int] = set()
+        if any(map(_private.has_optimizer_in_backward, parameters.tensors)):
+            raise ValueError(f"An optimizer {_IN_BACKWARD}")
+
+    @property
+    def samples(self) -> bool:
+        return is_sampled(self._windows)
+
+    def watch_backward(self, backward: Callable[[], None], has_weight: bool) -> None:
+        """Run a backward pass, in which a hook that would step an optimizer raises first."""
+        tensors = self._parameters.tensors
+
+        def refuse(optimizer: Any, *_: Any) -> None:
+            if not set(map(id, tensors)).isdisjoint(map(id, parameters_of(optimizer))):
+                raise ValueError(f"{type(optimizer).__name__} {_IN_BACKWARD}")
+
+        with register_optimizer_step_pre_hook(refuse):
+            backward()
+        # A hook may also step by hand, and then free the gradient.
+        trained = [p for p in tensors if p.requires_grad] if has_weight else []
+        if trained and all(p.grad is None and _private.has_accumulation_hook(p) for p in trained):
+            raise ValueError(f"A hook takes each gradient away. It seems that it {_IN_BACKWARD}")
+
+    def verify(self, update: Update) -> None:
+        if not self.samples or self._warned:
+            return
+        in_model = self._parameters.in_model()
+        held = self._held_elsewhere.union(map(id, update.parameters))
+        unheld = {
+            name: p
+            for name, p in in_model.items()
+            if id(p) not in held and p.requires_grad and p.grad is not None
+        }
+        if not unheld:
+            return
+        model_ids, rows = (
+            set(map(id, in_model.values())),
+            zip(update.parameters, update.grads, strict=True),
+        )
+        strays = [p for p, grad in rows if grad is None and id(p) not in model_ids]
+        if copied := _copied(unheld, strays, len(strays) == len(update.parameters)):
+            raise ValueError(
+                f"The optimizer holds copies of {listing(copied)}, and the gradients are on the "
+                "originals, where they would be neither clipped nor checked. Give it the model's "
+                "own parameters. For 16-bit training, keep the weights in float32 under "
+                "torch.autocast, or use gradgate.torch.optim with kahan=True."
+            )
+        self._held_elsewhere |= held_by_any_optimizer() & set(map(id, unheld.values()))
+        if names := [name for name, p in unheld.items() if id(p) not in self._held_elsewhere]:
+            self._warned = True
+            lost = f" The optimizer holds {len(strays)} that the model does not." * bool(strays)
+            warn(
+                f"No optimizer holds {listing(names)}, so these parameters get gradients but never "
+                f"train.{lost} Make the optimizer after the model is complete, or freeze them with "
+                "requires_grad_(False)."
+            )
+
+    def after_update(self, update: Update) -> None:
+        self._windows += 1
+
+
+def is_sampled(window: int) -> bool:
+    """In windows 0, 1, 2, 4, 8 and so on, until that is every ``SAMPLE_EVERY``."""
+    return window % SAMPLE_EVERY == 0 or window & (window - 1) == 0
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+
+
+def living(kind: type[T]) -> list[T]:
+    """Nothing lists a program's optimizers or models, so this searches its objects. It is slow."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
+def held_by_any_optimizer() -> set[int]:
+    return {id(p) for optimizer in living(torch.optim.Optimizer) for p in parameters_of(optimizer)}
+
+
+def _copied(
+    unheld: dict[str, torch.Tensor], strays: Sequence[torch.Tensor], nothing_else: bool
+) -> list[str]:
+    """Those of ``unheld`` for which the optimizer has a master copy among ``strays``."""
+
+    def is_copy(stray: torch.Tensor, original: torch.Tensor) -> bool:
+        if stray.shape != original.shape or not (nothing_else or stray.dtype != original.dtype):
+            return False
+        rounding = torch.finfo(original.dtype)
+        return torch.allclose(stray.to(original), original, rounding.eps, rounding.tiny)
+
+    names = [name for name, p in unheld.items() if any(is_copy(stray, p) for stray in strays)]
+    flattened = strays and all(stray.ndim == 1 for stray in strays) and len(strays) < len(unheld)
+    if flattened and sum(s.numel() for s in strays) == sum(p.numel() for p in unheld.values()):
+        return list(unheld)
+    return names

@@ -1,0 +1,152 @@
+"""Whether the gradients and the weights are still as the gate left them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter, is_
+from typing import ClassVar
+
+import torch
+
+from gradgate._core.errors import listing, warn
+from gradgate.torch._gate.update import Answer, Observer, Update
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.sampling import SAMPLE_EVERY, sample
+
+_grad, _version = attrgetter("grad"), attrgetter("_version")
+
+_SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 4096
+
+_REMEDY = (
+    "Remove zero_grad() and any clipping from the loop, and keep other losses away from these "
+    "parameters with backward(..., inputs=...). If the change is meant, as a mask is, ignore this: "
+    "it is said once."
+)
+
+
+class GradientMonitor(Observer):
+    """Warns once if anything but the gate changes a gradient.
+
+    Every gradient's identity and count of writes is checked at every call. A write through
+    ``.data`` is not counted, so in a few windows some values are compared as well.
+    """
+
+    _backward_passes: ClassVar[int] = 0
+    """Those of all gates together, by which a gate can tell that another one has run."""
+
+    def __init__(self, parameters: ParameterSet, moved_in_forward: bool) -> None:
+        self._parameters = parameters
+        self.moved_in_forward = moved_in_forward
+        """Whether a wrapper changes ``.grad`` in the forward pass, which must go unwatched."""
+        self._warned = False
+        self._windows = 0
+        self._samples = False
+        self._sampled: tuple[list[torch.Tensor], torch.Tensor, list[int]] | None = None
+        self._changes: list[torch.Tensor] = []
+        self._changed: Answer | None = None
+        self.remember()
+
+    def remember(self) -> None:
+        """Take the gradients as they are now for the gate's own work."""
+        self._watched = [] if self._warned else self._parameters.tensors
+        self._grads = list(map(_grad, self._watched))
+        self._present = [grad for grad in self._grads if grad is not None]
+        self._versions = list(map(_version, self._present))
+        self._passes_seen, self._sampled = GradientMonitor._backward_passes, None
+
+    def _forget(self) -> None:
+        """The gate is about to change them itself, and nothing must keep them alive."""
+        self._watched, self._grads, self._present, self._versions = [], [], [], []
+        self._sampled = None
+
+    def before_batch(self, opens: bool) -> None:
+        if opens:
+            self._check_for_lost_gradients()
+            self._samples, self._changes = self._windows % SAMPLE_EVERY == 0, []
+        elif not self.moved_in_forward:
+            self.check("between two micro-batches of a window")
+        self._forget()
+
+    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
+        GradientMonitor._backward_passes += 1
+        self.remember()
+        if self._samples and self._present:
+            spacing = -(-len(self._present) // _SAMPLED_TENSORS)
+            chosen = self._present[self._windows // SAMPLE_EVERY % spacing :: spacing]
+            if (values := sample(chosen, _SAMPLED_ELEMENTS)) is not None:
+                self._sampled = chosen, values, list(map(_version, self._watched))
+
+    def before_update(self, flushed: bool) -> None:
+        if not (flushed and self.moved_in_forward):
+            between = "two micro-batches of a window" if flushed else "backward() and step()"
+            self.check(f"between {between}")
+        self._forget()
+
+    def verify(self, update: Update) -> None:
+        self._changed = update.ask(torch.stack(self._changes).any()) if self._changes else None
+
+    def after_update(self, update: Update) -> None:
+        self._windows += 1
+        self.remember()
+        if self._changed is not None and self._changed.value:
+            self._warn(
+                "Some gradients were changed through .data while the gate was summing them, so the "
+                f"update was not their mean. {_REMEDY}"
+            )
+
+    def check(self, when: str) -> None:
+        grads = list(map(_grad, self._watched))
+        if not all(map(is_, grads, self._grads)) or (
+            list(map(_version, self._present)) != self._versions
+        ):
+            versions = dict(zip(map(id, self._present), self._versions, strict=True))
+            rows = zip(self._watched, grads, self._grads, strict=True)
+            changed = [
+                p
+                for p, now, then in rows
+                if now is not then or (now is not None and now._version != versions[id(now)])
+            ]
+            cause = " Another gate has run backward since." * self._another_gate_has_run()
+            self._warn(
+                f"The gradients changed {when}, so the update will not be their mean: those of "
+                f"{self._names(changed)}.{cause} {_REMEDY}"
+            )
+        elif self._sampled is not None:
+            self._compare_sample()
+
+    def _compare_sample(self) -> None:
+        assert self._sampled is not None
+        (chosen, then, versions), self._sampled = self._sampled, None
+        if (now := sample(chosen, _SAMPLED_ELEMENTS)) is not None and now.shape == then.shape:
+            self._changes.append(((now != then) & (then == then)).any())
+        # A few are written by right, such as an embedding with max_norm.
+        written = sum(p._version != v for p, v in zip(self._watched, versions, strict=True))
+        if written > max(1, len(self._present) // 2) or written == len(self._watched):
+            self._warn(
+                "The weights changed in the middle of a window, so its gradients are not all of "
+                "one model. Remove optimizer.step() from the loop: gate.step() calls it."
+            )
+
+    def _check_for_lost_gradients(self) -> None:
+        """Another gate's loss may well pass through these parameters, as in a GAN."""
+        if self.moved_in_forward or self._another_gate_has_run():
+            return
+        pairs = zip(self._watched, self._grads, strict=True)
+        if lost := [p for p, then in pairs if then is None and p.grad is not None]:
+            self._warn(
+                f"A backward pass outside the gate left gradients on {self._names(lost)}, which "
+                "are discarded as this window opens. Add that loss to the one that gate.backward "
+                "gets; or if it is for other tensors, say which with backward(inputs=...)."
+            )
+
+    def _another_gate_has_run(self) -> bool:
+        return self._passes_seen != GradientMonitor._backward_passes
+
+    def _names(self, parameters: Sequence[torch.Tensor]) -> str:
+        return listing(self._parameters.names_of(parameters))
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self.remember()
+            warn(message)

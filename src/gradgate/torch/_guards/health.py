@@ -1,0 +1,132 @@
+"""Measuring every Nth update, and putting the figures into its report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgate._core import checks
+from gradgate._core.engine import RuleEngine
+from gradgate.torch._distributed.status import gather
+from gradgate.torch._distributed.topology import Topology
+from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards import noise
+from gradgate.torch._guards.ratios import WeightSample
+from gradgate.torch._passes.gradient_norms import GradientNorms
+from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+
+_NOTHING = nullcontext()
+_UNKNOWN = -1.0
+
+
+def checked_interval(health: Any) -> int | None:
+    return None if health is None else checks.integer("health", health, 1)
+
+
+class _Measured(NamedTuple):
+    """One backward pass: a micro-batch, or a piece of one."""
+
+    position: int
+    weight: float
+    norm: float
+    """Of its own mean gradient. ``_UNKNOWN`` if that cannot be had."""
+
+
+class HealthMonitor(Observer):
+    """It only reads, so the run keeps its bits. A measured update waits for the device."""
+
+    def __init__(
+        self, every: int | None, parameters: ParameterSet, ranks: Topology, engine: RuleEngine
+    ) -> None:
+        self._every, self._parameters, self._ranks = checked_interval(every), parameters, ranks
+        self._engine = engine
+        self.noise = noise.NoiseScale()
+        self._passes: list[_Measured] = []
+        self._has_one_mean = True
+        self._sample: WeightSample | None = None
+        self._seen: Update | None = None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the window that is being filled is to be measured."""
+        return self._every is not None and self._engine.step % self._every == 0
+
+    def start_window(self) -> None:
+        self._passes, self._has_one_mean = [], True
+
+    def norms_so_far(self) -> list[float]:
+        """Of an open window's micro-batches, for its state."""
+        return [each.norm for each in self._passes]
+
+    def resume_window(self, weights: Sequence[float], norms: Sequence[float]) -> None:
+        """The run that saved it may not have measured it."""
+        norms = norms if len(norms) == len(weights) else [_UNKNOWN] * len(weights)
+        self.start_window()
+        self._passes = list(map(_Measured, range(len(weights)), weights, norms))
+
+    def measuring(
+        self, position: int, weight: float, shares: Sequence[float], scale: torch.Tensor | None
+    ) -> AbstractContextManager[None]:
+        """Around a backward pass that multiplies each loss by its share, and all by ``scale``."""
+        return self._measuring(position, weight, shares, scale) if self.is_due else _NOTHING
+
+    @contextmanager
+    def _measuring(
+        self, position: int, weight: float, shares: Sequence[float], scale: torch.Tensor | None
+    ) -> Iterator[None]:
+        trained = set(self._parameters.tensors)
+        wholes = {
+            p: whole for whole, p in fsdp2_gathered(self._ranks.model).items() if p in trained
+        }
+        norms = GradientNorms()
+        with norms.watching(wholes.get(p, p) for p in self._parameters.tensors):
+            yield
+        is_whole = norms.is_whole and not self._ranks.model_groups
+        if not is_whole or any(map(is_flat_shard, trained)):
+            norm = _UNKNOWN
+        elif not any(shares):
+            norm = 0.0
+        else:
+            norm = norms.total() / max(shares) / (1.0 if scale is None else scale.item())
+        # Losses with unequal shares make no mean of which each micro-batch is a sample.
+        self._has_one_mean &= all(math.isclose(share, shares[0]) for share in shares)
+        self._passes.append(_Measured(position, weight, norm))
+
+    def before_step(self, update: Update) -> None:
+        if self._every is None or update is self._seen or update.report.step % self._every:
+            return
+        self._seen, record = update, update.record
+        passes = [each for each in self._passes if each.position not in record.dropped]
+        positions = sorted([*(each.position for each in passes), *record.dropped])
+        is_whole = all(each.norm != _UNKNOWN for each in passes)
+        if is_whole and len(set(positions)) == len(positions):  # else some came in pieces
+            by_position = {each.position: each.norm for each in passes}
+            record.batch_norms = tuple(by_position.get(i, math.nan) for i in positions)
+        if not update.skip:
+            self._sample = WeightSample(self._parameters, self._ranks.groups)
+            record.noise_scale = self._noise_scale(passes, is_whole, record.norm)
+
+    def after_update(self, update: Update) -> None:
+        sample, self._sample, self._seen = self._sample, None, None
+        self.start_window()
+        if sample is not None:
+            update.record.update_ratios = sample.ratios()
+
+    def _noise_scale(
+        self, passes: Sequence[_Measured], is_whole: bool, norm: float
+    ) -> float | None:
+        counted = [each for each in passes if each.weight]
+        ours = [
+            len(counted),
+            math.fsum(each.weight for each in counted),
+            sum(each.weight * each.norm * each.norm for each in counted),
+            not (is_whole and self._has_one_mean),
+        ]
+        batches, weight, squares, unusable = gather(ours, self._ranks.groups).sum(0).tolist()
+        used = not unusable and self.noise.add(batches, weight, squares, norm)
+        return self.noise.value if used else None

@@ -1,1 +1,0 @@
-"""The update pipeline, with a file for each stage. Start with ``pipeline``."""

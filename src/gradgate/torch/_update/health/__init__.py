@@ -1,1 +1,0 @@
-"""``health=N``: what is measured in every Nth update."""
