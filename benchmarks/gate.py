@@ -110,8 +110,9 @@ def demo_times(rounds: int = 400) -> None:
 
     (looped_model, looped), (held_model, held) = start(), start()
     checks = [0.0]
-    for observer in looped._loop.checks:
-        _time_calls(observer, checks)
+    parts = looped._parts
+    for guard in (looped._accumulator.store.monitor, parts.buffers, parts.coverage, parts.rounding):
+        _time_calls(guard, checks)
 
     def loop(window: Sequence[Batch]) -> None:
         for batch in window:
@@ -157,23 +158,18 @@ def health_times(rounds: int = 300, every: int = 20) -> None:
     row(1000 * plain, f"{more:+.1%}", f"{more / every:+.2%}", f"{explain / plain - 1:+.1%}")
 
 
-def _time_calls(observer: object, seconds: list[float]) -> None:
-    """Add the time of each call that the pipeline makes to this observer."""
+def _time_calls(guard: object, seconds: list[float]) -> None:
+    """Add the time of each call that an update makes to this guard."""
 
-    def timed(method: Callable[..., None], *arguments: object, **options: object) -> None:
-        start = time.perf_counter()
-        method(*arguments, **options)
-        seconds[0] += time.perf_counter() - start
+    def timed(method: Callable[..., object], *arguments: object, **options: object) -> object:
+        before, start = seconds[0], time.perf_counter()
+        result = method(*arguments, **options)
+        seconds[0] = before + time.perf_counter() - start  # a call within it is not counted twice
+        return result
 
-    for name in (
-        "before_batch",
-        "after_batch",
-        "before_update",
-        "verify",
-        "before_step",
-        "after_update",
-    ):
-        setattr(observer, name, partial(timed, getattr(observer, name)))
+    for name, member in vars(type(guard)).items():
+        if callable(member) and not name.startswith("_"):
+            setattr(guard, name, partial(timed, getattr(guard, name)))
 
 
 def device_counts() -> None:

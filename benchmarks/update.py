@@ -12,7 +12,7 @@ from torch import nn
 
 from gradgate.torch import Gate
 
-UPDATES = 4
+UPDATES = 10
 """In one turn of each contender."""
 Batch = tuple[torch.Tensor, torch.Tensor]
 

@@ -71,6 +71,7 @@ def main() -> None:
     same = all(torch.equal(a.full_tensor(), b.full_tensor()) for a, b in pairs)
     if dist.get_rank() == 0:
         print(f"The resumed run has the same bits: {same}")
+    dist.barrier()
     dist.destroy_process_group()
 
 

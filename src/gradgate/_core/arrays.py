@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,4 +75,37 @@ class ArrayBackend:
         return np.errstate(all="ignore")
 
 
-NUMPY = ArrayBackend(numpy_namespace, np.float64)
+def _where(condition: Array, first: Array, second: Array) -> Array:
+    if type(condition) is np.bool_ and isinstance(first, float) and isinstance(second, float):
+        return np.float64(first if condition else second)
+    return np.where(condition, first, second)
+
+
+def _any(array: Array, **options: Any) -> Array:
+    if options:
+        return np.any(array, **options)
+    return array if type(array) is np.bool_ else np.logical_or.reduce(array, None)
+
+
+def _abs(array: Array) -> Array:
+    return abs(array) if type(array) is np.float64 else np.abs(array)
+
+
+def _full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Array:
+    return (
+        np.full(shape, value, dtype)
+        if shape != () or dtype is None
+        else np.dtype(dtype).type(value)
+    )
+
+
+def _numpy_for_small_arrays() -> ModuleType:
+    """The array API's NumPy. On a few numbers most of a call's time is spent in Python wrappers, so
+    the functions that every decision calls do without them."""
+    namespace = ModuleType(numpy_namespace.__name__)
+    vars(namespace).update(vars(numpy_namespace), where=_where, any=_any, abs=_abs, full=_full)
+    vars(namespace).update(guarded_divide=None, guarded_power=None)  # a failed getattr is slow
+    return namespace
+
+
+NUMPY = ArrayBackend(_numpy_for_small_arrays(), np.float64)

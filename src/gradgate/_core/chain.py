@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.names import Names
-from gradgate._core.pending import Findings, PendingGradients, RuleScope
+from gradgate._core.pending import Measurements, PendingGradients, RuleScope
 from gradgate._core.record import Record, skip_reason
 from gradgate._core.rule import Rule, State
 
 
-class Decision(NamedTuple):
+class Ruling(NamedTuple):
     """What the rules made of the gradients, as arrays that may still be on a device."""
 
     norm: Array
@@ -24,7 +25,7 @@ class Decision(NamedTuple):
     nonfinite: Array
 
     @classmethod
-    def of(cls, findings: Findings, backend: ArrayBackend) -> Decision:
+    def of(cls, findings: Measurements, backend: ArrayBackend) -> Ruling:
         raw, stored, factors, requested, changed, overflowing, skip = findings
         xp, norm = backend.xp, raw.joint(2).value
         clipped, after = backend.full((), False, xp.bool), norm
@@ -55,7 +56,9 @@ class Decision(NamedTuple):
             clipped=bool(self.clipped),
             skipped=bool(self.skipped),
             tensor_norms=dict(compress(rows, present)),
-            nonfinite=tuple(names[i] for i in self.nonfinite.nonzero()[0] if present[i]),
+            nonfinite=tuple(compress(names, map(min, self.nonfinite.tolist(), present)))
+            if self.skipped or not math.isfinite(self.norm)
+            else (),
             weight=weight,
         )
         record.reason = skip_reason(record, **causes)
@@ -80,11 +83,9 @@ class RuleChain:
     def start(self, backend: ArrayBackend) -> list[State]:
         return [rule._start(backend, len(self.names.first)) for rule in self.rules]
 
-    def run(
-        self, states: Sequence[State], pending: PendingGradients
-    ) -> tuple[list[State], Decision]:
+    def run(self, states: Sequence[State], pending: PendingGradients) -> tuple[list[State], Ruling]:
         """The rules' new states, and the decision."""
-        return self.apply(states, pending), Decision.of(pending.findings(), pending.backend)
+        return self.apply(states, pending), Ruling.of(pending.findings(), pending.backend)
 
     def apply(self, states: Sequence[State], pending: PendingGradients) -> list[State]:
         """Run the rules. The last factors stay pending, to be written or handed on."""
@@ -108,6 +109,8 @@ class RuleChain:
 
         # A skip leaves no trace in a rule's state, but for a rule's memory of the spike it refused.
         for i, (rule, _) in steps:
+            if not new[i]:
+                continue
             hold = pending.any_nonfinite if rule._skips else pending.skip
             new[i] = {key: xp.where(hold, states[i][key], value) for key, value in new[i].items()}
         return new

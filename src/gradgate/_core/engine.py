@@ -10,10 +10,10 @@ import numpy as np
 
 from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
-from gradgate._core.chain import Decision, RuleChain
+from gradgate._core.chain import RuleChain, Ruling
 from gradgate._core.errors import warn
 from gradgate._core.names import Names
-from gradgate._core.pending import Findings, PendingGradients
+from gradgate._core.pending import Measurements, PendingGradients
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule, State
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     backend: ArrayBackend
     names: tuple[str, ...]
     present: Sequence[bool] | Array
-    decision: Decision | Findings
+    decision: Ruling | Measurements
     """Findings, where working out the decision is left until it is fetched."""
 
     def fetch(self, *others: Array) -> tuple[Outcome, list[Any]]:
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
         else:
             *values, present = self.backend.fetch([*arrays, present])
         step = int(values.pop()) if counted else self.step
-        decision, rest = Decision(*values[: len(decision)]), values[len(decision) :]
+        decision, rest = Ruling(*values[: len(decision)]), values[len(decision) :]
         return Outcome(step, NUMPY, self.names, present, decision), rest
 
     def record(self, *, weight: float | None = None, **causes: bool) -> Record:
@@ -55,11 +55,11 @@ class Outcome(NamedTuple):
         """A report that waits for the device only when it is read."""
         return Report(lambda: self.fetch_record())
 
-    def _worked_out(self) -> Decision:
-        if isinstance(self.decision, Decision):
+    def _worked_out(self) -> Ruling:
+        if isinstance(self.decision, Ruling):
             return self.decision
         with self.backend.quiet():
-            return Decision.of(self.decision, self.backend)
+            return Ruling.of(self.decision, self.backend)
 
 
 STATE_SCHEMA = {
@@ -100,7 +100,7 @@ class RuleEngine:
         chain, backend = self.bind(names), pending.backend
         states = chain.apply(self._enter(names.first, backend), pending)
         findings = pending.findings()
-        decision = findings if backend.can_defer() else Decision.of(findings, backend)
+        decision = findings if backend.can_defer() else Ruling.of(findings, backend)
         step = self._leave(states)
         return Outcome(step, backend, names.first, pending.gradients.present, decision)
 

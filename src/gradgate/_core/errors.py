@@ -41,6 +41,30 @@ class TooManySkipsError(RuntimeError):
     """
 
 
+class FirstError:
+    """A context that catches any error, and keeps the first to be raised later."""
+
+    _error: BaseException | None = None
+
+    def __bool__(self) -> bool:
+        return self._error is not None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._error is None:
+            self._error = error
+        return True
+
+    def raise_it(self) -> None:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # or its traceback would keep the gradients alive, in a cycle
+
+
 def listing(names: Sequence[object], most: int = 5) -> str:
     """The first few of ``names``, for a message."""
     shown = ", ".join(map(repr, names[:most]))

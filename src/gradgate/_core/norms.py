@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from gradgate._core.arrays import Array, divide, power
+import numpy as np
+
+from gradgate._core.arrays import NUMPY, Array, divide, power
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -79,6 +81,39 @@ class Norms:
                 powers = power(xp, divide(xp, magnitudes, _unsqueeze(xp, ratio, axis)), ord)
                 ratio = ratio * power(xp, xp.sum(powers, axis=axis), 1 / ord)
         return Norms(xp, scale, xp.where((scale > 0) & (scale < math.inf), ratio, 1.0))
+
+
+class HostNorms(Norms):
+    """A vector of norms in NumPy. Its joint 2-norm is worked out once, and in fewer calls."""
+
+    def __init__(self, scale: Array, ratio: Array) -> None:
+        self.xp, self.scale, self.ratio = NUMPY.xp, scale, ratio
+        self._total: Norms | None = None
+
+    @property
+    def any_nonfinite(self) -> Array:
+        return np.False_ if self.joint(2).scale < math.inf else np.True_
+
+    def times(self, factors: Array) -> Norms:
+        result, total = HostNorms(self.scale * factors, self.ratio), self._total
+        if (
+            total is not None
+            and isinstance(factors, float)
+            and 0 < total.scale * factors < math.inf
+        ):
+            result._total = Norms(self.xp, total.scale * factors, total.ratio)
+        return result
+
+    def joint(self, ord: float, axis: Axis = None) -> Norms:
+        if ord != 2 or axis is not None:
+            return super().joint(ord, axis)
+        if self._total is None:
+            scale = np.maximum.reduce(self.scale) if self.scale.size else 0.0
+            if not 0 < scale < math.inf:
+                return super().joint(ord)
+            magnitudes = self.scale / scale * self.ratio
+            self._total = Norms(self.xp, scale, np.sqrt(np.add.reduce(magnitudes * magnitudes)))
+        return self._total
 
 
 def _unsqueeze(xp: Any, reduced: Array, axis: Axis) -> Array:

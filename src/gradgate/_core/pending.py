@@ -24,7 +24,7 @@ class Unscale(NamedTuple):
     """Whether a loss scaler saw NaN or inf, such as on another rank or before a clamp hid it."""
 
 
-class Findings(NamedTuple):
+class Measurements(NamedTuple):
     """The small arrays from which a decision's report follows. It holds no gradient."""
 
     raw: Norms
@@ -92,10 +92,10 @@ class PendingGradients:
         stored = self._stored_norms(ord)
         return stored if self._factors is None else stored.times(self._factors)
 
-    def findings(self) -> Findings:
+    def findings(self) -> Measurements:
         requested, changed = tuple(self._requested), tuple(self._changed)
         stored = self._stored_norms(2)
-        return Findings(
+        return Measurements(
             self.raw, stored, self._factors, requested, changed, self._overflowing, self.skip
         )
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gradgate._core import checks
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError, listing
 from gradgate._core.report import Report
 from gradgate._core.schema import INTEGER
@@ -52,12 +51,8 @@ class SkipPolicy:
         max_consecutive_skips: int | None,
         on_skip: Callable[[Report], object] | None,
     ) -> None:
-        self._on_nonfinite = checks.choice("on_nonfinite", on_nonfinite, "skip", "raise", "drop")
-        self.drops = on_nonfinite == "drop"
-        self._max_in_a_row = max_consecutive_skips
-        if max_consecutive_skips is not None:
-            self._max_in_a_row = checks.integer("max_consecutive_skips", max_consecutive_skips, 0)
-        self._on_skip = checked_callback("on_skip", on_skip)
+        self._on_nonfinite, self.drops = on_nonfinite, on_nonfinite == "drop"
+        self._max_in_a_row, self._on_skip = max_consecutive_skips, on_skip
         self.total = self._in_a_row = 0
         self.log = RateLimitedLog()
 
@@ -66,8 +61,17 @@ class SkipPolicy:
         """Whether a skip leaves the user a chance to look at its gradients."""
         return self._on_skip is not None or self._on_nonfinite == "raise"
 
-    def apply(self, report: Report) -> None:
-        """Act on a decision. Every rank has the same one, so all raise or none does."""
+    def apply(self, report: Report, cause: str | None = None) -> None:
+        """Act on a decision. Every rank has the same one, so all raise or none does.
+
+        ``cause`` is the wording of a skip's cause, where the report does not show it.
+        """
+        record = report._record()
+        if record.tensor_norms and not (
+            record.skipped or record.nonfinite_batches or record.dropped or record.explanation
+        ):
+            self._in_a_row = 0
+            return
         explanation = report.explanation  # explanations have a limit of their own
         if report.dropped:
             dropped = f"Step {report.step} dropped micro-batch {listing(report.dropped)}"
@@ -94,7 +98,7 @@ class SkipPolicy:
         self._in_a_row += 1
         if self._on_skip is not None:
             self._on_skip(report)
-        kind, why = _cause(report)
+        kind, why = _cause(report) if cause is None else (cause, cause)
         if self._on_nonfinite == "raise" and kind == "nonfinite":
             raise nonfinite_error(report)
         if self._max_in_a_row is not None and self._in_a_row > self._max_in_a_row:
@@ -113,12 +117,6 @@ class SkipPolicy:
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.total, self._in_a_row = state["total"], state["in_a_row"]
-
-
-def checked_callback(name: str, callback: Any) -> Callable[[Report], object] | None:
-    if callback is not None and not callable(callback):
-        raise TypeError(f"{name} must be a function of the report, not {callback!r}.")
-    return callback  # type: ignore[no-any-return]
 
 
 def nonfinite_error(report: Report) -> NonFiniteGradientError:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.interface import Axes
-from gradgate._core.norms import Norms
+from gradgate._core.norms import HostNorms, Norms
 from gradgate._kernels.choice import choice, default_threads
 
 
@@ -38,10 +38,11 @@ class NativeKernels:
         *,
         threads: int | None = None,
         openmp: int = 0,
+        isa: str = "",
     ) -> None:
         self._count = len(tensors)
         threads = threads or default_threads()
-        self.table = _table_type()(tensors, types, choice().isa, threads, openmp)
+        self.table = _table_type()(tensors, types, isa or choice().isa, threads, openmp)
 
     def __len__(self) -> int:
         return self._count
@@ -51,7 +52,7 @@ class NativeKernels:
         return bool(self.table.disjoint())
 
     def measure(self, ord: float) -> Norms:
-        norms = Norms(NUMPY.xp, np.empty(self._count), np.empty(self._count))
+        norms = HostNorms(np.empty(self._count), np.empty(self._count))
         self.table.measure(ord, norms.scale, norms.ratio)
         return norms
 

@@ -19,7 +19,7 @@ _STEP_LINE = re.compile(rb'\{"step":(\d+),"norm":')
 _MAX_RETURNS, _SOON = 5, 20  # steps go back so many times in a row, each within so many writes
 
 
-class Names(NamedTuple):
+class NumberNames(NamedTuple):
     """The names of a step's numbers."""
 
     first: frozenset[str]
@@ -32,8 +32,8 @@ class StepIndex:
 
     def __init__(self, path: str) -> None:
         self._steps, self._decisions = array("q"), array("q")
-        self._names: list[Names] = []
-        self._distinct: dict[Names, Names] = {}
+        self._names: list[NumberNames] = []
+        self._distinct: dict[NumberNames, NumberNames] = {}
         try:
             with open(path, "rb") as file:
                 for line in records(file):
@@ -47,13 +47,13 @@ class StepIndex:
             del self._steps[at:], self._decisions[at:], self._names[at:]
             self._steps.append(line["step"])
             self._decisions.append(decision(line))
-            names = Names(new, new.union(key for key in GATES_FILL if key in line))
+            names = NumberNames(new, new.union(key for key in GATES_FILL if key in line))
             self._names.append(self._distinct.setdefault(names, names))
         elif at < len(self._steps) and self._steps[at] == line["step"]:
-            names = Names(self._names[at].first, self._names[at].all | new)
+            names = NumberNames(self._names[at].first, self._names[at].all | new)
             self._names[at] = self._distinct.setdefault(names, names)
 
-    def find(self, fields: Mapping[str, Any]) -> Names | None:
+    def find(self, fields: Mapping[str, Any]) -> NumberNames | None:
         """None unless the run has this step, with these values."""
         at = bisect_left(self._steps, fields["step"])
         found = at < len(self._steps) and self._decisions[at] == decision(fields)

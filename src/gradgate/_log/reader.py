@@ -13,7 +13,7 @@ import numpy as np
 
 from gradgate._log.fields import is_addition
 from gradgate._log.lines import records
-from gradgate._log.run import Drop, Explained, Ints, Rollback, Row, Run, Series, Skip
+from gradgate._log.run import Drop, Explained, Ints, LoggedSkip, Rollback, Row, Run, Series
 
 _PROGRESS_RECORDS = 2000
 _COLUMNS = ("norm", "norm_after", "loss", "loss_scale", "weight", "lr", "epoch", "time")
@@ -58,7 +58,7 @@ class _RunBuilder:
         }
         self._rollbacks: list[Rollback] = []
         self._earlier = 0
-        self._distinct_skips: dict[Skip, Skip] = {}
+        self._distinct_skips: dict[LoggedSkip, LoggedSkip] = {}
         self._layouts: dict[bytes, Ints] = {}
         self._last_names: list[str] = []
         self._last_layout: Ints = np.zeros(0, np.int64)
@@ -79,7 +79,7 @@ class _RunBuilder:
             column.append(math.nan if value is None else value)
         self._clipped.append(record.get("clipped") or False)
         if record.get("skipped"):
-            skip = Skip(record["reason"], tuple(record.get("nonfinite") or ()))
+            skip = LoggedSkip(record["reason"], tuple(record.get("nonfinite") or ()))
             self._by_update["skips"][update] = self._distinct_skips.setdefault(skip, skip)
         if not _ON_EVERY_LINE.issuperset(record):
             self._add_optional(update, record)

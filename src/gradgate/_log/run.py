@@ -29,7 +29,7 @@ class Series(NamedTuple):
     values: Floats
 
 
-class Skip(NamedTuple):
+class LoggedSkip(NamedTuple):
     """Why an update was skipped, and the names of the gradients that held NaN or inf."""
 
     reason: str
@@ -77,7 +77,7 @@ class Run:
     clipped: Flags
     series: dict[tuple[str, str], Series]
     """By the record's key and a name within it, such as ``("numbers", "accuracy")``."""
-    skips: dict[int, Skip]
+    skips: dict[int, LoggedSkip]
     drops: dict[int, Drop]
     explanations: dict[int, Explained]
     rows: dict[int, Row]

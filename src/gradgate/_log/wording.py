@@ -19,7 +19,7 @@ _REASONS = {
 }
 
 
-class Finding(NamedTuple):
+class RunFinding(NamedTuple):
     """A plain sentence that the records support."""
 
     level: Literal["problem", "warning", "note"]

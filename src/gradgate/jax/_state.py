@@ -30,7 +30,7 @@ class Decision(NamedTuple):
     nonfinite: Array
 
     @classmethod
-    def of(cls, decision: chain.Decision) -> Decision:
+    def of(cls, decision: chain.Ruling) -> Decision:
         return cls(*(getattr(decision, name) for name in cls._fields))
 
 
@@ -135,7 +135,7 @@ def report(state: Any) -> Report | None:
         return None
     names = header["names"]
     step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)
-    decision = chain.Decision(**clip.last._asdict())
+    decision = chain.Ruling(**clip.last._asdict())
     positions = tuple(np.flatnonzero(dropped).tolist())
     all_dropped = weight == 0 and bool(positions)
     causes = {"empty": weight == 0 and not all_dropped, "overflowed": all_dropped}

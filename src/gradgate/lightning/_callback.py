@@ -6,30 +6,16 @@ from typing import Any, Literal
 
 import torch
 
-from gradgate._core import checks
 from gradgate._core.report import Report
-from gradgate._core.schedule import Accumulate, as_schedule
-from gradgate._core.skips import SkipPolicy, checked_callback
+from gradgate._core.schedule import Accumulate
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
-from gradgate._rules.clip import Clip, as_rules
+from gradgate._rules.clip import Clip
 from gradgate.lightning import _checkpoint, _refusals
-from gradgate.lightning._host import LightningHost, estimating
-from gradgate.lightning._packages import Callback, overrides
+from gradgate.lightning._gate import TrainerGate, estimating
+from gradgate.lightning._packages import Callback
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._tuning import searches_without_gate
-from gradgate.torch._guards.health import checked_interval
-from gradgate.torch._hosts.lightning import has_own
-
-_LOGGED = (
-    "norm",
-    "norm_after",
-    "clipped",
-    "skipped",
-    "loss",
-    "weight",
-    "loss_scale",
-    "noise_scale",
-)
+from gradgate.torch._gate.options import Options
 
 
 class GateCallback(Callback):
@@ -66,7 +52,7 @@ class GateCallback(Callback):
         >>> trainer = Trainer(callbacks=[gate], logger=False)
     """
 
-    _host: LightningHost | None = None
+    _gate: TrainerGate | None = None
     _unsaveable: str | None = None
     """Why there is no state to save, after a fit that ended in half an update."""
 
@@ -85,23 +71,21 @@ class GateCallback(Callback):
         explain: bool = False,
         health: int | None = None,
     ) -> None:
-        SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
-        # Not an attribute ``log``: Lightning sets that one on every callback.
-        self._options: dict[str, Any] = {
-            "clip": list(as_rules(clip)) or None,
-            "accumulate": as_schedule(accumulate),
-            "accumulate_dtype": accumulate_dtype,
-            "on_nonfinite": on_nonfinite,
-            "max_consecutive_skips": max_consecutive_skips,
-            "on_skip": on_skip,
-            "on_update": checked_callback("on_update", on_update),
-            "log": log,
-            "log_tensors_every": log_tensors_every,
-            "explain": checks.choice("explain", explain, True, False),
-            "health": checked_interval(health),
-        }
+        options = Options(
+            clip=clip,
+            accumulate=accumulate,
+            accumulate_dtype=accumulate_dtype,
+            on_nonfinite=on_nonfinite,
+            max_consecutive_skips=max_consecutive_skips,
+            on_skip=on_skip,
+            on_update=on_update,
+            log=log,
+            log_tensors_every=log_tensors_every,
+            explain=explain,
+            health=health,
+        )
+        self._options = vars(options)  # a dict, since a pickle names only public classes
         self._report: Report | None = None
-        self._unlogged: dict[str, float] = {}
         self._patches = ExitStack()
         # While there is no gate: the state that was loaded, or else the one that the last had.
         self._state: dict[str, Any] = {}
@@ -110,7 +94,7 @@ class GateCallback(Callback):
     @property
     def report(self) -> Report | None:
         """What became of the last window, or None before the first has closed."""
-        return self._report
+        return (self._gate and self._gate.report) or self._report
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
@@ -130,7 +114,7 @@ class GateCallback(Callback):
             ...     self.gate.backward(self(batch).square().mean(), weight=len(batch))
             ...     self.gate.step()
         """
-        self._manual_host("backward").loop.backward(loss, weight, options)
+        self._manual_gate("backward").add(loss, weight, options)
 
     def step(self) -> Report | None:
         """Under manual optimization, step all the module's optimizers if the window is full.
@@ -149,7 +133,7 @@ class GateCallback(Callback):
             ...     if (report := self.gate.step()) and not report.skipped:
             ...         self.lr_schedulers().step()
         """
-        return self._manual_host("step").step_if_due()
+        return self._manual_gate("step").step_if_due()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -157,23 +141,24 @@ class GateCallback(Callback):
             _refusals.check(trainer)
             if self._options.get("explain"):  # a pickle may be older than the option
                 _refusals.check_explainable(pl_module)
-            self._report, self._unlogged, self._unsaveable = None, {}, None
+            self._report = self._unsaveable = None
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
             self._patches.enter_context(searches_without_gate(trainer, self._set_aside))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
+        TrainerInternals(trainer).load_loader_states()
         self._open(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        assert self._host is not None
-        if self._host.optimizers != trainer.optimizers:  # configure_optimizers was run again
+        assert self._gate is not None
+        if self._gate.optimizers != trainer.optimizers:  # configure_optimizers was run again
             self._close()
             self._open(trainer)
-        self._host.begin_batch()
+        self._gate.begin_batch()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._host is not None and not self._host.stepping:
+        if self._gate is not None and not self._gate.host.is_stepping:
             raise RuntimeError(
                 "An optimizer was stepped past GateCallback, with nothing clipped. Under manual "
                 "optimization, call the callback's backward(loss) and step() in the place of "
@@ -182,17 +167,18 @@ class GateCallback(Callback):
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        if self._host is not None and trainer.is_last_batch:
-            self._host.flush()  # where training_step draws its own batches, this is known only now
-        metrics, self._unlogged = self._unlogged, {}
+        if (gate := self._gate) is None:
+            return
+        if trainer.is_last_batch:
+            gate.close_window()  # where training_step draws its own batches, this is known only now
+        metrics, gate.unlogged = gate.unlogged, {}
         if not trainer.barebones:
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # A run that is told to stop keeps its open window, for the checkpoint.
-        if self._host is not None and not trainer.should_stop:
-            self._host.flush()
-            self._host.loop.buffers.check_now()
+        if self._gate is not None and not trainer.should_stop:
+            self._gate.end_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
@@ -214,8 +200,8 @@ class GateCallback(Callback):
         Raises:
             RuntimeError: If the fit ended with only some of its optimizers stepped.
         """
-        if self._host is not None:
-            return _checkpoint.of_all_ranks(self._host)
+        if self._gate is not None:
+            return _checkpoint.of_all_ranks(self._gate)
         if self._unsaveable is not None:
             raise RuntimeError(self._unsaveable)
         return self._state and _checkpoint.gathered(self._state)
@@ -233,8 +219,8 @@ class GateCallback(Callback):
             ValueError: If it is damaged, of a later format, or of another model.
         """
         _checkpoint.check(state_dict)
-        if self._host is not None:
-            _checkpoint.restore(self._host, state_dict)
+        if self._gate is not None:
+            _checkpoint.restore(self._gate, state_dict)
         else:
             self._state, self._loaded = state_dict, True
 
@@ -245,65 +231,39 @@ class GateCallback(Callback):
 
     def _open(self, trainer: Any) -> None:
         _refusals.check_wrapped(trainer)
-        others = [trainer.lightning_module, *(c for c in trainer.callbacks if c is not self)]
-        watched = any(overrides(other, "on_before_optimizer_step") for other in others)
-        watched |= overrides(trainer.lightning_module, "optimizer_step")
-        watched |= any(
-            has_own(owner, "optimizer_step")
-            for owner in (trainer.strategy, trainer.precision_plugin)
-        )
-        self._host = LightningHost(trainer, self._options, watched, self._log_report)
+        self._gate = TrainerGate(trainer, self, Options(**self._options))
         if self._loaded:
-            _checkpoint.restore(self._host, self._state)
+            _checkpoint.restore(self._gate, self._state)
         elif self._state and trainer.fit_loop.total_batch_idx >= 0:
             # The Trainer goes on with new optimizers. If they hold other parameters, start afresh.
             with suppress(ValueError):
-                _checkpoint.restore(self._host, self._state)
+                _checkpoint.restore(self._gate, self._state)
         self._state, self._loaded = {}, False
 
     def _close(self) -> None:
-        host, self._host = self._host, None
-        if host is None:
+        gate, self._report, self._gate = self._gate, self.report, None
+        if gate is None:
             return
         try:
-            if (update := host.loop.pipeline.unfinished) is not None and update.has_begun:
-                self._unsaveable = update.torn or (
-                    "The fit ended with only some optimizers stepped, so a checkpoint saved now "
-                    "would not resume rightly. Resume from the last one."
-                )
-                return
-            if update is not None:
-                host.loop.pipeline.abandon()
-                host.updated_at = None
-            self._state = _checkpoint.of_this_rank(host)
+            self._unsaveable = gate.abandon_step()
+            if self._unsaveable is None:
+                self._state = _checkpoint.of_this_rank(gate)
         finally:
-            host.loop.shut_down()
+            gate.release()
 
     @contextmanager
     def _set_aside(self) -> Iterator[None]:
-        host = self._host
+        gate = self._gate
         self._close()
         yield
-        if host is not None:
-            self._open(host.trainer)
+        if gate is not None:
+            self._open(gate.trainer)
 
-    def _manual_host(self, method: str) -> LightningHost:
-        if self._host is None or self._host.trainer.lightning_module.automatic_optimization:
+    def _manual_gate(self, method: str) -> TrainerGate:
+        if self._gate is None or self._gate.trainer.lightning_module.automatic_optimization:
             raise RuntimeError(
                 f"GateCallback.{method}() is for the training_step of a module that has "
                 "automatic_optimization = False, in a Trainer that has this callback. Under "
                 "automatic optimization, return the loss."
             )
-        return self._host
-
-    def _log_report(self, report: Report) -> None:
-        assert self._host is not None
-        trainer, self._report = self._host.trainer, report
-        values = {name: getattr(report, name) for name in _LOGGED}
-        values["skips"] = self._host.loop.skips.total
-        if self._host.loop.skips.drops:
-            values["drops"] = self._host.loop.drops
-        self._unlogged = {f"gate/{k}": float(v) for k, v in values.items() if v is not None}
-        if report.skipped:  # the Trainer logs only with an update
-            for logger in trainer.loggers:
-                logger.log_metrics(dict(self._unlogged), step=trainer.global_step)
+        return self._gate

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core import checks, schema
-from gradgate.lightning._host import LightningHost
+from gradgate.lightning._gate import TrainerGate
 from gradgate.torch._gate import state as gate_state
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
@@ -25,32 +25,31 @@ MAX_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""
 
 
-def of_this_rank(host: LightningHost) -> dict[str, Any]:
+def of_this_rank(gate: TrainerGate) -> dict[str, Any]:
     """``windows`` holds this rank's open window alone, until it is ``gathered``."""
-    gate = gate_state.save(host.loop)
-    if (window := gate["window"]) is not None:
+    saved = gate.save()
+    if (window := saved["window"]) is not None:
         for packed in window["gradients"].values():
             packed["values"] = packed["values"].cpu()
     return {
         "format": _FORMAT,
         "version": _VERSION,
-        "gate": {**gate, "window": None},
+        "gate": {**saved, "window": None},
         "windows": [] if window is None else [window],
-        "updated_at": host.updated_at,
+        "updated_at": gate.host.updated_at,
     }
 
 
-def of_all_ranks(host: LightningHost) -> dict[str, Any]:
-    trainer = host.trainer
+def of_all_ranks(gate: TrainerGate) -> dict[str, Any]:
+    trainer = gate.trainer
     shared = (
-        host.has_window
+        gate.has_window
         and isinstance(trainer.model, DistributedDataParallel)
         and trainer.world_size * _trained_bytes(trainer.model) > MAX_BYTES
     )
     if shared:
-        host.loop.source.average_now()
-        host.loop.monitor.remember()
-    state = of_this_rank(host)
+        gate.average_open_sums()
+    state = of_this_rank(gate)
     if shared and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None
     return gathered(state)
@@ -75,10 +74,10 @@ def check(state: Mapping[str, Any]) -> None:
     gate_state.check(state["gate"])
 
 
-def restore(host: LightningHost, state: Mapping[str, Any]) -> None:
+def restore(gate: TrainerGate, state: Mapping[str, Any]) -> None:
     window = None
     if windows := state["windows"]:
-        place = [host.trainer.global_rank, host.trainer.world_size]
+        place = [gate.trainer.global_rank, gate.trainer.world_size]
         window = next((saved for saved in windows if saved["place"] == place), None)
         if window is None:
             raise ValueError(
@@ -88,8 +87,8 @@ def restore(host: LightningHost, state: Mapping[str, Any]) -> None:
             )
         if window["gradients"] is None:
             window = {**window, "gradients": windows[0]["gradients"]}
-    gate_state.load(host.loop, {**state["gate"], "window": window})
-    host.updated_at = state["updated_at"]
+    gate.load({**state["gate"], "window": window})
+    gate.host.updated_at = state["updated_at"]
 
 
 def _trained_bytes(model: torch.nn.Module) -> int:

@@ -19,7 +19,8 @@ class TrainerInternals:
         support = support_of(package.__name__)
         support.check_version()
         require = support.require
-        require(trainer.fit_loop, "epoch_loop")
+        require(trainer.fit_loop, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
+        require(trainer.fit_loop, "_load_combined_loader_states")
         self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
         require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
@@ -46,6 +47,14 @@ class TrainerInternals:
         stack.enter_context(replaced(self._epoch, "_should_accumulate", accumulates))
         stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
         return stack
+
+    def load_loader_states(self) -> None:
+        """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had
+        it do that before the checkpoint was read, they are left over."""
+        loop = self._trainer.fit_loop
+        if loop.restarting and loop._combined_loader_states_to_load:
+            loop._load_combined_loader_states()
+            iter(loop._data_fetcher)
 
     @property
     def scaler(self) -> Any:

@@ -42,7 +42,7 @@ def backend_of(tensor: Tensor) -> DeviceBackend:
     return DeviceBackend(_xp, np.float32, tensor.device.logical_name)
 
 
-class DeviceKernels(PortableKernels):
+class MegEngineKernels(PortableKernels):
     """Kernels for tensors on one device, in MegEngine's operators. None synchronizes with it."""
 
     block = 1 << 23  # 32 MiB of float32; large, because each block costs several operator launches
@@ -199,7 +199,7 @@ def _native_kernels(tensors: Sequence[Tensor]) -> NativeKernels | None:
 def _device_kernels(tensors: Sequence[Tensor], backend: ArrayBackend) -> PartKernels:
     by_device = grouped(range(len(tensors)), lambda i: tensors[i].device.logical_name)
     parts = [
-        Part(indices, DeviceKernels([tensors[i] for i in indices]))
+        Part(indices, MegEngineKernels([tensors[i] for i in indices]))
         for indices in by_device.values()
     ]
     return _combine(len(tensors), parts, backend)

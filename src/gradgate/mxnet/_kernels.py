@@ -56,7 +56,7 @@ def _dense(arrays: Sequence[NDArray]) -> PartKernels:
         native = NativeKernels([_capsule(array) for array in arrays])
         if not native.table.rejected:
             return native
-    return DeviceKernels(arrays)
+    return MXNetKernels(arrays)
 
 
 def _capsule(array: NDArray) -> Any:
@@ -71,7 +71,7 @@ def _capsule(array: NDArray) -> Any:
         return NotImplemented
 
 
-class DeviceKernels(PortableKernels):
+class MXNetKernels(PortableKernels):
     """Kernels for dense arrays on one context, in MXNet's operators. None waits for the engine."""
 
     block = 1 << 23  # 64 MiB of float64; large, because each block costs several operator launches

@@ -12,7 +12,7 @@ from paddle.static.nn.control_flow import Assert
 from paddle.static.pir_io import set_var
 
 from gradgate._core.arrays import NUMPY
-from gradgate._core.chain import Decision, RuleChain
+from gradgate._core.chain import RuleChain, Ruling
 from gradgate._core.engine import Outcome, RuleEngine
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
@@ -135,7 +135,7 @@ class GraphDecision:
         arrays = self._read()
         if arrays is None:
             return None
-        decision = Decision(*arrays[-len(Decision._fields) :])
+        decision = Ruling(*arrays[-len(Ruling._fields) :])
         if decision.norm < 0:
             return None
         outcome = Outcome(int(arrays[0]) - 1, NUMPY, self._names, self._present, decision)
@@ -143,7 +143,7 @@ class GraphDecision:
 
     def save_to(self, engine: GroupRuleEngine) -> None:
         if (arrays := self._read()) is not None:
-            engine.take_numbers(arrays[: -len(Decision._fields)])
+            engine.take_numbers(arrays[: -len(Ruling._fields)])
 
     def load_from(self, engine: GroupRuleEngine) -> None:
         if self._tensor() is None:

@@ -309,6 +309,10 @@ def drop_workers(loader: Any) -> None:
     loader._iterator = None
 
 
-def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own buffers. ``named_buffers`` would leave out those that are None."""
-    return dict(module._buffers.items())
+def buffers_of(module: torch.nn.Module) -> Any:
+    """The table of a module's own buffers. ``named_buffers`` is slow, and leaves out None."""
+    return module._buffers
+
+
+def children_of(module: torch.nn.Module) -> Any:
+    return module._modules.values()

@@ -5,14 +5,12 @@ from typing import Any, Literal
 
 from transformers import TrainerCallback
 
-from gradgate._core import checks
 from gradgate._core.report import Report
-from gradgate._core.skips import SkipPolicy, checked_callback
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
-from gradgate.torch._guards.health import checked_interval
+from gradgate.torch._gate.options import Options
 from gradgate.transformers._private import calling_trainer, check
-from gradgate.transformers._run import Run
+from gradgate.transformers._run import TrainerRun
 
 
 class GateCallback(TrainerCallback):  # type: ignore[misc]
@@ -59,20 +57,21 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         explain: bool = False,
         health: int | None = None,
     ) -> None:
-        SkipPolicy(on_nonfinite, max_consecutive_skips, on_skip)  # to refuse bad options at once
-        self._options: dict[str, Any] = {
-            "clip": as_rules(clip),
-            "on_nonfinite": on_nonfinite,
-            "max_consecutive_skips": max_consecutive_skips,
-            "on_skip": on_skip,
-            "on_update": checked_callback("on_update", on_update),
-            "log": log,
-            "log_tensors_every": checks.integer("log_tensors_every", log_tensors_every, 1),
-            "explain": checks.choice("explain", explain, True, False),
-            "health": checked_interval(health),
-        }
+        options = Options(
+            clip=clip,
+            on_nonfinite=on_nonfinite,
+            max_consecutive_skips=max_consecutive_skips,
+            on_skip=on_skip,
+            on_update=on_update,
+            log=log,
+            log_tensors_every=log_tensors_every,
+            explain=explain,
+            health=health,
+        )
+        # A dict, since a pickle names only public classes.
+        self._options = {**vars(options), "clip": as_rules(options.clip)}
         self._report: Report | None = None
-        self._run: Run | None = None
+        self._run: TrainerRun | None = None
 
     @property
     def report(self) -> Report | None:
@@ -89,12 +88,12 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
                 "GateCallback(clip=[first, second])."
             )
         self._report = None
-        self._run = Run(trainer, self, self._options)
+        self._run = TrainerRun(trainer, self, Options(**self._options))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run is None:
             raise RuntimeError("GateCallback was added during training. Add it before train().")
-        self._report = self._run.decide()
+        self._report = self._run.before_step()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()

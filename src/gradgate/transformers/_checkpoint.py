@@ -7,7 +7,6 @@ from typing import Any
 
 from gradgate._core import checks, engine, schema, skips
 from gradgate._core.errors import warn
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._guards import noise
 
 # The format is also the key in that file. Under the name of the class, the Trainer would replace
@@ -16,7 +15,7 @@ _FORMAT, _VERSION = "gradgate.GateCallback", 1
 _SCHEMA = {"clip": engine.STATE_SCHEMA, "skips": skips.STATE_SCHEMA}
 
 
-class StateKeeper(Observer):
+class StateKeeper:
     """Loads the state that the Trainer has resumed with, and keeps it up to date there."""
 
     def __init__(
@@ -41,7 +40,7 @@ class StateKeeper(Observer):
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
         rules.step = state.global_step
 
-    def after_update(self, update: Update) -> None:
+    def save(self) -> None:
         """No event comes just before every save, so the state is kept ready for one."""
         self._state.stateful_callbacks[_FORMAT] = {
             "format": _FORMAT,

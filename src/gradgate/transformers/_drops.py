@@ -11,6 +11,7 @@ import torch
 from gradgate.torch._passes import graphs
 from gradgate.torch._private import fsdp2_gathered
 from gradgate.transformers._private import count_labels
+from gradgate.transformers._sums import Dropped
 
 _IGNORED_LABEL = -100
 
@@ -39,11 +40,10 @@ class Dropper:
         if self._trainer.accelerator.num_processes > 1:  # the others wait for this pass
             graphs.backward_with_zeros([loss], [*model.parameters(), *fsdp2_gathered(model)], {})
 
-    def close_window(self) -> tuple[list[int], int, float]:
-        """This rank's dropped positions, their number on all ranks, and the weight's share left."""
+    def close_window(self) -> Dropped:
         (labels, dropped), self._labels, self._dropped = (self._labels, self._dropped), [], []
         if not (drops := self._over_ranks(len(dropped), "sum")):
-            return [], 0, 1.0
+            return Dropped()
         if self._total is None:
             share = 1 - len(dropped) / len(labels)
         else:
@@ -52,7 +52,7 @@ class Dropper:
                 labels[position] = {k: torch.full_like(v, _IGNORED_LABEL) for k, v in pairs}
             kept, total = count_labels(self._trainer, labels), self._total.sum()
             share = float(kept.sum() / total) if total else 0.0
-        return dropped, round(drops), self._over_ranks(share, "mean")
+        return Dropped(dropped, round(drops), self._over_ranks(share, "mean"))
 
     def _over_ranks(self, value: float, reduction: str) -> float:
         accelerator = self._trainer.accelerator

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -31,4 +31,6 @@ class BatchMeter:
         self._share = self._weight and self._weight / float(total.sum()) * replicas
 
     def measuring(self, position: int, scale: torch.Tensor | None) -> AbstractContextManager[None]:
+        if not self.monitor.is_due:
+            return nullcontext()
         return self.monitor.measuring(position, self._weight, [self._share], scale)

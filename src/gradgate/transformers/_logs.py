@@ -7,10 +7,9 @@ from typing import Any
 
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy, nearest_the_loss
-from gradgate.torch._gate.update import Observer, Update
 
 
-class TrainerLogs(Observer):
+class TrainerLogs:
     """Sums up the decisions since the Trainer last logged."""
 
     def __init__(self, skips: SkipPolicy, filters_nan: bool) -> None:
@@ -24,10 +23,10 @@ class TrainerLogs(Observer):
         self._noise_scale: float | None = None
         self._nonfinite: dict[str, None] = {}
 
-    def after_update(self, update: Update) -> None:
-        self._last = report = update.report
+    def after_update(self, report: Report, drops: int) -> None:
+        self._last = report
         self._losses.append(math.nan if report.loss is None else report.loss)
-        self._drops += update.drops
+        self._drops += drops
         self._clipped += report.clipped
         self._noise_scale = self._noise_scale if report.noise_scale is None else report.noise_scale
         self._nonfinite.update(dict.fromkeys(report.nonfinite))

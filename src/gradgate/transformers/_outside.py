@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from gradgate._core.errors import listing, warn
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._guards.coverage import is_sampled
+from gradgate.torch._gradients.sampling import is_sampled
 
 _REMEDY = "Make these tensors parameters of the model."
 
 
-class OutsideGradients(Observer):
+class OutsideGradients:
     """Clears them between windows. In a run that is only watched, it does so only after a skip."""
 
     def __init__(self, parameters: ParameterSet, accelerator: Any, has_rules: bool) -> None:
@@ -54,10 +53,10 @@ class OutsideGradients(Observer):
                 f"skip differently, and their models drift apart. {_REMEDY}"
             )
 
-    def after_update(self, update: Update) -> None:
+    def after_update(self, skipped: bool) -> None:
         self._windows += 1
         # A NaN that stayed would skip every later update.
-        self._clears = self._has_rules or update.report.skipped
+        self._clears = self._has_rules or skipped
 
     def close(self) -> None:
         if self._clears:

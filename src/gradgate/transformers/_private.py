@@ -14,8 +14,6 @@ from gradgate._core.support import TRANSFORMERS
 from gradgate.torch._hosts import accelerate
 from gradgate.torch._hosts.base import replaced
 
-_LOOP = "_inner_training_loop"
-
 
 def calling_trainer() -> Any:
     """The Trainer that is sending the present event, which does not say who sent it."""
@@ -28,13 +26,6 @@ def calling_trainer() -> Any:
         "GateCallback works only in a Trainer: Trainer(..., callbacks=[GateCallback(...)]). In a "
         "loop of your own, use gradgate.torch.Gate."
     )
-
-
-def _is_called_by_loop() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == _LOOP
 
 
 def check(trainer: Any, has_rules: bool) -> None:
@@ -80,6 +71,8 @@ class TrainerPatches:
     def __init__(self, trainer: Any, callback: Any, on_release: Callable[[], None]) -> None:
         self._trainer, self._callback, self._on_release = trainer, callback, on_release
         self._shadows: list[tuple[Any, str, Any, Any]] = []
+        self._is_before_clip = False
+        """True from the end of a window's last ``training_step`` until the Trainer's own clip."""
 
     def apply(
         self,
@@ -94,7 +87,13 @@ class TrainerPatches:
                 add_to_logs(logs)
             return call()
 
-        self._shadow(self._trainer, "training_step", training_step)
+        def noting_the_end(call: partial[Any]) -> Any:
+            self._is_before_clip = False
+            loss = training_step(call)
+            self._is_before_clip = self._trainer.accelerator.sync_gradients
+            return loss
+
+        self._shadow(self._trainer, "training_step", noting_the_end)
         # It measures by clipping to inf: a needless pass at best, and where the factor is written,
         # one NaN spreads to every gradient. It is left only its other duty, unscaling.
         if hasattr(self._trainer, "_get_grad_norm"):
@@ -119,12 +118,12 @@ class TrainerPatches:
 
         def intercept_in_loop(call: partial[Any]) -> Any:
             """A subclass or a callback may call the accelerator too, in mid-window."""
-            return intercept(call) if _is_called_by_loop() else call()
+            is_the_trainers, self._is_before_clip = self._is_before_clip, False
+            return intercept(call) if is_the_trainers else call()
 
         if hasattr(trainer, "_clip_grad_norm"):
             self._shadow(trainer, "_clip_grad_norm", intercept)
         else:
-            TRANSFORMERS.require(trainer, _LOOP)
             self._shadow(accelerator, "clip_grad_norm_", intercept_in_loop)
 
     def intercept_loss(self, compute_loss: Callable[[partial[Any]], Any]) -> None:

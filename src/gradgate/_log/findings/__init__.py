@@ -9,12 +9,12 @@ import numpy as np
 
 from gradgate._log.analysis import Analysis
 from gradgate._log.findings import course, layers, updates
-from gradgate._log.wording import Finding, figure, percent
+from gradgate._log.wording import RunFinding, figure, percent
 
 _LEVELS = ("problem", "warning", "note")
 
 
-def findings(analysis: Analysis) -> list[Finding]:
+def findings(analysis: Analysis) -> list[RunFinding]:
     """The gravest first."""
     finders = (*updates.FINDERS, *layers.FINDERS, *course.FINDERS)
     found = [finding for finder in finders for finding in finder(analysis)]

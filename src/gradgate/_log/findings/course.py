@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from gradgate._log.analysis import Analysis
-from gradgate._log.wording import MAX_SENTENCES, Finding, count, figure, percent, shown_text
+from gradgate._log.wording import MAX_SENTENCES, RunFinding, count, figure, percent, shown_text
 
 _BLOCK_SIZES = (5, 200)  # the loss is judged by the medians of blocks, of a twentieth of the run
 _STAYED_BLOCKS = 3
@@ -22,7 +22,7 @@ _OFTEN_ZERO = 0.1  # share of updates
 _MIN_ZEROS, _CHANCE = 10, 1e-4  # a last stretch of zeros is this long, and this unlikely
 
 
-def _loss_rose(analysis: Analysis) -> Iterator[Finding]:
+def _loss_rose(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     updates = np.flatnonzero(np.isfinite(run.loss) & ~analysis.skipped & (run.norm != 0))
     size = int(np.clip(len(updates) // 20, *_BLOCK_SIZES))
@@ -49,7 +49,7 @@ def _loss_rose(analysis: Analysis) -> Iterator[Finding]:
     start = (first_high - 1) * size
     sides = np.where(losses[start : start + 2 * size] > level, 1, -1)
     onset = int(updates[start + np.argmin(np.cumsum([0, *sides]))])
-    yield Finding(
+    yield RunFinding(
         "problem",
         f"The loss rose at about update {run.steps[onset]} and stayed up: its running median was "
         f"{figure(best)} at best, and is {figure(medians[-1])} at the end.",
@@ -57,21 +57,21 @@ def _loss_rose(analysis: Analysis) -> Iterator[Finding]:
     )
 
 
-def _norm_trend(analysis: Analysis) -> Iterator[Finding]:
+def _norm_trend(analysis: Analysis) -> Iterator[RunFinding]:
     norms = analysis.norms[analysis.norms > 0]
     if (tenth := len(norms) // 10) < _TREND_MIN_UPDATES:
         return
     early, late = np.median(norms[:tenth]), np.median(norms[-tenth:])
     if late > _TREND_RISE * early or late < early / _TREND_FALL:
         which = "nonzero " * (len(norms) < len(analysis.norms))
-        yield Finding(
+        yield RunFinding(
             "warning" if late > early else "note",
             f"The median {which}norm {'rose' if late > early else 'fell'} from {figure(early)} "
             f"in the first tenth of the run to {figure(late)} in the last.",
         )
 
 
-def _zero_gradients(analysis: Analysis) -> Iterator[Finding]:
+def _zero_gradients(analysis: Analysis) -> Iterator[RunFinding]:
     run, applied = analysis.run, np.flatnonzero(~analysis.skipped)
     if not (is_zero := run.norm[applied] == 0).any():
         return
@@ -80,12 +80,14 @@ def _zero_gradients(analysis: Analysis) -> Iterator[Finding]:
     if stretch >= _MIN_ZEROS and (since == 0 or rate**stretch < _CHANCE):
         update = int(applied[since])
         sentence = f"The gradient has been exactly 0 since update {run.steps[update]}."
-        yield Finding("problem", sentence, update)
+        yield RunFinding("problem", sentence, update)
     elif (share := float(is_zero.mean())) >= _OFTEN_ZERO:
-        yield Finding("note", f"The gradient was exactly 0 in {percent(share)} of applied updates.")
+        yield RunFinding(
+            "note", f"The gradient was exactly 0 in {percent(share)} of applied updates."
+        )
 
 
-def _zero_rate(analysis: Analysis) -> Iterator[Finding]:
+def _zero_rate(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     moves = run.lr != 0
     for (key, _), (updates, rates) in run.series.items():
@@ -94,26 +96,26 @@ def _zero_rate(analysis: Analysis) -> Iterator[Finding]:
     since = int(np.flatnonzero(moves)[-1]) + 1 if moves.any() else 0
     if len(moves) - since >= _MIN_ZEROS:
         sentence = f"The learning rate has been 0 since update {run.steps[since]}."
-        yield Finding("warning", sentence, since)
+        yield RunFinding("warning", sentence, since)
 
 
-def _rollbacks(analysis: Analysis) -> Iterator[Finding]:
+def _rollbacks(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     if run.earlier:
         sentence = "The run started afresh on this path, so what was recorded before is left out."
-        yield Finding("note", sentence)
+        yield RunFinding("note", sentence)
     for step, last_step, ended in run.rollbacks[-MAX_SENTENCES:]:
-        yield Finding(
+        yield RunFinding(
             "note",
             f"A rollback: the run went back to update {step} after update {last_step}, so "
             f"{count(ended, 'record')} from there on {'is' if ended == 1 else 'are'} left out.",
             int(np.searchsorted(run.steps, step)),
         )
     if earlier := len(run.rollbacks[:-MAX_SENTENCES]):
-        yield Finding("note", f"Before those, the run had {count(earlier, 'more rollback')}.")
+        yield RunFinding("note", f"Before those, the run had {count(earlier, 'more rollback')}.")
 
 
-def _changed_rules(analysis: Analysis) -> Iterator[Finding]:
+def _changed_rules(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     changes = [(i, new) for (_, old), (i, new) in pairwise(run.rules.items()) if new != old]
     if changes:
@@ -121,19 +123,19 @@ def _changed_rules(analysis: Analysis) -> Iterator[Finding]:
         times = f" {len(changes):,} times, last" * (len(changes) > 1)
         text = shown_text(", ".join(rules) or "none")
         sentence = f"The rules changed{times} at update {run.steps[update]}, to {text}."
-        yield Finding("note", sentence, update)
+        yield RunFinding("note", sentence, update)
 
 
-def _gaps(analysis: Analysis) -> Iterator[Finding]:
+def _gaps(analysis: Analysis) -> Iterator[RunFinding]:
     run, strides = analysis.run, np.diff(analysis.run.steps)
     if not (missing := run.span - len(run.steps)):
         return
     if len(strides) > 1 and (strides == strides[0]).all():
-        yield Finding("note", f"The log holds one update in {strides[0]:,}.")
+        yield RunFinding("note", f"The log holds one update in {strides[0]:,}.")
     else:
         before = int(np.argmax(strides > 1))
         sentence = f"The log lacks {count(missing, 'update')}, from update {run.steps[before] + 1}."
-        yield Finding("note", sentence, before)
+        yield RunFinding("note", sentence, before)
 
 
 FINDERS = (_loss_rose, _norm_trend, _zero_gradients, _zero_rate, _rollbacks, _changed_rules, _gaps)

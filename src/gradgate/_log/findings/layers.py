@@ -9,7 +9,7 @@ import numpy as np
 
 from gradgate._log.analysis import Analysis
 from gradgate._log.run import Floats, Ints
-from gradgate._log.wording import MAX_SENTENCES, Finding, figure, percent, some_names
+from gradgate._log.wording import MAX_SENTENCES, RunFinding, figure, percent, some_names
 
 _CHANCE = 0.01  # that any tensor's silence is called final, if its gradients come at random
 _MIN_RECORDS = 3
@@ -19,7 +19,7 @@ _RECENT_RATIOS = 64  # records of the update ratios
 _FAR_MORE, _FAR_LESS = 20, 1000  # a norm's weights, which start at 1, move 50 times less anyway
 
 
-def _idle_tensors(analysis: Analysis) -> Iterator[Finding]:
+def _idle_tensors(analysis: Analysis) -> Iterator[RunFinding]:
     """Tensors that have been silent for longer than their own past makes likely.
 
     An expert may get a gradient only now and then. Records in which no tensor has one say
@@ -42,7 +42,7 @@ def _idle_tensors(analysis: Analysis) -> Iterator[Finding]:
     starts = np.unique(firsts[is_idle])
     for first in starts[:MAX_SENTENCES]:
         names = [run.names[i] for i in np.flatnonzero(is_idle & (firsts == first))]
-        yield Finding(
+        yield RunFinding(
             "warning",
             f"{some_names(names)} {_verb(names, 'has', 'have')} had no gradient since update "
             f"{run.steps[ordinary[first]]} ({len(ordinary) - first:,} records).",
@@ -50,22 +50,22 @@ def _idle_tensors(analysis: Analysis) -> Iterator[Finding]:
             ("norms", names[0]),
         )
     if later := int((is_idle & np.isin(firsts, starts[MAX_SENTENCES:])).sum()):
-        yield Finding("warning", f"{later:,} more stopped getting a gradient later.")
+        yield RunFinding("warning", f"{later:,} more stopped getting a gradient later.")
 
 
-def _dominant(analysis: Analysis) -> Iterator[Finding]:
+def _dominant(analysis: Analysis) -> Iterator[RunFinding]:
     usual = analysis.usual
     if np.count_nonzero(usual) >= _DOMINANT_MIN_TENSORS:
         share = 1 / float(np.sum((usual / usual.max()) ** 2))
         if share > _DOMINANT_SHARE:
-            yield Finding(
+            yield RunFinding(
                 "note",
                 f"{some_names([analysis.run.names[usual.argmax()]])} usually makes up "
                 f"{percent(share)} of the squared norm, so a joint limit follows that one tensor.",
             )
 
 
-def _movement(analysis: Analysis) -> Iterator[Finding]:
+def _movement(analysis: Analysis) -> Iterator[RunFinding]:
     """From the later half of the records, as weights that start at 0 move fast at first."""
     run = analysis.run
     updates = [
@@ -82,7 +82,7 @@ def _movement(analysis: Analysis) -> Iterator[Finding]:
     measured = np.isfinite(ratios).sum(axis=0) >= _MIN_RECORDS
     still = measured & ~(ratios > 0).any(axis=0)
     if names := [run.names[i] for i in np.flatnonzero(still)]:
-        yield Finding(
+        yield RunFinding(
             "warning",
             f"The weights of {some_names(names)} did not move in any update that measured them "
             f"since update {run.steps[updates[0]]}.",
@@ -99,7 +99,7 @@ def _movement(analysis: Analysis) -> Iterator[Finding]:
     ]:
         if len(odd := _above(times, limit)):
             names = [run.names[i] for i in moving[odd]]
-            yield Finding(
+            yield RunFinding(
                 "warning",
                 f"{some_names(names)} {_verb(names, 'moves', 'move')} far {word} than the rest: "
                 f"{_verb(names, '', 'the first ')}by {figure(typical[odd[0]])} of its norm in an "

@@ -11,7 +11,7 @@ from gradgate._log.analysis import Analysis
 from gradgate._log.run import Explained
 from gradgate._log.wording import (
     MAX_SENTENCES,
-    Finding,
+    RunFinding,
     count,
     figure,
     percent,
@@ -32,10 +32,10 @@ _REPEATED_DROPS = 3  # updates
 _MAX_EXPLANATIONS = 10
 
 
-def _clips(analysis: Analysis) -> Iterator[Finding]:
+def _clips(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     if not run.clipped.any():
-        yield Finding("note", "No update was clipped.")
+        yield RunFinding("note", "No update was clipped.")
         return
     share = float(run.clipped.mean())
     sentence = f"Clipped on {percent(share)} of updates"
@@ -43,12 +43,14 @@ def _clips(analysis: Analysis) -> Iterator[Finding]:
     if len(kept := kept[np.isfinite(kept)]):
         sentence += f", typically to {percent(float(np.median(kept)))} of the norm"
     if share < _MOSTLY_CLIPPED:
-        yield Finding("note", sentence + ".")
+        yield RunFinding("note", sentence + ".")
     else:
-        yield Finding("warning", f"{sentence}. So the clip acts on usual updates, not on outliers.")
+        yield RunFinding(
+            "warning", f"{sentence}. So the clip acts on usual updates, not on outliers."
+        )
 
 
-def _spikes(analysis: Analysis) -> Iterator[Finding]:
+def _spikes(analysis: Analysis) -> Iterator[RunFinding]:
     if not (spikes := analysis.spikes):
         return
     run, worst = analysis.run, max(spikes, key=spikes.__getitem__)
@@ -56,10 +58,10 @@ def _spikes(analysis: Analysis) -> Iterator[Finding]:
         f"{count(len(spikes), 'spike')}{', the greatest' * (len(spikes) > 1)} at update "
         f"{run.steps[worst]}: {figure(spikes[worst])} times the usual norm"
     )
-    yield Finding("warning", ", ".join([sentence, *spread(analysis, worst)]) + ".", worst)
+    yield RunFinding("warning", ", ".join([sentence, *spread(analysis, worst)]) + ".", worst)
     if len(passed := np.flatnonzero(analysis.spiked & ~run.clipped & ~analysis.skipped)):
         sentence = f"{count(len(passed), 'spike')} reached the optimizer unclipped."
-        yield Finding("warning", sentence, int(passed[0]))
+        yield RunFinding("warning", sentence, int(passed[0]))
 
 
 def spread(analysis: Analysis, update: int) -> list[str]:
@@ -84,7 +86,7 @@ def spread(analysis: Analysis, update: int) -> list[str]:
     return []
 
 
-def _skips(analysis: Analysis) -> Iterator[Finding]:
+def _skips(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     routine = _scaler_overflows(analysis)
     if routine:
@@ -92,7 +94,7 @@ def _skips(analysis: Analysis) -> Iterator[Finding]:
             f"{count(len(routine), 'update')} skipped while the loss scaler sought its scale, "
             "as is usual in float16."
         )
-        yield Finding("note", sentence, min(routine))
+        yield RunFinding("note", sentence, min(routine))
     skips = {update: skip for update, skip in run.skips.items() if update not in routine}
     reasons = Counter(skip.reason for skip in skips.values())
     for reason, number in reasons.most_common(MAX_SENTENCES):
@@ -101,14 +103,16 @@ def _skips(analysis: Analysis) -> Iterator[Finding]:
             f"{count(number, 'update')} skipped for {why(reason)}"
             f"{', first' * (number > 1)} at update {run.steps[update]}"
         )
-        yield Finding("warning", ", ".join([sentence, *nonfinite(analysis, update)]) + ".", update)
+        yield RunFinding(
+            "warning", ", ".join([sentence, *nonfinite(analysis, update)]) + ".", update
+        )
     applied = np.flatnonzero(~analysis.skipped)
     since = int(applied[-1]) + 1 if len(applied) else 0
     if len(run.steps) - since >= _STALLED_SKIPS:
         sentence = (
             f"Every update since {run.steps[since]} was skipped: the run has stopped learning."
         )
-        yield Finding("problem", sentence, since)
+        yield RunFinding("problem", sentence, since)
 
 
 def nonfinite(analysis: Analysis, update: int) -> list[str]:
@@ -141,7 +145,7 @@ def _scaler_overflows(analysis: Analysis) -> set[int]:
     return found if len(found) <= _FIRST_OVERFLOWS + _OVERFLOW_SHARE * len(applied) else set()
 
 
-def _loss_scale(analysis: Analysis) -> Iterator[Finding]:
+def _loss_scale(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     low = np.flatnonzero(run.loss_scale < 1)
     if len(low) and (run.loss_scale[: low[0]] >= 1).any():
@@ -150,10 +154,10 @@ def _loss_scale(analysis: Analysis) -> Iterator[Finding]:
             skip.reason == "nonfinite" and run.loss_scale[i] < 1 for i, skip in run.skips.items()
         ):
             sentence += ", and the NaN or inf went on, so it does not come from scaling"
-        yield Finding("problem", sentence + ".", int(low[0]))
+        yield RunFinding("problem", sentence + ".", int(low[0]))
 
 
-def _drops(analysis: Analysis) -> Iterator[Finding]:
+def _drops(analysis: Analysis) -> Iterator[RunFinding]:
     run = analysis.run
     if not (drops := run.drops):
         return
@@ -161,11 +165,11 @@ def _drops(analysis: Analysis) -> Iterator[Finding]:
     total = count(sum(drop.batches for drop in drops.values()), "micro-batch")
     if len(drops) < _REPEATED_DROPS:
         where = " and ".join(str(run.steps[update]) for update in drops)
-        yield Finding(
+        yield RunFinding(
             "warning", f"{total} dropped, at update{'s' * (first != last)} {where}.", first
         )
         return
-    yield Finding(
+    yield RunFinding(
         "warning",
         f"Batches were dropped repeatedly: {total} in {count(len(drops), 'update')} "
         f"({percent(len(drops) / len(run.steps))} of all), from update {run.steps[first]} to "
@@ -174,7 +178,7 @@ def _drops(analysis: Analysis) -> Iterator[Finding]:
     )
 
 
-def _explanations(analysis: Analysis) -> Iterator[Finding]:
+def _explanations(analysis: Analysis) -> Iterator[RunFinding]:
     """Each one, or if there are many, the first of each kind."""
     run, kinds = analysis.run, defaultdict(list)
     for update, explained in run.explanations.items():
@@ -185,10 +189,10 @@ def _explanations(analysis: Analysis) -> Iterator[Finding]:
     for first, *others in groups[:_MAX_EXPLANATIONS]:
         more = f", and {len(others):,} more like it" * bool(others)
         text = explanation_text(run.explanations[first])
-        yield Finding("warning", f"Update {run.steps[first]}{more}: {text}", first)
+        yield RunFinding("warning", f"Update {run.steps[first]}{more}: {text}", first)
     if rest := groups[_MAX_EXPLANATIONS:]:
         others_count = count(sum(map(len, rest)), "more update")
-        yield Finding(
+        yield RunFinding(
             "warning", f"Other explanations are on record for {others_count}.", rest[0][0]
         )
 

@@ -13,7 +13,7 @@ from gradgate._log.findings import findings, headline
 from gradgate._log.page.curves import MOST_NAMED_CURVES, curves, seconds_per_update
 from gradgate._log.page.events import events
 from gradgate._log.page.heat import heat
-from gradgate._log.wording import Finding, shown, shown_text
+from gradgate._log.wording import RunFinding, shown, shown_text
 
 # All runs share these. With Plotly's 4.7 MB they keep the page under 10 MB.
 _POINTS, _HEAT_CELLS, _HEAT_ROWS, _EVENT_BYTES = 130_000, 450_000, 1500, 1_500_000
@@ -24,7 +24,7 @@ _LAST_TIME = 2**35  # in seconds, about the year 3000
 class Summary(NamedTuple):
     name: str
     headline: dict[str, str]
-    findings: list[tuple[Finding, int | None]]
+    findings: list[tuple[RunFinding, int | None]]
     """Each with its step."""
     facts: dict[str, str]
     limits: list[float]

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import site
 import sys
-import sysconfig
-from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in {
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    }
-)
+from gradgate._core.installed import is_installed
+
 _PLUMBING = {"torch", "gradgate", *sys.stdlib_module_names}
 _GATE = tuple(f"gradgate.torch.{name}." for name in ("_gate", "_distributed", "_guards", "_hosts"))
 
@@ -40,15 +30,10 @@ def here() -> Place:
             break
         in_gate = in_gate or module.startswith(_GATE)
         package = module.partition(".")[0]
-        if package not in ("torch", "gradgate") and not _is_installed(file):
+        if package not in ("torch", "gradgate") and not is_installed(file):
             own.append((file, frame.f_lineno))
         elif package not in _PLUMBING:
             installed.append((file, frame.f_lineno))
         frame = frame.f_back
     lines = own or installed or [("<unknown>", 0)]
     return Place("{}:{}".format(*lines[0]), hash(tuple(lines)), in_gate)
-
-
-@lru_cache(maxsize=1024)
-def _is_installed(file: str) -> bool:
-    return file.startswith((*_INSTALLED, "<frozen")) or f"{os.sep}site-packages{os.sep}" in file

@@ -13,7 +13,8 @@ from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import Team
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._gradients import layout, wrappers
-from gradgate.torch._passes.random_state import RandomState, devices_with_generators
+from gradgate.torch._gradients.parameters import devices_with_generators
+from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private import fsdp2_gathered, fsdp2_modules
 
 T = TypeVar("T")
@@ -34,8 +35,8 @@ def explain(
         model: The model that ``loss_of`` runs, in any wrappers that it has. It gives the names.
         loss_of: A function from a batch to its loss, or to a dict of losses. It is called up to 25
             times. Moving the batch to the device and autocast belong in it.
-        batch: Anything that ``loss_of`` takes. Rows are found if it is a tensor, or tuples, lists
-            and mappings of tensors that have the same first axis.
+        batch: Anything that ``loss_of`` takes. Its rows are the first axis of its tensors, in any
+            containers; or its graphs; or the samples in its lists, as for a detection model.
 
     Returns:
         The explanation, or None if the loss and all gradients are finite.
@@ -62,7 +63,7 @@ def explain(
     parameters = [shards.get(p, p) for p in model.parameters()]
     team = _team(model, parameters)
     one = Pass(None, batch, loss_of, RandomState(devices_with_generators(parameters)))
-    with Rerunner(model, None, communicates=bool(team.groups)) as rerunner:
+    with Rerunner(model, None, [one], communicates=bool(team.groups)) as rerunner:
         investigation = Investigation(rerunner, [one], team)
         explanation = investigation.nonfinite()
     if explanation is None and not investigation.lockstep.is_complete:

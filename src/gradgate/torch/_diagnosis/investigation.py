@@ -17,9 +17,10 @@ from gradgate.torch._diagnosis import holders, wording
 from gradgate.torch._diagnosis.halving import filled, rows_to_blame
 from gradgate.torch._diagnosis.lockstep import Lockstep, Team
 from gradgate.torch._diagnosis.origins import Doubt, Origin, OriginTracker
-from gradgate.torch._diagnosis.rerun import Outcome, Pass, Rerunner
+from gradgate.torch._diagnosis.rerun import Pass, PassResult, Rerunner
 from gradgate.torch._diagnosis.wording import Culprit
-from gradgate.torch._passes.rows import count_rows, take_rows
+from gradgate.torch._passes.losses import are_same_losses
+from gradgate.torch._passes.rows import count_rows, rows_of, take_rows
 
 _MOST_TRIALS = 3
 """Tracked passes that tell harmful origins from harmless ones."""
@@ -43,12 +44,19 @@ class Investigation:
 
     def __init__(self, rerunner: Rerunner, passes: Sequence[Pass], team: Team) -> None:
         self._model, self._passes, self._team = rerunner.model, passes, team
+        self._undo = rerunner.undo
         self.lockstep = Lockstep(rerunner, passes, team)
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[PassResult] = []
+        self.is_repeatable = True
+        """False if a good batch has given two different losses from the same start, on any rank."""
 
     def nonfinite(self) -> Explanation | None:
         """Of the first pass whose loss or gradients are not finite, or None if there is none."""
-        firsts = [first for first in self.lockstep.together(self._survey) if first is not None]
+        surveys = list(filter(None, self.lockstep.together(self._checked_survey)))
+        firsts = [first for first, _ in surveys if first is not None]
+        self.is_repeatable = all(repeats for _, repeats in surveys)
+        if not self.is_repeatable:
+            return wording.unrepeatable()
         if not firsts:
             return None
         index, rank = min(firsts), self._team.rank
@@ -113,6 +121,22 @@ class Investigation:
 
     # The steps. In each, any rank may run any number of passes.
 
+    def _checked_survey(self) -> tuple[int | None, bool]:
+        """The first bad pass, and whether the good ones before it can be repeated.
+
+        Another loss than in training may come from ``torch.compile``, whose dropout is not that of
+        an eager pass. So such a pass is judged by two more, which must agree with each other.
+        """
+        first = self._survey()
+        for index, (one, found) in enumerate(zip(self._passes, self._outcomes, strict=False)):
+            is_known = one.losses and found.loss_is_finite and not found.is_bad
+            if is_known and not are_same_losses(one.losses, found.losses):
+                self._undo.keeps_logs = False
+                again, last = (self.lockstep.run(index, records=True).losses for _ in range(2))
+                is_finite = all(map(math.isfinite, again))
+                return first, not is_finite or are_same_losses(again, last)
+        return first, True
+
     def _survey(self) -> int | None:
         """Run the window in order, up to the first bad pass, so that each finds what it found."""
         for index in range(len(self._passes)):
@@ -147,14 +171,15 @@ class Investigation:
         return next(iter(ordered), None)
 
     def _rows(
-        self, index: int, is_bad: Callable[[Outcome], bool], suspects: Sequence[int] = ()
+        self, index: int, is_bad: Callable[[PassResult], bool], suspects: Sequence[int] = ()
     ) -> list[int] | None:
         one = self._passes[index]
         if self._team.shares_batches or one.first_row is None:
             return None
         # A batch may have no rows, and a model may refuse copies. Either costs only the rows.
         with self.lockstep.surviving(notes=False):
-            count = count_rows(one.batch)
+            count, sample_lists = rows_of(one.batch)
+            suspects = () if sample_lists or holders.has_graphs(one.batch) else suspects
 
             def fails(rows: list[int]) -> bool:
                 return is_bad(
@@ -189,7 +214,7 @@ class Investigation:
         rows = [row - (one.first_row or 0) for row in found.rows]
         return replace(found, inputs=take_rows(one.batch, rows))
 
-    def _tracked(self, index: int, healed: frozenset[Origin]) -> Outcome:
+    def _tracked(self, index: int, healed: frozenset[Origin]) -> PassResult:
         model, batch = self._model, self._passes[index].batch
         known, converted = holders.known_tensors(model, batch), holders.nonfinite_array(batch)
         return self.lockstep.run(index, tracker=OriginTracker(model, known, converted, healed))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from gradgate.torch._diagnosis.origins import OriginTracker
-from gradgate.torch._diagnosis.rerun import Outcome, Pass, Rerunner
+from gradgate.torch._diagnosis.rerun import Pass, PassResult, Rerunner
 
 T = TypeVar("T")
 
@@ -67,11 +67,14 @@ class Lockstep:
         batch: Any = None,
         tracker: OriginTracker | None = None,
         stays: bool = False,
-    ) -> Outcome:
+        records: bool = False,
+    ) -> PassResult:
         """Inside a step: one pass, with ``batch`` in the place of its own if that is given."""
         self._exchange(index, [])
         one = self._passes[index]
-        outcome = self._run(one if batch is None else one._replace(batch=batch), tracker, stays)
+        outcome = self._run(
+            one if batch is None else one._replace(batch=batch), tracker, stays, records
+        )
         if tracker is not None and tracker.error is not None:
             raise tracker.error
         return outcome
@@ -86,9 +89,9 @@ class Lockstep:
         except Exception as error:
             self.error = self.error or (error if notes else None)
 
-    def _run(self, one: Pass, tracker: OriginTracker | None = None, stays: bool = False) -> Outcome:
+    def _run(self, one: Pass, *how: Any) -> PassResult:
         try:
-            return self._rerunner.run(one, tracker, stays)
+            return self._rerunner.run(one, *how)
         except Exception:
             self._team.recover()
             raise

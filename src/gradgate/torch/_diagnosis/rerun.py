@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate.torch._diagnosis import _private
 from gradgate.torch._diagnosis.origins import Origin, OriginTracker, worst_value
 from gradgate.torch._diagnosis.undo import UndoLog
+from gradgate.torch._gradients.dtensors import whole
+from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes import graphs
 from gradgate.torch._passes.fabric_guard import as_fabrics_own
 from gradgate.torch._passes.gradient_norms import GradientNorms
-from gradgate.torch._passes.random_state import RandomState, devices_with_generators
-from gradgate.torch._passes.rows import disposable
+from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._passes.snapshot import Snapshot
 from gradgate.torch._private import fsdp2_gathered, without_accumulation_hooks
 
 
@@ -32,11 +34,13 @@ class Pass(NamedTuple):
     random_state: RandomState
     shares: Mapping[Any, float] | None = None
     """What each loss that counts is multiplied by. By default all count, with 1."""
+    losses: Sequence[Any] = ()
+    """The values that those losses had, in the sorted order of their names, if they are known."""
     first_row: int | None = 0
     """Of a piece in its micro-batch, or None if that is not known."""
 
 
-class Outcome(NamedTuple):
+class PassResult(NamedTuple):
     """What a pass has shown."""
 
     is_bad: bool
@@ -45,6 +49,7 @@ class Outcome(NamedTuple):
     """Of each parameter's gradient, from the loss downwards."""
     origins: frozenset[Origin]
     """If the pass was tracked: of what is not finite in the loss, or else in the first gradient."""
+    losses: Sequence[float]
 
     @property
     def norm(self) -> float:
@@ -58,13 +63,14 @@ class Rerunner:
         self,
         model: torch.nn.Module,
         trained: Sequence[torch.Tensor] | None,
-        owners: Sequence[object] = (),
+        passes: Sequence[Pass],
+        hosts: Sequence[object] = (),
         communicates: bool = False,
         judges_loss: bool = True,
     ) -> None:
         """The gradients of ``trained`` are judged, or by default those of all parameters.
 
-        ``owners`` are objects besides the modules in which a pass may keep records. Without
+        ``hosts`` are objects besides the modules in which a pass may collect metrics. Without
         ``judges_loss`` only the gradients decide, as they do for a skip: a mean over no labels is
         NaN, and does no harm.
         """
@@ -73,7 +79,8 @@ class Rerunner:
         self._parameters = list(dict.fromkeys([*model.parameters(), *(trained or ())]))
         gathered = fsdp2_gathered(model)
         self._parameters += gathered.values()
-        self.undo = UndoLog([*model.modules(), *owners], left_alone=gathered)
+        self.undo = UndoLog(model, hosts, left_alone=gathered, under_fsdp=bool(gathered))
+        self._passes = passes
         self._exits = ExitStack()
 
     def __enter__(self) -> Rerunner:
@@ -85,7 +92,9 @@ class Rerunner:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(as_fabrics_own())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            stack.callback(self.undo.rewind, self.undo.mark())
+            functions = [one.loss_of for one in self._passes]
+            batches = [one.batch for one in self._passes]
+            stack.callback(self.undo.rewind, self.undo.mark(functions, batches, records=True))
             stack.enter_context(register_module_forward_pre_hook(self.undo.before_forward))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings(
@@ -93,16 +102,33 @@ class Rerunner:
             )
             for module in self.model.modules():
                 if isinstance(module, DistributedDataParallel):
-                    vars(module)["forward"] = _past(module)  # until the rewind
+                    own = vars(module).get("forward")
+                    vars(module)["forward"] = _past(module)
+                    stack.callback(_set_forward, module, own)
             self._exits = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
 
-    def run(self, one: Pass, tracker: OriginTracker | None = None, stays: bool = False) -> Outcome:
-        """With ``stays``, a pass that is not bad leaves its changes for the next to start from."""
-        moment, outcome = self.undo.mark(one.loss_of), None
+    def go_back_to(self, snapshot: Snapshot, records: bool) -> None:
+        self.undo.keeps_logs = not records
+        self.undo.note(snapshot.reachable.as_it_is_now(), None, records=True)
+        with self.undo:
+            snapshot.restore(records)
+
+    def run(
+        self,
+        one: Pass,
+        tracker: OriginTracker | None = None,
+        stays: bool = False,
+        records: bool = False,
+    ) -> PassResult:
+        """With ``stays``, a pass that is not bad leaves its changes for the next to start from.
+
+        ``records`` also takes back the lists and numbers that ``loss_of`` refers to.
+        """
+        moment, outcome = self.undo.mark([one.loss_of], one.batch, records), None
         one.random_state.restore()
         torch.clear_autocast_cache()
         try:
@@ -113,8 +139,8 @@ class Rerunner:
             if not stays or outcome is None or outcome.is_bad:
                 self.undo.rewind(moment)
 
-    def _forward_and_backward(self, one: Pass, tracker: OriginTracker | None) -> Outcome:
-        value = one.loss_of(disposable(one.batch))
+    def _forward_and_backward(self, one: Pass, tracker: OriginTracker | None) -> PassResult:
+        value = one.loss_of(one.batch)
         losses = dict(value) if isinstance(value, Mapping) else {None: value}
         for loss in losses.values():
             graphs.checked_loss(loss, needs_graph=False)
@@ -128,13 +154,17 @@ class Rerunner:
             silent = [loss for key, loss in losses.items() if key not in shares]
             with self._watching(list(losses.values()), norms):
                 if counted:
-                    graphs.backward_terms(counted, silent, None)
+                    graphs.backward_terms(counted, silent, None, {})
                 elif self._communicates:
                     graphs.backward_with_zeros(silent, self._parameters, {})
         with _private.unwatched():
             each = norms.each() if shares else []
+            values = [float(whole(losses[key].detach())) for key in sorted(losses, key=str)]
+            values = [
+                x for x, key in zip(values, sorted(losses, key=str), strict=True) if key in shares
+            ]
         is_bad = bool(bad and self._judges_loss) or not all(math.isfinite(n) for _, n in each)
-        return Outcome(is_bad, not bad, each, next(iter(origins), frozenset()))
+        return PassResult(is_bad, not bad, each, next(iter(origins), frozenset()), values)
 
     @contextmanager
     def _watching(self, losses: Sequence[torch.Tensor], norms: GradientNorms) -> Iterator[None]:
@@ -169,6 +199,12 @@ class _Norms(GradientNorms):
             super().measure(parameter, grad)
             if self._tracker and grad is not None and not self._origins and worst_value(grad):
                 self._origins.append(self._tracker.origins_of(grad))
+
+
+def _set_forward(module: torch.nn.Module, own: Any) -> None:
+    del vars(module)["forward"]
+    if own is not None:
+        vars(module)["forward"] = own
 
 
 def _past(ddp: DistributedDataParallel) -> Callable[..., Any]:

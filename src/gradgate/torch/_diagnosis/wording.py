@@ -115,6 +115,15 @@ def transient(culprit: Culprit, what: str = "NaN or inf") -> Explanation:
     return culprit.explanation("transient", text)
 
 
+def unrepeatable() -> Explanation:
+    text = (
+        "A good batch gives another loss each time that it is run, so running the bad one again "
+        "would prove nothing, and no later step is explained. The model or the loss has a state "
+        "that cannot be restored: keep it in a module's buffers or attributes."
+    )
+    return Culprit().explanation("transient", text)
+
+
 def spike(culprit: Culprit, times: float | None, alike: int) -> Explanation:
     """Its gradient is ``times`` a typical micro-batch's, and ``alike`` others are near it."""
     if culprit.rows is None and times is None:

@@ -10,10 +10,12 @@ import torch
 
 from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
-from gradgate.torch._distributed.ranks import DataParallel
+from gradgate._core.norms import Norms
+from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import checksum
-from gradgate.torch._gate.update import Update
 from gradgate.torch._gradients.collectives import all_reduce_max
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.questions import Questions
 from gradgate.torch._gradients.sampling import SAMPLE_EVERY, sample, spread_view
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import PLAIN
@@ -29,21 +31,22 @@ class Agreement:
 
     def __init__(
         self,
-        update: Update,
+        parameters: ParameterSet,
+        norms: Norms,
         engine: RuleEngine,
         scale: torch.Tensor | None,
-        optimizers: Sequence[Any],
-        ranks: DataParallel,
+        ranks: Ranks,
+        questions: Questions,
     ) -> None:
-        backend, self._names = backend_on(ranks.device), update.names.first
-        rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+        backend, self._names = backend_on(ranks.device), parameters.names.first
+        rates = [group.get("lr") for each in parameters.optimizers for group in each.param_groups]
         rates = [None if torch.is_tensor(r) and not r.is_cpu else r and float(r) for r in rates]
         checksums = [checksum(f"{engine.rules} {engine.step}"), checksum(str(rates))]
-        weights = _sum_of_weights(update.parameters) if engine.step % SAMPLE_EVERY == 0 else [0.0]
-        parts = [update.norms.value, weights, checksums, [0.0] if scale is None else scale[None]]
+        weights = _sum_of_weights(parameters.tensors) if engine.step % SAMPLE_EVERY == 0 else [0.0]
+        parts = [norms.value, weights, checksums, [0.0] if scale is None else scale[None]]
         values = torch.cat([backend.array(part) for part in parts]).nan_to_num(-1.0, -1.0)
         both = torch.cat([values, -values])
-        self._extremes = update.ask(all_reduce_max(both, ranks.groups, ranks.device))
+        self._extremes = questions.ask(all_reduce_max(both, ranks.groups, ranks.device))
 
     def weights_differ(self) -> bool:
         return bool(self._apart()[-4])

@@ -18,8 +18,8 @@ class DDPControl:
         self._sync_as_found = [module.require_backward_grad_sync for module in modules]
         self._reduced = [p for wrapper in self._wrappers for p in wrapper.reduced_parameters()]
         self.reduced_ids = set(map(id, self._reduced))
-        # DDP's record of the used parameters
-        # is wrong after a flush or a load, so that it fails or leaves some out.
+        # With find_unused_parameters, DDP's record of the used parameters is wrong after a flush or
+        # a load. It would then fail or leave some out, so the gate does the averaging.
         self._trusted = bool(self._reduced) and not averages_itself
         self._trusted &= not any(module.find_unused_parameters for module in modules)
         self._is_static = any(module.static_graph for module in modules)

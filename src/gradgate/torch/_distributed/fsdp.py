@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -43,14 +43,15 @@ class FSDPControl:
         """FSDP1 takes the sums out of ``.grad`` in each forward pass."""
         return bool(self._version1)
 
-    def backward(self, backward: Callable[[], None], whole_window: bool) -> None:
+    @contextmanager
+    def in_backward(self, whole_window: bool) -> Iterator[None]:
         """Under HSDP the replicas are left out, unless this micro-batch is the whole window."""
         self._replicas_reduced = whole_window
         units = [] if whole_window else [u for u in self._units if _private.hsdp_replica_group(u)]
         with _private.without_replicas(units), ExitStack() as stack:
             for unit in filter(_private.fsdp2_only_sums, self._units):
                 stack.enter_context(_private.dividing_sums(unit))
-            backward()
+            yield
 
     def forget_reduction(self) -> None:
         self._replicas_reduced = False

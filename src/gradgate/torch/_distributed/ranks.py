@@ -1,18 +1,20 @@
-"""The reduce stage, over the data-parallel ranks. In one process nothing communicates."""
+"""The ranks that train a model together, and all that a gate has them communicate."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core.errors import listing
 from gradgate.torch._distributed.ddp import DDPControl
+from gradgate.torch._distributed.fsdp import FSDPControl
 from gradgate.torch._distributed.status import Phase, Status, exchange
-from gradgate.torch._distributed.topology import Topology
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._passes import graphs
@@ -22,33 +24,61 @@ _ABSENT, _DENSE, _SPARSE = range(3)
 _numbers = itertools.count(1)
 
 
-class DataParallel(Topology):
-    """The ranks that see different batches. What no wrapper has averaged is averaged here."""
+class Ranks:
+    """Read off the model's wrappers and parameters. In one process nothing communicates.
+
+    Making one changes and sends nothing. With ``alone`` it does not look for other ranks.
+    """
 
     def __init__(
         self,
         model: torch.nn.Module,
         parameters: Sequence[torch.Tensor],
-        data_group: Any,
-        widens: bool,
+        data_group: Any = None,
+        alone: bool = False,
     ) -> None:
-        super().__init__(model, parameters, data_group)
-        ddp = self.ddp_wrappers
-        # With wide sums DDP would average only the last micro-batch, and in a smaller group only
-        # over some ranks.
-        partial = any(dist.get_world_size(w.groups[0]) != self.size for w in ddp)
-        self.ddp = DDPControl([wrapper.module for wrapper in ddp], widens or partial)
-        self._ddp_spans_all, self._first_active, self._number = not partial, 0, 0
-        self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self.ddp)
+        self.device, self.model, self._data_group = parameters[0].device, model, data_group
+        found = wrappers.find(model, parameters) if layout.running() and not alone else []
+        self.wrapped = bool(found)
+        self.groups = wrappers.data_groups(found, data_group)
+        """The groups whose ranks see different batches."""
+        self.size = math.prod(dist.get_world_size(group) for group in self.groups)
+        self._ddp_wrappers = [w for w in found if isinstance(w.module, DistributedDataParallel)]
+        others = [w for w in found if not isinstance(w.module, DistributedDataParallel)]
+        self.fsdp, self.ddp = FSDPControl(model, others), DDPControl([], averages_itself=False)
+        self.is_controlled = False
+
+        rounds = [] if alone else layout.rounds(parameters, model)
+        spanned = [*self.groups, *layout.distinct_groups(rounds)]
+        self.spans_ranks = bool(spanned)
+        self.model_groups = [
+            g for g in spanned[len(self.groups) :] if not _overlaps(g, self.groups)
+        ]
+        """The groups whose ranks see the same batches, and hold different parts of the model."""
+        self.leads = all(dist.get_rank(group) == 0 for group in spanned)
+        self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
+        self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self._ddp_wrappers)
         """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
         self.lockstep = bool(self.groups) and (
             bool(self.fsdp) or any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
         )
         """Whether every micro-batch communicates, so that all ranks need as many."""
-        for wrapper in ddp if data_group is not None else ():
-            _check_same_ranks(wrapper.groups[0], data_group)
+        self._ddp_spans_all = all(
+            dist.get_world_size(wrapper.groups[0]) == self.size for wrapper in self._ddp_wrappers
+        )
+        self._first_active = self._number = 0
+
+    def take_control(self, has_wide_sums: bool) -> None:
+        """From now on the gate tells DDP when to reduce, and averages what no wrapper has."""
+        for wrapper in self._ddp_wrappers if self._data_group is not None else ():
+            _check_same_ranks(wrapper.groups[0], self._data_group)
         if not self.spans_ranks and layout.running() and dist.get_world_size() > 1:
-            wrappers.note_that_none_was_found(model)
+            wrappers.note_that_none_was_found(self.model)
+        # With wide sums DDP would average only the last micro-batch, and in a smaller group only
+        # over some ranks.
+        averages_itself = has_wide_sums or not self._ddp_spans_all
+        self.ddp = DDPControl([wrapper.module for wrapper in self._ddp_wrappers], averages_itself)
+        self.is_controlled = True
 
     def agree(self, ours: Status) -> Status:
         """Exchange the ranks' status, and raise on all of them if they cannot go on together."""
@@ -100,8 +130,12 @@ class DataParallel(Topology):
         """For each rank, whether it has a batch in this window."""
         self._first_active = int(active.argmax()) if self._ddp_spans_all else 0
 
-    def broadcast_buffers(self) -> None:
-        """Those of rank 0, as under DDP alone, unless it has run out of batches."""
+    def before_step(self) -> None:
+        """Do the collectives of DDP's next forward pass now, while all ranks are sure to be here.
+
+        The buffers are those of rank 0, as under DDP alone, unless it has run out of batches.
+        """
+        self.ddp.rebuild_buckets()
         self.ddp.broadcast_buffers(self._first_active)
 
     def _check_same_gate(self, gates: Any) -> None:
@@ -197,6 +231,12 @@ def _check_same_ranks(group: Any, data_group: Any) -> None:
             f"DDP averages over the ranks {listing(theirs)}, but data_group= has {listing(ours)}. "
             "Leave data_group= out, or give both the same group."
         )
+
+
+def _overlaps(group: Any, others: Sequence[Any]) -> bool:
+    """Whether ``group`` has a rank besides this one in common with any of the others."""
+    ranks = set(dist.get_process_group_ranks(group))
+    return any(len(ranks.intersection(dist.get_process_group_ranks(g))) > 1 for g in others)
 
 
 def _kind(total: torch.Tensor | None) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from gradgate._core.explanation import Explanation
 from gradgate._core.report import Report
@@ -14,45 +15,60 @@ from gradgate.torch._diagnosis.explain import refuse_flat_shards
 from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import OutOfStep, Team
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
-from gradgate.torch._distributed.topology import Topology
-from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._distributed.ranks import Ranks
+from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._guards.buffers import BufferGuard
-from gradgate.torch._passes.random_state import RandomState, devices_with_generators
-from gradgate.torch._passes.rows import disposable
+from gradgate.torch._hosts.base import Host
+from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._passes.snapshot import Snapshot, Snapshots
 
 # The limit counts steps and not seconds, so that all ranks come to the same decision.
-_IN_A_BURST, _STEPS_FOR_ONE = 5, 100
-_PRICE_OF_AN_OVERFLOW = 0.1
+MAX_BURST, REFILL_STEPS = 5, 100
+"""So many steps in a row are explained, and after that one in every ``REFILL_STEPS``."""
+_OVERFLOW_COST = 0.1
 """A scaler's overflow is run once more, unscaled, since a NaN in backward looks just the same."""
 
 
-class Explainer(Observer):
+class Explainer:
     """Explains before the step, while the weights are those that the batches met."""
 
     def __init__(
         self,
         parameters: ParameterSet,
-        ranks: Topology,
-        buffers: BufferGuard,
+        ranks: Ranks,
+        host: Host,
+        snapshots: Snapshots,
         log: RateLimitedLog,
     ) -> None:
         refuse_flat_shards(ranks.model)
-        self._parameters, self._ranks, self._buffers, self._log = parameters, ranks, buffers, log
+        self._parameters, self._ranks, self._log = parameters, ranks, log
+        self._host, self._snapshots = host, snapshots
+        self._snapshot: Snapshot | None = None
         self._passes: dict[int | None, list[Pass]] = {}
-        self._allowance = float(_IN_A_BURST)
-        self._seen: Update | None = None
-        self.owners: Sequence[object] = ()
-        """The host's objects in which a pass may keep records, as the modules may."""
-        self.silenced: Callable[[], AbstractContextManager[Any]] = nullcontext
-        """Keeps the second run out of the host's logs."""
+        self._allowance = float(MAX_BURST)
+        self._is_repeatable = True
+        self.restores_records = False
+        """Whether the loss is known to depend on the lists and numbers that it refers to."""
         self.shares_are_weights = False
         """For a host that knows a window's total weight only at its end."""
 
-    def about_to_run(self, position: int | None, batch: Any, loss_of: Callable[[Any], Any]) -> Pass:
-        """Just before a forward pass. Give the result to ``keep``, once its shares are known."""
-        devices = devices_with_generators(self._parameters.tensors)
-        return Pass(position, disposable(batch), loss_of, RandomState(devices))
+    def start_window(self, snapshot: Snapshot, keep: Collection[int] = ()) -> None:
+        """Also when a window starts again. It then keeps the passes of its dropped batches."""
+        self._snapshot = snapshot
+        self._passes = {k: each for k, each in self._passes.items() if k in keep or k is None}
+
+    def before_pass(self, position: int, batch: Any, loss_of: Callable[[Any], Any]) -> Pass:
+        """For a host that runs the forward pass itself. Give the result to ``after_pass``."""
+        if position == 0 or self._snapshot is None:
+            self.start_window(self._snapshots.take(loss_of))
+        assert self._snapshot is not None
+        self._snapshots.add_batch(self._snapshot, batch)
+        random_state = RandomState(self._parameters.devices_with_generators())
+        return Pass(position, batch, loss_of, random_state)
+
+    def after_pass(self, one: Pass, loss: torch.Tensor, share: float) -> None:
+        shares, losses = ({None: share}, [loss_value(loss)]) if share else ({}, [])
+        self.keep(one._replace(shares=shares, losses=losses))
 
     def keep(self, one: Pass) -> None:
         if one.position is None:  # under FSDP, one with which to take part in the others' passes
@@ -60,44 +76,49 @@ class Explainer(Observer):
         else:
             self._passes.setdefault(one.position, []).append(one)
 
-    def forget(self, positions: Sequence[int] | None = None) -> None:
-        """Those that are going to be run again, or else all."""
-        for position in list(self._passes) if positions is None else positions:
-            self._passes.pop(position, None)
+    def forget(self) -> None:
+        self._snapshot, self._passes = None, {}
 
-    def before_step(self, update: Update) -> None:
-        if update is self._seen:
-            return
-        self._seen, report = update, update.report
-        if self._allowance < 1 or not (update.drops or report.reason in ("nonfinite", "spike")):
-            return
-        explanation = None
-        try:
-            explanation = update.record.explanation = self._explain(report, bool(update.drops))
-        except OutOfStep:
-            raise
-        except Exception as error:
-            self._warn(report, error)
-        routine = explanation is None and is_overflow(report) and not update.drops
-        self._allowance -= _PRICE_OF_AN_OVERFLOW if routine else 1
+    def explain(self, report: Report, drops: int) -> Explanation | None:
+        """Call this for every update. It returns None for a healthy one, or over the limit."""
+        explanation, is_bad = None, drops or report.reason in ("nonfinite", "spike")
+        if is_bad and self._allowance >= 1 and self._is_repeatable:
+            try:
+                explanation = self._explain(report, bool(drops))
+            except OutOfStep:
+                raise
+            except Exception as error:
+                self._warn(report, error)
+            is_routine = explanation is None and is_overflow(report) and not drops
+            self._allowance -= _OVERFLOW_COST if is_routine else 1
+        self._allowance = min(self._allowance + 1 / REFILL_STEPS, MAX_BURST)
+        return explanation
 
-    def after_update(self, update: Update) -> None:
-        self._allowance = min(self._allowance + 1 / _STEPS_FOR_ONE, _IN_A_BURST)
-        self._passes, self._seen = {}, None
+    def give_up(self) -> None:
+        """For good, since each further pass would move a state that cannot be put back."""
+        self._is_repeatable = False
 
     def _explain(self, report: Report, has_drops: bool) -> Explanation | None:
-        ranks = self._ranks
+        ranks, snapshot = self._ranks, self._snapshot
         groups = [*ranks.groups, *ranks.model_groups]
         team = Team(groups, ranks.place[0], ranks.size, bool(ranks.model_groups), self._recover)
         passes = self._in_order(report)
         rerunner = Rerunner(
-            ranks.model, self._parameters.tensors, self.owners, bool(groups), has_drops
+            ranks.model,
+            self._parameters.tensors,
+            passes,
+            self._host.metric_holders(),
+            bool(groups),
+            has_drops,
         )
-        with rerunner, self.silenced():
-            with rerunner.undo:
-                self._buffers.restore_marked()
+        with rerunner:
+            if snapshot is not None:
+                rerunner.go_back_to(snapshot, self.restores_records)
             investigation = Investigation(rerunner, passes, team)
-            explanation = _investigate(investigation, passes, report, has_drops)
+            with self._host.silenced():
+                explanation = _investigate(investigation, passes, report, has_drops)
+        if not investigation.is_repeatable:
+            self.give_up()
         if (error := investigation.lockstep.error) is not None:
             self._warn(report, error)
         return explanation

@@ -1,29 +1,62 @@
-"""The public face of the pipeline."""
+"""``Gate``: the public face of an update, and the loop of ``backward`` and ``step``."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import wraps
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
 
+from gradgate._core.chain import RuleChain
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
-from gradgate._core.schedule import Accumulate
-from gradgate._core.windows import Budget
+from gradgate._core.schedule import Accumulate, as_schedule
+from gradgate._core.signals import DeferredSignals
+from gradgate._core.windows import Budget, WindowPolicy
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
-from gradgate._rules.clip import Clip
+from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._distributed.status import Phase
 from gradgate.torch._gate import state
-from gradgate.torch._gate.loop import UpdateLoop
+from gradgate.torch._gate.accumulator import Accumulator
+from gradgate.torch._gate.epoch import RUNNING, Epoch
+from gradgate.torch._gate.losses import check_options, checked_weight
+from gradgate.torch._gate.options import Options
+from gradgate.torch._gate.parts import Parts
+from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.runner import WindowRunner
 from gradgate.torch._gate.stepper import as_list
+from gradgate.torch._gate.updater import DROPPED, Updater
+from gradgate.torch._gate.window import Verdict
+from gradgate.torch._gate.window_sums import WindowSums
+from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._hosts import fabric
 from gradgate.torch._hosts.find import host_for
+from gradgate.torch._passes.graphs import checked_loss
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 Losses: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
 Weights: TypeAlias = float | torch.Tensor | Mapping[str, float | torch.Tensor]
+
+
+def operation(method: F) -> F:
+    """Decorates methods that change state.
+
+    It defers signals, and afterwards sets DDP's sync flag for the next forward pass.
+    """
+
+    @wraps(method)
+    def wrapper(gate: Gate, *arguments: Any, **options: Any) -> Any:
+        gate._parts.require_open()
+        with DeferredSignals():
+            try:
+                return method(gate, *arguments, **options)
+            finally:
+                gate._settle()
+
+    return cast(F, wrapper)
 
 
 class Gate:
@@ -104,79 +137,94 @@ class Gate:
         explain: bool = False,
         health: int | None = None,
     ) -> None:
-        self._loop = UpdateLoop(
-            model,
-            optimizer,
-            host_for(model, as_list(optimizer), as_list(scheduler)),
+        options = Options(
             clip=clip,
             accumulate=accumulate,
             accumulate_dtype=accumulate_dtype,
-            scaler=scaler,
-            scheduler=scheduler,
             on_nonfinite=on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,
             on_skip=on_skip,
             on_update=on_update,
-            data_group=data_group,
             log=log,
             log_tensors_every=log_tensors_every,
             explain=explain,
             health=health,
         )
+        host = host_for(model, as_list(optimizer), as_list(scheduler))
+        given = {"scaler": scaler, "scheduler": scheduler, "data_group": data_group}
+        self._assemble(Parts(model, optimizer, host, options, **given))
+        self._clip, self._accumulate = clip, accumulate
+
+    def _assemble(self, parts: Parts) -> None:
+        self._parts, self._accumulator = parts, Accumulator(parts)
+        self._updater = Updater(parts.engine, parts.stepper, parts)
+        self._position = LoaderPosition(parts.parameters, parts.buffers)
+        self._runner = WindowRunner(parts, self._accumulator, self._updater, self._position)
+        self._state = state.StateFormat(
+            parts, self._accumulator, self._updater, self._position, self._runner
+        )
+        parts.open_log()
+        self._settle()
 
     @property
     def report(self) -> Report | None:
         """The last decision's report, or None before the first and after loading a state."""
-        return self._loop.pipeline.report
+        return self._updater.report
 
     @property
     def clip(self) -> Clip:
         """The rules, as given. New ones hold from the next window. A rule keeps its state."""
-        return self._loop.clip
+        return self._clip
 
     @clip.setter
+    @operation
     def clip(self, clip: Clip) -> None:
-        self._loop.set_clip(clip)
+        rules, parts = as_rules(clip), self._parts
+        if parts.stepper.engine_for(rules) is not parts.engine:  # else the optimizer keeps its own
+            RuleChain(rules, parts.parameters.names)  # which refuses a pattern that matches nothing
+            self._updater.next_rules = rules
+        self._clip = clip
 
     @property
     def accumulate(self) -> Accumulate:
         """The window's length or schedule, as given. A new one holds from the next window."""
-        return self._loop.accumulate
+        return self._accumulate
 
     @accumulate.setter
+    @operation
     def accumulate(self, accumulate: Accumulate) -> None:
-        self._loop.set_accumulate(accumulate)
+        self._accumulator.schedule, self._accumulate = as_schedule(accumulate), accumulate
 
     @property
     def window(self) -> int | Budget:
         """The number of micro-batches in a full window at present, or its ``Budget``."""
-        policy = self._loop.policy()
+        policy = self._policy()
         return policy if isinstance(policy, Budget) else policy.length
 
     @property
     def updates(self) -> int:
         """The updates applied so far."""
-        return self._loop.updates
+        return self._updater.updates
 
     @property
     def skips(self) -> int:
         """The updates skipped so far."""
-        return self._loop.skips.total
+        return self._parts.skips.total
 
     @property
     def drops(self) -> int:
         """The micro-batches dropped so far, over all ranks."""
-        return self._loop.drops
+        return self._updater.drops
 
     @property
     def batches(self) -> int:
         """The micro-batches that this rank has taken in, dropped ones included."""
-        return self._loop.batches
+        return self._position.batches
 
     @property
     def epochs(self) -> int:
         """The epochs that have run to their end."""
-        return self._loop.epochs.finished
+        return self._position.finished
 
     def total_updates(self, batches_per_epoch: int, epochs: int) -> int:
         """The updates in a whole run with no skips: the length for a learning-rate schedule.
@@ -197,7 +245,7 @@ class Gate:
             >>> gate.total_updates(batches_per_epoch=8, epochs=4)  # 8 + 4 + 4 + 2
             18
         """
-        return self._loop.schedule._total_updates(batches_per_epoch, epochs)
+        return self._accumulator.schedule._total_updates(batches_per_epoch, epochs)
 
     def train(
         self,
@@ -222,7 +270,7 @@ class Gate:
 
         Returns:
             A report for each window, skips included. The loop's body runs between two updates, so
-            it is the place to log, evaluate and save.
+            it is the place to log, evaluate, save and load.
 
         Raises:
             ValueError: As ``update`` and ``epoch`` do.
@@ -235,7 +283,9 @@ class Gate:
             [8.0, 4.0]
         """
         loader = fabric.resumable(loader, self.epochs)
-        return WindowRunner(self._loop, loss_of, weight, split).train(loader, resume)
+        task = self._runner.task(loss_of, weight, split)
+        self._position.check(loader, resume)
+        return self._runner.train(task, loader, resume)
 
     def update(
         self,
@@ -249,12 +299,12 @@ class Gate:
 
         Each batch is backpropagated with its exact share of the window. An error from ``loss_of``
         or ``weight`` passes through, and leaves the weights, gradients, buffers and random state as
-        they were. Only weights that the forward pass itself writes stay written.
+        they were. Only trained weights that the forward pass itself writes may stay written.
 
         Args:
             batches: This rank's. Every rank must call this, with ``[]`` where it has none.
             loss_of: Gives a batch's mean loss, or a dict of several. Moving the batch to the device
-                and autocast belong in it. It must not write to the batch's tensors.
+                and autocast belong in it.
             weight: Gives the number of things that the loss is a mean of, or a dict with the keys
                 of the losses. Its first key is the one that ``report.weight`` and a ``Budget``
                 count. A term of weight 0 adds nothing, even if it is NaN. Without ``weight``, all
@@ -279,7 +329,7 @@ class Gate:
             >>> report.dropped, report.weight
             ((1,), 2.0)
         """
-        return WindowRunner(self._loop, loss_of, weight, split).update(batches)
+        return self._runner.update(self._runner.task(loss_of, weight, split), batches)
 
     def epoch(
         self, loader: Iterable[T], *, resume: Literal["skip", "positioned"] | None = None
@@ -296,14 +346,15 @@ class Gate:
             loader: Any iterable of batches.
             resume: For an epoch that was interrupted; at the start of one it has no effect.
                 ``"skip"`` passes over the batches already used, in the order that they had.
-                ``"positioned"`` trusts the loader to start after them.
+                ``"positioned"`` trusts the loader to start after them. Under either, a loader with
+                a ``state_dict`` gets the state that it had.
 
         Returns:
             The batches.
 
         Raises:
             ValueError: In an interrupted epoch, if ``resume`` is not given, or the loader has
-                another length, batch size or number of ranks than it had.
+                another length, batch size, number of ranks or order than it had.
 
         Examples:
             >>> model = torch.nn.Linear(1, 1)
@@ -314,7 +365,11 @@ class Gate:
             >>> gate.updates, gate.epochs
             (2, 1)
         """
-        return self._loop.epoch(fabric.resumable(loader, self.epochs), resume)
+        self._parts.require_open()
+        loader = fabric.resumable(loader, self.epochs)
+        epoch = Epoch(self._position, self._parts.ranks, loader, resume)
+        RUNNING[batches := self._batches_of(epoch)] = epoch
+        return batches
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
@@ -344,13 +399,13 @@ class Gate:
             >>> gate.step().weight
             5.0
         """
-        if self._loop.explainer is not None:
+        if self._parts.explainer is not None:
             raise ValueError(
                 "explain=True runs a bad batch again, and backward() never sees the batch. Use "
                 "gate.train(loader, loss_of) or gate.update(batches, loss_of). Or leave explain "
                 "out, and call gradgate.torch.explain(model, loss_of, batch) after a skip."
             )
-        self._loop.backward(loss, weight, options)
+        self._add(loss, weight, options)
 
     def step(self) -> Report | None:
         """After each ``backward``: update if the window is full or the epoch is at its last batch.
@@ -373,8 +428,23 @@ class Gate:
             >>> gate.step() is None
             True
         """
-        return self._loop.step()
+        self._parts.require_open()
+        window, monitor = self._accumulator.window, self._accumulator.store.monitor
+        if self._updater.unfinished is not None or (
+            window and window.awaits_step and window.is_due
+        ):
+            return self._close_and_update()
+        if window is None or not window.awaits_step:
+            raise RuntimeError(
+                "gate.step() has no new micro-batch. Call gate.backward(loss) before each step, in "
+                "place of loss.backward(); to close a short window, call gate.flush()."
+            )
+        window.awaits_step = False
+        if monitor.moved_in_forward:
+            monitor.check("between two micro-batches of a window")
+        return None
 
+    @operation
     def flush(self) -> Report | None:
         """Update from a window that is not full, as at the end of an endless loop.
 
@@ -390,7 +460,15 @@ class Gate:
             >>> gate.flush().weight
             1.0
         """
-        return self._loop.flush()
+        report = None
+        # A rank stays here, taking part in the others' updates, until all of them flush.
+        while self._updater.unfinished or self._accumulator.agree_to_close(
+            Phase.FLUSH, self._policy()
+        ):
+            report, sums = self._update()
+            if sums.window.all_flush:
+                break
+        return report
 
     def close(self) -> None:
         """Hand the model back as it was found, and close the log.
@@ -403,18 +481,20 @@ class Gate:
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()))
             >>> gate.close()
         """
-        if self._loop.closed:
+        if self._parts.closed:
             return
-        dropped = self._loop.source.window
-        self._loop.shut_down()
-        self._loop.drop_window()
-        if dropped is not None:
-            warn(
-                f"close() dropped {len(dropped.weights)} micro-batches. To use them, flush() first."
-            )
+        update, window = self._updater.unfinished, self._accumulator.window
+        dropped = update.sums.batches if update else len(window.weights) if window else 0
+        self._shut_down()
+        # An update that has begun stays unfinished, so that it cannot be saved.
+        if update is not None and not update.has_begun:
+            self._updater.discard(update)
+        self._accumulator.discard()
+        if dropped:
+            warn(f"close() dropped {dropped} micro-batches. To use them, flush() first.")
 
     def __enter__(self) -> Gate:
-        self._loop.require_open()
+        self._parts.require_open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -422,7 +502,7 @@ class Gate:
         if kind is None:
             self.close()
         else:
-            self._loop.shut_down()
+            self._shut_down()
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs of the gate. A pickle of the gate is good only for the same version.
@@ -441,8 +521,9 @@ class Gate:
             >>> gate.state_dict()["updates"]
             0
         """
-        return state.with_rank_key(self._loop, state.save(self._loop))
+        return self._state.save()
 
+    @operation
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where ``state_dict`` was taken.
 
@@ -464,11 +545,122 @@ class Gate:
             >>> gate.updates
             0
         """
-        state.load(self._loop, *state.without_rank_key(self._loop, state_dict))
+        self._state.load(state_dict)
 
     def __repr__(self) -> str:
-        loop, window = self._loop, self._loop.source.window
-        shown = [f"clip={list(loop.pipeline.engine.rules) or None}"]
+        window = self._accumulator.window
+        shown = [f"clip={list(self._parts.engine.rules) or None}"]
         shown.append(f"window={len(window.weights) if window else 0}/{self.window}")
         shown.append(f"updates={self.updates}, skips={self.skips}")
-        return f"Gate({', '.join(shown + ['closed'] * loop.closed)})"
+        return f"Gate({', '.join(shown + ['closed'] * self._parts.closed)})"
+
+    # The loop of backward and step.
+
+    @operation
+    def _add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
+        parts, accumulator, position = self._parts, self._accumulator, self._position
+        parts.host.before_backward(loss)
+        size = checked_weight(weight)
+        checked_loss(loss, needs_graph=size > 0 or parts.ranks.wrapped)
+        check_options(options)
+        if self._updater.unfinished is not None:
+            self._updater.give_up()
+        is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
+        window = accumulator.admit(position.finished, self._updater.updates, weight is not None)
+        count, weights = len(window.weights), {None: 0.0 if is_dropped else size}
+        try:
+            with parts.host.operating():
+                accumulator.add({None: loss}, weights, count, position.left, options)
+        except BaseException:
+            self._after_failure(count, has_counted=len(window.weights) > count)
+            raise
+        position.batches += 1
+        position.note_used()
+        if is_dropped:
+            window.dropped[count] = True
+            parts.buffers.check_now(bad_batch=True)
+        parts.host.after_backward(loss)
+
+    def _after_failure(self, earlier: int, has_counted: bool) -> None:
+        window = self._accumulator.window
+        if window is None:
+            self._position.note_lost_window()
+            if earlier:
+                message = (
+                    f"A backward pass failed, so {earlier} earlier micro-batches were dropped."
+                )
+                self._parts.skips.log.warn("dropped", message)
+        elif has_counted and window.verdict is Verdict.FAILED:
+            # The caller will not call step() for this batch, but the other ranks do.
+            self._position.note_used()
+            if window.is_due:
+                self._close_and_update()
+        elif not window.weights:
+            self._accumulator.discard()
+
+    @operation
+    def _close_and_update(self) -> Report:
+        if self._updater.unfinished is None:
+            self._accumulator.agree_to_close(Phase.CLOSE, self._policy())
+        return self._update()[0]
+
+    def _update(self) -> tuple[Report, WindowSums]:
+        """Decide on the closed window and apply that; or finish an update whose step has failed."""
+        accumulator, updater = self._accumulator, self._updater
+        if (update := updater.unfinished) is None:
+            sums = accumulator.close()
+            try:
+                update = updater.decide(sums)
+            except BaseException:
+                if sums.is_spoiled:  # otherwise the window stays, and step() can be called again
+                    accumulator.discard(DROPPED)
+                raise
+            accumulator.hand_over(sums)
+        return updater.apply(update, self.epochs), cast(WindowSums, update.sums)
+
+    def _batches_of(self, epoch: Epoch) -> Generator[Any]:
+        parts, accumulator = self._parts, self._accumulator
+        try:
+            parts.buffers.check_now()
+            while True:
+                parts.require_open()
+                window = accumulator.window
+                # The state may have been saved between backward() and step().
+                if epoch.is_starting and (self._updater.unfinished or (window and window.is_due)):
+                    self._close_and_update()
+                fills = accumulator.next_batch_fills(self.epochs, self.updates)
+                if not epoch.advance(accumulator.window is None, fills):
+                    break
+                if parts.ranks.ddp:
+                    self._settle()
+                yield epoch.batch()
+            self._finish_epoch()
+        finally:
+            epoch.leave()
+            self._settle()
+        epoch.finish_zipped()
+
+    @operation
+    def _finish_epoch(self) -> None:
+        self._position.at_end()
+        self.flush()  # in case the last batch was passed over, or len() was wrong
+        self._parts.buffers.check_now()
+        self._position.finish()
+
+    def _policy(self) -> WindowPolicy:
+        return self._accumulator.policy(self._position.finished, self._updater.updates)
+
+    def _settle(self) -> None:
+        """Adopt rules that were waiting, and tell DDP whether the next batch closes a window."""
+        updater = self._updater
+        if updater.next_rules is not None and not (self._accumulator.window or updater.unfinished):
+            updater.adopt_next_rules()
+        if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
+            position = self._position
+            is_last = position.left == 1 and position.in_hand == position.used
+            ddp.set_sync(is_last or self._accumulator.next_batch_fills(self.epochs, self.updates))
+
+    def _shut_down(self) -> None:
+        """The gradients and the window stay, to be saved."""
+        self._position.close()
+        self._parts.close()

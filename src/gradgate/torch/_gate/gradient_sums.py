@@ -13,24 +13,21 @@ from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._gradients.aliases import distinct_kernels
 from gradgate.torch._gradients.dtensors import pack, unpack
 from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards.gradients import GradientMonitor
 from gradgate.torch._private import declared_grad_dtype
 
 _grad = operator.attrgetter("grad")
 
 
-class GradientAccumulator(Observer):
+class GradientSums:
     """Holds the sums of a window's gradients on this rank."""
 
     def __init__(self, parameters: ParameterSet, dtype: Any) -> None:
-        if dtype not in (None, torch.float32, torch.float64):
-            raise TypeError(
-                f"accumulate_dtype must be torch.float32, torch.float64 or None, not {dtype!r}."
-            )
-        self._parameters, self._dtype = parameters, dtype
+        self.parameters, self._dtype = parameters, dtype
+        self.monitor = GradientMonitor(parameters)
         self._buffers: dict[torch.Tensor, torch.Tensor] = {}
         self._stale: set[torch.Tensor] = set()
         """Parameters outside the optimizers whose ``.grad`` is not this window's sum. One that is
@@ -41,43 +38,36 @@ class GradientAccumulator(Observer):
         self._read_dtypes()
         self.widens = any(map(self._widened, parameters.tensors))
 
-    def after_update(self, update: Update) -> None:
-        # If the skip has raised, the gradients stay for a post-mortem.
-        if not (update.skip and update.error):
-            self.clear()
-
     def clear(self) -> None:
-        for parameter in self._parameters.tensors:
+        for parameter in self.parameters.tensors:
             if parameter.grad is not None:
                 parameter.grad = None
         self._buffers = {}
+        self.monitor.remember_cleared()
 
     def start(self) -> None:
         """Begin a window with no sums, or begin the same window again."""
         self.clear()
         self._stale, self._listed = self._others_with_gradients(), None
-        self._known = self._parameters.tensors, self._parameters.others
-        if (
-            self._dtypes_of is not self._parameters.tensors
-            or self._dtypes != self._current_dtypes()
-        ):
+        self._known = self.parameters.tensors, self.parameters.others
+        if self._dtypes_of is not self.parameters.tensors or self._dtypes != self._current_dtypes():
             self._read_dtypes()
 
     def note_joined(self) -> None:
         """A gradient from outside the model that joins in mid-window may hold any older sums."""
         tensors, others = self._known
-        if tensors is not self._parameters.tensors:
+        if tensors is not self.parameters.tensors:
             known = set(map(id, tensors + others))
-            joined = [p for p in self._parameters.tensors if id(p) not in known]
+            joined = [p for p in self.parameters.tensors if id(p) not in known]
             self._stale.update(p for p in joined if p.grad is not None)
-            self._known = self._parameters.tensors, self._parameters.others
+            self._known = self.parameters.tensors, self.parameters.others
             self._read_dtypes()
 
     def _current_dtypes(self) -> list[torch.dtype | None]:
-        return list(map(declared_grad_dtype, self._parameters.tensors))
+        return list(map(declared_grad_dtype, self.parameters.tensors))
 
     def _read_dtypes(self) -> None:
-        tensors = self._dtypes_of = self._parameters.tensors
+        tensors = self._dtypes_of = self.parameters.tensors
         self._dtypes = self._current_dtypes()
         final, stored = list(map(_grad_dtype, tensors)), list(map(self.summing_dtype, tensors))
         self.has_float16, self.sums_in_float16 = torch.float16 in final, torch.float16 in stored
@@ -86,23 +76,22 @@ class GradientAccumulator(Observer):
 
     def separate_new_gradients(self) -> None:
         """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
-        if self._listed is not (tensors := self._parameters.tensors):
+        if self._listed is not (tensors := self.parameters.tensors):
             self._listed = tensors
             self._without_gradient = tensors + [
-                p for p in self._parameters.others if p.requires_grad
+                p for p in self.parameters.others if p.requires_grad
             ]
         before = self._without_gradient
         self._without_gradient = [p for p in before if p.grad is None]
         if len(before) - len(self._without_gradient) > 1:
             new = [p for p in before if p.grad is not None]
-            with torch.no_grad():
-                distinct_kernels([p.grad for p in new], new)
+            distinct_kernels([p.grad for p in new], new)
 
     def absorb(self) -> None:
         """Take in what a backward pass has left."""
         if self._dtype is not None:
             with torch.no_grad():
-                for parameter in self._parameters.tensors:
+                for parameter in self.parameters.tensors:
                     if parameter.grad is not None and self._widened(parameter):
                         self._add(parameter)
 
@@ -113,10 +102,10 @@ class GradientAccumulator(Observer):
                 kernels.scale(kernels.backend.array(factor))
             self._stale |= self._others_with_gradients()
 
-    def sums(self) -> list[torch.Tensor | None]:
+    def current(self) -> list[torch.Tensor | None]:
         """Each parameter's sum over the window."""
         self.note_joined()
-        for parameter in self._stale.intersection(self._parameters.tensors) if self._stale else ():
+        for parameter in self._stale.intersection(self.parameters.tensors) if self._stale else ():
             parameter.grad = None
             self._buffers.pop(parameter, None)
         self.absorb()
@@ -124,7 +113,7 @@ class GradientAccumulator(Observer):
 
     def keep(self, sums: Sequence[torch.Tensor | None]) -> bool:
         """Take over any sums that were replaced. Says whether each is its parameter's ``.grad``."""
-        parameters = self._parameters.tensors
+        parameters = self.parameters.tensors
         if all(map(operator.is_, map(_grad, parameters), sums)):
             return True
         for parameter, total in zip(parameters, sums, strict=True):
@@ -145,7 +134,8 @@ class GradientAccumulator(Observer):
 
     def packed(self) -> tuple[dict[str, Any], list[str]]:
         """A copy of the sums, and the stale parameters: the model's others are not saved."""
-        stale, parameters = self._stale | self._others_with_gradients(), self._parameters
+        self.note_joined()
+        stale, parameters = self._stale | self._others_with_gradients(), self.parameters
         rows = zip(parameters.names.first, parameters.tensors, self._current(), strict=True)
         return (
             {name: pack(g) for name, p, g in rows if g is not None and p not in stale},
@@ -153,7 +143,7 @@ class GradientAccumulator(Observer):
         )
 
     def unpacked(self, packed: Mapping[str, Any]) -> dict[torch.Tensor, torch.Tensor]:
-        named = self._parameters.by_name()
+        named = self.parameters.by_name()
         if unknown := [name for name in packed if name not in named]:
             raise schema.damaged(f"its window has gradients for {listing(unknown)}")
         return {
@@ -163,18 +153,19 @@ class GradientAccumulator(Observer):
 
     def replace(self, sums: Mapping[torch.Tensor, torch.Tensor], stale: Sequence[str]) -> None:
         self.start()
-        named = self._parameters.by_name()
+        named = self.parameters.by_name()
         self._stale.update(named[name] for name in stale if name in named)
         for parameter, total in sums.items():
             self._keep(parameter, total)
+        self.monitor.remember()
 
     def _others_with_gradients(self) -> set[torch.Tensor]:
-        return {other for other in self._parameters.others if other.grad is not None}
+        return {other for other in self.parameters.others if other.grad is not None}
 
     def _current(self) -> list[torch.Tensor | None]:
         if not self._buffers:
-            return [parameter.grad for parameter in self._parameters.tensors]
-        return [self._buffers.get(p, p.grad) for p in self._parameters.tensors]
+            return [parameter.grad for parameter in self.parameters.tensors]
+        return [self._buffers.get(p, p.grad) for p in self.parameters.tensors]
 
     def _keep(self, parameter: torch.Tensor, total: torch.Tensor | None) -> None:
         if total is None or total is parameter.grad:

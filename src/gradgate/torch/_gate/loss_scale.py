@@ -11,14 +11,13 @@ import torch
 
 from gradgate._core.errors import listing, warn
 from gradgate._core.report import Report
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._private import check_scaler, has_unscaled
 
 _SMALLEST_FLOAT16 = torch.finfo(torch.float16).smallest_normal
 
 
-class LossScale(Observer):
+class LossScale:
     """Gives each window its scale, and afterwards lets the scale grow or back off."""
 
     def __init__(self, scaler: Any, parameters: ParameterSet) -> None:
@@ -29,16 +28,13 @@ class LossScale(Observer):
         self._parameters = parameters
         if self._scaler is not None:
             check_scaler(scaler)
-        self._check_dtypes()
-
-    def verify(self, update: Update) -> None:
-        self._check_dtypes()
+        self.check_dtypes()
 
     def has_unscaled(self, optimizers: Sequence[Any]) -> bool:
         scaler = self._scaler
         return scaler is not None and any(has_unscaled(scaler, item) for item in optimizers)
 
-    def _check_dtypes(self) -> None:
+    def check_dtypes(self) -> None:
         if self._scaler is None:
             return
         pairs = zip(self._parameters.names.first, self._parameters.tensors, strict=True)
@@ -55,11 +51,11 @@ class LossScale(Observer):
         device = self._parameters.tensors[0].device
         return self._scaler.scale(torch.ones((), dtype=torch.float32, device=device))
 
-    def after_update(self, update: Update) -> None:
+    def update(self, report: Report) -> None:
         """Show the scaler one gradient, inf or 0, in place of the real ones."""
         if self._scaler is None:
             return
-        report, stand_in = update.report, self.current()  # which starts a scaler that was loaded
+        stand_in = self.current()  # which starts a scaler that was loaded
         assert stand_in is not None
         # No scale can mend a loss that is not finite, as the scale comes in after the forward pass.
         bad_data = report.reason == "nonfinite" and (

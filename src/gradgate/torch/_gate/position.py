@@ -1,174 +1,225 @@
-"""Where a gate is in its loader."""
+"""Where a run is in its data, under ``Gate.train`` and ``Gate.epoch`` alike."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import nullcontext, suppress
-from itertools import chain, count, islice
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gradgate._core import checks
-from gradgate.torch._gate import shuffling
-from gradgate.torch._hosts import accelerate
+from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.reader import LoaderReader, Trail
+from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards.buffers import BufferGuard
+from gradgate.torch._passes.copies import Copies
+from gradgate.torch._passes.holding import BatchHolder
+from gradgate.torch._passes.random_state import RandomState
 
-T = TypeVar("T")
 
-_END: Any = object()
+class LoaderPosition:
+    """Counts the epochs and the batches that are used, and knows the point to resume from.
 
-RUNNING: WeakKeyDictionary[Any, EpochTracker] = WeakKeyDictionary()
-"""What ``gate.epoch`` has returned, for every gate, with that gate's tracker."""
-_clock = count(1)
+    A batch is used once its backward pass is done, or under ``train`` once its update is decided.
+    From when it is read until then, the point to resume from is the *mark* that was set before it.
+    """
 
-
-class EpochTracker:
-    """Counts the epochs and the batches used of this one, and knows which batch is its last."""
-
-    def __init__(self) -> None:
-        self.finished = 0
-        self.used = 0
+    def __init__(self, parameters: ParameterSet, buffers: BufferGuard) -> None:
+        self._parameters, self._buffers = parameters, buffers
+        self.finished = self.used = self.batches = 0
         self.length: int | None = None
-        self.order: dict[str, Any] | None = None
+        self.order: Order | None = None
         """How the loader was shuffled for this epoch, once it has started."""
+        self.next_order: Order | None = None
+        """Between epochs, what the last loader carries into its next."""
         self.left: int | None = None
         """The batches left in the epoch, the one in hand included, where that is known."""
-        self.remaining: int | None = None
-        """The batches that the epoch was to give when it was started or resumed, if known."""
-        self._in_hand: int | None = None
-        self._loaded_midway = False
-        self._last_given_at = 0
+        self.in_hand: int | None = None
+        """The number of the batch that the body of an ``epoch`` loop has been given."""
+        self._reader: LoaderReader | None = None
+        self._resting: Point | None = None
+        """The point, while no loop is running."""
+        self._mark: tuple[Point, Copies] | None = None
+        self._window_mark: tuple[Point, Copies] | None = None
+        self._was_loaded = False
 
-    @property
-    def next_is_last(self) -> bool:
-        """Whether the epoch's last batch is in hand, and has not been backpropagated."""
-        return self.left == 1 and self._in_hand == self.used
+    def __getstate__(self) -> dict[str, Any]:
+        forgotten = dict.fromkeys(["_reader", "_mark", "_window_mark", "left", "in_hand"])
+        return {**vars(self), "_resting": self.point(), **forgotten}
 
-    def note_used(self) -> None:
-        if self._in_hand is not None:
-            self.used = self._in_hand + 1
+    def point(self) -> Point:
+        if self._mark is not None:
+            point, copies = self._mark
+            return point._replace(buffers=self._buffers.changed_since(copies))
+        if self._resting is not None:
+            return self._resting._replace(batches=self.batches)
+        if self._reader is None or self.order is None:
+            return Point(self.used, self.batches)
+        return Point(self.used, self.batches, self._reader.trail, self._reader.state_at(self.used))
 
-    def follow(self, finished: int, index: int, left: int | None) -> None:
-        """Take the position from a host that runs the loader itself."""
-        self.finished, self.left = finished, left
-        self.used = self._in_hand = index
+    # Starting and leaving a loop.
 
-    def begin(self, loader: Iterable[T], resume: str | None, held: bool = False) -> Generator[T]:
-        """The epoch's batches. If they are ``held``, the caller counts those that it has used."""
+    def check(self, loader: Iterable[Any], resume: str | None) -> None:
+        """Raise if this epoch cannot be started or resumed with this loader."""
         checks.choice("resume", resume, "skip", "positioned", None)
-        if self._loaded_midway and resume is None:
+        if self._was_loaded and self.used and resume is None:
             raise ValueError(
                 f"The state was saved {self.used} batches into an epoch. Pass resume='skip' to "
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
-        if not held:
-            accelerate.check_loader(loader)
-        start, inner = self.used if resume else 0, _tracker_of(loader)
-        if inner is not None:  # another gate's epoch, which passes over the used batches itself
-            if resume == "skip" and inner.used != start:
-                raise shuffling.changed_loader(f"the inner gate has used {inner.used}, not {start}")
-            length, resume = inner.remaining and start + inner.remaining, "positioned"
-        elif resume == "positioned" and start:
-            length = self.length  # len() may be the epoch's or the remainder's
-        else:
-            length = _length_of(loader)
-        if resume == "skip" and start:
+        if resume == "skip" and self.used and not loaders.is_one_shot(loader):
+            length = loaders.length_of(loader)
             if None not in (length, self.length) and length != self.length:
-                raise shuffling.changed_loader(
+                raise loaders.changed_loader(
                     f"it had {self.length} batches, and the loader has {length}"
                 )
-            if self.order is not None:
-                shuffling.check_same(loader, self.order)
-        self.remaining = None if length is None else length - start
-        if held:
-            return self._run_held(loader, start, resume, length)
-        return self._run(loader, start, resume, length, inner)
+        if resume == "skip" and self.used and self.order is not None:
+            self.order.check_same(loader)
 
-    def _run_held(
-        self, loader: Iterable[T], start: int, resume: str | None, length: int | None
-    ) -> Generator[T]:
-        batches = self._start(loader, start, resume)
-        self.used, self.length, self._loaded_midway = start, length, False
-        yield from batches
-
-    def _run(
+    def reader(
         self,
-        loader: Iterable[T],
-        start: int,
+        current: LoaderReader | None,
+        loader: Iterable[Any],
         resume: str | None,
-        length: int | None,
-        inner: EpochTracker | None,
-    ) -> Generator[T]:
-        batches = self._start(loader, start, resume)
-        self.used, self.length, self._loaded_midway = start, length, False
-        prepared = accelerate.is_loader(loader)
-        look_ahead = length is None and not prepared and inner is None  # to tell the last batch
-        try:
-            batch = next(batches, _END)
-            while batch is not _END:
-                index = self._in_hand = self.used
-                if look_ahead:
-                    following = next(batches, _END)
-                    self.left = 1 if following is _END else None
-                elif inner is not None:
-                    self.left = inner.left
-                else:
-                    self.left = length - index if length and index < length else None
-                if prepared:
-                    self.left = accelerate.batches_left(loader, self.left)
-                self._last_given_at = next(_clock)
-                yield batch
-                self.used = index + 1
-                batch = following if look_ahead else next(batches, _END)
-        finally:
-            self.left = self._in_hand = None
+        is_nested: bool = False,
+    ) -> LoaderReader:
+        """The loop's reader: ``current``, unless the loop is starting or a state has been loaded.
 
-    def _start(self, loader: Iterable[T], start: int, resume: str | None) -> Iterator[T]:
-        """The loader's iterator, after the batches that are used."""
-        order = self.order if resume == "skip" else None
-        if not start and order is None:
-            self.order = shuffling.describe(loader)
-        skip = start if resume == "skip" else 0
-        with nullcontext() if order is None else shuffling.replaying(loader, order):
-            batches = iter(loader)
-            if order is not None and not skip:  # a sampler shuffles when it is first asked
-                return chain(list(islice(batches, 1)), batches)
-            found = sum(1 for _ in islice(batches, skip))
-        if found < skip:
-            raise ValueError(
-                f"resume='skip' must pass over {skip} batches, but the loader has {found}. Pass "
-                "the whole loader of the saved run, or resume='positioned' with what is left."
-            )
-        return batches
+        The loader ``is_nested`` if it is the epoch of another gate.
+        """
+        if current is None or current.is_stale:
+            if current is not None:
+                resume = resume if resume and current.is_one_shot else "skip"
+                self.check(loader, resume)
+            current = self._open(loader, resume, is_nested)
+        self._reader, self._resting = current, None
+        return current
+
+    def leave(self, reader: LoaderReader | None) -> None:
+        """The loop is over, at its end or before. It may be long over, and only now collected."""
+        if reader is not None and reader is self._reader and not reader.is_stale:
+            self._resting = None if self.order is None else self.point()
+            self.used, self.batches = (self._resting or self.point())[:2]
+            self._mark = self._window_mark = self.left = self.in_hand = None
+        if reader is not None:
+            reader.detach()
+
+    def at_end(self) -> None:
+        """The loader has ended, so no batch is under way."""
+        self._mark = None
 
     def finish(self) -> None:
+        reader, self._mark, self._window_mark = self._reader, None, None
         self.finished, self.used, self.length, self.order = self.finished + 1, 0, None, None
+        self.next_order = Order.after_epoch(reader.loader) if reader else None
 
-    def finish_zipped(self) -> None:
-        """``zip`` stops with its first iterator. End the epochs that stand after this one in it."""
-        for epoch, other in list(RUNNING.items()):
-            later = other._last_given_at > self._last_given_at and not epoch.gi_running
-            if later and epoch.gi_frame and other.left == 1 and other.used == other._in_hand + 1:  # type: ignore[operator]
-                next(epoch, None)
+    def close(self) -> None:
+        """Free the batches that are held. The point stays, to be saved."""
+        if (reader := self._reader) is not None:
+            self.leave(reader)
+            reader.held, self._reader = [], None
 
-    def resume_at(
-        self, finished: int, used: int, length: int | None, order: dict[str, Any] | None
+    # Moving on.
+
+    def before_window(self) -> RandomState:
+        """Before ``train`` reads a window's batches."""
+        return self._set_mark(Copies())
+
+    def after_window(self, batches: int, from_loader: bool) -> None:
+        self.batches += batches
+        if from_loader and self._reader is not None:
+            self.used += batches
+            self._reader.release(batches)
+            self._mark = None
+
+    def before_batch(self, opens_window: bool) -> None:
+        """Before ``epoch`` reads a batch. Any that the loop has passed over counts as used."""
+        self.note_used()
+        self.in_hand = None
+        self._set_mark(self._buffers.copy())
+        if opens_window:
+            self._window_mark = self._mark
+
+    def note_used(self) -> None:
+        if self.in_hand == self.used:
+            self.used, self._mark = self.used + 1, None
+            if self._reader is not None:
+                self._reader.release(1)
+
+    def note_lost_window(self) -> None:
+        """A run that stops now resumes at the window's start. One that goes on has lost it."""
+        self._mark = self._window_mark or self._mark
+
+    def follow(self, finished: int, index: int, left: int | None) -> None:
+        """Take the position from a host that runs the loader itself."""
+        self.finished, self.left, self._resting = finished, left, None
+        self.used = self.in_hand = index
+
+    def load(
+        self, finished: int, length: int | None, orders: Mapping[str, Order | None], point: Point
     ) -> None:
-        self.finished, self.used, self.length, self.order = finished, used, length, order
-        self._loaded_midway = used > 0
+        """A loop that is running goes on from the point, unless it stands there already."""
+        order, reader = orders.get("order"), self._reader
+        here = (self.finished, self.used, self.order and self.order.stored(), not self._mark)
+        there = (finished, point.used, order and order.stored(), point.random_state is None)
+        self.batches = point.batches
+        if (
+            reader is not None
+            and reader.loader is not None
+            and not reader.is_stale
+            and here == there
+        ):
+            return
+        if reader is not None:
+            reader.is_stale = True
+        self.finished, self.used, self.length = finished, point.used, length
+        self.order, self.next_order = order, orders.get("next_order")
+        self._resting, self._was_loaded = point, True
+        self._mark = self._window_mark = self.left = self.in_hand = None
 
+    def _set_mark(self, copies: Copies) -> RandomState:
+        reader, state = self._reader, RandomState(self._parameters.devices_with_generators())
+        assert reader is not None
+        point = Point(self.used, self.batches, reader.trail, reader.state_at(self.used), state)
+        self._mark = point, copies
+        return state
 
-def _tracker_of(loader: Any) -> EpochTracker | None:
-    while hasattr(loader, "iterable") and loader.iterable is not loader:  # a progress bar
-        loader = loader.iterable
-    return (
-        RUNNING.get(loader)
-        if isinstance(loader, Generator) and hasattr(loader, "gi_frame")
-        else None
-    )
+    def _open(self, loader: Iterable[Any], resume: str | None, is_nested: bool) -> LoaderReader:
+        last, point = self._reader, self.point()
+        is_same = last is not None and last.is_of(loader)
+        goes_on = last is not None and is_same and last.is_one_shot and self.order is not None
+        if not point.used and self.order is not None and (resume or self._was_loaded):
+            resume = "skip"  # there is nothing to pass over, but the order is the saved one
+        if resume and point.random_state is not None:
+            point.random_state.restore()
+            self._buffers.load(point.buffers)
 
+        if goes_on and last is not None and not is_nested:
+            reader = last.copy_for(loader)
+            resume_iterator(reader, point.used, resume)
+        else:
+            holder = last.holder if last is not None and is_same else BatchHolder()
+            reader = LoaderReader(loader, holder, is_inert=is_nested)
+            if is_nested and (resume or goes_on):  # which passes over batches by itself
+                reader.trail = Trail(point.used)
+            elif resume and (point.used or self.order is not None):
+                devices = self._parameters.devices_with_generators()
+                resume_loader(reader, point, self.order, self.length, resume, devices)
+            else:
+                self._start_epoch(loader)
+                point = Point(0, point.batches)
+            if resume != "positioned" or not point.used:  # len() may then be that of the rest
+                self.length = loaders.length_of(loader)
+        self.used, self.batches = point[:2]
+        self.order = self.order or Order.of(loader)
+        self._mark = self._window_mark = self.next_order = None
+        self._was_loaded = False
+        return reader
 
-def _length_of(loader: Any) -> int | None:
-    # A DataLoader over an endless dataset has the method, and raises.
-    with suppress(TypeError, NotImplementedError):
-        return len(loader)
-    return None
+    def _start_epoch(self, loader: Iterable[Any]) -> None:
+        if self._was_loaded:
+            if self.next_order is not None:
+                self.next_order.give_to(loader, only_unused=True)
+            with loaders.keeping_random_state():
+                loaders.settle_loaded_state(loader)
+        self.order = Order.of(loader)

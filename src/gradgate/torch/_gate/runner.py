@@ -1,26 +1,59 @@
-"""``Gate.train`` and ``Gate.update``: their arguments, and the way from a loader to windows."""
+"""``Gate.train`` and ``Gate.update``: read, run, decide; drop or split and repeat; apply."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradgate._core.report import Report
-from gradgate._core.windows import WindowPolicy
-from gradgate.torch._gate.loop import UpdateLoop, operation
-from gradgate.torch._gate.passes import HeldWindow, Job
-from gradgate.torch._gate.plan import Planner
-from gradgate.torch._gate.splitting import Splitter
-from gradgate.torch._passes.random_state import RandomState, devices_with_generators
+from gradgate._core.signals import DeferredSignals
+from gradgate._core.windows import Budget, WindowPolicy
+from gradgate.torch._distributed.status import Phase
+from gradgate.torch._gate.accumulator import Accumulator
+from gradgate.torch._gate.losses import check_same_keys, weigh
+from gradgate.torch._gate.parts import Parts
+from gradgate.torch._gate.passes import Task, WindowPasses
+from gradgate.torch._gate.plan import (
+    HeldBatch,
+    WindowPlan,
+    agree_on_plan,
+    announce_failure,
+    failed_elsewhere,
+)
+from gradgate.torch._gate.position import LoaderPosition
+from gradgate.torch._gate.reader import LoaderReader
+from gradgate.torch._gate.reruns import Reruns
+from gradgate.torch._gate.splitting import SplitLimit, Splitter
+from gradgate.torch._gate.update import Update
+from gradgate.torch._gate.updater import Updater
+from gradgate.torch._gate.weighting import Weights
+from gradgate.torch._gate.window_sums import WindowSums
+from gradgate.torch._passes.holding import BatchHolder
+from gradgate.torch._passes.random_state import RandomState
 
 
 class WindowRunner:
-    """One call of ``Gate.train`` or ``Gate.update``."""
+    """Runs whole windows. If one fails before its update is decided, nothing has changed."""
 
-    def __init__(self, loop: UpdateLoop, loss_of: Any, weight: Any, split: Any) -> None:
-        loop.require_open()
+    def __init__(
+        self, parts: Parts, accumulator: Accumulator, updater: Updater, position: LoaderPosition
+    ) -> None:
+        self._parts, self._accumulator = parts, accumulator
+        self._updater, self._position = updater, position
+        self.split_limit, self.reruns = SplitLimit(), Reruns()
+        self.is_running = False
+        """Whether a window's passes are under way."""
+        self._spare: HeldBatch | None = None
+        """Under FSDP, the last batch: a rank that has run out must still run the model."""
+
+    def task(self, loss_of: Any, weight: Any, split: Any) -> Task:
+        """Check the arguments of ``train`` or ``update``."""
+        parts = self._parts
+        parts.require_open()
         if not callable(loss_of):
             raise TypeError(
                 f"loss_of must be a function from a batch to its loss, not {loss_of!r}."
@@ -30,61 +63,188 @@ class WindowRunner:
                 f"weight must be a function of the batch, such as lambda batch: len(batch[0]), not "
                 f"{weight!r}."
             )
-        splitter = Splitter(split, weight, loop.split_limit)
-        if splitter.enabled and loop.ranks.lockstep:
+        splitter = Splitter(split, weight, self.split_limit)
+        if splitter.enabled and parts.ranks.lockstep:
             raise ValueError(
                 "split= cannot be right under FSDP or SyncBatchNorm: every pass needs all ranks, "
                 "and one that runs out of memory leaves the others waiting. Use smaller batches."
             )
-        self._job = Job(loop, loss_of, weight is not None, splitter, Planner(loop.ranks, weight))
+        may_repeat = splitter.enabled or parts.skips.drops or parts.explainer is not None
+        return Task(loss_of, weight, splitter, self.reruns, may_repeat)
 
-    def update(self, batches: Iterable[Any]) -> Report:
+    def train(self, task: Task, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
+        position = self._position
+        self._parts.buffers.check_now()
+        reader = None
+        try:
+            while True:
+                self._require_no_window()
+                try:
+                    reader = position.reader(reader, loader, resume)
+                except Exception:
+                    announce_failure(self._parts.ranks)
+                    raise
+                start = position.before_window()
+                policy = self._accumulator.policy(position.finished, self._updater.updates)
+                held, plan = self._read(task, reader, policy, start)
+                if not plan.passes:
+                    break
+                report = self._run(task, held, plan, start, from_loader=True)
+                del held
+                yield report
+            position.finish()
+        finally:
+            self._spare = None
+            position.leave(reader)
+
+    def update(self, task: Task, batches: Iterable[Any]) -> Report:
         if isinstance(batches, Mapping | torch.Tensor) or not isinstance(batches, Iterable):
             raise TypeError(
                 f"update() takes a window's batches, not a {type(batches).__name__}. For one "
                 "batch, pass [batch]."
             )
-        _require_no_window(self._job.loop)
-        return _run(self._job.loop, self._read(iter(batches), None))
-
-    def train(self, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
-        return self._epoch(self._job.loop.epochs.begin(loader, resume, held=True))
-
-    def _epoch(self, batches: Iterator[Any]) -> Iterator[Report]:
-        loop = self._job.loop
-        loop.buffers.check_now()
-        while True:
-            _require_no_window(loop)
-            window = self._read(batches, loop.policy())
-            if window.is_empty:
-                break
-            report = _run(loop, window)
-            del window
-            yield report
-        loop.epochs.finish()
-
-    def _read(self, batches: Iterator[Any], policy: WindowPolicy | None) -> HeldWindow:
-        """A window starts before its batches are read, as a loader draws random numbers too."""
-        start = RandomState(devices_with_generators(self._job.loop.parameters.tensors))
+        self._require_no_window()
+        start = RandomState(self._parts.parameters.devices_with_generators())
+        reader = LoaderReader(batches, BatchHolder(), leaves_trail=False)
         try:
-            held, plan = self._job.planner.read(batches, policy)
+            return self._run(task, *self._read(task, reader, None, start), start, from_loader=False)
+        finally:
+            self._spare = None
+
+    def _read(
+        self, task: Task, reader: LoaderReader, policy: WindowPolicy | None, start: RandomState
+    ) -> tuple[list[HeldBatch], WindowPlan]:
+        """Read until the window is full, or with no policy to the end."""
+        ranks = self._parts.ranks
+        weights: list[Weights] = []
+        # The ranks share a budget, so they take one batch each and then add up.
+        in_turn, passes_before = isinstance(policy, Budget) and bool(ranks.groups), 0
+        try:
+            while True:
+                try:
+                    total = 0.0
+                    while reader.has(len(weights) + 1):
+                        weights.append(weigh(reader.held[len(weights)].value, task.weight))
+                        total += weights[-1].get(next(iter(weights[0])), 0.0)
+                        if in_turn or (policy is not None and policy._is_full(len(weights), total)):
+                            break
+                    check_same_keys(weights)
+                    held = list(map(HeldBatch, reader.values(), weights))
+                except Exception:
+                    announce_failure(ranks)
+                    raise
+                if ranks.fsdp and held:
+                    self._spare = HeldBatch(copy.copy(held[-1].value), held[-1].weights)
+                plan = agree_on_plan(ranks, held, self._spare is not None)
+                is_full = policy is not None and policy._is_full(0, plan.weight)
+                if not in_turn or plan.passes == passes_before or is_full:
+                    return held, plan
+                passes_before = plan.passes
         except BaseException:
             start.restore()
             raise
-        return HeldWindow(self._job, held, plan, start, from_loader=policy is not None)
 
+    def _run(
+        self,
+        task: Task,
+        held: Sequence[HeldBatch],
+        plan: WindowPlan,
+        start: RandomState,
+        from_loader: bool,
+    ) -> Report:
+        parts, accumulator, updater = self._parts, self._accumulator, self._updater
+        position, limit = self._position, vars(self.split_limit).copy()
+        with DeferredSignals(), parts.host.operating():
+            passes = WindowPasses(parts, accumulator, task, held, self._spare, start.devices)
+            try:
+                self.is_running = True
+                update, sums = self._decide(passes, held, plan)
+            except BaseException:
+                if updater.unfinished is not None:
+                    updater.discard(updater.unfinished)
+                accumulator.discard()
+                passes.go_back()
+                parts.forget_passes()
+                start.restore()
+                vars(self.split_limit).update(limit)
+                self._prepare_ddp()
+                raise
+            finally:
+                self.is_running = False
+            accumulator.hand_over(sums)
+            position.after_window(len(held), from_loader)
+            self.split_limit.after_window(passes.was_cut)
+            if update.skip:
+                passes.go_back()
+            del passes
+            try:
+                return updater.apply(update, position.finished)
+            finally:
+                self._prepare_ddp()
 
-@operation
-def _require_no_window(loop: UpdateLoop) -> None:
-    if loop.pipeline.unfinished is not None:
-        loop.give_up_update()
-    if loop.source.window is not None:
-        raise RuntimeError(
-            "A window that backward() opened is still open. Call gate.flush() before train() or "
-            "update(), which run whole windows."
-        )
+    def _decide(
+        self, passes: WindowPasses, held: Sequence[HeldBatch], plan: WindowPlan
+    ) -> tuple[Update, WindowSums]:
+        """Run the window until a decision can stand. All ranks see the same, and do the same."""
+        parts, accumulator, updater = self._parts, self._accumulator, self._updater
+        may_drop, may_probe = parts.skips.drops and self.reruns.are_possible, True
+        while True:
+            error, self._spare = passes.fill(plan), passes.spare
+            accumulator.agree_to_close(Phase.CLOSE, accumulator.policy(0, 0))
+            update = updater.decide(sums := accumulator.close())
+            report, totals = update.report, sums.totals
+            if totals.failed:
+                raise error or failed_elsewhere()
+            if totals.unrepeatable or totals.incomplete:
+                self.reruns.are_possible &= not (totals.unrepeatable or parts.snapshots.is_full)
+                if parts.explainer is not None and not self.reruns.are_possible:
+                    parts.explainer.give_up()
+                return update, sums
+            has_bad_loss = may_drop and not math.isfinite(report.loss or 0.0)
+            has_bad_gradients = (
+                may_drop and may_probe and report.reason == "nonfinite" and report.loss is not None
+            )
+            if not (totals.unproven or has_bad_loss or has_bad_gradients):
+                return update, sums
 
+            updater.discard(update)
+            accumulator.discard()
+            parts.ranks.ddp.rebuild_buckets()
+            if totals.unproven:
+                continue
+            if has_bad_loss:
+                bad = passes.to_drop(report.nonfinite_batches)
+            else:
+                may_probe, bad = False, self._probe(passes, plan)
+            for position in bad:
+                held[position].is_dropped, held[position].has_bad_loss = True, has_bad_loss
+            batches_before = plan.batches
+            plan = agree_on_plan(parts.ranks, held, self._spare is not None)
+            # Finite losses can have a sum that is not, and then no batch is to blame.
+            may_drop = not has_bad_loss or plan.batches < batches_before
 
-@operation
-def _run(loop: UpdateLoop, window: HeldWindow) -> Report:
-    return window.run()
+    def _probe(self, passes: WindowPasses, plan: WindowPlan) -> list[int]:
+        try:
+            return passes.bad_gradients(plan)
+        except Exception:
+            if not self._parts.ranks.fsdp:
+                announce_failure(self._parts.ranks)
+            raise
+
+    def _require_no_window(self) -> None:
+        self._parts.require_open()
+        if self._updater.unfinished is not None:
+            with DeferredSignals():
+                self._updater.give_up()
+        if self._accumulator.window is not None:
+            raise RuntimeError(
+                "A window that backward() opened is still open. Call gate.flush() before train() "
+                "or update(), which run whole windows."
+            )
+        self._updater.adopt_next_rules()
+
+    def _prepare_ddp(self) -> None:
+        """For a forward pass of the user's, in case ``backward`` comes next."""
+        if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
+            epochs, updates = self._position.finished, self._updater.updates
+            ddp.set_sync(self._accumulator.next_batch_fills(epochs, updates))

@@ -3,16 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from gradgate.torch._gate.batches import HeldBatch, Weights, weigh
-from gradgate.torch._gate.split_limit import SplitLimit
-from gradgate.torch._passes.rows import NoRows, count_rows, take_rows, tensors_in
+from gradgate._core.schema import INTEGER, NUMBER, OrNone
+from gradgate.torch._gate.losses import weigh
+from gradgate.torch._gate.plan import HeldBatch
+from gradgate.torch._gate.weighting import Weights
+from gradgate.torch._passes.containers import tensors_in
+from gradgate.torch._passes.rows import NoRows, count_rows, take_rows
 
 _SMALLEST_SHARE = 2.0**-10
 """Of a batch that has no size to go by, and so counts as 1."""
+_FIRST_PATIENCE, _MAX_PATIENCE = 16, 256
+"""Windows until twice the size is tried. Each try that fails wastes part of a window, and so
+doubles the wait."""
+
+SCHEMA = {"size": OrNone(NUMBER), "patience": INTEGER, "windows": INTEGER, "trying": bool}
+
+
+@dataclass
+class SplitLimit:
+    """It is part of a gate's state, since how a batch is cut decides the update's last bits."""
+
+    size: float | None = None
+    patience: int = _FIRST_PATIENCE
+    windows: int = 0
+    """Since the size last changed."""
+    trying: bool = False
+    """Whether that change was upward."""
+
+    def allows(self, size: float) -> bool:
+        return self.size is None or size <= self.size
+
+    def lower(self, size: float) -> None:
+        if self.trying:
+            self.patience = min(2 * self.patience, _MAX_PATIENCE)
+        self.size, self.windows, self.trying = size, 0, False
+
+    def after_window(self, was_cut: bool) -> None:
+        """Only a window that had to be cut counts toward the next try."""
+        if self.size is not None and was_cut:
+            self.windows += 1
+            if self.windows >= self.patience:
+                self.size, self.windows, self.trying = 2 * self.size, 0, True
 
 
 class Piece(NamedTuple):
@@ -39,8 +76,8 @@ class Splitter:
 
     def pieces(self, held: HeldBatch) -> list[Piece]:
         if not self.enabled:
-            return [Piece(held.batch, held.weights, 0)]
-        return self._within_limit(Piece(held.batch, held.weights, _size(held.batch) or 1.0))
+            return [Piece(held.value, held.weights, 0)]
+        return self._within_limit(Piece(held.value, held.weights, _size(held.value) or 1.0))
 
     def shrink(self, failed: Piece) -> bool:
         """After this piece has run out of memory. Says whether there are smaller ones to try."""
@@ -115,7 +152,7 @@ def halves(batch: Any) -> tuple[Any, Any] | None:
 
 def _size(batch: Any) -> float | None:
     """What the memory of a pass is taken to grow with: the elements, or else the length."""
-    if tensors := list(tensors_in(batch)):
+    if tensors := tensors_in(batch):
         return sum(tensor.numel() for tensor in tensors if tensor.ndim)
     return (
         len(batch) if isinstance(batch, Sized) and not isinstance(batch, tuple | Mapping) else None
@@ -123,6 +160,8 @@ def _size(batch: Any) -> float | None:
 
 
 def _rows(batch: Any) -> float:
+    with suppress(NoRows):
+        return count_rows(batch)
     first = next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
     if first is not None:
         return len(first)

@@ -1,12 +1,13 @@
 """The format of a gate's state dict, key by key.
 
-Version 1 is what ``save`` and ``load`` deal in, and what Lightning's checkpoints hold. Version 2,
+Version 1 is the core of the format, and what Lightning's checkpoints hold. Version 2,
 which ``Gate`` gives out, adds the loader's order, and moves all that belongs to one rank under
 ``"ranks"``. In its place ``"window"`` then has the number of ranks, if a window is open.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,11 +17,21 @@ from gradgate._core import checks, engine, schema, skips
 from gradgate._core.schema import INTEGER, NUMBER, OrNone, Values
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.windows import Budget, FixedLength
-from gradgate.torch._gate import shuffling, split_limit
+from gradgate.torch._gate import loaders, reader, reruns, splitting
+from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.checkpoint_keys import rank_key
-from gradgate.torch._gate.loop import UpdateLoop, operation
-from gradgate.torch._gate.window import Window
+from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.parts import Parts
+from gradgate.torch._gate.position import LoaderPosition
+from gradgate.torch._gate.reader import Trail
+from gradgate.torch._gate.resuming import Point
+from gradgate.torch._gate.runner import WindowRunner
+from gradgate.torch._gate.updater import Updater
+from gradgate.torch._gate.weighting import GuessedWeighting
+from gradgate.torch._gate.window import LossTerm, Verdict, Window
 from gradgate.torch._guards import noise
+from gradgate.torch._passes import random_state
+from gradgate.torch._passes.random_state import RandomState
 
 FORMAT, VERSION = "gradgate.Gate", 2
 
@@ -54,166 +65,226 @@ RANK_SCHEMA = {
     "batches": INTEGER,
     "drops": INTEGER,
     "epochs": SCHEMA["epochs"],
-    "order": OrNone(shuffling.SCHEMA),
-    "split": split_limit.SCHEMA,
+    "order": OrNone(loaders.ORDER_SCHEMA),
+    "split": splitting.SCHEMA,
 }
-# Keys that version 1 has only where they are in use.
+# Keys that are there only where they are in use.
 _OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA}
 _OPTIONAL_IN_WINDOW = {"failed": bool, "budget": NUMBER, "dropped": [INTEGER], "norms": [NUMBER]}
-
-
-def save(loop: UpdateLoop) -> dict[str, Any]:
-    if loop.pipeline.unfinished is not None:
-        raise loop.unfinished_error("a state saved now would not resume rightly")
-    with DeferredSignals():
-        loop.parameters.refresh()
-        if loop.source.window is not None:
-            loop.accumulator.note_joined()
-    if loop.ranks.fsdp.holds_gradients:
-        raise RuntimeError(
-            "FSDP holds gradients of this window that it has not reduced, and they cannot be "
-            "saved. Save just after an update."
-        )
-    epochs, window = loop.epochs, loop.source.window
-    return {
-        "format": FORMAT,
-        "version": 1,
-        "parameters": loop.parameters.signature(),
-        "updates": loop.updates,
-        "batches": loop.batches,
-        "skips": loop.skips.state(),
-        "epochs": {"finished": epochs.finished, "used": epochs.used, "length": epochs.length},
-        "usual_weight": loop.source.usual_weight,
-        "clip": loop.pipeline.engine.state(),
-        "window": None if window is None else _saved_window(loop, window),
-        **({"drops": loop.drops} if loop.drops else {}),
-        **loop.health.noise.state(),
-    }
+_OPTIONAL_IN_RANK = {
+    "next_order": loaders.ORDER_SCHEMA,
+    "trail": reader.TRAIL_SCHEMA,
+    "rewind": {"random": random_state.SCHEMA, "buffers": Values(torch.Tensor)},
+    "rank": str,
+    "reruns": reruns.SCHEMA,
+}
+"""Besides these, ``"loader"`` may hold whatever a stateful loader's own state is."""
 
 
 def check(state: Any) -> None:
+    """Of version 1."""
     checks.stored(state, FORMAT, VERSION, *SCHEMA)
     schema.check(state, SCHEMA)
-    for part, optional in ((state, _OPTIONAL), (state["window"] or {}, _OPTIONAL_IN_WINDOW)):
-        schema.check(part, {key: optional[key] for key in optional if key in part})
+    _check_optional(state, _OPTIONAL)
+    _check_optional(state["window"] or {}, _OPTIONAL_IN_WINDOW)
 
 
-@operation
-def load(loop: UpdateLoop, state: Mapping[str, Any], local: dict[str, Any] | None = None) -> None:
-    check(state)
-    loop.parameters.refresh()
-    loop.parameters.check_signature(state["parameters"])
-    window, gradients, stale = None, {}, []
-    if (saved := state["window"]) is not None:
-        loop.ranks.check_place(saved["place"])
-        window = _loaded_window(saved, loop.parameters.tensors[0].device)
-        gradients, stale = loop.accumulator.unpacked(saved["gradients"]), saved["stale"]
-    loop.pipeline.engine.load(state["clip"], other_rules=True)  # the last that can fail
+class StateFormat:
+    """Saves and loads the parts of one gate."""
 
-    loop.pipeline.reset()
-    loop.accumulator.replace(gradients, stale)
-    loop.source.window, loop.source.usual_weight = window, state["usual_weight"]
-    loop.updates, loop.batches = state["updates"], state["batches"]
-    loop.skips.load(state["skips"])
-    epochs = state["epochs"]
-    loop.epochs.resume_at(
-        epochs["finished"], epochs["used"], epochs["length"], local and local["order"]
-    )
-    limit = (
-        {key: local["split"][key] for key in split_limit.SCHEMA}
-        if local
-        else vars(split_limit.SplitLimit())
-    )
-    vars(loop.split_limit).update(limit)
-    loop.drops = state.get("drops", 0)
-    loop.health.noise.load(state)
-    loop.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
-    loop.ranks.ddp.synced = False
-    loop.ranks.fsdp.forget_reduction()
-    loop.buffers.start_afresh()
-    loop.monitor.remember()
+    def __init__(
+        self,
+        parts: Parts,
+        accumulator: Accumulator,
+        updater: Updater,
+        position: LoaderPosition,
+        runner: WindowRunner,
+    ) -> None:
+        self._parts, self._accumulator, self._updater = parts, accumulator, updater
+        self._position, self._runner = position, runner
 
+    def save(self) -> dict[str, Any]:
+        position, runner, (rank, ranks) = self._position, self._runner, self._parts.ranks.place
+        with DeferredSignals():
+            point = position.point()
+            state = self.save_version_1(point)
+        local = {
+            "window": state["window"],
+            "batches": state["batches"],
+            "drops": state.pop("drops", 0),
+            "epochs": dict(state["epochs"]),
+            "order": position.order and position.order.stored(),
+            "split": dict(vars(runner.split_limit)),
+        }
+        optional = {
+            "next_order": position.next_order and position.next_order.stored(),
+            "trail": point.trail.stored() if point.trail.last or point.trail.draws else None,
+            "loader": point.loader_state,
+            "rewind": point.random_state
+            and {"random": point.random_state.stored(), "buffers": dict(point.buffers)},
+            "rank": str(rank) if point.trail.last or point.random_state else None,
+            "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
+        }
+        optional = {key: value for key, value in optional.items() if value is not None}
+        state.update(version=VERSION, window=None if state["window"] is None else ranks)
+        has_content = local["window"] or local["order"] or local["drops"] or optional
+        if (key := rank_key(rank, bool(has_content or runner.split_limit.size))) is not None:
+            # torch.distributed.checkpoint stores a tuple whole, whatever keys are inside.
+            state["ranks"] = {key: ({**local, **optional},)}
+        return state
 
-def with_rank_key(loop: UpdateLoop, state: dict[str, Any]) -> dict[str, Any]:
-    """From version 1 to version 2."""
-    limit, (rank, ranks) = loop.split_limit, loop.ranks.place
-    local = {
-        "window": state["window"],
-        "batches": state["batches"],
-        "drops": state.pop("drops", 0),
-        "epochs": dict(state["epochs"]),
-        "order": loop.epochs.order,
-        "split": {key: getattr(limit, key) for key in split_limit.SCHEMA},
-    }
-    state = {**state, "version": VERSION, "window": None if state["window"] is None else ranks}
-    has_content = local["window"] or local["order"] or local["drops"] or limit.size
-    if (key := rank_key(rank, bool(has_content))) is not None:
-        # torch.distributed.checkpoint stores a tuple whole, whatever keys are inside.
-        state["ranks"] = {key: (local,)}
-    return state
+    def load(self, state: Any) -> None:
+        checks.stored(state, FORMAT, VERSION, *SCHEMA)
+        schema.check(state["version"], INTEGER, "state['version']")
+        ranks, key = state.get("ranks", {}), str(self._parts.ranks.place[0])
+        if state["version"] > 1:
+            schema.check(state["window"], OrNone(INTEGER), "state['window']")
+            schema.check(ranks, Values([RANK_SCHEMA]), "state['ranks']")
+            if not ranks and state["window"] is not None:
+                raise ValueError(
+                    "This state dict was saved in mid-window, but lacks ['ranks'], which has that "
+                    "window. Load it whole. To dcp.load, give the gate itself and not its "
+                    "state_dict()."
+                )
+            schema.check({**state, "window": None}, SCHEMA)
+        if state["version"] == 1 or not ranks:
+            self.load_version_1(state)
+            return
+        (local,) = ranks.get(key) or next(iter(ranks.values()))
+        _check_optional(local, _OPTIONAL_IN_RANK)
+        if local.get("rank", key) != key or key not in ranks:  # its batches were another rank's
+            local = {k: v for k, v in local.items() if k not in ("trail", "loader", "rewind")}
+        ours = {name: local[name] for name in ("window", "batches", "drops", "epochs")}
+        self.load_version_1({**state, **ours}, local)
 
+    def save_version_1(self, point: Point | None = None) -> dict[str, Any]:
+        parts, position, window = self._parts, self._position, self._accumulator.window
+        if self._updater.unfinished is not None:
+            raise self._updater.unfinished_error("a state saved now would not resume rightly")
+        if self._runner.is_running:
+            raise RuntimeError(
+                "The gate is in the middle of a window's passes, so a state saved now would not "
+                "resume rightly. Save in the body of the loop, or in on_update."
+            )
+        if parts.ranks.fsdp.holds_gradients:
+            raise RuntimeError(
+                "FSDP holds gradients of this window that it has not reduced, and they cannot be "
+                "saved. Save just after an update."
+            )
+        parts.parameters.refresh()
+        point, drops = point or position.point(), self._updater.drops
+        return {
+            "format": FORMAT,
+            "version": 1,
+            "parameters": parts.parameters.signature(),
+            "updates": self._updater.updates,
+            "batches": point.batches,
+            "skips": parts.skips.state(),
+            "epochs": {
+                "finished": position.finished,
+                "used": point.used,
+                "length": position.length,
+            },
+            "usual_weight": self._accumulator.usual_weight,
+            "clip": parts.engine.state(),
+            "window": None if window is None else self._saved_window(window),
+            **({"drops": drops} if drops else {}),
+            **parts.health.noise.state(),
+        }
 
-def without_rank_key(loop: UpdateLoop, state: Any) -> tuple[Any, dict[str, Any] | None]:
-    """From either version to version 1 and what belongs to this rank."""
-    checks.stored(state, FORMAT, VERSION, *SCHEMA)
-    schema.check(state["version"], INTEGER, "state['version']")
-    if state["version"] == 1:
-        return state, None
-    ranks, key = state.get("ranks", {}), str(loop.ranks.place[0])
-    schema.check(state["window"], OrNone(INTEGER), "state['window']")
-    schema.check(ranks, Values([RANK_SCHEMA]), "state['ranks']")
-    if not ranks and state["window"] is not None:
-        raise ValueError(
-            "This state dict was saved in mid-window, but lacks ['ranks'], which has that window. "
-            "Load it whole. To dcp.load, give the gate itself and not its state_dict()."
+    def load_version_1(self, state: Any, local: Mapping[str, Any] | None = None) -> None:
+        """``local`` is what version 2 has for this rank."""
+        parts, accumulator, updater, local = (
+            self._parts,
+            self._accumulator,
+            self._updater,
+            local or {},
         )
-    schema.check({**state, "window": None}, SCHEMA)
-    if not ranks:
-        return state, None
-    (local,) = ranks.get(key) or next(iter(ranks.values()))
-    return {
-        **state,
-        **{name: local[name] for name in ("window", "batches", "drops", "epochs")},
-    }, local
+        check(state)
+        parts.parameters.refresh()
+        parts.parameters.check_signature(state["parameters"])
+        saved, gradients = state["window"], {}
+        if saved is not None:
+            parts.ranks.check_place(saved["place"])
+            if len(saved["weights"]) != len(saved["losses"]):
+                raise schema.damaged("its window has not as many losses as weights")
+            gradients = accumulator.store.unpacked(saved["gradients"])
+        orders = {k: Order.loaded(local[k]) for k in ("order", "next_order") if local.get(k)}
+        point = self._loaded_point(state, local)
+        parts.engine.load(state["clip"], other_rules=True)  # the last that can fail
+
+        updater.forget()
+        updater.updates, updater.drops = state["updates"], state.get("drops", 0)
+        accumulator.usual_weight = state["usual_weight"]
+        window = saved and self._loaded_window(saved)
+        accumulator.replace(window, gradients, saved["stale"] if saved else [])
+        self._position.load(state["epochs"]["finished"], state["epochs"]["length"], orders, point)
+        for part, key in ((self._runner.split_limit, "split"), (self._runner.reruns, "reruns")):
+            defaults = vars(type(part)())
+            vars(part).update({name: local.get(key, defaults)[name] for name in defaults})
+        parts.skips.load(state["skips"])
+        parts.health.noise.load(state)
+        parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
+        parts.buffers.start_afresh()
+        parts.forget_passes()
+
+    def _loaded_point(self, state: Mapping[str, Any], local: Mapping[str, Any]) -> Point:
+        used, rewind = state["epochs"]["used"], local.get("rewind")
+        trail = Trail.loaded(local["trail"]) if "trail" in local else Trail(used)
+        point = Point(used, state["batches"], trail, local.get("loader"))
+        if rewind is None:
+            return point
+        devices = self._parts.parameters.devices_with_generators()
+        random = RandomState.loaded(rewind["random"], devices)
+        return point._replace(random_state=random, buffers=rewind["buffers"])
+
+    def _saved_window(self, window: Window) -> dict[str, Any]:
+        weighting, policy, parts = window.weighting, window.policy, self._parts
+        assert isinstance(weighting, GuessedWeighting)
+        gradients, stale = self._accumulator.store.packed()
+        losses = {term.position: float(term.loss) for term in window.terms}
+        return {
+            "length": 0 if isinstance(policy, Budget) else policy.length,
+            "expected": weighting.expected,
+            "weighted": window.is_weighted,
+            "scale": None if window.scale is None else window.scale.item(),
+            "divisor": weighting.divisor,
+            "weights": list(window.weights),
+            "losses": [losses.get(position, 0.0) for position in range(len(window.weights))],
+            "awaits_step": window.awaits_step,
+            "due": window.is_due,
+            "place": list(parts.ranks.place),
+            "gradients": gradients,
+            "stale": stale,
+            **({"failed": True} if window.verdict is Verdict.FAILED else {}),
+            **({"budget": policy.n} if isinstance(policy, Budget) else {}),
+            **({"dropped": list(window.dropped)} if window.dropped else {}),
+            **({"norms": norms} if (norms := parts.health.norms_so_far()) else {}),
+        }
+
+    def _loaded_window(self, saved: Mapping[str, Any]) -> Window:
+        policy = Budget(saved["budget"]) if "budget" in saved else FixedLength(saved["length"])
+        scale, device = saved["scale"], self._parts.parameters.tensors[0].device
+        scale = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
+        weighting = self._accumulator.guessed(policy, saved["weighted"], scale)
+        weighting.expected, weighting.divisor = saved["expected"], saved["divisor"]
+        rows = enumerate(zip(saved["weights"], saved["losses"], strict=True))
+        return Window(
+            policy,
+            weighting,
+            saved["weighted"],
+            scale,
+            weights=list(saved["weights"]),
+            terms=[
+                LossTerm(position, 0, weight, loss) for position, (weight, loss) in rows if weight
+            ],
+            dropped=dict.fromkeys(saved.get("dropped", ()), True),
+            verdict=Verdict.FAILED if saved.get("failed") else Verdict.SOUND,
+            awaits_step=saved["awaits_step"],
+            is_due=saved["due"],
+            is_full=saved["due"] and policy._is_full(len(saved["weights"]), math.inf),
+        )
 
 
-def _saved_window(loop: UpdateLoop, window: Window) -> dict[str, Any]:
-    (gradients, stale), policy = loop.accumulator.packed(), window.policy
-    return {
-        "length": 0 if isinstance(policy, Budget) else policy.length,
-        "expected": window.expected,
-        "weighted": window.weighted,
-        "scale": None if window.scale is None else window.scale.item(),
-        "divisor": window.divisor,
-        "weights": list(window.weights),
-        "losses": [float(loss) for loss in window.losses],
-        "awaits_step": window.awaits_step,
-        "due": window.due,
-        "place": list(loop.ranks.place),
-        "gradients": gradients,
-        "stale": stale,
-        **({"failed": True} if window.failed else {}),
-        **({"budget": policy.n} if isinstance(policy, Budget) else {}),
-        **({"dropped": list(window.dropped)} if window.dropped else {}),
-        **({"norms": norms} if (norms := loop.health.norms_so_far()) else {}),
-    }
-
-
-def _loaded_window(saved: Mapping[str, Any], device: torch.device) -> Window:
-    if len(saved["weights"]) != len(saved["losses"]):
-        raise schema.damaged("its window has not as many losses as weights")
-    scale = saved["scale"]
-    return Window(
-        policy=Budget(saved["budget"]) if "budget" in saved else FixedLength(saved["length"]),
-        expected=saved["expected"],
-        weighted=saved["weighted"],
-        scale=None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device),
-        divisor=saved["divisor"],
-        weights=list(saved["weights"]),
-        losses=list(saved["losses"]),
-        awaits_step=saved["awaits_step"],
-        due=saved["due"],
-        failed=saved.get("failed", False),
-        dropped=list(saved.get("dropped", ())),
-        dropped_losses=list(saved.get("dropped", ())),
-    )
+def _check_optional(part: Mapping[str, Any], optional: Mapping[str, Any]) -> None:
+    schema.check(part, {key: optional[key] for key in optional if key in part})

@@ -1,4 +1,4 @@
-"""The step stage: the user's optimizers and schedulers, each stepped once."""
+"""Stepping the user's optimizers, each exactly once, even across a failure."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradgate._core.errors import listing
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate.torch._gate.progress import StepProgress
-from gradgate.torch._gate.update import Observer, Update
+from gradgate.torch._gate.update import Update
 from gradgate.torch._hosts.base import Host
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,7 +70,11 @@ class OptimizerStepper:
         return ruling._engine
 
     def takes_factors(self) -> bool:
-        return not self._host.reads_gradients and all(map(_takes_update, self.optimizers))
+        return (
+            bool(self._takers)
+            and not self._host.reads_gradients
+            and all(map(_takes_update, self.optimizers))
+        )
 
     def step(self, update: Update) -> None:
         for taker in self._takers:
@@ -78,9 +82,12 @@ class OptimizerStepper:
         if update.skip:
             return
         for index in range(len(update.stepped), len(self.optimizers)):
-            with _without_gradients(update.stepped_parameters):
-                if not update.stepped_parameters or _has_gradients(self.optimizers[index]):
-                    self._step_one(index, update)
+            if not update.stepped_parameters:
+                self._step_one(index, update)
+            else:  # it has failed before, and goes on with the parameters that are left
+                with _without_gradients(update.stepped_parameters):
+                    if _has_gradients(self.optimizers[index]):
+                        self._step_one(index, update)
             update.stepped.append(self.optimizers[index])
             update.stepped_parameters = []
         # Or an autocast block around the whole loop would go on using its casts of the old weights.
@@ -114,15 +121,8 @@ class OptimizerStepper:
             raise RuntimeError(update.torn)
 
 
-class Schedulers(Observer):
-    """Steps the learning-rate schedulers after each applied update."""
-
-    def __init__(self, given: Any, host: Host) -> None:
-        self._schedulers = [_checked_scheduler(host.unwrap(item)) for item in as_list(given)]
-
-    def after_update(self, update: Update) -> None:
-        for scheduler in () if update.skip else self._schedulers:
-            scheduler.step()
+def checked_schedulers(given: Any, host: Host) -> list[Any]:
+    return [_checked_scheduler(host.unwrap(item)) for item in as_list(given)]
 
 
 def torn(optimizer_name: str, update: Update, half_stepped: Sequence[torch.Tensor]) -> str:

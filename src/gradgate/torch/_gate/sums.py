@@ -1,43 +1,60 @@
-"""Where the pipeline gets its gradients from."""
+"""The gradients that an update is made from."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
+
 from gradgate._core.arrays import ArrayBackend
 from gradgate._core.engine import Outcome
+from gradgate._core.interface import Gradients
+from gradgate._core.names import Names
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report
-from gradgate.torch._gate.update import Update
+from gradgate.torch._gradients.questions import Questions
 
 
-class GradientSource:
-    """A gate's window, a Trainer's sums, or an optimizer's ``.grad`` as it stands."""
+class Sums:
+    """A gate's closed window, a Trainer's sums, or an optimizer's ``.grad`` as it stands."""
 
+    gradients: Gradients
+    """``grads`` as the rules take them: whole over the ranks, with each element once."""
     waits = True
     """Whether deciding waits for the device. If not, a skip may have to happen on the device."""
-    keeps_skipped = True
-    """Whether anyone may look at the gradients of a skipped update, which must then stay."""
+    in_place = True
+    """Whether ``grads`` are the parameters' ``.grad`` itself, where an optimizer would read it."""
+    scale: torch.Tensor | None = None
+    """The loss scale that the ranks must have in common."""
+    batches = 0
+    """The backward passes that this rank has made into them, where that is known."""
+    drops = 0
+    """The micro-batches that all ranks together have dropped. It is known after ``report``."""
+    why_skipped: str | None = None
+    """The wording of a skip's cause, where the report does not show it."""
+    is_spoiled = False
+    """Set if a decision has failed, and these gradients can no longer make an update."""
 
-    def accumulate(self) -> Update:
-        """Start an update from this rank's sums."""
-        raise NotImplementedError
+    def __init__(
+        self, names: Names, parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]
+    ) -> None:
+        self.names, self.parameters, self.grads = names, parameters, grads
+        self.questions = Questions()
 
-    def reduce(self, update: Update) -> None:
-        """Make the gradients whole over the ranks."""
-        raise NotImplementedError
+    def check_answers(self) -> bool:
+        """Raise if the answers rule the update out. Says whether all ranks' passes succeeded."""
+        return True
 
-    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
+    def unscale(self, backend: ArrayBackend) -> Unscale | None:
         """What turns them into the true gradients, if they are scaled or not yet a mean."""
         return None
 
-    def check_answers(self) -> None:
-        """What the source asked for has been fetched. Raise if it rules the update out."""
-
-    def report(self, update: Update, outcome: Outcome) -> Report:
-        """The rules' outcome, with what the source knows besides, such as the loss."""
+    def report(self, outcome: Outcome) -> Report:
+        """The rules' outcome, with what else is known of these gradients, such as the loss."""
         raise NotImplementedError
 
     def deliver(self) -> None:
         """Put the gradients into ``.grad``, if they are kept elsewhere."""
 
-    def discard(self) -> None:
-        """Give up gradients that can no longer make an update."""
+    def clear(self) -> None:
+        """Free the gradients, unless that is the host's or the user's job."""

@@ -1,4 +1,8 @@
-"""The update, stage by stage. Gate, the callbacks and gradgate's optimizers all run this one."""
+"""An update from its gradients to the weights, with the order of everything written out.
+
+``Gate``, the two callbacks and gradgate's optimizers all call ``decide``, and then ``apply`` or
+``discard``. They hold back signals meanwhile, so that an update is whole or absent.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,26 @@ from typing import Any, Protocol
 
 import torch
 
+from gradgate._core.arrays import NUMPY
 from gradgate._core.engine import RuleEngine
+from gradgate._core.errors import FirstError, warn
+from gradgate._core.norms import Norms
+from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
-from gradgate._core.signals import DeferredSignals
-from gradgate.torch._gate.decide import decide
-from gradgate.torch._gate.observe import observe
-from gradgate.torch._gate.sums import GradientSource
-from gradgate.torch._gate.update import Observer, Update
+from gradgate._core.rule import Rule
+from gradgate._kernels.native import NativeKernels
+from gradgate.torch._distributed.agreement import Agreement
+from gradgate.torch._distributed.status import Phase, Status
+from gradgate.torch._gate.parts import Parts
+from gradgate.torch._gate.sums import Sums
+from gradgate.torch._gate.update import Update
+from gradgate.torch._kernels.arrays import to_backend
+from gradgate.torch._kernels.fetched import decide_from_norms, fetched
+
+# Device types on which reading a value waits for nothing.
+READS_FREELY = {"cpu"}
+
+DROPPED = "An update failed, so its {} micro-batches were dropped."
 
 
 class Stepper(Protocol):
@@ -26,72 +43,193 @@ class Stepper(Protocol):
         """Step unless the update is skipped. Called again, it does only what is left."""
 
 
-class Pipeline:
-    """Makes each update whole or absent.
+class Updater:
+    """An optimizer that is used without a gate has no model, and so no ``parts``."""
 
-    A signal waits until the update is over. An error before the decision leaves all as it was, and
-    one in the step leaves the update ``unfinished``. Either way, ``run`` can be called again.
-    """
-
-    def __init__(
-        self,
-        source: GradientSource,
-        engine: RuleEngine,
-        stepper: Stepper,
-        observers: Sequence[Observer] = (),
-    ) -> None:
-        self.source, self.engine, self.stepper, self.observers = source, engine, stepper, observers
+    def __init__(self, engine: RuleEngine, stepper: Stepper, parts: Parts | None = None) -> None:
+        self.engine, self._stepper, self._parts = engine, stepper, parts
+        self.updates = self.drops = 0
         self.unfinished: Update | None = None
-        """An update that is decided, and has yet to be stepped to its end."""
+        """An update that is decided, and has been neither discarded nor stepped to its end."""
+        self.next_rules: Sequence[Rule] | None = None
+        """Rules that were set in the middle of a window, and hold from the next."""
         self._last_report: Report | None = None
-        self._engine_before: tuple[Any, ...] = ()
-
-    def run(self, *, until_step: bool = False) -> Report:
-        """One update. A host that steps later passes ``until_step``, and then calls this again."""
-        with DeferredSignals():
-            if (update := self.unfinished) is None:
-                with torch.no_grad():
-                    update = self.source.accumulate()  # 1. accumulate
-                    self.source.reduce(update)  # 2. reduce
-                    for observer in self.observers:
-                        observer.verify(update)  # 3. verify
-                    self._decide(update)  # 4. decide
-                self.unfinished = update
-            if not until_step:
-                self._step(update)  # 5. step
-                self.unfinished, self._last_report = None, update.report
-                observe(update, self.observers)  # 6. observe
-            return update.report
+        self._warned_of_weights = self._told_ranks = False
 
     @property
     def report(self) -> Report | None:
         """That of the last decision."""
         return self._last_report if self.unfinished is None else self.unfinished.report
 
-    def abandon(self) -> None:
-        """Take back the decision of an unfinished update that has changed no weight."""
-        self.engine.restore(self._engine_before)
-        self.unfinished = None
-        self.source.discard()
+    def decide(self, sums: Sums) -> Update:
+        """Measure once, and run the rules. No weight changes, and an error takes all back.
 
-    def reset(self) -> None:
-        """Forget the last update, finished or not, as another state has been loaded."""
-        self.unfinished = self._last_report = None
-
-    def _decide(self, update: Update) -> None:
-        self._engine_before = self.engine.snapshot()
+        Sums that wait for the device do so once: before the rules if these need only norms, and
+        otherwise after them.
+        """
+        engine, gradients, questions = self.engine, sums.gradients, sums.questions
+        rules_before, backend, pending = engine.snapshot(), gradients.kernels.backend, None
+        keeps_skipped = self._parts is None or self._parts.skips.shows_gradients
         try:
-            decide(update, self.engine, self.source, self.stepper.takes_factors())
-        except BaseException:
-            self.engine.restore(self._engine_before)
-            if update.pending is not None and update.pending.written:
-                self.source.discard()  # some gradients are unscaled or clipped, and some are not
-            raise
+            with torch.no_grad(), NUMPY.quiet():
+                norms = gradients.kernels.measure(2)
+                agreement = self._ask(sums, norms)
+                waits_first = sums.waits and (backend is NUMPY or decide_from_norms(engine.rules))
+                if waits_first:
+                    values = questions.tensors()
+                    if values or not isinstance(gradients.kernels, NativeKernels):
+                        gradients, values = fetched(gradients, norms, values, engine.rules)
+                        backend, norms = NUMPY, gradients.kernels.measure(2)
+                    self._check_answers(sums, values, agreement)
 
-    def _step(self, update: Update) -> None:
+                pending = PendingGradients(gradients, sums.unscale(backend), norms, keeps_skipped)
+                outcome = engine.decide(sums.names, pending)
+                if sums.waits and not waits_first:
+                    asked = (to_backend(backend, each) for each in questions.tensors())
+                    outcome, values = outcome.fetch(*asked)
+                    self._check_answers(sums, values, agreement)
+                report = sums.report(outcome)
+
+                skip = report.skipped if sums.waits else pending.skip
+                if backend.device is None or backend.device.type in READS_FREELY:
+                    skip = bool(skip)
+                if skip is not True and not (sums.in_place and self._stepper.takes_factors()):
+                    pending.write()
+                self.unfinished = Update(sums, report, skip, pending.settle(), rules_before)
+        except BaseException:
+            engine.restore(rules_before)
+            # After a write has begun, some gradients are unscaled or clipped and some are not.
+            sums.is_spoiled |= pending is not None and pending.written
+            raise
+        return self.unfinished
+
+    def apply(self, update: Update, epoch: int = 0) -> Report:
+        """Step, or skip. An update whose step fails stays unfinished, to be applied again."""
         if update.torn is not None:
             raise RuntimeError(update.torn)
-        self.source.deliver()
-        for observer in self.observers:
-            observer.before_step(update)
-        self.stepper.step(update)
+        update.sums.deliver()
+        if self._parts is not None and not update.is_prepared:
+            self._before_step(self._parts, update)
+        self._stepper.step(update)
+        self.unfinished, self._last_report = None, update.report
+        if self._parts is not None:
+            self._after_step(self._parts, update, epoch)
+        return update.report
+
+    def discard(self, update: Update) -> None:
+        """Take back the decision of an update that has changed no weight."""
+        self.engine.restore(update.rules_before)
+        self.unfinished = None
+        update.sums.clear()
+
+    def _ask(self, sums: Sums, norms: Norms) -> Agreement | None:
+        """Make the checks. What they need from a device joins the update's one wait."""
+        if (parts := self._parts) is None:
+            return None
+        agreement = None
+        if parts.ranks.is_controlled and parts.ranks.size > 1:
+            agreement = Agreement(
+                parts.parameters, norms, self.engine, sums.scale, parts.ranks, sums.questions
+            )
+        parts.scale.check_dtypes()
+        parts.coverage.check(sums.grads)
+        parts.buffers.look(sums.questions)
+        parts.snapshots.look(sums.questions)
+        parts.rounding.look(sums.grads, sums.questions)
+        return agreement
+
+    def _check_answers(self, sums: Sums, values: list[Any], agreement: Agreement | None) -> None:
+        """All ranks have the same answers, so all raise or none does."""
+        if (parts := self._parts) is None:
+            return
+        sums.questions.answer(values)
+        sums.is_spoiled = True  # until the checks have passed
+        succeeded = sums.check_answers()
+        if agreement is not None and succeeded:
+            agreement.check()
+        sums.is_spoiled = False
+        parts.ranks.ddp.after_reducing(failed=not succeeded)
+        parts.snapshots.learn()
+        if agreement is not None and not self._warned_of_weights and agreement.weights_differ():
+            self._warned_of_weights = True
+            warn(
+                "The ranks have different weights, so they average the gradients of different "
+                "models. Load a checkpoint on every rank, and change the weights alike on all."
+            )
+
+    def _before_step(self, parts: Parts, update: Update) -> None:
+        """Once for each update, while the weights are still those that its batches met."""
+        update.is_prepared, report = True, update.report
+        record = report._record()
+        parts.buffers.before_step(record.reason == "nonfinite" or bool(record.nonfinite_batches))
+        parts.ranks.before_step()
+        parts.health.before_step(record)
+        if parts.explainer is not None:
+            record.explanation = parts.explainer.explain(report, update.sums.drops)
+        parts.host.before_step(report)
+
+    def _after_step(self, parts: Parts, update: Update, epoch: int) -> None:
+        """The weights have changed by now, so an error in one line must not stop the later ones."""
+        report, sums, applied = update.report, update.sums, not update.skip
+        self.updates += applied
+        self.drops += sums.drops
+        self._told_ranks = False
+        parts.buffers.end_window()
+        parts.coverage.end_window()
+        parts.forget_passes()
+        errors = FirstError()
+        with errors:
+            parts.scale.update(report)
+            parts.health.after_step(report._record())
+        with errors:
+            parts.write_log(report, sums.drops, epoch)
+        with errors:
+            parts.skips.apply(report, sums.why_skipped)  # on_skip, which sees the gradients
+        if applied or not errors:  # after a skip that raises, they stay for a post-mortem
+            sums.clear()
+        self.adopt_next_rules()
+        if applied:
+            with errors:
+                parts.rounding.after_step()
+            for scheduler in parts.schedulers:
+                with errors:
+                    scheduler.step()
+            if parts.options.on_update is not None:  # last, so that a state saved in it is whole
+                with errors:
+                    parts.options.on_update(report)
+        errors.raise_it()
+
+    def adopt_next_rules(self) -> None:
+        if self.next_rules is not None:
+            self.engine.replace_rules(self.next_rules)
+            self.next_rules = None
+
+    def give_up(self) -> None:
+        """Discard an update whose step has failed, for a loop that goes on without finishing it."""
+        update, parts = self.unfinished, self._parts
+        assert update is not None and parts is not None  # noqa: PT018
+        ranks = parts.ranks
+        if ranks.groups and not (ranks.lockstep or self._told_ranks):
+            self._told_ranks = True  # the others would wait for this rank's next window
+            ranks.agree(Status(Phase.STUCK, before_backward=True))
+        if update.has_begun or ranks.spans_ranks:
+            raise self.unfinished_error("the next micro-batch cannot be added")
+        self.abandon(update)
+
+    def abandon(self, update: Update) -> None:
+        """As ``discard``, for an update whose batches will not be run again."""
+        assert self._parts is not None
+        self.discard(update)
+        self._parts.skips.log.warn("dropped", DROPPED.format(update.sums.batches))
+
+    def unfinished_error(self, consequence: str) -> RuntimeError:
+        assert self.unfinished is not None
+        return RuntimeError(
+            self.unfinished.torn
+            or f"An optimizer's step failed and the update is unfinished, so {consequence}. Call "
+            "step() again first, or load the last checkpoint."
+        )
+
+    def forget(self) -> None:
+        """Forget the last update, finished or not, as another state has been loaded."""
+        self.unfinished = self._last_report = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from gradgate._core.names import Names
 from gradgate.torch._gradients.collect import named_parameters
 from gradgate.torch._gradients.wrappers import refuse_deepspeed
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+
+_is_cpu = attrgetter("is_cpu")
 
 
 class ParameterSet:
@@ -84,6 +86,9 @@ class ParameterSet:
         found = self.model.named_parameters(remove_duplicate=False)
         return [(name, shards.get(p, p) if shards else p) for name, p in found]
 
+    def devices_with_generators(self) -> list[torch.device]:
+        return [] if all(map(_is_cpu, self.tensors)) else devices_with_generators(self.tensors)
+
     def names_of(self, parameters: Sequence[torch.Tensor]) -> list[str]:
         ids = set(map(id, parameters))
         return [name for name, p in self.by_name().items() if id(p) in ids]
@@ -107,3 +112,12 @@ class ParameterSet:
                 f"{saved.get(first, 'absent')} there, and {here.get(first, 'absent')} here). Build "
                 "the model and the optimizer's groups as they were when it was saved."
             )
+
+
+def devices_with_generators(parameters: Iterable[torch.Tensor]) -> list[torch.device]:
+    """The accelerators whose random state a pass over these parameters may move."""
+    return [
+        device
+        for device in set(map(attrgetter("device"), parameters))
+        if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
+    ]

@@ -29,3 +29,8 @@ def sample(tensors: Sequence[torch.Tensor], elements: int) -> torch.Tensor | Non
     """A copy of some elements of each tensor that is on the first one's device."""
     views = [view for tensor in tensors if (view := spread_view(tensor, elements)) is not None]
     return torch.cat([view for view in views if view.device == views[0].device]) if views else None
+
+
+def is_sampled(window: int) -> bool:
+    """True for windows 0, 1, 2, 4, 8 and so on, and from ``SAMPLE_EVERY`` on for its multiples."""
+    return window % SAMPLE_EVERY == 0 or window & (window - 1) == 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgate._core.errors import listing, warn
 from gradgate.torch import _private
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._gradients.sampling import SAMPLE_EVERY
+from gradgate.torch._gradients.sampling import is_sampled
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _IN_BACKWARD = (
 )
 
 
-class CoverageCheck(Observer):
+class CoverageCheck:
     """Looks at the model in its first windows, and then now and again. It waits for no device."""
 
     def __init__(self, parameters: ParameterSet) -> None:
@@ -38,8 +38,9 @@ class CoverageCheck(Observer):
     def samples(self) -> bool:
         return is_sampled(self._windows)
 
-    def watch_backward(self, backward: Callable[[], None], has_weight: bool) -> None:
-        """Run a backward pass, in which a hook that would step an optimizer raises first."""
+    @contextmanager
+    def watching_backward(self, has_weight: bool) -> Iterator[None]:
+        """Around a backward pass. A hook that would step an optimizer raises before it does."""
         tensors = self._parameters.tensors
 
         def refuse(optimizer: Any, *_: Any) -> None:
@@ -47,17 +48,17 @@ class CoverageCheck(Observer):
                 raise ValueError(f"{type(optimizer).__name__} {_IN_BACKWARD}")
 
         with register_optimizer_step_pre_hook(refuse):
-            backward()
+            yield
         # A hook may also step by hand, and then free the gradient.
         trained = [p for p in tensors if p.requires_grad] if has_weight else []
         if trained and all(p.grad is None and _private.has_accumulation_hook(p) for p in trained):
             raise ValueError(f"A hook takes each gradient away. It seems that it {_IN_BACKWARD}")
 
-    def verify(self, update: Update) -> None:
+    def check(self, grads: Sequence[torch.Tensor | None]) -> None:
         if not self.samples or self._warned:
             return
-        in_model = self._parameters.in_model()
-        held = self._held_elsewhere.union(map(id, update.parameters))
+        in_model, tensors = self._parameters.in_model(), self._parameters.tensors
+        held = self._held_elsewhere.union(map(id, tensors))
         unheld = {
             name: p
             for name, p in in_model.items()
@@ -65,12 +66,9 @@ class CoverageCheck(Observer):
         }
         if not unheld:
             return
-        model_ids, rows = (
-            set(map(id, in_model.values())),
-            zip(update.parameters, update.grads, strict=True),
-        )
+        model_ids, rows = set(map(id, in_model.values())), zip(tensors, grads, strict=True)
         strays = [p for p, grad in rows if grad is None and id(p) not in model_ids]
-        if copied := _copied(unheld, strays, len(strays) == len(update.parameters)):
+        if copied := _copied(unheld, strays, len(strays) == len(tensors)):
             raise ValueError(
                 f"The optimizer holds copies of {listing(copied)}, and the gradients are on the "
                 "originals, where they would be neither clipped nor checked. Give it the model's "
@@ -87,13 +85,8 @@ class CoverageCheck(Observer):
                 "requires_grad_(False)."
             )
 
-    def after_update(self, update: Update) -> None:
+    def end_window(self) -> None:
         self._windows += 1
-
-
-def is_sampled(window: int) -> bool:
-    """In windows 0, 1, 2, 4, 8 and so on, until that is every ``SAMPLE_EVERY``."""
-    return window % SAMPLE_EVERY == 0 or window & (window - 1) == 0
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:

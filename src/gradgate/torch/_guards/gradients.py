@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 
 from gradgate._core.errors import listing, warn
-from gradgate.torch._gate.update import Answer, Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.questions import Answer, Questions
 from gradgate.torch._gradients.sampling import SAMPLE_EVERY, sample
 
 _grad, _version = attrgetter("grad"), attrgetter("_version")
@@ -24,7 +24,7 @@ _REMEDY = (
 )
 
 
-class GradientMonitor(Observer):
+class GradientMonitor:
     """Warns once if anything but the gate changes a gradient.
 
     Every gradient's identity and count of writes is checked at every call. A write through
@@ -34,28 +34,34 @@ class GradientMonitor(Observer):
     _backward_passes: ClassVar[int] = 0
     """Those of all gates together, by which a gate can tell that another one has run."""
 
-    def __init__(self, parameters: ParameterSet, moved_in_forward: bool) -> None:
+    def __init__(self, parameters: ParameterSet) -> None:
         self._parameters = parameters
-        self.moved_in_forward = moved_in_forward
+        self.moved_in_forward = False
         """Whether a wrapper changes ``.grad`` in the forward pass, which must go unwatched."""
         self._warned = False
         self._windows = 0
         self._samples = False
         self._sampled: tuple[list[torch.Tensor], torch.Tensor, list[int]] | None = None
         self._changes: list[torch.Tensor] = []
-        self._changed: Answer | None = None
         self.remember()
 
     def remember(self) -> None:
-        """Take the gradients as they are now for the gate's own work."""
+        """Accept the gradients as they are now: the gate itself has made them so."""
         self._watched = [] if self._warned else self._parameters.tensors
         self._grads = list(map(_grad, self._watched))
         self._present = [grad for grad in self._grads if grad is not None]
         self._versions = list(map(_version, self._present))
         self._passes_seen, self._sampled = GradientMonitor._backward_passes, None
 
+    def remember_cleared(self) -> None:
+        """As ``remember``, when all gradients are known to be None."""
+        self._forget()
+        self._watched = [] if self._warned else self._parameters.tensors
+        self._grads = [None] * len(self._watched)
+        self._passes_seen = GradientMonitor._backward_passes
+
     def _forget(self) -> None:
-        """The gate is about to change them itself, and nothing must keep them alive."""
+        """Drop all references to the gradients, which the gate is about to change or free."""
         self._watched, self._grads, self._present, self._versions = [], [], [], []
         self._sampled = None
 
@@ -67,7 +73,7 @@ class GradientMonitor(Observer):
             self.check("between two micro-batches of a window")
         self._forget()
 
-    def after_batch(self, loss: torch.Tensor | None, weight: float) -> None:
+    def after_batch(self) -> None:
         GradientMonitor._backward_passes += 1
         self.remember()
         if self._samples and self._present:
@@ -76,23 +82,25 @@ class GradientMonitor(Observer):
             if (values := sample(chosen, _SAMPLED_ELEMENTS)) is not None:
                 self._sampled = chosen, values, list(map(_version, self._watched))
 
-    def before_update(self, flushed: bool) -> None:
+    def before_close(self, flushed: bool) -> None:
         if not (flushed and self.moved_in_forward):
             between = "two micro-batches of a window" if flushed else "backward() and step()"
             self.check(f"between {between}")
         self._forget()
 
-    def verify(self, update: Update) -> None:
-        self._changed = update.ask(torch.stack(self._changes).any()) if self._changes else None
+    def ask(self, questions: Questions) -> Answer:
+        """Whether a sample has changed in this window. Give the answer to ``settle``."""
+        return questions.ask(torch.stack(self._changes).any() if self._changes else False)
 
-    def after_update(self, update: Update) -> None:
-        self._windows += 1
-        self.remember()
-        if self._changed is not None and self._changed.value:
+    def settle(self, changed: Answer) -> None:
+        if changed.value:
             self._warn(
                 "Some gradients were changed through .data while the gate was summing them, so the "
                 f"update was not their mean. {_REMEDY}"
             )
+
+    def end_window(self) -> None:
+        self._windows += 1
 
     def check(self, when: str) -> None:
         grads = list(map(_grad, self._watched))

@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
-from gradgate._core import checks
 from gradgate._core.engine import RuleEngine
+from gradgate._core.record import Record
+from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import gather
-from gradgate.torch._distributed.topology import Topology
-from gradgate.torch._gate.update import Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards import noise
 from gradgate.torch._guards.ratios import WeightSample
 from gradgate.torch._passes.gradient_norms import GradientNorms
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
 
-_NOTHING = nullcontext()
 _UNKNOWN = -1.0
-
-
-def checked_interval(health: Any) -> int | None:
-    return None if health is None else checks.integer("health", health, 1)
 
 
 class _Measured(NamedTuple):
@@ -37,19 +31,18 @@ class _Measured(NamedTuple):
     """Of its own mean gradient. ``_UNKNOWN`` if that cannot be had."""
 
 
-class HealthMonitor(Observer):
+class HealthMonitor:
     """It only reads, so the run keeps its bits. A measured update waits for the device."""
 
     def __init__(
-        self, every: int | None, parameters: ParameterSet, ranks: Topology, engine: RuleEngine
+        self, every: int | None, parameters: ParameterSet, ranks: Ranks, engine: RuleEngine
     ) -> None:
-        self._every, self._parameters, self._ranks = checked_interval(every), parameters, ranks
+        self._every, self._parameters, self._ranks = every, parameters, ranks
         self._engine = engine
         self.noise = noise.NoiseScale()
         self._passes: list[_Measured] = []
         self._has_one_mean = True
         self._sample: WeightSample | None = None
-        self._seen: Update | None = None
 
     @property
     def is_due(self) -> bool:
@@ -69,16 +62,11 @@ class HealthMonitor(Observer):
         self.start_window()
         self._passes = list(map(_Measured, range(len(weights)), weights, norms))
 
+    @contextmanager
     def measuring(
         self, position: int, weight: float, shares: Sequence[float], scale: torch.Tensor | None
-    ) -> AbstractContextManager[None]:
-        """Around a backward pass that multiplies each loss by its share, and all by ``scale``."""
-        return self._measuring(position, weight, shares, scale) if self.is_due else _NOTHING
-
-    @contextmanager
-    def _measuring(
-        self, position: int, weight: float, shares: Sequence[float], scale: torch.Tensor | None
     ) -> Iterator[None]:
+        """Around a backward pass that multiplies each loss by its share, and all by ``scale``."""
         trained = set(self._parameters.tensors)
         wholes = {
             p: whole for whole, p in fsdp2_gathered(self._ranks.model).items() if p in trained
@@ -97,25 +85,24 @@ class HealthMonitor(Observer):
         self._has_one_mean &= all(math.isclose(share, shares[0]) for share in shares)
         self._passes.append(_Measured(position, weight, norm))
 
-    def before_step(self, update: Update) -> None:
-        if self._every is None or update is self._seen or update.report.step % self._every:
+    def before_step(self, record: Record) -> None:
+        if self._every is None or record.step % self._every:
             return
-        self._seen, record = update, update.record
         passes = [each for each in self._passes if each.position not in record.dropped]
         positions = sorted([*(each.position for each in passes), *record.dropped])
         is_whole = all(each.norm != _UNKNOWN for each in passes)
         if is_whole and len(set(positions)) == len(positions):  # else some came in pieces
             by_position = {each.position: each.norm for each in passes}
             record.batch_norms = tuple(by_position.get(i, math.nan) for i in positions)
-        if not update.skip:
+        if not record.skipped:
             self._sample = WeightSample(self._parameters, self._ranks.groups)
             record.noise_scale = self._noise_scale(passes, is_whole, record.norm)
 
-    def after_update(self, update: Update) -> None:
-        sample, self._sample, self._seen = self._sample, None, None
+    def after_step(self, record: Record) -> None:
+        sample, self._sample = self._sample, None
         self.start_window()
         if sample is not None:
-            update.record.update_ratios = sample.ratios()
+            record.update_ratios = sample.ratios()
 
     def _noise_scale(
         self, passes: Sequence[_Measured], is_whole: bool, norm: float

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from gradgate._core.errors import listing, warn
-from gradgate.torch._gate.stepper import FactorTaker
-from gradgate.torch._gate.update import Answer, Observer, Update
 from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.questions import Answer, Questions
 from gradgate.torch._gradients.sampling import spread_view
 from gradgate.torch._guards.moments import check_moments
 
@@ -27,7 +26,7 @@ _COMPENSATES = re.compile("kahan|compensat|master|stochastic")
 """In the name of an option or a state, by which an optimizer keeps what is rounded away."""
 
 
-class RoundingCheck(Observer):
+class RoundingCheck:
     """Warns once of tensors whose sampled elements got gradients for 40 updates and never moved."""
 
     def __init__(self, parameters: ParameterSet) -> None:
@@ -37,26 +36,24 @@ class RoundingCheck(Observer):
         self._watched: list[Watched] = []
         self._verdicts: list[tuple[Watched, Answer]] = []
 
-    def verify(self, update: Update) -> None:
+    def look(self, sums: Sequence[torch.Tensor | None], questions: Questions) -> None:
         self._verdicts = []
         if self._warned or (place := self._updates % _CYCLE) not in _LOOKS:
             return
-        grads = dict(zip(map(id, update.parameters), update.grads, strict=True))
+        grads = dict(zip(map(id, self._parameters.tensors), sums, strict=True))
         if place == _LOOKS[0]:
             self._watched = watch(self._parameters.optimizers, grads)
             return
         for watched in self._watched:
             watched.look()
             if place == _LOOKS[-1]:
-                self._verdicts.append((watched, update.ask(watched.flags())))
+                self._verdicts.append((watched, questions.ask(watched.flags())))
 
-    def after_update(self, update: Update) -> None:
-        if update.skip:
-            return
+    def after_step(self) -> None:
         self._updates += 1
         for optimizer in self._parameters.optimizers if self._updates == 1 else ():
-            if not isinstance(optimizer, FactorTaker):  # gradgate's own check themselves
-                check_moments(optimizer, update.names_of)
+            if not getattr(optimizer, "_checked_moments", False):  # gradgate's own check themselves
+                check_moments(optimizer, self._parameters.names_of)
         if stuck := [p for watched, flags in self._verdicts for p in watched.stuck(flags.value)]:
             self._warned = True
             warn(

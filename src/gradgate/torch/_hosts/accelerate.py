@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from gradgate._core.errors import warn
+from gradgate._core.report import Report
 from gradgate._core.support import ACCELERATE
-from gradgate.torch._gate.update import Update
 from gradgate.torch._hosts.base import Host, replaced
 
 # These reduce the gradients, or keep them, where only their own step can get at them.
@@ -92,11 +92,11 @@ class AccelerateHost(Host):
             )
         return scalers[0]
 
-    def before_update(self, flushed: bool) -> None:
+    def before_decision(self) -> None:
         self._check_accumulation()
 
-    def before_step(self, update: Update) -> None:
-        self.mark_skipped(update.report.skipped)
+    def before_step(self, report: Report) -> None:
+        self.mark_skipped(report.skipped)
 
     def mark_skipped(self, skipped: bool) -> None:
         """Set what ``accelerator.optimizer_step_was_skipped`` says. It has no public setter."""

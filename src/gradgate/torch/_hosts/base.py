@@ -1,40 +1,58 @@
-"""What the owner of a training loop gives the pipeline."""
+"""The interface between an update and the library that owns the training loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from gradgate.torch._gate.update import Observer
+from gradgate._core.report import Report
 
 _NOTHING = nullcontext()
 
 
-class Host(Observer):
-    """Plain PyTorch. Another host overrides how to run backward and how to step, and observes."""
+class Host:
+    """Plain PyTorch. Another host overrides how to run backward and how to step."""
 
     reads_gradients = False
     """Whether its hooks look at ``.grad`` in the step, which must then be clipped and unscaled."""
+    leads = True
+    """False on a rank that the host says is not to write the log."""
     unscaling_calls = "scaler.unscale_, scaler.step and any clipping"
     """For the message that tells the user to remove them."""
 
     def operating(self) -> AbstractContextManager[None]:
-        """Around each operation of the loop, and so around every backward pass that it runs."""
+        """Entered around every backward pass that a gate runs."""
         return _NOTHING
 
-    def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
-        """Call ``add_to_window``, which runs the backward pass, between any hooks of the host's."""
-        add_to_window()
+    def before_backward(self, loss: torch.Tensor) -> None:
+        """Call the host's hooks that come before a backward pass."""
+
+    def after_backward(self, loss: torch.Tensor) -> None:
+        """Call those that come after it."""
+
+    def before_decision(self) -> None:
+        """Raise if the host has been set up so that the update would be wrong."""
+
+    def before_step(self, report: Report) -> None:
+        """The update is decided, and no weight has changed."""
+
+    def silenced(self) -> AbstractContextManager[Any]:
+        """Entered around the passes of an explanation, to keep them out of the host's logs."""
+        return _NOTHING
+
+    def metric_holders(self) -> list[object]:
+        """The host's objects in whose own lists and dicts a pass may collect metrics."""
+        return []
 
     def step(self, optimizer: Any) -> None:
         """Step one optimizer, as it was given, with no scaler: the gradients are unscaled."""
         optimizer.step()
 
     def scaler(self, given: Any) -> Any:
-        """The loss scaler that the pipeline is to drive."""
+        """The loss scaler that the gate is to drive."""
         return given
 
     def data_group(self, given: Any) -> Any:

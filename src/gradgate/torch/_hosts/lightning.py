@@ -7,7 +7,7 @@ private names that a ``Gate`` needs of it stand in this file and in ``fabric.py`
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -63,10 +63,8 @@ def refuse_own(owner: Any, *methods: str) -> None:
             )
 
 
-def backward_between_hooks(
-    plugin: Any, module: Any, loss: torch.Tensor, add_to_window: Callable[[], None]
-) -> torch.Tensor:
-    """Call the hooks of a Trainer's precision plugin, which call those of the module."""
+def call_pre_backward(plugin: Any, module: Any, loss: torch.Tensor) -> None:
+    """Call that hook of a Trainer's precision plugin, which calls the module's, with no scaling."""
     scaler, writes = getattr(plugin, "scaler", None), getattr(loss, "_version", None)
     with nullcontext() if scaler is None else replaced(scaler, "scale", lambda same: same):
         returned = plugin.pre_backward(loss, module)
@@ -76,8 +74,6 @@ def backward_between_hooks(
             "clip gradients that are not the loss's. Return the loss as it came. To scale it, use "
             "the MixedPrecision plugin, whose scaler the gate drives."
         )
-    add_to_window()
-    return plugin.post_backward(loss, module)  # type: ignore[no-any-return]
 
 
 class PluginHost(Host):
@@ -134,7 +130,7 @@ class ManualOptimizationHost(PluginHost):
                 "on the module's children."
             )
 
-    def backward(self, loss: torch.Tensor, add_to_window: Callable[[], None]) -> None:
+    def before_backward(self, loss: torch.Tensor) -> None:
         module = self._strategy.lightning_module
         if module.automatic_optimization and not self._warned:
             self._warned = True
@@ -143,7 +139,10 @@ class ManualOptimizationHost(PluginHost):
                 "every batch. Set self.automatic_optimization = False, or return the loss and use "
                 "gradgate.lightning.GateCallback."
             )
-        backward_between_hooks(self._plugins[0], module, loss, add_to_window)
+        call_pre_backward(self._plugins[0], module, loss)
+
+    def after_backward(self, loss: torch.Tensor) -> None:
+        self._plugins[0].post_backward(loss, self._strategy.lightning_module)
 
     def data_group(self, given: Any) -> Any:
         """DDP wraps the whole module, and the gate may have been given only a part of that."""

@@ -21,7 +21,7 @@ def eager_kernels(tensors: Tensors) -> PartKernels:
             return kernels
     first = first_present(tensors)
     if chosen.native and (first is None or first.is_cpu):
-        native = TorchNative(tensors)
+        native = TorchNative(tensors, chosen.isa)
         if not (rest := native.table.rejected):
             return native
         # The native kernels cannot take their factors from an accelerator.

@@ -15,7 +15,7 @@ import torch
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.interface import Axes, Gradients, Kernels, Weights
-from gradgate._core.norms import Norms
+from gradgate._core.norms import HostNorms, Norms
 from gradgate._core.rule import Rule
 from gradgate._kernels.mixed import MixedKernels
 from gradgate.torch._kernels.arrays import backend_on
@@ -47,7 +47,7 @@ def fetched(
     for ord, each in measured.items():
         scale = values.pop(0)
         plain = isinstance(each, PlainNorms)
-        measured[ord] = FetchedNorms(scale) if plain else Norms(NUMPY.xp, scale, values.pop(0))
+        measured[ord] = FetchedNorms(scale) if plain else HostNorms(scale, values.pop(0))
 
     def weights() -> Weights:
         found = gradients.weights()

@@ -32,9 +32,11 @@ def openmp() -> int:
 class TorchNative(NativeKernels):
     """The native kernels over dense CPU tensors, which tell autograd of each write."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, isa: str = "") -> None:
         self._tensors = tensors
-        super().__init__(views(tensors), PLAIN, threads=torch.get_num_threads(), openmp=openmp())
+        super().__init__(
+            views(tensors), PLAIN, threads=torch.get_num_threads(), openmp=openmp(), isa=isa
+        )
 
     def _wrote(self, which: Array | None) -> None:
         # Autograd must learn of the write, or it would differentiate through stale values.

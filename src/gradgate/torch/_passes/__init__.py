@@ -1,1 +1,1 @@
-"""What any forward and backward pass needs: its rows, random state, loss and gradients."""
+"""What a gate, explain and the checker need around any forward and backward pass."""

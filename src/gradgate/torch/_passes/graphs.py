@@ -40,19 +40,24 @@ def backward_terms(
     counted: Sequence[tuple[torch.Tensor, float]],
     silent: Sequence[torch.Tensor],
     scale: torch.Tensor | None,
+    options: Mapping[str, Any],
 ) -> None:
     """Backpropagate each loss with its share, and the ``silent`` ones as exact zeros.
 
     A wrapper waits for the gradients of a loss that has no weight on this rank. A seed of 0 would
     not do for it, as the gradients of a mean over nothing are NaN.
     """
+    if len(counted) == 1 and not silent:
+        loss, share = counted[0]
+        loss.backward(seed(loss, share, scale), **options)
+        return
     silent = [loss for loss in silent if loss.requires_grad]
     roots = [*(loss for loss, _ in counted), *silent]
     seeds = [*(seed(loss, share, scale) for loss, share in counted), *map(torch.zeros_like, silent)]
     if silent:
         for node in _nodes(silent) - _nodes(roots[: len(counted)]):
             node.register_hook(lambda grads, _: tuple(map(_zeros, grads)))
-    torch.autograd.backward(roots, seeds)
+    torch.autograd.backward(roots, seeds, **options)
 
 
 def backward_with_zeros(

@@ -1,70 +1,118 @@
-"""The tensors in a batch, and its rows: the first axis of all of them."""
+"""A batch's rows: the first axis of its tensors, the graphs in it, or the samples in its lists."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-_SCALARS = (str, bytes, int, float, bool, np.generic, type(None), torch.dtype, torch.device)
+from gradgate.torch._passes.containers import (
+    Kind,
+    items_of,
+    kind_of,
+    values_of,
+    walk,
+    with_each,
+    with_items,
+)
 
 
 class NoRows(Exception):
     """A batch cannot be cut into rows. The message is the reason."""
 
 
-def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, Mapping | tuple | list):
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        if not (isinstance(batch, list) and batch and isinstance(batch[0], str | int | float)):
-            for item in items:
-                yield from tensors_in(item)
+class RowLayout(NamedTuple):
+    """How a batch is made of rows."""
+
+    size: int
+    sample_lists: frozenset[int] = frozenset()
+    """The ``id`` of each list that has one item for each row, as a detection model's lists have."""
 
 
-def disposable(batch: Any) -> Any:
-    """A shallow copy of a mapping, so that ``batch.pop("labels")`` leaves it fit to run again."""
-    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch
+def rows_of(batch: Any) -> RowLayout:
+    lengths = set(_lengths(batch, frozenset()))
+    if not lengths:
+        raise NoRows("it has no tensor")
+    lists = list(_lists_of_alike_items(batch, outermost=True))
+    # Images of 3 channels beside a list of dicts with 3 boxes each look as if they had 3 rows.
+    is_detection = len(lists) > 1 and any(isinstance(each[0], dict) for each in lists)
+    for size in map(len, lists) if len(lengths) > 1 or is_detection else ():
+        sample_lists = frozenset(id(each) for each in lists if len(each) == size)
+        if set(_lengths(batch, sample_lists)) == {size}:
+            return RowLayout(size, sample_lists)
+    if len(lengths) > 1:
+        raise NoRows(f"its tensors have {sorted(lengths)} rows")
+    return RowLayout(lengths.pop())
 
 
 def count_rows(batch: Any) -> int:
-    lengths = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
-    if len(lengths) != 1:
-        raise NoRows(f"its tensors have {sorted(lengths)} rows" if lengths else "it has no tensor")
-    return lengths.pop()
+    return rows_of(batch).size
 
 
 def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
     """A batch of the same form. A slice gives views, and a list gives copies."""
-    return _taken(batch, chosen, count_rows(batch))
+    return _taken(batch, chosen, rows_of(batch))
 
 
-def _taken(item: Any, chosen: slice | list[int], rows: int) -> Any:
+def _lengths(item: Any, sample_lists: frozenset[int], depth: int = 8) -> Iterator[int]:
+    if id(item) in sample_lists or (isinstance(item, torch.Tensor) and item.ndim):
+        yield len(item)
+    elif _is_graph_batch(item):
+        yield item.num_graphs
+    elif depth and (items := items_of(item)) is not None:
+        for value in values_of(items):
+            yield from _lengths(value, sample_lists, depth - 1)
+
+
+def _lists_of_alike_items(item: Any, outermost: bool, depth: int = 4) -> Iterator[Any]:
+    if not depth or not (items := items_of(item)) or _is_graph_batch(item):
+        return
+    if isinstance(items, list) and _holds_arrays(item) and len(set(map(_form, items))) == 1:
+        # The outermost sequence is mostly [inputs, targets], unless it is a list of containers.
+        if not outermost:
+            yield item
+            return
+        if isinstance(item, list) and len(item) != 2 and not torch.is_tensor(item[0]):
+            yield item
+            return
+    for value in values_of(items):
+        yield from _lists_of_alike_items(value, False, depth - 1)
+
+
+def _form(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.ndim, item.dtype
+    return type(item), tuple(item) if isinstance(item, dict) else ()
+
+
+def _taken(item: Any, chosen: slice | list[int], rows: RowLayout) -> Any:
+    kind = kind_of(item)
     if isinstance(item, torch.Tensor | np.ndarray):
-        if item.ndim and len(item) != rows:
-            raise NoRows(f"it has arrays of {rows} and of {len(item)} rows")
+        if item.ndim and len(item) != rows.size:
+            raise NoRows(f"it has arrays of {rows.size} and of {len(item)} rows")
         return item[chosen] if item.ndim else item
-    if isinstance(item, Mapping):
-        result = copy.copy(item) if isinstance(item, MutableMapping) else {}
-        for key, value in item.items():
-            result[key] = _taken(value, chosen, rows)
-        return result
-    if isinstance(item, tuple | list):
-        if len(item) == rows and not _holds_arrays(item):  # as a loader collates text
-            parts = list(item[chosen]) if isinstance(chosen, slice) else [item[i] for i in chosen]
-            return parts if isinstance(item, list) else tuple(parts)
-        parts = [_taken(each, chosen, rows) for each in item]
-        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
-    if isinstance(item, _SCALARS):
+    if _is_graph_batch(item):
+        graphs = item.index_select(chosen)
+        return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs)
+    if isinstance(shape := getattr(item, "batch_size", None), torch.Size) and shape:  # a TensorDict
+        return item[chosen]
+    if kind is Kind.ATOM:
         return item
-    raise NoRows(f"it holds a {type(item).__name__}")
+    if kind is Kind.GRAPH or (items := items_of(item)) is None:
+        raise NoRows(f"it holds a {type(item).__name__}")
+    is_list_of_rows = isinstance(items, list) and len(items) == rows.size
+    if id(item) in rows.sample_lists or (is_list_of_rows and not _holds_arrays(item)):
+        parts = items[chosen] if isinstance(chosen, slice) else [items[i] for i in chosen]
+        return tuple(parts) if isinstance(item, tuple) else with_items(item, parts)
+    return with_each(item, items, lambda value: _taken(value, chosen, rows))
+
+
+def _is_graph_batch(item: Any) -> bool:
+    return kind_of(item) is Kind.GRAPH and hasattr(type(item), "from_data_list")
 
 
 def _holds_arrays(item: Any) -> bool:
-    if isinstance(item, Mapping | tuple | list):
-        return any(map(_holds_arrays, item.values() if isinstance(item, Mapping) else item))
-    return isinstance(item, torch.Tensor | np.ndarray)
+    return any(isinstance(each, torch.Tensor | np.ndarray) for _, each, _ in walk(item))

@@ -1,4 +1,4 @@
-"""The interface of ``torch.optim.Optimizer``, on the pipeline and with the rules' state."""
+"""The interface of ``torch.optim.Optimizer``, on an ``Updater`` and with the rules' state."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from gradgate._core import checks, schema
 from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
+from gradgate._core.signals import DeferredSignals
 from gradgate._rules.clip import Clip, as_rules
 from gradgate.torch._gate.stepper import FactorTaker, take_update, takes_update
 from gradgate.torch._gate.update import Update
-from gradgate.torch._gate.updater import Pipeline
+from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gradients.collect import grads_of
 from gradgate.torch._guards.moments import check_moments
 from gradgate.torch.optim import _graphs, _jobs, _state
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._layout import Layout
 from gradgate.torch.optim._options import Group, check_common
-from gradgate.torch.optim._source import OptimizerSource
+from gradgate.torch.optim._sums import OptimizerSums
 
 # The rules' state travels in the first parameter group, which every tool for checkpoints keeps.
 # The live group holds None there, as a flattened checkpoint restores only the keys that it finds.
@@ -34,7 +35,7 @@ _KEY, _FORMAT, _VERSION = "gradgate", "gradgate.torch.optim", 1
 
 
 class _Stepper(NamedTuple):
-    """The pipeline's way to step, where an optimizer runs the pipeline itself."""
+    """How an ``Updater`` steps this optimizer's own kernels."""
 
     apply: Callable[[Update], None]
     engine: RuleEngine
@@ -137,35 +138,31 @@ class Optimizer(FactorTaker):
         layout = self._current_layout()
         formulas = [self._formula(group) for group in self.param_groups]
         check = partial(self._check_layouts, layout.names)
+        stepper = _Stepper(partial(self._apply, layout, formulas), self._engine)
         if (update := take_update(self)) is not None:  # a gate has decided already
             check(grads_of(layout.parameters))
-            _Stepper(partial(self._apply, layout, formulas, None), self._engine).step(update)
+            stepper.step(update)
             return loss
         if captured := _graphs.is_captured(layout.parameters):
             _graphs.refuse_rules_with_state(self._engine.rules)
         scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        source = OptimizerSource(
-            layout.names, layout.parameters, layout.collector, *scaling, check, captured
-        )
-        stepper = _Stepper(partial(self._apply, layout, formulas, source), self._engine)
-        pipeline = Pipeline(source, self._engine, stepper)
-        try:
-            pipeline.run()
-        finally:
-            if pipeline.unfinished is not None and not pipeline.unfinished.has_begun:
-                pipeline.abandon()
-            self.report = pipeline.report or self.report
+        updater = Updater(self._engine, stepper)
+        with DeferredSignals():
+            update = updater.decide(
+                OptimizerSums(
+                    layout.names, layout.parameters, layout.collector, *scaling, check, captured
+                )
+            )
+            try:
+                updater.apply(update)
+            finally:
+                if updater.unfinished is not None and not update.has_begun:
+                    updater.discard(update)
+                self.report = updater.report or self.report
         return loss
 
-    def _apply(
-        self,
-        layout: Layout,
-        formulas: Sequence[Formula],
-        source: OptimizerSource | None,
-        update: Update,
-    ) -> None:
-        """``source`` is None under a gate."""
-        jobs = _jobs.plan(self, layout, formulas, self._adapts, source, update)
+    def _apply(self, layout: Layout, formulas: Sequence[Formula], update: Update) -> None:
+        jobs = _jobs.plan(self, layout, formulas, self._adapts, update)
         if not self._checked_moments:
             self._checked_moments = True
             check_moments(self, update.names_of)

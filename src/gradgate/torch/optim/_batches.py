@@ -20,7 +20,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE = attrgetter("dtype")
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """Rows on one device, of one dtype in each column, that share no weights."""
 
     members: Sequence[int]
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 def batches_of(
     formula: Formula, rows: Rows, names: Sequence[str], adapts: bool, may_skip: bool
-) -> list[Batch]:
+) -> list[StepBatch]:
     """Raises for a row that cannot be stepped. Each sparse gradient has a batch to itself."""
     kinds: list[tuple[bool, Hashable]] = []
     seen: Counter[Hashable] = Counter()
@@ -48,12 +48,12 @@ def batches_of(
         count = rows.counts[index] if rows.counts else None
         kinds.append((is_fusable(formula, row, count, adapts, may_skip), kind))
 
-    batches: list[Batch] = []
+    batches: list[StepBatch] = []
     for (fusable, _), members in grouped(range(len(kinds)), kinds.__getitem__).items():
         if fusable:
             batches += _buckets(rows, members, bucket_bytes(rows.take(members), adapts))
         else:
-            batches.append(Batch(members))
+            batches.append(StepBatch(members))
     return batches
 
 
@@ -81,21 +81,21 @@ def state_addresses(rows: Rows) -> list[list[int]]:
     return [list(map(Tensor.data_ptr, column)) for column in columns]
 
 
-def _buckets(rows: Rows, members: Sequence[int], limit: int) -> Iterator[Batch]:
+def _buckets(rows: Rows, members: Sequence[int], limit: int) -> Iterator[StepBatch]:
     """Runs of rows that fit ``limit`` bytes. A row that is larger stands alone."""
     run: list[int] = []
     total = 0
     for member in members:
         if (size := rows.weights[member].nbytes) > limit:
-            yield Batch([member], limit, limit)
+            yield StepBatch([member], limit, limit)
             continue
         if total + size > limit:
-            yield Batch(_as_range(run), limit, total)
+            yield StepBatch(_as_range(run), limit, total)
             run, total = [], 0
         run.append(member)
         total += size
     if run:
-        yield Batch(_as_range(run), limit, total)
+        yield StepBatch(_as_range(run), limit, total)
 
 
 def _as_range(run: list[int]) -> Sequence[int]:

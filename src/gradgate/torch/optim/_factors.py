@@ -22,10 +22,10 @@ def factors_for(
     factors = np.float64(1) if update.factors is None else update.factors
     if not factors.ndim:
         return factors
-    if parameters is update.parameters and all(map(operator.is_, grads, update.grads)):
+    if parameters is update.sums.parameters and all(map(operator.is_, grads, update.sums.grads)):
         return factors
-    firsts = _firsts([parameter.grad for parameter in update.parameters])
-    places = dict(zip(map(id, update.parameters), firsts, strict=True))
+    firsts = _firsts([parameter.grad for parameter in update.sums.parameters])
+    places = dict(zip(map(id, update.sums.parameters), firsts, strict=True))
     # A parameter without a gradient needs no factor, and a gate need not know of it.
     order = [0 if g is None else places[id(p)] for p, g in zip(parameters, grads, strict=True)]
     backend = backend_on(factors.device) if isinstance(factors, torch.Tensor) else NUMPY

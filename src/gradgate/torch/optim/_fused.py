@@ -24,7 +24,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.eager import eager_kernels
 from gradgate.torch._kernels.memory import PLAIN, is_dense
 from gradgate.torch.optim._formulas import Adaptive, Formula, Momentum, trust_ratio
-from gradgate.torch.optim._rows import Rows, Skip, alike
+from gradgate.torch.optim._rows import Rows, SkipFlag, alike
 from gradgate.torch.optim._scratch import Scratch
 
 # Device types with fused optimizers, and those of them whose kernels do not obey ``found_inf``.
@@ -99,7 +99,7 @@ class FusedSteps:
         )
         return weights, directions
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         undampened = None
         if _is_dampened(self._formula):  # each row's count says whether this is its first step
             (undampened,) = self._formula.coefficients(
@@ -113,7 +113,7 @@ class FusedSteps:
         rows: Rows,
         factors: Array,
         rates: Array,
-        skip: Skip | None,
+        skip: SkipFlag | None,
         undampened: Tensor | None,
     ) -> None:
         formula, divisor = self._formula, None
@@ -145,7 +145,7 @@ class FusedSteps:
         if rows.compensations is not None:
             _carry_over(rows.weights, targets, scratch, found_inf)
 
-    def _begin(self, skip: Skip | None) -> None:
+    def _begin(self, skip: SkipFlag | None) -> None:
         """The first write, once the temporaries are there: the counts rise."""
         if self.begun:
             return

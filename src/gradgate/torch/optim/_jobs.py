@@ -19,12 +19,12 @@ from gradgate.torch.optim._factors import factors_for
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._layout import Layout
 from gradgate.torch.optim._options import Group
-from gradgate.torch.optim._plan import Part, moved
-from gradgate.torch.optim._rows import Skip, at
-from gradgate.torch.optim._source import OptimizerSource
+from gradgate.torch.optim._plan import StepPart, moved
+from gradgate.torch.optim._rows import SkipFlag, at
+from gradgate.torch.optim._sums import OptimizerSums
 from gradgate.torch.optim._trust import trust_ratios
 
-Job: TypeAlias = tuple[Group, Part, Array]
+Job: TypeAlias = tuple[Group, StepPart, Array]
 
 
 def plan(
@@ -32,14 +32,14 @@ def plan(
     layout: Layout,
     formulas: Sequence[Formula],
     adapts: Callable[[Group], bool],
-    source: OptimizerSource | None,
     update: Update,
 ) -> list[Job]:
     """Each part with its group and its factors. Any refusal comes here, before a write."""
-    # In the update, a gradient that is another's twin has given way to None.
-    current = source is not None and all(map(operator.is_not, update.grads, repeat(None)))
-    all_grads = update.grads if current else grads_of(layout.parameters)
-    seen = None if source is None else source.seen
+    own = update.sums if isinstance(update.sums, OptimizerSums) else None  # None under a gate
+    # Duplicate gradients of tied weights are None in the sums, and must be read anew.
+    is_current = own is not None and all(map(operator.is_not, own.grads, repeat(None)))
+    all_grads = update.sums.grads if is_current else grads_of(layout.parameters)
+    seen = None if own is None else own.seen
     all_factors = factors_for(update, layout.parameters, all_grads)
     names, may_skip = layout.names.first, update.skip is not False
     jobs, earlier = [], 0
@@ -80,12 +80,12 @@ def run(
         adapting = [(part, factors) for group, part, factors in jobs if adapts(group)]
         trusts = iter(trust_ratios(parameters, adapting))
 
-    skips: dict[Any, Skip] = {}
+    skips: dict[Any, SkipFlag] = {}
     for group, part, factors in jobs:
         rates = _rates(group["lr"], next(trusts) if adapts(group) else None, part)
         backend = part.steps.backend
         if update.skip is not False and backend.device not in skips:
-            skips[backend.device] = Skip(_flag(update.skip, backend))
+            skips[backend.device] = SkipFlag(_flag(update.skip, backend))
         written = at(parameters, part.indices)
         # Autograd must learn of the writes, or it would differentiate through stale values.
         torch.autograd.graph.increment_version(written)
@@ -109,7 +109,7 @@ def _present(
     return indices, [parameters[i] for i in indices], [grads[i] for i in indices]
 
 
-def _rates(lr: float | Tensor, trust: Array | None, part: Part) -> Array:
+def _rates(lr: float | Tensor, trust: Array | None, part: StepPart) -> Array:
     rate = part.take(lr.reshape(())) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
     return part.take(rate if trust is None else rate * trust)
 

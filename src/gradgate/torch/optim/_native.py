@@ -10,7 +10,7 @@ from gradgate._core.norms import Norms
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._kernels.native import openmp, views
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._rows import Rows, Skip
+from gradgate.torch.optim._rows import Rows, SkipFlag
 
 
 class NativeSteps:
@@ -45,7 +45,7 @@ class NativeSteps:
         self._steps.measure(self._formula, self._vector(factors), scales.ravel(), ratios.ravel())
         return Norms(NUMPY.xp, scales[0], ratios[0]), Norms(NUMPY.xp, scales[1], ratios[1])
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         if skip is None or not skip.flag:
             self._steps.step(self._formula, self._vector(factors), self._vector(rates))
 

@@ -12,7 +12,7 @@ from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._kernels.choice import Choice, choice
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.arrays import to_backend
-from gradgate.torch.optim._batches import Batch, batches_of, fingerprint, state_addresses
+from gradgate.torch.optim._batches import StepBatch, batches_of, fingerprint, state_addresses
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._fused import FusedSteps
 from gradgate.torch.optim._native import NativeSteps
@@ -21,7 +21,7 @@ from gradgate.torch.optim._rows import Rows, Steps, at
 from gradgate.torch.optim._sparse import SparseSteps
 
 
-class Part(NamedTuple):
+class StepPart(NamedTuple):
     """Some of an optimizer's parameters, and what steps them."""
 
     indices: Sequence[int]
@@ -61,7 +61,7 @@ class Planner:
 
     def __init__(self) -> None:
         self._key: tuple[Any, ...] = ()
-        self._batches: list[Batch] = []
+        self._batches: list[StepBatch] = []
 
     def parts(
         self,
@@ -73,18 +73,18 @@ class Planner:
         adapts: bool,
         may_skip: bool,
         seen: list[Any] | None,
-    ) -> list[Part]:
+    ) -> list[StepPart]:
         """Parts that step each row once. Raises for a row that cannot be stepped.
 
         ``indices`` are the rows' places among ``names``. ``adapts`` says that the step has trust
         ratios, and ``may_skip`` that only the device knows whether it is skipped. ``seen`` is a
         fingerprint that covers these rows, if one has been taken in this step.
         """
-        parts: list[Part] = []
+        parts: list[StepPart] = []
         # The usual cases need no look at any one tensor from Python.
         chosen = choice()
         if (steps := _by_triton(chosen, formula, rows)) is not None:
-            return [Part(indices, steps)]
+            return [StepPart(indices, steps)]
         rows, indices = _natively(chosen, formula, rows, indices, parts)
         if not indices:
             return parts
@@ -99,7 +99,7 @@ class Planner:
         for members, limit, nbytes in self._batches:
             batch, places = rows.take(members), at(indices, members)
             if batch.grads[0].layout != torch.strided:
-                parts.append(Part(places, SparseSteps(formula, batch)))
+                parts.append(StepPart(places, SparseSteps(formula, batch)))
                 continue
             batch, left = _natively(
                 chosen, formula, batch if limit else batch.real(), places, parts
@@ -110,7 +110,7 @@ class Planner:
                 steps = (
                     FusedSteps(formula, batch, limit) if limit else PortableSteps(formula, batch)
                 )
-            parts.append(Part(left, steps, nbytes))
+            parts.append(StepPart(left, steps, nbytes))
         return parts
 
 
@@ -123,17 +123,19 @@ def _by_triton(chosen: Choice, formula: Formula, rows: Rows) -> Steps | None:
 
 
 def _natively(
-    chosen: Choice, formula: Formula, rows: Rows, indices: Sequence[int], parts: list[Part]
+    chosen: Choice, formula: Formula, rows: Rows, indices: Sequence[int], parts: list[StepPart]
 ) -> tuple[Rows, Sequence[int]]:
     """Add a part for the rows that the native back end takes, and return the others."""
     if not (rows.weights[0].is_cpu and chosen.native):
         return rows, indices
     native = NativeSteps(formula, rows, chosen.isa)
     if not (rejected := native.rejected):
-        parts.append(Part(indices, native))
+        parts.append(StepPart(indices, native))
         return rows, ()
     if taken := sorted(set(range(len(indices))).difference(rejected)):
         parts.append(
-            Part([indices[i] for i in taken], NativeSteps(formula, rows.take(taken), chosen.isa))
+            StepPart(
+                [indices[i] for i in taken], NativeSteps(formula, rows.take(taken), chosen.isa)
+            )
         )
     return rows.take(rejected), [indices[i] for i in rejected]

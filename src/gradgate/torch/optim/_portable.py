@@ -18,7 +18,7 @@ from gradgate._kernels.portable import blocks
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.portable import TorchPortable
 from gradgate.torch.optim._formulas import Formula
-from gradgate.torch.optim._rows import Rows, Skip
+from gradgate.torch.optim._rows import Rows, SkipFlag
 
 # In elements. The CPU's buckets fit its cache; an accelerator's are larger, to hide the launches.
 CPU_BUCKET, DEVICE_BUCKET = 1 << 16, 1 << 22
@@ -81,7 +81,7 @@ class PortableSteps:
                 norms.append(TorchPortable(values.split_with_sizes(bucket.sizes), True).measure(2))
         return self._by_row(weights), self._by_row(directions)
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         stored = self._rows.weights[0].dtype
         for bucket, old, direction, moments in self._directions(factors):
             weights, change = old[0], bucket.spread(-rates) * direction

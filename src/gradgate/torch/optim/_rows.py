@@ -82,7 +82,7 @@ def _same_order(first: Tensor, second: Tensor) -> bool:
     return all(length < 2 or one == other for length, one, other in axes)
 
 
-class Skip:
+class SkipFlag:
     """Whether a step is skipped, as a 0-d boolean array. The parts on one device share it."""
 
     def __init__(self, flag: Array) -> None:
@@ -116,7 +116,7 @@ class Steps(Protocol):
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         """Each row's 2-norm of the weights, and of the direction that ``step`` would take."""
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         """``weights −= rate × direction``; the moments advance, and the counts rise by 1.
 
         Where ``skip`` is given and true, everything keeps its bits, although the

@@ -10,7 +10,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.sparse import summed
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._portable import PortableSteps
-from gradgate.torch.optim._rows import Rows, Skip
+from gradgate.torch.optim._rows import Rows, SkipFlag
 
 
 class SparseSteps:
@@ -29,7 +29,7 @@ class SparseSteps:
     def measure(self, factors: Array) -> tuple[Norms, Norms]:
         return self._dense().measure(factors)
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         if self._formula.moments or self._formula.weight_decay:
             self._dense().step(factors, rates, skip)
             return

@@ -16,7 +16,7 @@ from gradgate.torch._kernels.triton import steps
 from gradgate.torch._kernels.triton.kernels import addresses_of, apart, join_chunks
 from gradgate.torch._kernels.triton.table import DTYPES, THREADS, Table, launch
 from gradgate.torch.optim._formulas import Adaptive, Formula
-from gradgate.torch.optim._rows import Rows, Skip, alike
+from gradgate.torch.optim._rows import Rows, SkipFlag, alike
 
 # Each thread takes 16 bytes of a 16-bit column. In larger programs, six columns spill registers.
 _STEP_THREADS = 128
@@ -65,7 +65,7 @@ class TritonSteps:
         ones = torch.ones_like(weights)
         return Norms(self.backend.xp, weights, ones), Norms(self.backend.xp, directions, ones)
 
-    def step(self, factors: Array, rates: Array, skip: Skip | None) -> None:
+    def step(self, factors: Array, rates: Array, skip: SkipFlag | None) -> None:
         flag = self._flag(False) if skip is None else skip.flag
         self._run(factors, self._vector(rates), flag, self._coefficients(flag), None)
 

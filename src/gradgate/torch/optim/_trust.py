@@ -13,11 +13,11 @@ from gradgate.torch._gradients.dtensors import whole_norms
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch.optim._formulas import trust_ratio
 from gradgate.torch.optim._fused import FusedSteps
-from gradgate.torch.optim._plan import Part, moved
+from gradgate.torch.optim._plan import StepPart, moved
 
 
 def trust_ratios(
-    parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]
+    parameters: Sequence[Tensor], parts: Sequence[tuple[StepPart, Array]]
 ) -> list[Array | None]:
     """For each part, given with its factors: its ratios, or None if its step will find them.
 
@@ -37,7 +37,7 @@ def trust_ratios(
     ]
 
 
-def _measured(parameters: Sequence[Tensor], parts: Sequence[tuple[Part, Array]]) -> Array:
+def _measured(parameters: Sequence[Tensor], parts: Sequence[tuple[StepPart, Array]]) -> Array:
     """A ratio for each parameter, from the norms of the whole tensors."""
     device = next((p.device for p in parameters if not p.is_cpu), None)
     on_the_cpu = parts[0][0].steps.backend if parts else NUMPY

@@ -17,8 +17,8 @@ from gradgate.torch._check import private
 from gradgate.torch._check.events import Check, Slot, Step
 from gradgate.torch._check.findings import Finding, counted
 from gradgate.torch._check.program import nameless, owners
-from gradgate.torch._gradients.sampling import spread_view
-from gradgate.torch._guards.coverage import held_by_any_optimizer, is_sampled
+from gradgate.torch._gradients.sampling import is_sampled, spread_view
+from gradgate.torch._guards.coverage import held_by_any_optimizer
 
 _ELEMENTS, _LOOK_EVERY = 64, 4
 

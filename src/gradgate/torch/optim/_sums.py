@@ -14,15 +14,14 @@ from gradgate._core.pending import Unscale
 from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._kernels.native import NativeKernels
-from gradgate.torch._gate.sums import GradientSource
-from gradgate.torch._gate.update import Update
+from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gradients.collect import grads_of
 from gradgate.torch._replay import ReplayedReport
 from gradgate.torch.optim._collector import Collector
 from gradgate.torch.optim._plan import moved
 
 
-class OptimizerSource(GradientSource):
+class OptimizerSums(Sums):
     """``scale`` and ``found_inf`` are what a ``GradScaler`` leaves on an optimizer for its step.
 
     ``check`` gets gradients that may not all be dense, and may refuse them. ``captured`` says that
@@ -30,6 +29,8 @@ class OptimizerSource(GradientSource):
     """
 
     waits = False
+    seen: list[Any] | None
+    """The fingerprint of the weights and gradients, if collecting them took one."""
 
     def __init__(
         self,
@@ -41,30 +42,23 @@ class OptimizerSource(GradientSource):
         check: Callable[[Sequence[torch.Tensor | None]], None],
         captured: bool,
     ) -> None:
-        self._names, self._parameters, self._check = names, parameters, check
+        super().__init__(names, parameters, grads_of(parameters))
         self._scale, self._found_inf, self._captured = scale, found_inf, captured
-        self._collector = collector
         self._overflowed: Array | None = None
-        self.seen: list[Any] | None = None
-        """The fingerprint of the weights and gradients, if collecting them took one."""
+        with torch.no_grad():
+            self.gradients, self.seen = collector.collect(parameters, self.grads)
+        if self.seen is None and not isinstance(self.gradients.kernels, NativeKernels):
+            check(self.grads)
 
-    def accumulate(self) -> Update:
-        return Update(self._names, self._parameters, grads_of(self._parameters))
-
-    def reduce(self, update: Update) -> None:
-        update.gradients, self.seen = self._collector.collect(update.parameters, update.grads)
-        if self.seen is None and not isinstance(update.gradients.kernels, NativeKernels):
-            self._check(update.grads)
-
-    def unscale(self, update: Update, backend: ArrayBackend) -> Unscale | None:
+    def unscale(self, backend: ArrayBackend) -> Unscale | None:
         if self._scale is None and self._found_inf is None:
             return None
-        greatest = tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in update.grads)
+        greatest = tuple(1.0 if g is None else torch.finfo(g.dtype).max for g in self.grads)
         limits = backend.constant(greatest)
         self._overflowed = _number(self._found_inf, 0.0, backend) != 0
         return Unscale(1 / _number(self._scale, 1.0, backend), limits, limits, self._overflowed)
 
-    def report(self, update: Update, outcome: Outcome) -> Report:
+    def report(self, outcome: Outcome) -> Report:
         found_by_scaler = [] if self._overflowed is None else [self._overflowed]
 
         def fetch() -> Record:

@@ -1,0 +1,107 @@
+"""``Gate.epoch``: giving out a loader's batches one at a time, and knowing which is the last."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gradgate.torch._distributed.ranks import Ranks
+from gradgate.torch._gate import loaders
+from gradgate.torch._gate.position import LoaderPosition
+from gradgate.torch._gate.reader import LoaderReader
+from gradgate.torch._hosts import accelerate
+
+RUNNING: WeakKeyDictionary[Generator[Any], Epoch] = WeakKeyDictionary()
+"""What ``gate.epoch`` has returned, for every gate. Two gates may share a loader."""
+_clock = count(1)
+
+
+class Epoch:
+    """A loader with no length is read one batch ahead, but only where that can close a window."""
+
+    def __init__(
+        self, position: LoaderPosition, ranks: Ranks, loader: Iterable[Any], resume: str | None
+    ) -> None:
+        position.check(loader, resume)
+        accelerate.check_loader(loader)
+        self._position, self._ranks, self._loader, self._resume = position, ranks, loader, resume
+        source = loaders.source_of(loader)
+        self._inner = RUNNING.get(source) if isinstance(source, Generator) else None
+        """The epoch of another gate, if that is the loader."""
+        if self._inner is not None:
+            used = self._inner._position.used if self._inner._resume else 0
+            if resume == "skip" and used != position.used:
+                raise loaders.changed_loader(f"the inner gate has used {used}, not {position.used}")
+        self._is_prepared = accelerate.is_loader(loader)
+        self._reader: LoaderReader | None = None
+        self._lengths: tuple[float, float] = (0, 0)
+        self._given = self._given_at = 0
+
+    def advance(self, opens_window: bool, closes_window: bool) -> bool:
+        """Read the next batch, if there is one. ``closes_window`` says that it fills its window."""
+        position, inner, ranks = self._position, self._inner, self._ranks
+        reader = position.reader(self._reader, self._loader, self._resume, inner is not None)
+        if reader is not self._reader:
+            self._reader = reader
+            if inner is not None:
+                position.length = inner._whole_length()
+            if ranks.lockstep:
+                remaining = None if position.length is None else position.length - position.used
+                self._lengths, self._given = ranks.agree_on_epoch(remaining), 0
+        position.before_batch(opens_window)
+        if not reader.has(1):
+            position.left = None
+            return False
+        position.in_hand, self._given, self._given_at = position.used, self._given + 1, next(_clock)
+        position.left = self._left(must_know=ranks.lockstep or not closes_window)
+        if ranks.lockstep:  # raise on all ranks before a forward pass that some could not run
+            least, greatest = self._lengths
+            # With lengths that are known and equal, there is nothing to ask.
+            if least < 0 or (least < greatest and self._given >= least):
+                ranks.agree_on_batch(last=position.left == 1)
+        return True
+
+    def batch(self) -> Any:
+        assert self._reader is not None
+        return self._reader.values()[0] if self._inner is None else self._inner.batch()
+
+    @property
+    def is_starting(self) -> bool:
+        """Before the first batch, and again once a state has been loaded."""
+        return self._reader is None or self._reader.is_stale
+
+    def leave(self) -> None:
+        self._position.leave(self._reader)
+
+    def finish_zipped(self) -> None:
+        """``zip`` stops with its first iterator. End the epochs that stand after this one in it."""
+        for generator, other in list(RUNNING.items()):
+            is_later = other._given_at > self._given_at and not generator.gi_running  # type: ignore[attr-defined]
+            position, reader = other._position, other._reader
+            has_used_it = position.in_hand is not None and position.used > position.in_hand
+            if is_later and has_used_it and reader is not None and reader.loader is not None:
+                is_unknown = position.left is None and position.length is None
+                if position.left == 1 or (is_unknown and not reader.has(1)):
+                    next(generator, None)
+
+    def _whole_length(self) -> int | None:
+        is_positioned = self._resume == "positioned" and self._position.used
+        if self._reader is not None or is_positioned:
+            return self._position.length
+        return loaders.length_of(self._loader)
+
+    def _left(self, must_know: bool) -> int | None:
+        position, reader, length = self._position, self._reader, self._position.length
+        assert reader is not None
+        if self._inner is not None:
+            return self._inner._left(must_know)
+        left = length - position.used if length and position.used < length else None
+        if self._is_prepared:  # which reads ahead by itself
+            return accelerate.batches_left(self._loader, left)
+        if length is not None or not must_know:
+            return left
+        if reader.is_stateful and reader.state_at(position.used + 1) is None:
+            return None  # its own state would be one batch ahead, and the gate cannot keep another
+        return None if reader.has(2) else 1

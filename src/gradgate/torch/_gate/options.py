@@ -1,0 +1,49 @@
+"""The options that a gate and the two callbacks share. ``Gate`` documents them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from gradgate._core import checks
+from gradgate._core.report import Report
+from gradgate._core.schedule import Accumulate, as_schedule
+from gradgate._log.writer import TENSORS_EVERY, LogTarget
+from gradgate._rules.clip import Clip, as_rules
+
+
+@dataclass
+class Options:
+    """Making one checks the values. A callback's older pickle may lack any that has a default."""
+
+    clip: Clip = None
+    accumulate: Accumulate = 1
+    accumulate_dtype: torch.dtype | None = None
+    on_nonfinite: str = "skip"
+    max_consecutive_skips: int | None = 100
+    on_skip: Callable[[Report], object] | None = None
+    on_update: Callable[[Report], object] | None = None
+    log: LogTarget = None
+    log_tensors_every: int = TENSORS_EVERY
+    explain: bool = False
+    health: int | None = None
+
+    def __post_init__(self) -> None:
+        self.clip = list(as_rules(self.clip)) or None
+        self.accumulate = as_schedule(self.accumulate)
+        if self.accumulate_dtype not in (None, torch.float32, torch.float64):
+            raise TypeError(
+                "accumulate_dtype must be torch.float32, torch.float64 or None, not "
+                f"{self.accumulate_dtype!r}."
+            )
+        checks.choice("on_nonfinite", self.on_nonfinite, "skip", "raise", "drop")
+        checks.choice("explain", self.explain, True, False)
+        self.log_tensors_every = checks.integer("log_tensors_every", self.log_tensors_every, 1)
+        for name, least in (("max_consecutive_skips", 0), ("health", 1)):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checks.integer(name, value, least))
+        for name in ("on_skip", "on_update"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(f"{name} must be a function of the report, not {value!r}.")

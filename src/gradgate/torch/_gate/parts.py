@@ -1,0 +1,116 @@
+"""Building the parts that an update of a model needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from gradgate._core.report import Report
+from gradgate._core.skips import SkipPolicy
+from gradgate._log.writer import GateLog
+from gradgate._rules.clip import as_rules
+from gradgate.torch._distributed.ranks import Ranks
+from gradgate.torch._gate.explainer import Explainer
+from gradgate.torch._gate.loss_scale import LossScale
+from gradgate.torch._gate.options import Options
+from gradgate.torch._gate.stepper import OptimizerStepper, checked_schedulers
+from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._guards.buffers import BufferGuard
+from gradgate.torch._guards.coverage import CoverageCheck
+from gradgate.torch._guards.health import HealthMonitor
+from gradgate.torch._guards.rounding import RoundingCheck
+from gradgate.torch._hosts.base import Host
+from gradgate.torch._passes.snapshot import Snapshots
+
+
+class Parts:
+    """Each part owns its state. ``Updater`` says in which order they run.
+
+    ``wrapped`` is the model in its wrappers, for a host that keeps the two apart. With ``alone``
+    the ranks are left to the host.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Any,
+        host: Host,
+        options: Options,
+        *,
+        scaler: Any = None,
+        scheduler: Any = None,
+        data_group: Any = None,
+        wrapped: torch.nn.Module | None = None,
+        alone: bool = False,
+        named_elsewhere: Callable[[], Iterable[tuple[str, torch.Tensor]]] = tuple,
+    ) -> None:
+        self.host, self.options, self.closed = host, options, False
+        self.stepper = OptimizerStepper(optimizer, host)
+        self.parameters = parameters = ParameterSet(model, self.stepper.optimizers, named_elsewhere)
+        self.engine = self.stepper.engine_for(as_rules(options.clip))
+        self.engine.bind(parameters.names)
+        self.scale = LossScale(host.scaler(scaler), parameters)
+        self.coverage = CoverageCheck(parameters)
+        self.schedulers = checked_schedulers(scheduler, host)
+        self.ranks = ranks = Ranks(
+            model if wrapped is None else wrapped,
+            parameters.tensors,
+            host.data_group(data_group),
+            alone,
+        )
+        self.skips = SkipPolicy(
+            options.on_nonfinite, options.max_consecutive_skips, options.on_skip
+        )
+        self.buffers = BufferGuard(model, self.skips.log)
+        self.snapshots = Snapshots(parameters, under_fsdp=bool(ranks.fsdp))
+        self.rounding = RoundingCheck(parameters)
+        self.health = HealthMonitor(options.health, parameters, ranks, self.engine)
+        self.explainer = (
+            Explainer(parameters, ranks, host, self.snapshots, self.skips.log)
+            if options.explain
+            else None
+        )
+        self._leads = ranks.leads and host.leads
+        self._log: GateLog | None = None
+
+    def open_log(self) -> None:
+        """Call this once the set-up has passed all checks, since it creates the file."""
+        if self.options.log is not None:
+            self._log = GateLog(self.options.log, self.options.log_tensors_every, self._leads)
+
+    def write_log(self, report: Report, drops: int, epoch: int) -> None:
+        """Call this before the schedulers step, so that it has the rates that the update used."""
+        if self._log is None:
+            return
+        facts: dict[str, Any] = {}
+        if self._leads:
+            groups = (group for each in self.stepper.optimizers for group in each.param_groups)
+            rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+            facts = {
+                "epoch": epoch,
+                "lr": rates[0] if rates else None,
+                "lrs": rates if len(set(rates)) > 1 else None,
+                "rules": self.engine.rules,
+            }
+        self._log.write(report, drops, **facts)
+
+    def forget_passes(self) -> None:
+        """Let go of a window's batches and its snapshot."""
+        self.snapshots.end_window()
+        if self.explainer is not None:
+            self.explainer.forget()
+
+    def close(self) -> None:
+        """Hand the model back as it was found, and close the log."""
+        if not self.closed:
+            self.closed = True
+            self.ranks.ddp.restore()
+            self.forget_passes()
+            if self._log is not None:
+                self._log.close()
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This gate is closed. Make a new one.")

@@ -1,0 +1,215 @@
+"""Reading a loader: the batches that are out of it and not yet used, and how to get there again."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from gradgate._core.schema import INTEGER
+from gradgate.torch._gate import loaders
+from gradgate.torch._passes import random_state
+from gradgate.torch._passes.batch import Batch, Imprint
+from gradgate.torch._passes.holding import BatchHolder
+from gradgate.torch._passes.random_state import RandomState
+
+TRAIL_SCHEMA = {
+    "reads": INTEGER,
+    "ended": bool,
+    "draws": [{"read": INTEGER, "random": random_state.SCHEMA}],
+    "last": [INTEGER],
+    "before_last": [INTEGER],
+}
+
+_END: Any = object()
+_KEPT_DRAWS = 4
+_FINGERPRINTED_PARTS = 64
+
+
+class Trail(NamedTuple):
+    """How far an epoch's loader has been read, with what it takes to read as far again."""
+
+    reads: int = 0
+    ended: bool = False
+    draws: tuple[tuple[int, RandomState], ...] = ()
+    """The last reads in which the loader drew global random numbers, and the state before each."""
+    last: Sequence[Any] = ()
+    """The contents of the last batch, or their checksums."""
+    before_last: Sequence[Any] = ()
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "reads": self.reads,
+            "ended": self.ended,
+            "draws": [{"read": read, "random": state.stored()} for read, state in self.draws],
+            "last": fingerprint(self.last),
+            "before_last": fingerprint(self.before_last),
+        }
+
+    @classmethod
+    def loaded(cls, stored: Mapping[str, Any]) -> Trail:
+        draws = tuple(
+            (each["read"], RandomState.loaded(each["random"])) for each in stored["draws"]
+        )
+        last, before_last = (list(map(_Checksum, stored[key])) for key in ("last", "before_last"))
+        return cls(stored["reads"], stored["ended"], draws, last, before_last)
+
+
+class _Checksum(int):
+    """Stands for a part of a batch in a trail that was loaded."""
+
+
+def fingerprint(contents: Sequence[Any]) -> list[int]:
+    """A checksum for each part of a batch."""
+
+    def checksum(part: Any) -> int:
+        if isinstance(part, Imprint):
+            return zlib.crc32(repr(part.shape).encode() + part.data)
+        return int(part) if isinstance(part, _Checksum) else zlib.crc32(repr(part).encode())
+
+    return list(map(checksum, contents[:_FINGERPRINTED_PARTS]))
+
+
+class LoaderReader:
+    """One pass over a loader. It never closes the loader, nor reads more than it is asked to."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        holder: BatchHolder,
+        leaves_trail: bool = True,
+        is_inert: bool = False,
+    ) -> None:
+        self.holder, self.trail = holder, Trail()
+        self.held: list[Batch] = []
+        self.is_inert = is_inert or loaders.is_inert(loader)
+        self.is_one_shot = loaders.is_one_shot(loader)
+        self.is_stale = False
+        """Set when a state is loaded, after which the loop must open its loader again."""
+        self._leaves_trail = leaves_trail and not self.is_inert
+        self._saves_states = self._leaves_trail and loaders.is_stateful(loader)
+        self.is_stateful = self._saves_states
+        self._states: dict[int, Any] = {}
+        """A stateful loader's own state before a read, by the number of that read."""
+        self._outlasted = 0
+        self.loader: Any = loader
+        self._iterator: Iterator[Any] | None = None
+        source = loaders.source_of(loader)
+        self._source: Any = (lambda: source) if self.is_one_shot else None
+        with suppress(TypeError):
+            self._source = weakref.ref(source)
+
+    def copy_for(self, loader: Iterable[Any]) -> LoaderReader:
+        """A reader for a new loop over the same iterator, which takes over the held batches."""
+        reader = LoaderReader(loader, self.holder)
+        reader.trail, reader.held, reader._outlasted = self.trail, self.held, self._outlasted
+        self.held = []
+        return reader
+
+    def detach(self) -> None:
+        """Let go of the loader, whose workers can then end. Only an iterator's batches are kept."""
+        self.loader = self._iterator = None
+        self._saves_states = False
+        if not self.is_one_shot:
+            self.held = []
+
+    def is_of(self, loader: Iterable[Any]) -> bool:
+        return self._source is not None and self._source() is loaders.source_of(loader)
+
+    def has(self, count: int) -> bool:
+        """Read until so many batches are held. Says whether the loader had enough."""
+        while len(self.held) < count and not self.trail.ended:
+            self._read()
+        return len(self.held) >= count
+
+    def values(self) -> list[Any]:
+        """The held batches, as the loader gave them."""
+        if self._outlasted:
+            outlasted, self._outlasted = self._outlasted, 0
+            try:
+                self.holder.after_reads(self.held, outlasted)
+            except RuntimeError:
+                self.held = []
+                raise
+        return [batch.value for batch in self.held]
+
+    def release(self, count: int) -> None:
+        del self.held[:count]
+
+    def state_at(self, read: int) -> Any:
+        """A stateful loader's state before this read, or None if it cannot be had."""
+        if self._saves_states and read == self.trail.reads and read not in self._states:
+            state = loaders.copy_of_state(self.loader)
+            self._saves_states = state is not None
+            self._states = {**{k: v for k, v in self._states.items() if k == read - 1}, read: state}
+        return self._states.get(read)
+
+    def catch_up(self, first: int, used: int, trail: Trail) -> Sequence[Any]:
+        """The loader's next batch is number ``first``. Read it as far as it was read before.
+
+        Returns the contents of the last batch, if that was among those read.
+        """
+        draws, target = dict(trail.draws), max(trail.reads, used)
+        self.trail = Trail(first)
+        if trail.ended and first == target:  # a stateful loader would start its next epoch
+            self.trail = trail
+            return ()
+        if first in draws:  # starting the loader is a part of its first read
+            draws.pop(first).restore()
+        with loaders.safe_from_closing(self.loader):
+            iterator = self._iterator = iter(self.loader)
+            if self.is_one_shot and first < target:  # a progress bar looks only at its first read
+                iterator = self._iterator = chain(list(islice(iterator, 1)), iterator)
+        for stop in sorted({*draws, min(used, max(target - 1, first))}):
+            if (reads := self.trail.reads) <= stop <= min(used, target - 1):
+                self.trail = Trail(reads + sum(1 for _ in islice(iterator, stop - reads)))
+                if stop in draws:
+                    draws[stop].restore()
+        while self.trail.reads < target + trail.ended and not self.trail.ended:
+            if self.trail.reads in draws:
+                draws[self.trail.reads].restore()
+            self._read()
+        if self.trail.reads < used:
+            raise ValueError(
+                f"resume='skip' must pass over {used} batches, but the loader has "
+                f"{self.trail.reads}. Pass the whole loader of the saved run, or "
+                "resume='positioned' with what is left."
+            )
+        self.values()
+        self.release(len(self.held) - (self.trail.reads - used))
+        found = self.trail.last if self.trail.reads == target else ()
+        if self.trail.reads == trail.reads:
+            self.trail = trail._replace(ended=self.trail.ended)
+        return found
+
+    def _read(self) -> None:
+        trail = self.trail
+        if self.is_inert:
+            value, draws = self._next(), trail.draws
+        else:
+            if self.held:
+                self.holder.before_read(self.held)
+                self._outlasted = len(self.held)
+            before = RandomState() if self._leaves_trail else None
+            if len(self.held) < 2:
+                self.state_at(trail.reads)
+            value, draws = self._next(), trail.draws
+            if before is not None and not before.equals(RandomState()):
+                draws = (*draws[1 - _KEPT_DRAWS :], (trail.reads, before))
+        if value is _END:
+            self._states.pop(trail.reads, None)  # the loader may have started afresh
+            self.trail = trail._replace(ended=True, draws=draws)
+            return
+        batch = Batch(value, record=not self.is_inert)
+        self.held.append(batch)
+        self.trail = Trail(trail.reads + 1, False, draws, batch.contents, trail.last)
+
+    def _next(self) -> Any:
+        if self._iterator is None:
+            with loaders.safe_from_closing(self.loader):
+                self._iterator = iter(self.loader)
+                return next(self._iterator, _END)
+        return next(self._iterator, _END)

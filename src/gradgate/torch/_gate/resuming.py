@@ -1,0 +1,100 @@
+"""Bringing a loader to the point at which an epoch was interrupted, exactly or not at all."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgate._core.errors import warn
+from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint
+from gradgate.torch._passes.random_state import RandomState
+
+
+class Point(NamedTuple):
+    """A place in an epoch, between two batches."""
+
+    used: int = 0
+    batches: int = 0
+    """The gate's count of all micro-batches."""
+    trail: Trail = Trail()
+    loader_state: Any = None
+    """That of a stateful loader whose next batch is the first unused one."""
+    random_state: RandomState | None = None
+    """Only if the run has since begun a batch that it did not finish, and so must go back."""
+    buffers: Mapping[str, torch.Tensor] = {}
+    """Those that the unfinished batch has changed, as they were."""
+
+
+def resume_loader(
+    reader: LoaderReader,
+    point: Point,
+    order: Order | None,
+    length: int | None,
+    resume: str,
+    devices: Sequence[torch.device],
+) -> None:
+    """A stateful loader gets the state that it had, whichever kind of ``resume`` was asked for."""
+    loader, trail = reader.loader, point.trail
+    has_state = reader.is_stateful and point.loader_state is not None
+    skips = resume == "skip" and not (has_state or loaders.has_loaded_a_state(loader))
+    if skips and reader.is_stateful and point.used and not trail.last:
+        raise ValueError(
+            "This loader has a state of its own, and resume='skip' cannot tell whether that was "
+            "loaded. Load it and pass resume='positioned'; or to skip, pass iter(loader)."
+        )
+    order = order if skips or has_state else None
+    if order is not None:
+        order.give_to(loader)
+    if has_state:
+        loaders.source_of(loader).load_state_dict(copy.deepcopy(point.loader_state))
+    with loaders.keeping_random_state(order.random_state if order else None, devices):
+        loaders.settle_loaded_state(loader)
+        found = reader.catch_up(0 if skips else point.used, point.used, trail)
+        if point.used == length and reader.is_stateful and reader.has(1):
+            reader.release(1)  # it has begun its next epoch, which is not this loop's
+            reader.trail = trail._replace(ended=True)
+        # A DataLoader draws a seed when it is first read. The saved run drew it long before.
+        is_first_read = not point.used if skips else loaders.is_data_loader(loader)
+        if is_first_read and not any(read and read >= point.used - 1 for read, _ in trail.draws):
+            reader.has(1)
+    if skips and found and trail.last:
+        _check_last_batch(fingerprint(found), trail, loaders.has_known_order(loader))
+
+
+def resume_iterator(reader: LoaderReader, used: int, resume: str | None) -> None:
+    """For an iterator that this gate has been reading, whose next batches are known."""
+    ahead = used - (reader.trail.reads - len(reader.held))
+    if ahead < 0 and resume != "positioned":
+        raise ValueError(
+            f"The state was saved after {used} batches, and this iterator cannot go back to them. "
+            "Pass a new one with resume='skip'; or pass resume='positioned' to go on from its next."
+        )
+    if resume == "positioned":
+        reader.trail = reader.trail._replace(reads=reader.trail.reads + ahead)
+    for _ in range(0 if resume == "positioned" else ahead):
+        reader.has(1)
+        reader.release(1)
+
+
+def _check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) -> None:
+    """Whether skipping has led to the batch that the saved run read last."""
+    last, before_last = fingerprint(trail.last), fingerprint(trail.before_last)
+    if found == last:
+        return
+    # A part that changes from batch to batch, as labels do, shows that the rows are the same.
+    rows = zip(found, last, before_last, strict=False)
+    if not (has_known_order or any(now == then != earlier for now, then, earlier in rows)):
+        raise loaders.changed_loader(
+            f"its batch {trail.reads - 1} is not the one that it gave then. It may shuffle by a "
+            "generator whose state was not saved, or have loaded a state of its own"
+        )
+    warn(
+        "The loader has its order back, but not all its values, so this run will not have the bits "
+        "of one that never stopped. It draws from a generator that cannot be restored, as "
+        "persistent workers do. Seed each sample by its index and the epoch."
+    )

@@ -1,0 +1,189 @@
+"""A closed window: its sums, its weight and loss over all ranks, and the factor to their mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradgate._core.arrays import NUMPY, Array, ArrayBackend
+from gradgate._core.engine import Outcome
+from gradgate._core.pending import Unscale
+from gradgate._core.record import Record
+from gradgate._core.report import Report, report_of
+from gradgate.torch._distributed.ranks import Ranks
+from gradgate.torch._distributed.status import first_given
+from gradgate.torch._gate.gradient_sums import GradientSums
+from gradgate.torch._gate.sums import Sums
+from gradgate.torch._gate.weighting import sorted_keys
+from gradgate.torch._gate.window import LossTerm, Verdict, Window
+from gradgate.torch._gradients.collect import collect
+from gradgate.torch._kernels.arrays import backend_on, to_backend
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_HEADROOM = 2.0**-64
+"""In float64, weights are multiplied by this, so that a finite loss times its weight is finite."""
+
+
+class Totals(NamedTuple):
+    """Each of these is summed over the ranks."""
+
+    weight: Any
+    divisors: Any
+    ranks_with_divisor: Any
+    batches: Any
+    weighted_batches: Any
+    dropped: Any
+    # The ranks that have come to each verdict.
+    failed: Any
+    unproven: Any
+    incomplete: Any
+    unrepeatable: Any
+
+
+_VERDICTS = (Verdict.FAILED, Verdict.UNPROVEN, Verdict.INCOMPLETE, Verdict.UNREPEATABLE)
+
+
+class WindowSums(Sums):
+    """Making one averages over the ranks. What is on a device stays there until the one wait."""
+
+    totals: Totals
+    """As Python numbers, once the questions are answered."""
+
+    def __init__(self, window: Window, store: GradientSums, ranks: Ranks) -> None:
+        parameters = store.parameters
+        super().__init__(parameters.names, parameters.tensors, store.current())
+        self.window, self._store, self._ranks = window, store, ranks
+        self.scale, self.batches, ask = window.scale, len(window.weights), self.questions.ask
+        if ranks.groups:
+            with torch.no_grad():
+                ranks.average(self.parameters, self.grads, store.summing_dtype)
+            store.keep(self.grads)
+        self.gradients = collect(self.parameters, self.grads, parameters.model)
+        self.in_place = store.keep(self.grads)
+        self._changed = store.monitor.ask(self.questions)
+
+        self._scale = ask(1.0 if window.scale is None else window.scale)
+        self._losses = ask(_losses(window.terms))
+        divisor = window.weighting.divisor
+        ours = [math.fsum(window.weights), divisor, divisor > 0, self.batches]
+        ours += [self.batches * window.is_weighted, len(window.dropped)]
+        ours += [window.verdict is verdict for verdict in _VERDICTS]
+        self._totals, self._loss_sums, self._headroom = ask(ours), None, _HEADROOM
+        if ranks.groups:
+            backend, columns = backend_on(ranks.device), window.columns
+            self._headroom = _HEADROOM if backend.dtype == torch.float64 else 1.0
+            weights = backend.array([term.weight * self._headroom for term in window.terms])
+            places = backend.array([term.column for term in window.terms], torch.int64)
+            both = backend.array([0.0] * columns + ours)
+            both.index_add_(0, places, backend.array(self._losses.value) * weights)
+            ranks.sum(both)
+            self._loss_sums, self._totals = ask(both[:columns]), ask(both[columns:])
+
+    def check_answers(self) -> bool:
+        self.totals = totals = Totals._make(map(float, self._totals.value))
+        if 0 < totals.weighted_batches < totals.batches:
+            raise ValueError(
+                "Some ranks gave weight= in this window and others did not, so it has no mean "
+                "and was dropped. Give weight= on all ranks, or on none."
+            )
+        return not totals.failed
+
+    def unscale(self, backend: ArrayBackend) -> Unscale | None:
+        """A factor of inf, which makes the rules skip, if nothing makes these sums a mean."""
+        if backend is NUMPY:
+            totals = Totals._make(map(np.float64, self.totals))  # which may be divided by 0
+            scale = np.float64(self._scale.value)
+        else:
+            totals, scale = (
+                Totals._make(_moved(self._totals.value, backend)),
+                _moved(self._scale.value, backend),
+            )
+        mean_divisor = totals.divisors / totals.ranks_with_divisor
+        factor = self.window.weighting.correction(totals.weight, mean_divisor) / scale
+        # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
+        has_failed = totals.failed + totals.incomplete + totals.unrepeatable
+        is_mixed = totals.weighted_batches * (totals.batches - totals.weighted_batches)
+        usable = (factor <= _FLOAT32_MAX) & (has_failed + is_mixed == 0)
+        return self._store.unscale(backend.xp.where(usable, factor, math.inf), backend)
+
+    def report(self, outcome: Outcome) -> Report:
+        window, totals = self.window, self.totals
+        self._store.monitor.settle(self._changed)
+        weights = window.weighting.totals(totals.weight)
+        nothing, distrusted = not any(weights), bool(totals.incomplete or totals.unrepeatable)
+        record = outcome.record(
+            weight=totals.weight,
+            empty=nothing and not totals.dropped,
+            overflowed=nothing or distrusted,  # there was a NaN, which could not be left out
+            failed=bool(totals.failed or (distrusted and not totals.dropped)),
+        )
+        self._add_losses(record, weights)
+        record.loss_scale = None if window.scale is None else float(self._scale.value)
+        if nothing or totals.failed or distrusted:  # the rules saw only a factor of inf
+            record.norm = record.norm_after = math.nan if record.reason == "nonfinite" else 0.0
+            record.nonfinite, record.tensor_norms = (), {}
+        if distrusted:
+            record.loss, record.losses, self.why_skipped = math.nan, None, _why_distrusted(totals)
+        else:
+            record.dropped, self.drops = tuple(sorted(window.dropped)), int(totals.dropped)
+        return report_of(record)
+
+    def deliver(self) -> None:
+        self._store.deliver()
+
+    def clear(self) -> None:
+        self._store.clear()
+
+    def _add_losses(self, record: Record, weights: Sequence[float]) -> None:
+        window, sums = self.window, [0.0] * self.window.columns
+        bad = {position for position, is_loss in window.dropped.items() if is_loss}
+        losses = self._losses.value
+        losses = losses if isinstance(losses, list) else losses.ravel().tolist()
+        for term, loss in zip(window.terms, losses, strict=True):
+            sums[term.column] += term.weight * self._headroom * loss
+            if not math.isfinite(loss):
+                bad.add(term.position)
+        if self._loss_sums is not None:
+            sums = self._loss_sums.value.tolist()
+        means = {
+            column: total / (weight * self._headroom)
+            for column, total in enumerate(sums)
+            if (weight := weights[column % len(weights)])  # there may be one for all losses
+        }
+        record.loss = sum(means.values()) if means else None
+        record.nonfinite_batches = tuple(sorted(bad))
+        keys = first_given(window.keys, self._ranks.groups) if window.some_idle else window.keys
+        if keys and None not in keys:
+            columns = {key: column for column, key in enumerate(sorted_keys(keys))}
+            record.losses = {key: means[columns[key]] for key in keys if columns[key] in means}
+
+
+def _why_distrusted(totals: Totals) -> str:
+    why = "it had to be run again, " + (
+        "without a bad batch" if totals.dropped else "in smaller pieces"
+    )
+    if not totals.unrepeatable:
+        return f"{why}, and a pass had written to a large tensor of which there was no copy"
+    return (
+        f"{why}, and a good batch then gave another loss than before. The model or loss_of has a "
+        "state that the gate cannot restore: keep it in a module's buffers or attributes. From "
+        "now on a batch is dropped only if its loss is not finite, with no second run"
+    )
+
+
+def _losses(terms: Sequence[LossTerm]) -> list[Any] | torch.Tensor:
+    losses = [term.loss for term in terms]
+    tensors = [loss for loss in losses if isinstance(loss, torch.Tensor)]
+    if not tensors:
+        return losses
+    if len(tensors) < len(losses) or len({loss.device for loss in tensors}) > 1:
+        tensors = list(map(backend_on(tensors[0].device).array, losses))
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _moved(values: Any, backend: ArrayBackend) -> Array:
+    return to_backend(backend, values) if torch.is_tensor(values) else backend.array(values)
