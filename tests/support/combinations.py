@@ -58,6 +58,8 @@ class Case:
     stop: int | None = None
     """The run is saved and resumed after its loop's body has run so often."""
     loader: str = "list"
+    remembers: bool = False
+    """Whether the model has a state that each pass changes."""
 
 
 def draw(seed, wrap=None):
@@ -87,6 +89,7 @@ def draw(seed, wrap=None):
     if chance(0.6) and (held or not uneven):
         case.stop = dice.randint(1, count * case.epochs if not held else 4)
     case.loader = pick(list(LOADERS))
+    case.remembers = held and case.capacity is None and chance(0.3)
     return case
 
 
@@ -121,12 +124,57 @@ class Stream:
             yield {key: value.clone() for key, value in batch.items()}
 
 
-LOADERS = {"list": list, "stream": Stream}
+class Refilling(Stream):
+    """It writes each batch into the same dict and the same memory."""
+
+    def __iter__(self):
+        memory, batch = {}, {}
+        for each in self.data:
+            for key, value in each.items():
+                whole = memory.setdefault(key, value.new_zeros(5, *value.shape[1:]))
+                batch[key] = whole[: len(value)].copy_(value)
+            yield batch
+
+
+class Stateful(Stream):
+    place = 0
+
+    def __iter__(self):
+        while self.place < len(self.data):
+            self.place += 1
+            yield self.data[self.place - 1]
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+LOADERS = {"list": list, "stream": Stream, "refilling": Refilling, "stateful": Stateful}
+
+
+class Remembering(torch.nn.Tanh):
+    """It carries a count and a mean from one batch to the next, in plain attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = {"count": 0, "mean": 0.0}
+
+    def forward(self, hidden):
+        outputs = super().forward(hidden + self.memory["mean"] + self.memory["count"] / 10)
+        self.memory.update(count=self.memory["count"] + 1, mean=hidden.detach().mean())
+        return outputs
 
 
 def model_of(case, dtype):
     torch.manual_seed(case.seed)
-    layers = [torch.nn.Linear(4, 6), torch.nn.Tanh(), torch.nn.Linear(6, 2)]
+    layers = [
+        torch.nn.Linear(4, 6),
+        (Remembering if case.remembers else torch.nn.Tanh)(),
+        torch.nn.Linear(6, 2),
+    ]
     return torch.nn.Sequential(*layers).to(dtype)
 
 
@@ -180,7 +228,12 @@ def reference(case):
     _, kind, options = OPTIMIZERS[case.optimizer]
     optimizer = kind(model.parameters(), **options)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    results = []
+    results, memories = [], [{"count": 0, "mean": 0.0} for _ in case.counts]
+
+    def losses_on(rank, batch):
+        model[1].memory = memories[rank]
+        return losses_of(case, model, batch)
+
     for window in windows_of(case) * case.epochs:
         kept = [
             (rank, batch, fault) for rank, batch, fault in window if not is_dropped(case, fault)
@@ -191,8 +244,8 @@ def reference(case):
         weights = [weights_of_losses(case, batch) for _, batch, _ in kept]
         loss = sum(
             each * weight[key] / sum(other[key] for other in weights)
-            for (_, batch, _), weight in zip(kept, weights, strict=True)
-            for key, each in losses_of(case, model, batch).items()
+            for (rank, batch, _), weight in zip(kept, weights, strict=True)
+            for key, each in losses_on(rank, batch).items()
             if weight[key]
         )
         optimizer.zero_grad()
@@ -218,6 +271,8 @@ class Process:
     def __init__(self, case, rank, saved=None):
         self.case, dtype = case, getattr(torch, case.dtype)
         self.model = model_of(case, dtype)
+        self.memory = getattr(self.model[1], "memory", {})
+        self.memory.update(saved[0] if saved else {})
         if case.wrap:
             self.model = WRAPS[case.wrap](self.model)
         kind, _, options = OPTIMIZERS[case.optimizer]
@@ -240,12 +295,12 @@ class Process:
         )
         self.loader = LOADERS[case.loader](data_of(case, rank, dtype))
         self.parts = [self.model, optimizer, scheduler, scaler, self.gate]
-        for part, state in zip(self.parts, saved or (), strict=False):
+        for part, state in zip(self.parts, saved[1:] if saved else (), strict=False):
             part.load_state_dict(state)
 
     def state(self):
         *others, gate = (part.state_dict() for part in self.parts)
-        return [*others, stored(gate)]
+        return [dict(self.memory), *others, stored(gate)]
 
     def loss_of(self, batch):
         losses = losses_of(self.case, self.model, batch)

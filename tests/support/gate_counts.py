@@ -70,7 +70,8 @@ def of_gate(shapes, dtype, clip):
     gate = Gate(model, optimizer, clip=clip)
 
     def prepare():
-        for check in gate._loop.checks:  # so that each update is an ordinary one, with no sample
+        parts = gate._parts  # each update is to be an ordinary one, with no sample
+        for check in (gate._accumulator.store.monitor, parts.coverage, parts.rounding):
             check._windows = check._updates = 3
         gate.backward(_Everywhere.apply(*model))
 

@@ -25,7 +25,7 @@ LEFT_OUT = {
         "*::test_compiled_loops_keep_their_graphs?clip-*"
     ],
     "hybrid sharding does not run on a CPU in PyTorch 2.7": [
-        "*/test_torch_ranks_gate.py::*HSDP*",
+        "*/test_ranks_windows.py::*HSDP*",
         "*::test_under_hsdp_*",
     ],
     "the fault is planted in a method that PyTorch 2.7's SGD does not call": [

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 import gradgate.torch as gg
 from gradgate import GlobalNorm, Value
 from gradgate.torch import optim
-from gradgate.torch._gate import decide
+from gradgate.torch._gate import updater
 from gradgate.torch._kernels.triton import kernels, passes, steps
 
 TARGETS = {
@@ -85,7 +85,7 @@ def main(target):
         get_current_target=lambda: TARGETS[target],
     )
     triton.runtime.driver.set_active(driver)
-    kernels.DEVICE_TYPE, decide.READS_FREELY = "cpu", set()
+    kernels.DEVICE_TYPE, updater.READS_FREELY = "cpu", set()
     builds, run = {}, triton.JITFunction.run
 
     def build_only(kernel, *arguments, grid, warmup, **options):

@@ -437,3 +437,51 @@ def _resume(rank, folder):
 def test_two_ranks_resume_exactly_from_a_save_after_an_update(two, tmp_path):
     for whole, resumed in two.run(_resume, tmp_path):
         assert whole == resumed
+
+
+def _with_a_stateful_loader(rank, folder, way, save_after, resume):
+    torch.manual_seed(0)
+    loaders = {"use_stateful_dataloader": True, "use_seedable_sampler": True}
+    accelerator, seen = start(loaders=loaders), []
+    model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    data = torch.arange(12.0 * accelerator.num_processes)[:, None]
+    loader = torch.utils.data.DataLoader(data, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    gate = Gate(model, optimizer, accumulate=2)
+    accelerator.register_for_checkpointing(gate)
+    if save_after is None:
+        accelerator.load_state(folder)
+
+    def loss_of(batch):
+        seen.append(batch.item())
+        return model(batch).square().mean()
+
+    def steps():
+        for batch in gate.epoch(loader, resume=resume):
+            gate.backward(loss_of(batch))
+            yield gate.step()
+
+    for epoch in range(gate.epochs, 2):
+        loader.set_epoch(epoch)
+        for _ in gate.train(loader, loss_of, resume=resume) if way == "train" else steps():
+            if gate.batches == save_after:
+                accelerator.save_state(folder)
+                accelerator.wait_for_everyone()
+    return seen, weights(model)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+@pytest.mark.parametrize("way", ["train", "epoch"])
+@pytest.mark.parametrize("resume", ["skip", "positioned"])
+@pytest.mark.parametrize("save_after", [4, 12, 16])
+def test_a_stateful_loader_resumes_exactly(tmp_path, way, resume, save_after):
+    seen, expected = _with_a_stateful_loader(0, tmp_path, way, save_after, resume)
+    assert _with_a_stateful_loader(0, tmp_path, way, None, resume) == (seen[save_after:], expected)
+
+
+@pytest.mark.parametrize("save_after", [4, 12])
+def test_a_stateful_loader_resumes_on_two_ranks(two, tmp_path, save_after):
+    whole = two.run(_with_a_stateful_loader, tmp_path, "train", save_after, "skip")
+    resumed = two.run(_with_a_stateful_loader, tmp_path, "train", None, "skip")
+    assert resumed == [(seen[save_after:], expected) for seen, expected in whole]

@@ -163,3 +163,25 @@ def test_the_state_of_another_model_is_refused(tmp_path):
 def test_the_example(tmp_path):
     output = programs.run_example("lightning_trainer.py", cwd=tmp_path)
     assert "23 updates, 1 skipped" in output
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_estimating_the_steps_does_not_cost_a_stateful_loader_its_place(tmp_path, package):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 6
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+    def on_train_batch_end(self, output, batch, index):
+        seen.append(batch)
+        if batch == 3:
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    members = {
+        "configure_optimizers": configure_optimizers,
+        "on_train_batch_end": on_train_batch_end,
+    }
+    for start, expected in ((None, range(12)), (tmp_path / "last.ckpt", range(4, 12))):
+        module, seen = toy_module(package=package, **members), []
+        fit = trainer(GateCallback(accumulate=2), package=package)
+        fit.fit(module, Batches(map(float, range(12))), ckpt_path=start)
+        assert (seen, module.toy.w.item()) == (list(expected), -33)

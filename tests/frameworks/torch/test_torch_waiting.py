@@ -25,7 +25,7 @@ RULES += [AutoClip(history=4), ZClip(warmup=1), AdaGC(warmup=1), SkipSpikes(hist
 @pytest.fixture(params=paths.ON_A_GPU)
 def device(request, monkeypatch):
     paths.force(request.param, monkeypatch)
-    monkeypatch.setattr("gradgate.torch._gate.decide.READS_FREELY", set())
+    monkeypatch.setattr("gradgate.torch._gate.updater.READS_FREELY", set())
     return "meta" if (paths.DEVICE, request.param) == ("cpu", "portable") else paths.DEVICE
 
 

@@ -177,8 +177,9 @@ class Record:
         (lambda x: x, lambda b: b, "batch", True),
         (lambda x: {"x": x, "id": list("abcdefgh")}, lambda b: b.pop("x"), "batch['x']", True),
         (lambda x: (torch.arange(8), x.numpy()), lambda b: torch.tensor(b[1]), "batch[1]", True),
-        (lambda x: SimpleNamespace(x=x), lambda b: b.x, "batch.x", False),
-        (Record, lambda b: b.x.double().float(), "batch.x", False),
+        (lambda x: SimpleNamespace(x=x), lambda b: b.x, "batch.x", True),
+        (Record, lambda b: b.x.double().float(), "batch.x", True),
+        (lambda x: (x, torch.ones(3)), lambda b: b[0], "batch[0]", False),
     ],
 )
 def test_an_input(value, wrap, unwrap, name, has_rows):
@@ -434,3 +435,44 @@ def test_the_passes_are_bounded():
     model = around(lambda x: calls.append(1) or x.log())
     explained(model, data(*range(0, 256, 2), rows=256))
     assert len(calls) <= 25
+
+
+def graphs(x):
+    from torch_geometric.data import Batch, Data
+
+    edges = torch.tensor([[0], [1]])
+    return Batch.from_data_list([Data(x=part, edge_index=edges) for part in x.split(2)])
+
+
+def tensor_dict(x):
+    from tensordict import TensorDict
+
+    return TensorDict(inner=TensorDict(x=x, batch_size=[8]), batch_size=[8])
+
+
+def detection(x, boxes=3):
+    images = [part.T[:3, :, None].clone() for part in x.split(2)]
+    return images, [{"boxes": torch.ones(boxes or index + 1, 4)} for index in range(4)]
+
+
+def of_images(batch):
+    return torch.stack([image.sum() for image in batch[0]])[:, None].expand(-1, 4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("wrap", "unwrap", "name", "row"),
+    [
+        (graphs, lambda batch: batch.x, "batch.x", 2),
+        (tensor_dict, lambda batch: batch["inner", "x"], "batch['inner']['x']", 5),
+        (detection, of_images, "batch[0][2]", 2),
+        (lambda x: detection(x, boxes=None), of_images, "batch[0][2]", 2),
+    ],
+)
+def test_the_graph_row_or_image_of_an_input(wrap, unwrap, name, row):
+    model, x = around(nn.functional.leaky_relu), data()
+    x[5, 1] = NAN
+    found = explain(model, lambda batch: model(unwrap(batch)).square().mean(), wrap(x))
+    assert fields(found) == ("input", (row,), None, None)
+    assert str(found) == f"Row {row} holds NaN in `{name}`."
+    assert unwrap(found.inputs).isnan().any()

@@ -28,7 +28,7 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 @pytest.fixture(autouse=True)
 def triton_path(monkeypatch):
     paths.force("triton", monkeypatch)
-    monkeypatch.setattr("gradgate.torch._gate.decide.READS_FREELY", set())
+    monkeypatch.setattr("gradgate.torch._gate.updater.READS_FREELY", set())
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def backend(request, monkeypatch):
     """On the last three the host does not learn of a skip, as on an accelerator."""
     paths.force(request.param, monkeypatch)
     if request.param not in paths.COMMON:
-        monkeypatch.setattr("gradgate.torch._gate.decide.READS_FREELY", set())
+        monkeypatch.setattr("gradgate.torch._gate.updater.READS_FREELY", set())
     return request.param
 
 

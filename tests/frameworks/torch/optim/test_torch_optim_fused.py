@@ -38,7 +38,7 @@ SMALL_BUCKETS = 4 * 80 * 4  # bytes: the largest of SHAPES goes through in piece
 @pytest.fixture(autouse=True)
 def fused(monkeypatch):
     paths.force("fused" if DEVICE == "cpu" else "portable", monkeypatch)
-    monkeypatch.setattr("gradgate.torch._gate.decide.READS_FREELY", set())
+    monkeypatch.setattr("gradgate.torch._gate.updater.READS_FREELY", set())
     monkeypatch.setattr(_fused, "SCRATCH_BYTES", SMALL_BUCKETS)
 
 

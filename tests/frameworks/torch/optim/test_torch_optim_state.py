@@ -158,7 +158,7 @@ def test_sgds_absent_and_sparse_buffers_load(buffer):
 
 def test_sgd_saves_no_buffer_for_a_first_step_that_a_device_skipped(monkeypatch):
     monkeypatch.setenv("GRADGATE_KERNELS", "portable")
-    monkeypatch.setattr("gradgate.torch._gate.decide.READS_FREELY", set())
+    monkeypatch.setattr("gradgate.torch._gate.updater.READS_FREELY", set())
     own = parameters([(2,)])
     ours = CASES["sgd-dampened"].ours(own)
     give(0, own, size=torch.nan)

@@ -6,12 +6,38 @@ import math
 import pytest
 import torch
 from support.reference import close
+from support.toy import Toy
 
 from gradgate import NonFiniteGradientError
 from gradgate.torch import Gate
 from gradgate.torch._guards import buffers
 
 GOOD = torch.tensor([[1.0, 0.0], [3.0, 4.0]])
+
+
+@pytest.mark.parametrize("bad", ["a", "b", "c"])
+def test_any_of_several_losses_marks_its_batch_as_bad_for_the_buffers(bad):
+    def losses_of(_):
+        toy.peak.fill_(math.inf)
+        return {key: toy(1.0) + (math.inf if key == bad else 0) for key in "abc"}
+
+    toy = Toy()
+    toy.register_buffer("peak", torch.ones(1))
+    Gate(toy, torch.optim.SGD(toy.parameters())).update([0], losses_of)
+    assert toy.peak.item() == 1
+
+
+def test_train_renews_the_copies_of_the_buffers():
+    def loss_of(value):
+        toy.mean.add_(value)
+        return toy(value)
+
+    toy = Toy()
+    toy.register_buffer("mean", torch.zeros(1))
+    gate = Gate(toy, torch.optim.SGD(toy.parameters()))
+    toy.mean.fill_(5)
+    list(gate.train([math.nan], loss_of))
+    assert toy.mean.item() == 5
 
 
 def bad(value=math.nan):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import math
 import sys
 import weakref
@@ -9,13 +10,131 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from support.gates import rows
 from support.programs import run_python
-from support.toy import batches, large_batch_step, network, stored
+from support.toy import Rig, batches, large_batch_step, network, stored
 
 from gradgate.torch import Gate
 
 DOUBLE, OOM = torch.float64, torch.OutOfMemoryError
-Pair = collections.namedtuple("Pair", "inputs targets")
+
+
+def test_a_state_with_no_limit_on_pieces_takes_the_gates_away():
+    def loss_of(batch):
+        rows.append(len(batch))
+        if len(rows) == 1:
+            raise torch.OutOfMemoryError
+        return rig.toy(batch.mean())
+
+    rig, rows = Rig(), []
+    start = rig.gate.state_dict()
+    rig.gate.update([torch.ones(4)], loss_of, split=True)
+    rig.gate.load_state_dict(start)
+    rig.gate.update([torch.ones(4)], loss_of, split=True)
+    assert rows == [4, 2, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("error", "rows"),
+    [
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), [2, 1, 1]),
+        (MemoryError(), [2, 1, 1]),
+        (RuntimeError("shapes cannot be multiplied"), None),
+        (ValueError("not enough memory"), None),
+    ],
+)
+def test_only_running_out_of_memory_cuts_a_batch(error, rows):
+    def loss_of(batch):
+        tried.append(len(batch))
+        if len(batch) > 1:
+            raise error
+        return rig.toy(batch)
+
+    rig, tried = Rig(), []
+    if rows:
+        rig.gate.update([torch.ones(2)], loss_of, split=True)
+    else:
+        with pytest.raises(type(error)):
+            rig.gate.update([torch.ones(2)], loss_of, split=True)
+    assert tried == (rows or [2])
+
+
+def test_what_a_failed_pass_held_is_freed_before_the_next_try():
+    def loss_of(batch):
+        if len(batch) > 1:
+            cycle = [torch.ones(1)]
+            cycle.append(cycle)
+            held.append(weakref.ref(cycle[0]))
+            raise error
+        assert held[0]() is None
+        return rig.toy(batch)
+
+    rig, held, error = Rig(), [], OOM()
+    gc.disable()
+    try:
+        rig.gate.update([torch.ones(2)], loss_of, split=True)
+    finally:
+        gc.enable()
+
+
+def test_a_batch_with_no_size_is_halved_ten_times_at_most():
+    def loss_of(depth):
+        tried.append(depth)
+        raise OOM
+
+    rig, tried = Rig(), []
+    with pytest.raises(OOM):
+        rig.gate.update(
+            [0], loss_of, weight=lambda depth: 2**-depth, split=lambda depth: (depth + 1,) * 2
+        )
+    assert tried == list(range(11))
+
+
+def test_a_cut_that_makes_nothing_smaller_is_not_tried():
+    def loss_of(batch):
+        tried.append(batch)
+        assert len(tried) == 1
+        raise OOM
+
+    rig, tried = Rig(), []
+    with pytest.raises(OOM):
+        rig.gate.update([torch.ones(2)], loss_of, split=lambda batch: (batch, batch))
+
+
+def test_halves_that_both_weigh_nothing_share_their_batchs_weight():
+    def loss_of(batch):
+        if len(batch) > 1:
+            raise OOM
+        return rig.toy(batch)
+
+    rig, batch = Rig(), torch.tensor([1.0, 3.0])
+    report = rig.gate.update([batch], loss_of, weight=lambda rows: len(rows) - 1, split=True)
+    assert (report.weight, rig.toy.w.item()) == (1, -2)
+
+
+def test_a_mapping_that_is_cut_keeps_its_class():
+    def loss_of(batch):
+        assert type(batch) is collections.UserDict
+        if len(batch["x"]) > 1:
+            raise OOM
+        return rig.toy(batch["x"])
+
+    rig = Rig()
+    rig.gate.update([collections.UserDict(x=torch.tensor([1.0, 3.0]))], loss_of, split=True)
+    assert rig.toy.w.item() == -2
+
+
+def test_windows_that_need_no_cut_do_not_bring_a_larger_try_nearer():
+    def loss_of(batch):
+        rows.append(len(batch))
+        if len(batch) > 1:
+            raise OOM
+        return rig.toy(batch)
+
+    rig, rows = Rig(), []
+    for size in [2] + [1] * 16 + [2]:
+        rig.gate.update([torch.ones(size)], loss_of, split=True)
+    assert rows.count(2) == 1
 
 
 class Tight:
@@ -53,10 +172,6 @@ class Tight:
             list(self.model.parameters()), list(expected.parameters()), rtol=1e-12, atol=1e-12
         )
         assert self.model.rows == sum(len(batch[0]) for window in windows for batch in window)
-
-
-def rows(batch):
-    return len(batch[0])
 
 
 def by_rows(batch):
@@ -119,6 +234,9 @@ def test_if_one_row_does_not_fit_nothing_has_changed(split, where):
     assert tight.tried == ([4, 2, 1] if split else [4])
     torch.testing.assert_close(tight.model.state_dict(), before[0], rtol=0, atol=0)
     assert tight.gate.state_dict() == before[1]
+
+
+Pair = collections.namedtuple("Pair", "inputs targets")
 
 
 def encoding(inputs, targets):

@@ -1,16 +1,59 @@
-"""Mixed precision, with a real GradScaler and autocast."""
+"""A gate drives a loss scaler as PyTorch's recipe does."""
 
 import math
 
 import pytest
 import torch
+from support.gates import in_float16, warns
 from support.reference import close
 from support.toy import Rig, batches, loss_of, network
 
-from gradgate import NonFiniteGradientError, TooManySkipsError
+from gradgate import (
+    NonFiniteGradientError,
+    SkipSpikes,
+    TooManySkipsError,
+)
 from gradgate.torch import Gate
 
 pytestmark = pytest.mark.usefixtures("path")
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_gradients_that_the_scaler_has_unscaled_are_refused(accumulate):
+    scaler = torch.amp.GradScaler("cpu")
+    rig = Rig(scaler=scaler, accumulate=accumulate)
+    rig.gate.backward(rig.toy(1.0))
+    scaler.unscale_(rig.optimizer)
+    with pytest.raises(RuntimeError, match=r"twice\. Remove scaler\.unscale_"):
+        rig.gate.step() or rig.feed(1.0)
+    assert rig.toy.w.item() == 0
+
+
+@pytest.mark.parametrize(
+    ("scale", "size", "warned"),
+    [(1.0, 0.9, True), (2.0, 0.9, False), (0.25, 0.9, True), (0.25, 1.1, False)],
+)
+def test_a_low_scale_is_judged_by_the_scaled_root_mean_square(scale, size, warned):
+    rig = Rig(16, scaler=torch.amp.GradScaler("cpu", init_scale=scale))
+    with warns(warned, "loss scale has fallen"):
+        rig.feed([size * torch.finfo(torch.float16).smallest_normal / scale] * 16)
+
+
+def test_a_model_that_is_cast_to_float16_under_a_scaler_is_refused_before_its_update():
+    rig = Rig(scaler=torch.amp.GradScaler("cpu", init_scale=2.0))
+    rig.toy.half()
+    with pytest.raises(ValueError, match="float16 parameters"):
+        rig.feed(1.0)
+    assert rig.toy.w.item() == 0
+
+
+def test_gradients_that_are_unscaled_in_mid_window_are_refused_at_the_next_batch():
+    scaler = torch.amp.GradScaler("cpu")
+    rig = Rig(scaler=scaler, accumulate=3)
+    rig.feed(1.0)
+    scaler.unscale_(rig.optimizer)
+    with pytest.raises(RuntimeError, match="unscale them twice"):
+        rig.gate.backward(rig.toy(1.0))
 
 
 def scaler(scale=1024.0, **options):
@@ -111,3 +154,27 @@ def test_float16_parameters_work_without_a_scaler_and_are_refused_with_one():
     rig = Rig(4, torch.float16, clip=1.0, scaler=scaler(enabled=False))
     assert rig.feed([60000.0] * 4).loss_scale is None
     assert rig.used == [[0.5] * 4]
+
+
+def test_a_spike_under_a_scaler_keeps_the_scale():
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    rig = Rig(clip=SkipSpikes(warmup=4), scaler=scaler)
+    assert rig.epoch([1.0, 1.1, 0.9, 1.0, 1.0, 500.0])[-1].reason == "spike"
+    assert scaler.get_scale() == 8
+
+
+def test_bad_data_does_not_drive_the_scale_down():
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=100)
+    rig = Rig(scaler=scaler)
+    reports = [in_float16(rig, math.nan if i % 10 == 9 else 0.5) for i in range(300)]
+    assert {report.norm for report in reports if not report.skipped} == {0.5}
+    assert (rig.gate.skips, scaler.get_scale()) == (30, 4096)
+
+
+def test_a_scale_so_low_that_gradients_vanish_is_reported_once():
+    rig = Rig(scaler=torch.amp.GradScaler("cpu", init_scale=2.0**-4))
+    in_float16(rig, 0.5)
+    with pytest.warns(UserWarning, match=r"fallen to 0.0625, so low") as caught:
+        assert [in_float16(rig, 1e-7).norm for _ in range(2)] == [0, 0]
+    assert len(caught) == 1
+    assert in_float16(Rig(scaler=torch.amp.GradScaler("cpu", init_scale=8.0)), 0.0).norm == 0
