@@ -314,5 +314,16 @@ def buffers_of(module: torch.nn.Module) -> Any:
     return module._buffers
 
 
+def parameters_of(module: torch.nn.Module) -> Any:
+    return module._parameters
+
+
+def forget_loaded_state(loader: Any) -> None:
+    """A stream of Hugging Face's ``datasets`` would start every later epoch from it too."""
+    for part in (loader, getattr(loader, "dataset", None)):
+        if getattr(part, "_starting_state_dict", None) is not None:
+            part._starting_state_dict = None  # type: ignore[union-attr]
+
+
 def children_of(module: torch.nn.Module) -> Any:
     return module._modules.values()

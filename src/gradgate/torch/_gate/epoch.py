@@ -37,19 +37,14 @@ class Epoch:
         self._is_prepared = accelerate.is_loader(loader)
         self._reader: LoaderReader | None = None
         self._lengths: tuple[float, float] = (0, 0)
-        self._given = self._given_at = 0
+        self._given, self._given_at, self._made_at = 0, 0, next(_clock)
 
     def advance(self, opens_window: bool, closes_window: bool) -> bool:
         """Read the next batch, if there is one. ``closes_window`` says that it fills its window."""
         position, inner, ranks = self._position, self._inner, self._ranks
         reader = position.reader(self._reader, self._loader, self._resume, inner is not None)
         if reader is not self._reader:
-            self._reader = reader
-            if inner is not None:
-                position.length = inner._whole_length()
-            if ranks.lockstep:
-                remaining = None if position.length is None else position.length - position.used
-                self._lengths, self._given = ranks.agree_on_epoch(remaining), 0
+            self._start(reader)
         position.before_batch(opens_window)
         if not reader.has(1):
             position.left = None
@@ -78,13 +73,37 @@ class Epoch:
     def finish_zipped(self) -> None:
         """``zip`` stops with its first iterator. End the epochs that stand after this one in it."""
         for generator, other in list(RUNNING.items()):
-            is_later = other._given_at > self._given_at and not generator.gi_running  # type: ignore[attr-defined]
-            position, reader = other._position, other._reader
-            has_used_it = position.in_hand is not None and position.used > position.in_hand
-            if is_later and has_used_it and reader is not None and reader.loader is not None:
-                is_unknown = position.left is None and position.length is None
-                if position.left == 1 or (is_unknown and not reader.has(1)):
-                    next(generator, None)
+            if other._is_zipped_after(self) and not generator.gi_running:  # type: ignore[attr-defined]
+                next(generator, None)
+
+    def _is_zipped_after(self, first: Epoch) -> bool:
+        """Whether this has kept pace with an epoch that has just ended, and has no batch left."""
+        position, reader = self._position, self._reader
+        if reader is None and self._made_at > first._made_at and not first._given:
+            # Both were resumed after their last batch.
+            if not (self._resume and position.used and position.order):
+                return False
+            reader = position.reader(None, self._loader, self._resume, self._inner is not None)
+            self._start(reader)
+            return not reader.has(1)
+        has_used_it = position.in_hand is not None and position.used > position.in_hand
+        if (
+            self._given_at <= first._given_at
+            or not has_used_it
+            or not reader
+            or reader.loader is None
+        ):
+            return False
+        is_unknown = position.left is None and position.length is None
+        return position.left == 1 or (is_unknown and not reader.has(1))
+
+    def _start(self, reader: LoaderReader) -> None:
+        position, self._reader = self._position, reader
+        if self._inner is not None:
+            position.length = self._inner._whole_length()
+        if self._ranks.lockstep:
+            remaining = None if position.length is None else position.length - position.used
+            self._lengths, self._given = self._ranks.agree_on_epoch(remaining), 0
 
     def _whole_length(self) -> int | None:
         is_positioned = self._resume == "positioned" and self._position.used
@@ -102,6 +121,6 @@ class Epoch:
             return accelerate.batches_left(self._loader, left)
         if length is not None or not must_know:
             return left
-        if reader.is_stateful and reader.state_at(position.used + 1) is None:
+        if reader.is_stateful and not reader.take_state():
             return None  # its own state would be one batch ahead, and the gate cannot keep another
         return None if reader.has(2) else 1

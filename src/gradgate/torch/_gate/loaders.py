@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +31,39 @@ ORDER_SCHEMA = {
 }
 """A generator's state is in hexadecimal. ``"python"`` and ``"numpy"`` may be there too."""
 
+STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str}
+"""Its ``"values"`` are whatever the loader gave."""
+
 _MAX_STATE_ITEMS = 20_000
 """A loader's state that is larger, as with a shuffle buffer, is too slow to copy at each read."""
+
+
+class LoaderState(NamedTuple):
+    """A stateful loader's own state before one of an epoch's reads."""
+
+    read: int
+    values: Any
+    generators: Sequence[torch.Tensor]
+    """Those of the loader and its samplers, which its state may lack."""
+    kind: str
+    """The loader's class and length."""
+
+    @classmethod
+    def of(cls, loader: Any, read: int) -> LoaderState | None:
+        """None if it cannot be saved."""
+        if (values := _copy_of_state(loader)) is None:
+            return None
+        generators = [generator.get_state() for generator in _generators(parts_of(loader))]
+        return cls(read, values, generators, "" if read else _kind(loader))
+
+    def fits(self, loader: Any) -> bool:
+        return is_stateful(loader) and self.kind == _kind(loader)
+
+    def give_to(self, loader: Any) -> None:
+        source_of(loader).load_state_dict(copy.deepcopy(self.values))
+        settle_loaded_state(loader)
+        for generator, state in zip(_generators(parts_of(loader)), self.generators, strict=False):
+            generator.set_state(state)
 
 
 @dataclass(frozen=True)
@@ -219,7 +251,11 @@ def settle_loaded_state(loader: Any) -> None:
         getattr(source, "base_dataloader", source).state_dict()
 
 
-def copy_of_state(loader: Any) -> Any:
+def _kind(loader: Any) -> str:
+    return f"{type(source_of(loader)).__name__} {length_of(loader)}"
+
+
+def _copy_of_state(loader: Any) -> Any:
     """None if the state is large, or would not load under ``weights_only=True``."""
     room = _MAX_STATE_ITEMS
 

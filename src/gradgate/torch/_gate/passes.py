@@ -6,7 +6,7 @@ import gc
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -54,6 +54,11 @@ class _Turn(NamedTuple):
     pieces: Sequence[Piece]
     is_last: bool
 
+    @property
+    def key(self) -> Hashable:
+        """Names the rows of the pass."""
+        return self.position, self.number, *[each.size for each in self.pieces]
+
 
 class WindowPasses:
     """Runs a window's batches as often as it is asked to, each time from the same start."""
@@ -73,9 +78,13 @@ class WindowPasses:
         self.snapshot = parts.snapshots.take(task.loss_of, task.may_repeat)
         if task.may_repeat:
             parts.snapshots.add_batch(self.snapshot, [batch.value for batch in held])
+        # An explanation must not change the run, so it does not widen what a skip takes back.
+        self._after_skip = self.snapshot
+        if task.may_repeat and not (task.splitter.enabled or parts.skips.drops):
+            self._after_skip = parts.snapshots.take(task.loss_of, may_repeat=False, aside=True)
         self._check = RerunCheck(self.snapshot, task.reruns)
         self._keys: list[Any] | None = None
-        self._piece: Piece | None = None
+        self._turn: _Turn | None = None
         self._random_state_after: RandomState | None = None
         self._has_run = self._has_filled = self.was_cut = False
 
@@ -87,8 +96,12 @@ class WindowPasses:
         """
         ranks, failure = self._parts.ranks, None
         try:
-            window = self._in_memory(lambda: self._run_batches(plan))
-            window.verdict = self._check.verdict()
+            while True:
+                window = self._in_memory(lambda: self._run_batches(plan))
+                window.verdict = self._check.verdict()
+                # With split the passes need no other rank, so this one can prove them alone.
+                if window.verdict is not Verdict.UNPROVEN or not self._task.splitter.enabled:
+                    break
         except Exception as error:
             if not ranks.groups or ranks.fsdp:
                 raise
@@ -116,36 +129,43 @@ class WindowPasses:
         rows = gather([position in bad for position in range(len(self._held))], groups)
         return [position for position, is_bad in enumerate(rows.any(0)) if is_bad]
 
-    def go_back(self) -> None:
+    def go_back(self, after_skip: bool = False) -> None:
         """Put the model and the batches back as they were before the first pass."""
-        self.snapshot.restore(self._task.reruns.restore_records)
+        snapshot = self._after_skip if after_skip else self.snapshot
+        snapshot.restore(self._task.reruns.restore_records)
         self._parts.buffers.after_batch()
 
     def _in_memory(self, work: Callable[[], T]) -> T:
         """Do all of ``work`` again with smaller pieces, for as long as memory runs out."""
         if self._has_filled and self._random_state_after is None:
             self._random_state_after = RandomState(self._devices)
+        if self._has_run:
+            self._rewind()
         while True:
-            if self._has_run:
-                self._accumulator.discard()
-                self._check.before_restoring()
-                self.go_back()
-            self._has_run, self._piece = True, None
+            self._has_run, self._turn = True, None
             try:
                 return work()
             except Exception as error:
-                splitter, piece = self._task.splitter, self._piece
-                can_retry = splitter.enabled and piece and is_out_of_memory(error)
-                if not (can_retry and splitter.shrink(piece)):
+                splitter, turn = self._task.splitter, self._turn
+                if not (splitter.enabled and turn and is_out_of_memory(error)):
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the pass's activations
+                self._rewind()
+                gc.collect()
+                # The piece is cut anew, since the pass may have changed it.
+                pieces = splitter.pieces(self._held[turn.position or 0])
+                if not splitter.shrink(pieces[turn.number]):
+                    raise
             self._parts.skips.log.warn(
                 "split",
                 f"Memory ran out in step {self._parts.engine.step}, so its batches are cut into "
                 "smaller pieces.",
             )
-            self._accumulator.discard()
-            gc.collect()
+
+    def _rewind(self) -> None:
+        self._accumulator.discard()
+        self._check.before_restoring()
+        self.go_back()
 
     def _drops_at_once(self, plan: WindowPlan) -> bool:
         """Several losses with their own totals cannot be put right by one factor afterwards."""
@@ -166,7 +186,8 @@ class WindowPasses:
         if explainer is not None:
             explainer.start_window(self.snapshot, keep=window.dropped)
             explainer.restores_records = task.reruns.restore_records
-        for position, piece, index, pieces, is_last in self._turns(plan):
+        for turn in self._turns(plan):
+            position, piece, index, pieces, is_last = turn
             parts.ranks.ddp.set_sync(is_last)
             may_drop = drops_at_once and position is not None and len(pieces) == 1
             before = parts.snapshots.take(task.loss_of, aside=True) if may_drop else None
@@ -183,7 +204,7 @@ class WindowPasses:
             if before is not None and position in window.dropped:
                 before.restore(task.reruns.restore_records)
             if task.may_repeat and position is not None:
-                self._check.note((position, index, *[each.size for each in pieces]), values)
+                self._check.note(turn.key, values)
             if explainer is not None and random_state is not None:
                 shares = window.weighting.shares(weights)
                 one = Pass(position, piece.batch, task.loss_of, random_state, shares, values)
@@ -223,8 +244,11 @@ class WindowPasses:
             self.was_cut |= len(pieces) > 1
             # With split, any pass may be followed by others, so DDP must not reduce in one.
             is_last = count == (plan.passes if fsdp else len(kept)) and not task.splitter.enabled
-            for index, self._piece in enumerate(pieces):
-                yield _Turn(position, self._piece, index, pieces, is_last)
+            for index, piece in enumerate(pieces):
+                self._turn = _Turn(position, piece, index, pieces, is_last)
+                if count == 1 and not index:
+                    self._check.before_first_pass(self._turn.key)
+                yield self._turn
         if spare is not None and len(kept) < plan.passes:
             random_state, snapshots = RandomState(self._devices), self._parts.snapshots
             before = snapshots.take(task.loss_of, aside=True)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gradgate._core import checks
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import LoaderReader, Trail
 from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader
 from gradgate.torch._gradients.parameters import ParameterSet
@@ -55,7 +55,9 @@ class LoaderPosition:
             return self._resting._replace(batches=self.batches)
         if self._reader is None or self.order is None:
             return Point(self.used, self.batches)
-        return Point(self.used, self.batches, self._reader.trail, self._reader.state_at(self.used))
+        return Point(
+            self.used, self.batches, self._reader.trail, self._reader.states_for(self.used)
+        )
 
     # Starting and leaving a loop.
 
@@ -67,7 +69,9 @@ class LoaderPosition:
                 f"The state was saved {self.used} batches into an epoch. Pass resume='skip' to "
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
-        if resume == "skip" and self.used and not loaders.is_one_shot(loader):
+        # The length of a stateful loader may be that of its rest.
+        has_length = not (loaders.is_one_shot(loader) or self._is_at_a_state(loader))
+        if resume == "skip" and self.used and has_length:
             length = loaders.length_of(loader)
             if None not in (length, self.length) and length != self.length:
                 raise loaders.changed_loader(
@@ -98,7 +102,7 @@ class LoaderPosition:
     def leave(self, reader: LoaderReader | None) -> None:
         """The loop is over, at its end or before. It may be long over, and only now collected."""
         if reader is not None and reader is self._reader and not reader.is_stale:
-            self._resting = None if self.order is None else self.point()
+            self._resting = self._resting if self.order is None else self.point()
             self.used, self.batches = (self._resting or self.point())[:2]
             self._mark = self._window_mark = self.left = self.in_hand = None
         if reader is not None:
@@ -112,6 +116,8 @@ class LoaderPosition:
         reader, self._mark, self._window_mark = self._reader, None, None
         self.finished, self.used, self.length, self.order = self.finished + 1, 0, None, None
         self.next_order = Order.after_epoch(reader.loader) if reader else None
+        state = LoaderState.of(reader.loader, 0) if reader and reader.states else None
+        self._resting = state and Point(0, self.batches, loader_states=[state])
 
     def close(self) -> None:
         """Free the batches that are held. The point stays, to be saved."""
@@ -177,10 +183,14 @@ class LoaderPosition:
         self._resting, self._was_loaded = point, True
         self._mark = self._window_mark = self.left = self.in_hand = None
 
+    def _is_at_a_state(self, loader: Iterable[Any]) -> bool:
+        states = self.point().loader_states
+        return bool(states) and loaders.is_stateful(loader) and not loaders.is_data_loader(loader)
+
     def _set_mark(self, copies: Copies) -> RandomState:
         reader, state = self._reader, RandomState(self._parameters.devices_with_generators())
         assert reader is not None
-        point = Point(self.used, self.batches, reader.trail, reader.state_at(self.used), state)
+        point = Point(self.used, self.batches, reader.trail, reader.states_for(self.used), state)
         self._mark = point, copies
         return state
 
@@ -206,9 +216,9 @@ class LoaderPosition:
                 devices = self._parameters.devices_with_generators()
                 resume_loader(reader, point, self.order, self.length, resume, devices)
             else:
-                self._start_epoch(loader)
+                self._start_epoch(reader, point.loader_states)
                 point = Point(0, point.batches)
-            if resume != "positioned" or not point.used:  # len() may then be that of the rest
+            if not point.used or not (resume == "positioned" or reader.states):
                 self.length = loaders.length_of(loader)
         self.used, self.batches = point[:2]
         self.order = self.order or Order.of(loader)
@@ -216,10 +226,13 @@ class LoaderPosition:
         self._was_loaded = False
         return reader
 
-    def _start_epoch(self, loader: Iterable[Any]) -> None:
+    def _start_epoch(self, reader: LoaderReader, states: Sequence[LoaderState]) -> None:
+        loader = reader.loader
         if self._was_loaded:
             if self.next_order is not None:
                 self.next_order.give_to(loader, only_unused=True)
             with loaders.keeping_random_state():
+                if states and states[0].fits(loader):
+                    reader.load(states[0])
                 loaders.settle_loaded_state(loader)
         self.order = Order.of(loader)

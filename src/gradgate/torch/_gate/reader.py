@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from gradgate._core.schema import INTEGER
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loaders import LoaderState
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.batch import Batch, Imprint
 from gradgate.torch._passes.holding import BatchHolder
 from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._private import forget_loaded_state
 
 TRAIL_SCHEMA = {
     "reads": INTEGER,
@@ -92,8 +94,9 @@ class LoaderReader:
         self._leaves_trail = leaves_trail and not self.is_inert
         self._saves_states = self._leaves_trail and loaders.is_stateful(loader)
         self.is_stateful = self._saves_states
-        self._states: dict[int, Any] = {}
-        """A stateful loader's own state before a read, by the number of that read."""
+        self.states: list[LoaderState] = []
+        """A stateful loader's first state in the epoch, and its last few."""
+        self._loaded: LoaderState | None = None
         self._outlasted = 0
         self.loader: Any = loader
         self._iterator: Iterator[Any] | None = None
@@ -113,6 +116,7 @@ class LoaderReader:
         """Let go of the loader, whose workers can then end. Only an iterator's batches are kept."""
         self.loader = self._iterator = None
         self._saves_states = False
+        self.holder.forget_witness()
         if not self.is_one_shot:
             self.held = []
 
@@ -139,13 +143,27 @@ class LoaderReader:
     def release(self, count: int) -> None:
         del self.held[:count]
 
-    def state_at(self, read: int) -> Any:
-        """A stateful loader's state before this read, or None if it cannot be had."""
-        if self._saves_states and read == self.trail.reads and read not in self._states:
-            state = loaders.copy_of_state(self.loader)
+    def load(self, state: LoaderState) -> None:
+        state.give_to(self.loader)
+        self._loaded = state
+        if not state.read:
+            forget_loaded_state(loaders.source_of(self.loader))
+
+    def take_state(self) -> bool:
+        """Keep a stateful loader's state before its next read. Says whether it could be had."""
+        read = self.trail.reads
+        is_known = self.trail.ended or (self.states and self.states[-1].read == read)
+        if self._saves_states and not is_known:
+            state = LoaderState.of(self.loader, read)
             self._saves_states = state is not None
-            self._states = {**{k: v for k, v in self._states.items() if k == read - 1}, read: state}
-        return self._states.get(read)
+            self.states = [*self.states[:1], *self.states[1:][-2:], state] if state else []
+        return self._saves_states
+
+    def states_for(self, used: int) -> list[LoaderState]:
+        """The epoch's first state, and the last from which the last batch is read again."""
+        self.take_state()
+        early = [each for each in self.states if each.read <= min(used, self.trail.reads - 1)]
+        return [*self.states[:1], *early[1:][-1:]]
 
     def catch_up(self, first: int, used: int, trail: Trail) -> Sequence[Any]:
         """The loader's next batch is number ``first``. Read it as far as it was read before.
@@ -153,16 +171,13 @@ class LoaderReader:
         Returns the contents of the last batch, if that was among those read.
         """
         draws, target = dict(trail.draws), max(trail.reads, used)
-        self.trail = Trail(first)
+        self.trail, self.held, self._outlasted = Trail(first), [], 0
         if trail.ended and first == target:  # a stateful loader would start its next epoch
             self.trail = trail
             return ()
         if first in draws:  # starting the loader is a part of its first read
             draws.pop(first).restore()
-        with loaders.safe_from_closing(self.loader):
-            iterator = self._iterator = iter(self.loader)
-            if self.is_one_shot and first < target:  # a progress bar looks only at its first read
-                iterator = self._iterator = chain(list(islice(iterator, 1)), iterator)
+        iterator = self._start(first < target and (self.is_one_shot or self._loaded is not None))
         for stop in sorted({*draws, min(used, max(target - 1, first))}):
             if (reads := self.trail.reads) <= stop <= min(used, target - 1):
                 self.trail = Trail(reads + sum(1 for _ in islice(iterator, stop - reads)))
@@ -173,14 +188,12 @@ class LoaderReader:
                 draws[self.trail.reads].restore()
             self._read()
         if self.trail.reads < used:
-            raise ValueError(
-                f"resume='skip' must pass over {used} batches, but the loader has "
-                f"{self.trail.reads}. Pass the whole loader of the saved run, or "
-                "resume='positioned' with what is left."
-            )
+            return ()
         self.values()
         self.release(len(self.held) - (self.trail.reads - used))
-        found = self.trail.last if self.trail.reads == target else ()
+        found = {target: self.trail.last, target + 1: self.trail.before_last}.get(
+            self.trail.reads, ()
+        )
         if self.trail.reads == trail.reads:
             self.trail = trail._replace(ended=self.trail.ended)
         return found
@@ -195,12 +208,11 @@ class LoaderReader:
                 self._outlasted = len(self.held)
             before = RandomState() if self._leaves_trail else None
             if len(self.held) < 2:
-                self.state_at(trail.reads)
+                self.take_state()
             value, draws = self._next(), trail.draws
             if before is not None and not before.equals(RandomState()):
                 draws = (*draws[1 - _KEPT_DRAWS :], (trail.reads, before))
         if value is _END:
-            self._states.pop(trail.reads, None)  # the loader may have started afresh
             self.trail = trail._replace(ended=True, draws=draws)
             return
         batch = Batch(value, record=not self.is_inert)
@@ -208,8 +220,17 @@ class LoaderReader:
         self.trail = Trail(trail.reads + 1, False, draws, batch.contents, trail.last)
 
     def _next(self) -> Any:
-        if self._iterator is None:
-            with loaders.safe_from_closing(self.loader):
-                self._iterator = iter(self.loader)
-                return next(self._iterator, _END)
-        return next(self._iterator, _END)
+        return next(self._iterator or self._start(reads_first=True), _END)
+
+    def _start(self, reads_first: bool) -> Iterator[Any]:
+        """``reads_first`` reads one batch at once, and keeps it for the next read."""
+        with loaders.safe_from_closing(self.loader):  # a progress bar looks at its first read
+            iterator = iter(self.loader)
+            first = list(islice(iterator, int(reads_first)))
+        if reads_first and (loaded := self._loaded) is not None:
+            self._loaded = None
+            forget_loaded_state(loaders.source_of(self.loader))
+            if not (first or loaded.read):  # the state was that at the end of the epoch before
+                return self._start(reads_first)
+        self._iterator = chain(map(first.pop, [0] * len(first)), iterator)
+        return self._iterator

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gradgate._core.errors import warn
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint
 from gradgate.torch._passes.random_state import RandomState
 
@@ -22,8 +21,8 @@ class Point(NamedTuple):
     batches: int = 0
     """The gate's count of all micro-batches."""
     trail: Trail = Trail()
-    loader_state: Any = None
-    """That of a stateful loader whose next batch is the first unused one."""
+    loader_states: Sequence[LoaderState] = ()
+    """A stateful loader's: that from the epoch's start, and perhaps a recent one."""
     random_state: RandomState | None = None
     """Only if the run has since begun a batch that it did not finish, and so must go back."""
     buffers: Mapping[str, torch.Tensor] = {}
@@ -38,32 +37,68 @@ def resume_loader(
     resume: str,
     devices: Sequence[torch.device],
 ) -> None:
-    """A stateful loader gets the state that it had, whichever kind of ``resume`` was asked for."""
+    """A stateful loader gets a state that it had, and must then give the last batch that it gave.
+
+    Not every loader's state is exact. If it is not, ``"skip"`` starts from the epoch's first state.
+    """
     loader, trail = reader.loader, point.trail
-    has_state = reader.is_stateful and point.loader_state is not None
-    skips = resume == "skip" and not (has_state or loaders.has_loaded_a_state(loader))
-    if skips and reader.is_stateful and point.used and not trail.last:
+    states = list(point.loader_states) if reader.is_stateful else []
+    skips = resume == "skip" and not loaders.has_loaded_a_state(loader)
+    if skips and reader.is_stateful and not states and point.used and not trail.last:
         raise ValueError(
             "This loader has a state of its own, and resume='skip' cannot tell whether that was "
             "loaded. Load it and pass resume='positioned'; or to skip, pass iter(loader)."
         )
-    order = order if skips or has_state else None
-    if order is not None:
-        order.give_to(loader)
-    if has_state:
-        loaders.source_of(loader).load_state_dict(copy.deepcopy(point.loader_state))
-    with loaders.keeping_random_state(order.random_state if order else None, devices):
-        loaders.settle_loaded_state(loader)
-        found = reader.catch_up(0 if skips else point.used, point.used, trail)
+    found: list[int] = []
+    for state in states[::-1] if resume == "skip" else states[-1:]:
+        reader.states = [*states[:1], *[state] * (state is not states[0])]
+        found = _catch_up(reader, point, order, state, devices)
+        is_there = reader.trail.reads >= point.used and reader.trail.ended == trail.ended
+        if is_there and (not trail.last or found == fingerprint(trail.last)):
+            return
+    if states and resume != "skip":
+        warn(
+            "The loader's own state has not brought it back to the same batches, as with a shuffle "
+            "buffer that it does not save. resume='skip' reads the epoch from its start instead."
+        )
+        return
+    if not states:
+        found = _catch_up(reader, point, *((order, 0) if skips else (None, point.used)), devices)
         if point.used == length and reader.is_stateful and reader.has(1):
             reader.release(1)  # it has begun its next epoch, which is not this loop's
             reader.trail = trail._replace(ended=True)
+    if reader.trail.reads < point.used:
+        raise ValueError(
+            f"resume='skip' must pass over {point.used} batches, but the loader has "
+            f"{reader.trail.reads}. Pass the whole loader of the saved run, or "
+            "resume='positioned' with what is left."
+        )
+    if (states or skips) and found and trail.last:
+        _check_last_batch(found, trail, loaders.has_known_order(loader))
+
+
+def _catch_up(
+    reader: LoaderReader,
+    point: Point,
+    order: Order | None,
+    start: LoaderState | int,
+    devices: Sequence[torch.device],
+) -> list[int]:
+    """Read from ``start`` to the point. Returns the last batch's fingerprint, if that was read."""
+    loader, trail, used = reader.loader, point.trail, point.used
+    if order is not None:
+        order.give_to(loader)
+    with loaders.keeping_random_state(order.random_state if order else None, devices):
+        if isinstance(start, LoaderState):
+            reader.load(start)
+            start = start.read
+        loaders.settle_loaded_state(loader)
+        found = reader.catch_up(start, used, trail)
         # A DataLoader draws a seed when it is first read. The saved run drew it long before.
-        is_first_read = not point.used if skips else loaders.is_data_loader(loader)
-        if is_first_read and not any(read and read >= point.used - 1 for read, _ in trail.draws):
+        is_first_read = start == used and (not used or loaders.is_data_loader(loader))
+        if is_first_read and not any(read and read >= used - 1 for read, _ in trail.draws):
             reader.has(1)
-    if skips and found and trail.last:
-        _check_last_batch(fingerprint(found), trail, loaders.has_known_order(loader))
+    return fingerprint(found)
 
 
 def resume_iterator(reader: LoaderReader, used: int, resume: str | None) -> None:

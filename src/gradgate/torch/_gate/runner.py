@@ -175,7 +175,7 @@ class WindowRunner:
             position.after_window(len(held), from_loader)
             self.split_limit.after_window(passes.was_cut)
             if update.skip:
-                passes.go_back()
+                passes.go_back(after_skip=True)
             del passes
             try:
                 return updater.apply(update, position.finished)

@@ -7,15 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gradgate._core.schema import INTEGER, NUMBER, OrNone
 from gradgate.torch._gate.losses import weigh
 from gradgate.torch._gate.plan import HeldBatch
 from gradgate.torch._gate.weighting import Weights
-from gradgate.torch._passes.containers import tensors_in
+from gradgate.torch._passes.containers import tensors_in, walk
 from gradgate.torch._passes.rows import NoRows, count_rows, take_rows
 
+_ARRAY = (torch.Tensor, np.ndarray)
 _SMALLEST_SHARE = 2.0**-10
 """Of a batch that has no size to go by, and so counts as 1."""
 _FIRST_PATIENCE, _MAX_PATIENCE = 16, 256
@@ -152,8 +154,10 @@ def halves(batch: Any) -> tuple[Any, Any] | None:
 
 def _size(batch: Any) -> float | None:
     """What the memory of a pass is taken to grow with: the elements, or else the length."""
-    if tensors := tensors_in(batch):
-        return sum(tensor.numel() for tensor in tensors if tensor.ndim)
+    if arrays := [item for _, item, _ in walk(batch) if isinstance(item, _ARRAY)]:
+        return sum(
+            each.numel() if torch.is_tensor(each) else each.size for each in arrays if each.ndim
+        )
     return (
         len(batch) if isinstance(batch, Sized) and not isinstance(batch, tuple | Mapping) else None
     )

@@ -20,7 +20,7 @@ from gradgate._core.windows import Budget, FixedLength
 from gradgate.torch._gate import loaders, reader, reruns, splitting
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.checkpoint_keys import rank_key
-from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.reader import Trail
@@ -77,8 +77,8 @@ _OPTIONAL_IN_RANK = {
     "rewind": {"random": random_state.SCHEMA, "buffers": Values(torch.Tensor)},
     "rank": str,
     "reruns": reruns.SCHEMA,
+    "loader": [loaders.STATE_SCHEMA],
 }
-"""Besides these, ``"loader"`` may hold whatever a stateful loader's own state is."""
 
 
 def check(state: Any) -> None:
@@ -119,10 +119,12 @@ class StateFormat:
         optional = {
             "next_order": position.next_order and position.next_order.stored(),
             "trail": point.trail.stored() if point.trail.last or point.trail.draws else None,
-            "loader": point.loader_state,
+            "loader": [each._asdict() for each in point.loader_states] or None,
             "rewind": point.random_state
             and {"random": point.random_state.stored(), "buffers": dict(point.buffers)},
-            "rank": str(rank) if point.trail.last or point.random_state else None,
+            "rank": str(rank)
+            if point.trail.last or point.random_state or point.loader_states
+            else None,
             "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
         }
         optional = {key: value for key, value in optional.items() if value is not None}
@@ -231,7 +233,8 @@ class StateFormat:
     def _loaded_point(self, state: Mapping[str, Any], local: Mapping[str, Any]) -> Point:
         used, rewind = state["epochs"]["used"], local.get("rewind")
         trail = Trail.loaded(local["trail"]) if "trail" in local else Trail(used)
-        point = Point(used, state["batches"], trail, local.get("loader"))
+        loader_states = [LoaderState(**each) for each in local.get("loader", ())]
+        point = Point(used, state["batches"], trail, loader_states)
         if rewind is None:
             return point
         devices = self._parts.parameters.devices_with_generators()

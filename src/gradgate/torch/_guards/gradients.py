@@ -127,9 +127,12 @@ class GradientMonitor:
         (chosen, then, versions), self._sampled = self._sampled, None
         if (now := sample(chosen, _SAMPLED_ELEMENTS)) is not None and now.shape == then.shape:
             self._changes.append(((now != then) & (then == then)).any())
-        # A few are written by right, such as an embedding with max_norm.
-        written = sum(p._version != v for p, v in zip(self._watched, versions, strict=True))
-        if written > max(1, len(self._present) // 2) or written == len(self._watched):
+        # A forward pass may rightly write to a few, and does so to an embedding with max_norm.
+        written = {id(p) for p, v in zip(self._watched, versions, strict=True) if p._version != v}
+        for module in self._parameters.model.modules() if written else ():
+            if getattr(module, "max_norm", None) is not None:
+                written.discard(id(getattr(module, "weight", None)))
+        if len(written) > max(1, len(self._present) // 2) or len(written) == len(self._watched):
             self._warn(
                 "The weights changed in the middle of a window, so its gradients are not all of "
                 "one model. Remove optimizer.step() from the loop: gate.step() calls it."

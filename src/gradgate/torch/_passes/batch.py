@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import io
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from gradgate.torch._passes.containers import Items, Kind, kind_of, walk, with_e
 _SMALL_BYTES = 1 << 16
 """An array up to this size is recorded whole, which is quicker than taking a sample of it."""
 _SAMPLED_ELEMENTS = 1024
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Overwritten(Exception):
@@ -43,6 +45,13 @@ class RecordedArray:
         if imprint_of(self.array) != self.imprint:
             return True
         return exactly and self.copy is not None and not are_equal(self.array, self.copy)
+
+    def alias(self) -> RecordedArray:
+        """A record of the same memory that keeps neither the tensor nor its copy alive."""
+        other = copy.copy(self)
+        other.array = self.array.detach() if torch.is_tensor(self.array) else self.array
+        other.copy = None
+        return other
 
     def first_values(self) -> Any:
         """For an array that has changed."""
@@ -114,12 +123,19 @@ def copy_of(recorded: RecordedArray) -> Any:
     if recorded.copy is not None or recorded.has_changed():
         return recorded.first_values()
     array = recorded.array
+    if isinstance(array, memoryview):
+        return np.array(array).data
     if not isinstance(array, torch.Tensor):
         return copy.deepcopy(array)
     with torch.enable_grad():
         if array.is_cpu and has_memory(array) and array.is_pinned():
-            return torch.empty_like(array, pin_memory=True).copy_(array)
-        return array.clone()
+            result = torch.empty_like(array, pin_memory=True).copy_(array)
+        else:
+            result = array.clone()
+    for name in vars(array).keys() - vars(result).keys():
+        value = vars(array)[name]
+        vars(result)[name] = copy_of(RecordedArray(value)) if _is_array(value) else value
+    return result
 
 
 def is_in_shared_memory(array: Any) -> bool:
@@ -130,8 +146,10 @@ def is_in_shared_memory(array: Any) -> bool:
 def are_equal(first: Any, second: Any) -> bool:
     """NaN equals NaN here. For tensors on an accelerator this waits."""
     if not isinstance(first, torch.Tensor):
-        return bool(np.asarray(first).tobytes() == np.asarray(second).tobytes())
-    if not has_memory(first):  # only its count of writes can tell more
+        return bool(_as_array(first).tobytes() == _as_array(second).tobytes())
+    if not all(map(are_equal, _inner_arrays(first), _inner_arrays(second))):
+        return False
+    if not has_memory(first):
         return first.is_nested or first.shape == second.shape
     return first.shape == second.shape and (
         torch.equal(first, second) or bool(((first == second) | (first != first)).all())
@@ -140,18 +158,39 @@ def are_equal(first: Any, second: Any) -> bool:
 
 def imprint_of(array: Any) -> Imprint:
     if not isinstance(array, torch.Tensor):
-        values = np.asarray(array)
+        values = _as_array(array)
         is_small = values.nbytes <= _SMALL_BYTES
         is_whole = is_small and type(array) is np.ndarray and not values.dtype.hasobject
         data = (values if is_small else _spread(values)).tobytes()
         return Imprint(values.shape, 0, b"" if values.dtype.hasobject else data, is_whole)
     version = 0 if array.is_inference() else array._version
+    inner = b"".join([imprint_of(each).data for each in _inner_arrays(array)])
     if array.is_nested or not (array.is_cpu and has_memory(array)):
-        return Imprint(() if array.is_nested else tuple(array.shape), version, b"", False)
+        return Imprint(() if array.is_nested else tuple(array.shape), version, inner, False)
     is_small = array.nbytes <= _SMALL_BYTES
     dense = (array if is_small else _spread(array.detach())).resolve_conj().contiguous()
     data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
-    return Imprint(tuple(array.shape), version, data, is_small and not array.requires_grad)
+    is_whole = is_small and not (array.requires_grad or inner)
+    return Imprint(tuple(array.shape), version, data + inner, is_whole)
+
+
+def _inner_arrays(tensor: torch.Tensor) -> list[Any]:
+    """The values of a sparse tensor, and the arrays among a tensor's attributes."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._values()]
+    if tensor.layout in _COMPRESSED:
+        return [tensor.detach().values()]
+    arrays = [each for each in vars(tensor).values() if _is_array(each)]
+    # One that has arrays of its own may lead back to the tensor.
+    return [x for x in arrays if not any(map(_is_array, getattr(x, "__dict__", {}).values()))]
+
+
+def _is_array(item: Any) -> bool:
+    return kind_of(item) is Kind.ARRAY
+
+
+def _as_array(array: Any) -> Any:
+    return np.asarray(memoryview(array.getvalue()) if isinstance(array, io.BytesIO) else array)
 
 
 def _spread(array: Any) -> Any:

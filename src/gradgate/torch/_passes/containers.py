@@ -6,14 +6,17 @@ mapping, an object's fields or a graph of PyTorch Geometric.
 
 from __future__ import annotations
 
+import array
 import copy
+import ctypes
+import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from enum import Enum, auto
 from operator import is_
 from types import CellType, MappingProxyType, ModuleType, NoneType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -28,6 +31,9 @@ ATOMS = frozenset(
 _MAX_DEPTH = 10
 _MAX_ITEMS_IN_OBJECT = 4096
 """A longer container inside an object is a data set or a vocabulary that the object refers to."""
+_ARRAYS = (torch.Tensor, bytearray, memoryview, array.array, ctypes.Array, io.BytesIO)
+_DICT_VALUES: Any = type({}.values())
+_READ_ONLY = (tuple, MappingProxyType, _DICT_VALUES)
 _REFERENCES = (torch.utils.data.Dataset, torch.utils.data.DataLoader, ModuleType, Enum)
 
 
@@ -43,6 +49,12 @@ class Kind(Enum):
     """Anything else, such as a function or a data set. It is neither entered nor copied."""
 
 
+class _Attribute(NamedTuple):
+    """A key among a mapping's items that stands for one of its attributes."""
+
+    name: str
+
+
 _kinds: dict[type, Kind] = {}
 
 
@@ -56,9 +68,9 @@ def _classify(cls: type) -> Kind:
     members = {name for base in cls.__mro__ for name in vars(base)}
     if cls in ATOMS or issubclass(cls, str | bytes | int | float | np.generic):
         return Kind.ATOM
-    if issubclass(cls, torch.Tensor | bytearray) or members & {"__array_interface__", "to_numpy"}:
+    if issubclass(cls, _ARRAYS) or members & {"__array_interface__", "to_numpy"}:
         return Kind.ARRAY
-    if issubclass(cls, list | tuple | deque):
+    if issubclass(cls, list | tuple | deque | _DICT_VALUES):
         return Kind.SEQUENCE
     if any(base.__module__ == "torch_geometric.data.data" for base in cls.__mro__):
         return Kind.GRAPH
@@ -78,7 +90,9 @@ def items_of(container: Any) -> Items | None:
     if kind is Kind.SEQUENCE:
         return list(container)
     if kind is Kind.MAPPING:
-        return container.copy() if type(container) is dict else dict(container.items())
+        if type(container) is dict:
+            return container.copy()
+        return {**dict(container.items()), **_arrays_beside(container)}
     if kind is Kind.GRAPH:
         stores = container.stores
         return {(store._key, key): value for store in stores for key, value in store.items()}
@@ -105,7 +119,7 @@ def are_same(first: Any, second: Any) -> bool:
 def refill(container: Any, items: Any) -> None:
     """Give a container these items, in place. Only what differs is written."""
     kind, now = kind_of(container), items_of(container)
-    if now is None or isinstance(container, tuple | MappingProxyType) or are_same(now, items):
+    if now is None or isinstance(container, _READ_ONLY) or are_same(now, items):
         return
     if kind is Kind.SEQUENCE:
         container.clear()
@@ -123,6 +137,8 @@ def put(container: Any, key: Any, value: Any) -> None:
     kind = kind_of(container)
     if kind is Kind.GRAPH:
         _store(container, key[0])[key[1]] = value
+    elif isinstance(key, _Attribute):
+        vars(container)[key.name] = value
     elif kind is not Kind.OBJECT:
         container[key] = value
     elif key in _slots(type(container)):
@@ -137,6 +153,8 @@ def with_items(container: Any, items: Any) -> Any:
         return container._make(items) if hasattr(container, "_make") else type(container)(items)
     if isinstance(container, MappingProxyType):
         return MappingProxyType(items)
+    if isinstance(container, _DICT_VALUES):
+        return dict(enumerate(items)).values()
     result = copy.copy(container)
     refill(result, items)
     return result
@@ -190,8 +208,8 @@ def name_of(path: Iterable[tuple[Any, Any]], root_name: str) -> str:
         kind = kind_of(container)
         if kind is Kind.GRAPH:
             name += f".{key[1]}" if key[0] is None else f"[{key[0]!r}].{key[1]}"
-        elif kind is Kind.OBJECT:
-            name += f".{key}"
+        elif kind is Kind.OBJECT or isinstance(key, _Attribute):
+            name += f".{getattr(key, 'name', key)}"
         elif hasattr(container, "_fields") and not isinstance(container, Mapping):
             name += f".{container._fields[key]}"
         else:
@@ -202,11 +220,18 @@ def name_of(path: Iterable[tuple[Any, Any]], root_name: str) -> str:
 def _remove(container: Any, kind: Kind, key: Any) -> None:
     if kind is Kind.GRAPH:
         del _store(container, key[0])[key[1]]
-    elif kind is Kind.MAPPING:
+    elif kind is Kind.MAPPING and not isinstance(key, _Attribute):
         del container[key]
     else:
         with suppress(AttributeError):
-            object.__delattr__(container, key)
+            object.__delattr__(container, getattr(key, "name", key))
+
+
+def _arrays_beside(mapping: Any) -> dict[_Attribute, Any]:
+    """The arrays that a subclass of dict has as attributes, and not as items."""
+    fields = getattr(mapping, "__dict__", {}) if isinstance(mapping, dict) else {}
+    arrays = ((k, v) for k, v in fields.items() if kind_of(v) is Kind.ARRAY and k not in mapping)
+    return {_Attribute(name): value for name, value in arrays}
 
 
 def _store(graph: Any, key: Any) -> Any:

@@ -41,7 +41,7 @@ from gradgate.torch._passes.containers import (
     values_of,
     walk,
 )
-from gradgate.torch._private import buffers_of, children_of
+from gradgate.torch._private import buffers_of, children_of, parameters_of
 
 _MAX_DEPTH = 5
 _MAX_ENTERED, _MAX_RECORDED = 64, 10_000
@@ -55,16 +55,18 @@ class Reachable:
     """The items of every container that was found, and the state of every random generator.
 
     It copies no tensor's values. ``under_fsdp`` leaves alone the attributes that hold tensors with
-    a graph, as these may be views of weights that FSDP has since freed.
+    a graph, as these may be views of weights that FSDP has since freed. Unless it ``is_thorough``,
+    it leaves out parameters, functions in modules, and the modules and generators in functions.
     """
 
-    def __init__(self, under_fsdp: bool = False, enters_functions: bool = True) -> None:
+    def __init__(self, under_fsdp: bool = False, is_thorough: bool = True) -> None:
         self.buffers: list[tuple[Hashable, Any]] = []
         self.others: list[tuple[Hashable, Any]] = []
+        self.parameters: list[tuple[Hashable, Any]] = []
         """The tensors and arrays that were found, each with a key that outlasts a replacement."""
         self.statistics: set[int] = set()
         """The ``id`` of each module with running statistics, which do not affect its training."""
-        self._under_fsdp, self._enters_functions = under_fsdp, enters_functions
+        self._under_fsdp, self._is_thorough = under_fsdp, is_thorough
         self._containers: tuple[list[tuple[Any, Any]], ...] = ([], [], [])
         self._variables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._generators: list[tuple[Any, Any]] = []
@@ -75,13 +77,16 @@ class Reachable:
         self._viewed: list[Any] = []
 
     def add_module(self, root: torch.nn.Module) -> None:
-        seen, stack, containers = self._seen, [root], self._containers[_STATE]
+        seen, containers = self._seen, self._containers[_STATE]
+        stack = [(root, self._under_fsdp)]
         while stack:
-            if (module := stack.pop()) is None or id(module) in seen:
+            module, is_sharded = stack.pop()
+            if module is None or id(module) in seen:
                 continue
             seen.add(owner := id(module))
-            stack += (children := children_of(module))
-            self._children.append(children)
+            is_sharded = is_sharded or type(module).__name__.startswith(("FSDP", "FullySharded"))
+            self._children.append(children := children_of(module))
+            stack += [(child, is_sharded) for child in children]
             if _is_wrapper(type(module)):
                 continue
             if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
@@ -92,6 +97,10 @@ class Reachable:
             buffers = buffers_of(module)
             if type(buffers) is dict:  # those of a scripted module are kept in C++
                 containers.append((buffers, buffers.copy()))
+            # FSDP keeps swapping, freeing and refilling its parameters.
+            if self._is_thorough and not is_sharded and type(own := parameters_of(module)) is dict:
+                containers.append((own, own.copy()))
+                self.parameters += [((owner, k), p) for k, p in own.items() if p is not None]
             if buffers:
                 self.buffers += [((owner, k), t) for k, t in buffers.items() if t is not None]
                 if attributes.get("track_running_stats") is True:
@@ -117,8 +126,9 @@ class Reachable:
 
     def copy(self) -> Reachable:
         """One to which more can be added."""
-        other = Reachable(self._under_fsdp, self._enters_functions)
+        other = Reachable(self._under_fsdp, self._is_thorough)
         other.buffers, other.others = list(self.buffers), list(self.others)
+        other.parameters = []  # so that those of the modules that are added stand apart
         other.statistics, other._seen = set(self.statistics), set(self._seen)
         other._containers = tuple(map(list, self._containers))
         other._variables, other._generators = list(self._variables), list(self._generators)
@@ -168,6 +178,14 @@ class Reachable:
             if not is_lazy and hasattr(module, "reset_running_stats"):
                 module.reset_running_stats()  # type: ignore[operator]
 
+    def forget_memories(self) -> bool:
+        """Take back the tensors that records have gained. Says whether there were any."""
+        lists = [(c, items) for c, items in self._containers[_RECORD] if isinstance(items, list)]
+        grown = [(c, items) for c, items in lists if tensors_in(_gained(c, items))]
+        for container, items in grown:
+            refill(container, items)
+        return bool(grown)
+
     def has_changed(self, records: bool) -> bool:
         """Whether ``restore`` with the same argument would have anything to do."""
         state, of_user, _ = self._containers
@@ -182,6 +200,12 @@ class Reachable:
             if any(records or _carries(old, new) for _, old, new in _replaced(items, now)):
                 return True
         return False
+
+    def shorten_logs(self) -> None:
+        """Take back the plain values that lists have gained, and nothing else."""
+        for container, items in self._containers[_RECORD]:
+            if _is_log(container, items):
+                refill(container, items)
 
     def as_it_is_now(self) -> Reachable:
         """The same containers and generators, with what they hold at present."""
@@ -204,16 +228,19 @@ class Reachable:
     ) -> None:
         if isinstance(item, torch.Tensor | np.ndarray):
             self.others.append((key, item))
+        elif id(item) in self._seen:
+            return
         elif isinstance(item, torch.nn.Module):
-            self.add_module(item)
-        elif id(item) in self._seen or depth > _MAX_DEPTH:
+            if self._is_thorough or sort == _STATE:
+                self.add_module(item)
+        elif depth > _MAX_DEPTH:
             return
         elif isinstance(item, _GENERATORS):
             self._seen.add(id(item))
-            if not isinstance(item, random.SystemRandom):
+            if (self._is_thorough or sort == _STATE) and not isinstance(item, random.SystemRandom):
                 self._generators.append((item, _state_of(item)))
         elif inspect.isroutine(item) or isinstance(item, partial):
-            if self._enters_functions:
+            if self._is_thorough or sort != _STATE:
                 self._seen.add(id(item))
                 self._add_variables(item, key, depth + 1)
         else:
@@ -309,11 +336,15 @@ def _is_log(container: Any, then: Items) -> bool:
 
 def _has_gained_nan(container: Any, then: Items) -> bool:
     """If the loss depends on such a record, all later batches would seem bad. This may wait."""
-    now, known = items_of(container) or [], set(map(id, values_of(then)))
-    new = [value for value in values_of(now) if id(value) not in known]
-    if isinstance(now, dict) and any(type(x) is float and not math.isfinite(x) for x in new):
+    new = _gained(container, then)
+    if isinstance(then, dict) and any(type(x) is float and not math.isfinite(x) for x in new):
         return True
     return any(has_memory(tensor) and not tensor.isfinite().all() for tensor in tensors_in(new))
+
+
+def _gained(container: Any, then: Items) -> list[Any]:
+    known = set(map(id, values_of(then)))
+    return [value for value in values_of(items_of(container) or []) if id(value) not in known]
 
 
 def _put_back_tensors(container: Any, items: Items) -> None:

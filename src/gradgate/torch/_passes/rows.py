@@ -13,6 +13,7 @@ from gradgate.torch._passes.containers import (
     Kind,
     items_of,
     kind_of,
+    tensors_in,
     values_of,
     walk,
     with_each,
@@ -33,7 +34,8 @@ class RowLayout(NamedTuple):
 
 
 def rows_of(batch: Any) -> RowLayout:
-    lengths = set(_lengths(batch, frozenset()))
+    counted = torch.Tensor if tensors_in(batch) else np.ndarray
+    lengths = set(_lengths(batch, counted, frozenset()))
     if not lengths:
         raise NoRows("it has no tensor")
     lists = list(_lists_of_alike_items(batch, outermost=True))
@@ -41,7 +43,7 @@ def rows_of(batch: Any) -> RowLayout:
     is_detection = len(lists) > 1 and any(isinstance(each[0], dict) for each in lists)
     for size in map(len, lists) if len(lengths) > 1 or is_detection else ():
         sample_lists = frozenset(id(each) for each in lists if len(each) == size)
-        if set(_lengths(batch, sample_lists)) == {size}:
+        if set(_lengths(batch, counted, sample_lists)) == {size}:
             return RowLayout(size, sample_lists)
     if len(lengths) > 1:
         raise NoRows(f"its tensors have {sorted(lengths)} rows")
@@ -57,14 +59,16 @@ def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
     return _taken(batch, chosen, rows_of(batch))
 
 
-def _lengths(item: Any, sample_lists: frozenset[int], depth: int = 8) -> Iterator[int]:
-    if id(item) in sample_lists or (isinstance(item, torch.Tensor) and item.ndim):
+def _lengths(
+    item: Any, counted: Any, sample_lists: frozenset[int], depth: int = 8
+) -> Iterator[int]:
+    if id(item) in sample_lists or (isinstance(item, counted) and item.ndim):
         yield len(item)
     elif _is_graph_batch(item):
         yield item.num_graphs
     elif depth and (items := items_of(item)) is not None:
         for value in values_of(items):
-            yield from _lengths(value, sample_lists, depth - 1)
+            yield from _lengths(value, counted, sample_lists, depth - 1)
 
 
 def _lists_of_alike_items(item: Any, outermost: bool, depth: int = 4) -> Iterator[Any]:
@@ -75,7 +79,7 @@ def _lists_of_alike_items(item: Any, outermost: bool, depth: int = 4) -> Iterato
         if not outermost:
             yield item
             return
-        if isinstance(item, list) and len(item) != 2 and not torch.is_tensor(item[0]):
+        if isinstance(item, list) and len(item) != 2 and kind_of(item[0]) is not Kind.ARRAY:
             yield item
             return
     for value in values_of(items):
@@ -83,7 +87,7 @@ def _lists_of_alike_items(item: Any, outermost: bool, depth: int = 4) -> Iterato
 
 
 def _form(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
+    if isinstance(item, torch.Tensor | np.ndarray):
         return item.ndim, item.dtype
     return type(item), tuple(item) if isinstance(item, dict) else ()
 

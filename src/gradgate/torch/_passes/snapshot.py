@@ -124,6 +124,16 @@ class Snapshot:
         )
 
 
+class _Cache:
+    """What the last snapshot of one kind found, which holds while the same arrays are found."""
+
+    def __init__(self) -> None:
+        self.in_model: Reachable | None = None
+        self.arrays: list[Any] = []
+        self.selection: _Selection | None = None
+        self.copier = Copier()
+
+
 class Snapshots:
     """Takes a model's snapshots, and learns from each window which tensors the passes write to."""
 
@@ -135,11 +145,7 @@ class Snapshots:
         self.is_full = False
         """Whether some tensor changes that is too large to be copied."""
         self._small: set[Hashable] = set()
-        self._in_model: dict[bool, Reachable] = {}
-        self._arrays: list[Any] = []
-        self._selection: _Selection | None = None
-        """That of the last snapshot, which holds for as long as the same ``_arrays`` are found."""
-        self._copier = Copier()
+        self._caches = {False: _Cache(), True: _Cache()}
         self._current: Snapshot | None = None
         self._asked: list[tuple[_Watched, Answer]] = []
 
@@ -148,34 +154,35 @@ class Snapshots:
         return type(self), (self._parameters, self._under_fsdp)
 
     def take(self, loss_of: Any = None, may_repeat: bool = True, aside: bool = False) -> Snapshot:
-        """Unless the passes ``may_repeat``, ``loss_of`` and the trained weights are left out.
+        """Unless the passes ``may_repeat``, it copies only the model's untrained tensors.
 
         Nothing is learned from one that is taken ``aside``.
         """
-        parameters, found = self._parameters, self._in_model.get(may_repeat)
-        if found is None or not found.is_current():
-            found = self._in_model[may_repeat] = Reachable(self._under_fsdp, may_repeat)
-            found.add_module(parameters.model)
-            found.keep_for_reuse()
-        in_model = found.buffers + found.others
-        # FSDP keeps freeing and refilling its parameters.
+        parameters, cache = self._parameters, self._caches[may_repeat]
+        if cache.in_model is None or not cache.in_model.is_current():
+            cache.in_model = Reachable(self._under_fsdp, may_repeat)
+            cache.in_model.add_module(parameters.model)
+            cache.in_model.keep_for_reuse()
+        keyed = in_model = cache.in_model.buffers + cache.in_model.others
+        found = cache.in_model.copy()
+        found.add_function(loss_of)
         weights = [] if self._under_fsdp else parameters.tensors + parameters.others
         if may_repeat:
-            found = found.copy()
-            found.add_function(loss_of)
+            keyed = found.buffers + found.others + found.parameters
         else:
             weights = list(filterfalse(_requires_grad, weights))
-        keyed = found.buffers + found.others
         arrays, looks_closely = [*map(itemgetter(1), keyed), *weights], is_sampled(self._windows)
-        is_same = len(arrays) == len(self._arrays) and all(map(is_, arrays, self._arrays))
-        if self._selection is None or not is_same or looks_closely:
+        is_same = len(arrays) == len(cache.arrays) and all(map(is_, arrays, cache.arrays))
+        if cache.selection is None or not is_same or looks_closely:
             frozen = [(id(each), each) for each in weights if not each.requires_grad]
             self._small = _small_keys(_watchable([*in_model, *frozen]), found.statistics)
-            self._arrays = arrays
-            self._selection = self._select([*keyed, *((id(each), each) for each in weights)])
+            own = set(map(id, weights))
+            keyed = [(key, each) for key, each in keyed if id(each) not in own]
+            cache.arrays = arrays
+            cache.selection = self._select([*keyed, *((id(each), each) for each in weights)])
         snapshot = Snapshot(found, parameters.tensors)
-        if self._selection.tensors:
-            snapshot.watched.append(_Watched(self._selection, self._copier, looks_closely))
+        if cache.selection.tensors:
+            snapshot.watched.append(_Watched(cache.selection, cache.copier, looks_closely))
         if not aside:
             self._current = snapshot
         return snapshot
@@ -217,7 +224,9 @@ class Snapshots:
             size = sum(t.nbytes for k, t in zip(watched.keys, watched.tensors) if k == key)  # noqa: B905
             limit = max(MAX_COPIED_BYTES, sum(p.nbytes for p in self._parameters.tensors))
             if size + sum(self._written.values()) <= limit:
-                self._written[key], self._selection = size, None
+                self._written[key] = size
+                for cache in self._caches.values():
+                    cache.selection = None
             else:
                 self.is_full = True
 

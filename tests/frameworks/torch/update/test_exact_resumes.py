@@ -197,6 +197,92 @@ def test_a_resume_from_anywhere_gives_the_same_bits(kind, resume, way):
         assert Script(LOADERS[kind](), way, saved, resume).result() == expected, place
 
 
+class KnowsOnlyItsEpoch:
+    epoch = 0
+
+    def __iter__(self):
+        yield from ROWS[np.random.default_rng(self.epoch).permutation(24)].split(4)
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class HasTheLengthOfItsRest(Stateful):
+    def __len__(self):
+        return 7 - self.place
+
+
+def of_torchdata(data, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    torch.manual_seed(0)
+    return StatefulDataLoader(data, 4, **options)
+
+
+def shuffled_in_a_buffer():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"x": ROWS.tolist()}).to_iterable_dataset(num_shards=2)
+    stream = stream.shuffle(seed=0, buffer_size=8)
+    return of_torchdata(stream, collate_fn=lambda rows: torch.tensor([r["x"] for r in rows]))
+
+
+INEXACT = {
+    "only its epoch": KnowsOnlyItsEpoch,
+    "the length of its rest": HasTheLengthOfItsRest,
+    "own generator": lambda: of_torchdata(
+        ROWS, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "augmented": lambda: of_torchdata(Augmented(), shuffle=True),
+    "shuffle buffer": shuffled_in_a_buffer,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", INEXACT)
+def test_a_loader_whose_own_state_is_not_enough_and_is_left_to_the_gate(kind, way):
+    def script(saved=None):
+        made = Script(INEXACT[kind](), way)
+        del made.parts[3:]
+        if saved:
+            made.load(saved)
+        return made
+
+    expected, first = script().result(), script()
+    for place, saved in enumerate([first.state() for _ in first.steps()]):
+        assert script(saved).result() == expected, place
+
+
+def test_positioned_says_if_a_loaders_state_is_not_exact():
+    script = Script(KnowsOnlyItsEpoch(), "train")
+    next(script.steps())
+    with pytest.warns(UserWarning, match="has not brought it back to the same batches"):
+        Script(KnowsOnlyItsEpoch(), "train", script.state(), "positioned").result()
+
+
+@pytest.mark.parametrize("wrap", [list, Unsized])
+def test_two_gates_in_a_zip_that_were_saved_after_the_last_batch(wrap):
+    def run(rigs, stop=None):
+        while rigs[0].gate.epochs < 2:
+            epochs = [rig.gate.epoch(wrap([1.0, 3.0]), resume="skip") for rig in rigs]
+            for values in zip(*epochs, strict=False):
+                for rig, value in zip(rigs, values, strict=True):
+                    rig.gate.backward(rig.toy(value))
+                    rig.gate.step()
+                if rigs[0].gate.batches == stop:
+                    return [stored(rig.gate.state_dict()) for rig in rigs]
+        return [(rig.gate.epochs, rig.gate.batches) for rig in rigs]
+
+    resumed = [Rig(), Rig()]
+    for rig, state in zip(resumed, run([Rig(), Rig()], stop=2), strict=True):
+        rig.gate.load_state_dict(state)
+    assert run(resumed) == [(2, 4), (2, 4)]
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_persistent_workers_keep_their_order_between_epochs(way):
     def loader():

@@ -1,9 +1,14 @@
 """A batch that the gate holds is its own, whatever the loader does with its memory."""
 
+import array
 import dataclasses
 import gc
+import io
 import math
+import queue
 import sys
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -71,7 +76,40 @@ def graph(size):
     return Data(x=torch.zeros(size))
 
 
+class Fields(dict):
+    """It keeps an array beside its items."""
+
+
+def beside(holder, size):
+    holder.x = torch.zeros(size)
+    return holder
+
+
+def over_numpy(wrap, read):
+    """A new object each time, over the same memory."""
+    return np.zeros, lambda slot, value: slot.fill(value) or wrap(slot), read
+
+
 SLOTS = {
+    "memoryview": in_place(lambda n: np.zeros(n).data, np.asarray),
+    "array.array": in_place(lambda n: array.array("d", [0] * n), np.asarray),
+    "ctypes": in_place(lambda n: np.ctypeslib.as_ctypes(np.zeros(n)), np.asarray),
+    "BytesIO": in_place(lambda n: io.BytesIO(bytes(n)), lambda s: np.asarray(s.getbuffer())),
+    "a dict's values": in_place(lambda n: {0: np.zeros(n)}.values(), lambda s: next(iter(s))),
+    "a dict's attribute": in_place(lambda n: beside(Fields(), n), lambda slot: slot.x),
+    "a tensor's attribute": in_place(lambda n: beside(torch.zeros(1), n), lambda slot: slot.x),
+    "sparse": over_numpy(
+        lambda a: torch.sparse_coo_tensor(
+            torch.arange(len(a))[None], torch.from_numpy(a), check_invariants=False
+        ),
+        torch.Tensor.to_dense,
+    ),
+    "jagged": over_numpy(
+        lambda a: torch.nested.nested_tensor_from_jagged(
+            torch.from_numpy(a), torch.tensor([0, len(a)])
+        ),
+        lambda batch: batch.values(),
+    ),
     "array": in_place(np.zeros),
     "tensor": in_place(torch.zeros),
     "through .data": in_place(torch.zeros, lambda slot: slot.data),
@@ -115,12 +153,37 @@ def test_a_loader_that_refills_its_batches(kind, size, way, ring):
     def loader():
         slots = [make(size) for _ in range(ring)]
         for index, value in enumerate(VALUES):
-            fill(slots[index % ring], value)
-            yield slots[index % ring]
+            wrapped = fill(slots[index % ring], value)
+            yield slots[index % ring] if wrapped is None else wrapped
 
     rig = Rig(accumulate=3)
     run(rig, way, loader(), read)
     assert rig.used == means(3)
+
+
+@pytest.mark.parametrize("way", ["train", "epoch"])
+@pytest.mark.parametrize("size", [2, LARGE])
+@pytest.mark.parametrize("pool", [2, 4, 8])
+def test_a_thread_that_refills_a_buffer_once_the_next_is_asked_for(way, size, pool):
+    free, full, values = queue.Queue(), queue.Queue(), VALUES * 3
+
+    def fill():
+        for value in values:
+            buffer = free.get(timeout=30)
+            time.sleep(0.001)
+            full.put(buffer.fill_(value))
+
+    def loader():
+        for _ in range(pool):
+            free.put(torch.zeros(size))
+        threading.Thread(target=fill, daemon=True).start()
+        for _ in values:
+            yield (buffer := full.get(timeout=30))
+            free.put(buffer)
+
+    rig = Rig(accumulate=4)
+    run(rig, way, loader(), lambda batch: time.sleep(0.003) or batch)
+    assert rig.used == means(4, values)
 
 
 def test_a_collate_function_with_out():
@@ -154,7 +217,7 @@ def test_a_first_window_of_equal_values_proves_nothing():
 
 
 @pytest.mark.parametrize("size", [2, LARGE])
-def test_a_loader_that_begins_to_refill_late_is_right_or_refused(size):
+def test_a_loader_that_begins_to_refill_late_is_right_or_refused(size, alone):
     class Late:
         def __iter__(self):
             buffer = torch.zeros(size)
@@ -176,7 +239,13 @@ def test_update_holds_a_generators_batches_too():
     assert rig.used == [[4]]
 
 
-def test_a_loader_that_reuses_nothing_is_soon_copied_no_more(monkeypatch):
+@pytest.fixture
+def alone(monkeypatch):
+    """Other tests leave threads and processes behind, beside which a trial lasts longer."""
+    monkeypatch.setattr("gradgate.torch._passes.holding._has_company", bool)
+
+
+def test_a_loader_that_reuses_nothing_is_soon_copied_no_more(monkeypatch, alone):
     given, seen, copies = [], [], []
     clone = torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda t: copies.append(t.numel()) or clone(t))
@@ -192,7 +261,7 @@ def test_a_loader_that_reuses_nothing_is_soon_copied_no_more(monkeypatch):
     assert copies.count(LARGE) == 7
 
 
-def test_a_constant_in_every_batch_is_copied_once(monkeypatch):
+def test_a_constant_in_every_batch_is_copied_once(monkeypatch, alone):
     constant, copies, clone = torch.ones(LARGE), [], torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda t: copies.append(t.numel()) or clone(t))
     rig = Rig(accumulate=8)

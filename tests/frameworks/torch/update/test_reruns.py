@@ -258,6 +258,67 @@ def test_a_skipped_window_leaves_no_state(layer):
     torch.testing.assert_close(found, model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_explain_changes_nothing_that_a_skip_leaves_behind(kind, holder):
+    setup = nn.Identity, KINDS[kind], holder
+    plain, explained = (
+        gated_loop((6,), *setup, on_nonfinite="skip", explain=x) for x in (False, True)
+    )
+    torch.testing.assert_close(plain[1], explained[1], rtol=0, atol=0)
+    if kind != "table":  # of the tensors outside the model, a skip copies none
+        assert [report.skipped for report in plain[0]] == [False, True, False]
+
+
+class Replaced(nn.Module):
+    """Its codebook is a new parameter after every pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.book = nn.Parameter(torch.zeros(4, dtype=DOUBLE), requires_grad=False)
+
+    def forward(self, hidden):
+        self.book = nn.Parameter(self.book.lerp(hidden.detach().mean(0), 0.5), requires_grad=False)
+        return hidden + self.book
+
+
+class Twice(nn.Module):
+    """Its statistics take part in the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4, affine=False, dtype=DOUBLE)
+
+    def forward(self, hidden):
+        return self.norm.eval()(hidden.detach()) + self.norm.train()(hidden)
+
+
+@pytest.mark.parametrize("kind", [partial(Momentum, False), Replaced, Twice, Memories])
+@pytest.mark.parametrize("bad", [4, 6])
+def test_state_outside_the_model_with_a_bad_target(kind, bad):
+    model, optimizer, loss_of = start(nn.Identity, kind)
+    pairs = [(batch, math.nan if i == bad else 0.0) for i, batch in enumerate(data_with([]))]
+    gate = Gate(model, optimizer, accumulate=4, on_nonfinite="drop")
+    list(gate.train(pairs, lambda pair: loss_of(pair[0]) + pair[1]))
+    expected = plain_loop((bad,), nn.Identity, kind)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("sizes", [(4, 2), (2, 4)], ids=str)
+def test_a_number_that_a_pass_had_changed_when_memory_ran_out(sizes):
+    rig, count = Rig(), 0
+
+    def loss_of(batch):
+        nonlocal count
+        count += 1
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError
+        return rig.toy(count) + count
+
+    rig.gate.update(map(torch.ones, sizes), loss_of, weight=len, split=True)
+    assert (rig.used, count) == ([[2]], 3)
+
+
 def test_a_log_that_the_loss_does_not_depend_on_shows_every_pass():
     rig, seen = Rig(on_nonfinite="drop"), []
     rig.gate.update([1.0, math.nan, 3.0], lambda x: seen.append(str(x)) or rig.toy(x))
@@ -296,13 +357,14 @@ def test_noise_of_the_size_of_rounding_is_allowed():
     assert rig.used == [[2]]
 
 
-def test_a_cut_window_is_verified_too(caplog):
+@pytest.mark.parametrize("sizes", [(2, 4), (4, 2)], ids=str)
+def test_a_cut_window_is_verified_too(caplog, sizes):
     def loss_of(batch):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
         return rig.toy(batch.mean()) + count()
 
-    rig, count, window = Rig(), hidden_counter(), [torch.ones(2), torch.ones(4)]
+    rig, count, window = Rig(), hidden_counter(), list(map(torch.ones, sizes))
     assert rig.gate.update(window, loss_of, split=True).reason == "failed"
     assert "in smaller pieces, and a good batch then gave another loss" in caplog.text
     assert not rig.gate.update(window, loss_of, split=True).skipped

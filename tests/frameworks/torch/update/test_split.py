@@ -343,3 +343,15 @@ def test_halves_that_each_claim_the_whole_weight_are_refused(batch, weight):
 
     with pytest.raises(ValueError, match="each half the count of the whole"):
         Tight(0).gate.update([batch], too_large, weight=weight, split=True)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_a_loss_that_takes_a_key_out_of_the_piece_that_fails(make):
+    def loss_of(batch):
+        if len(values := batch.pop("x")) > 1:
+            raise torch.OutOfMemoryError
+        return rig.toy(float(values[0]))
+
+    rig, batch = Rig(), {"x": make([1.0, 2.0, 3.0, 6.0])}
+    rig.gate.update([batch], loss_of, weight=lambda batch: len(batch["x"]), split=True)
+    assert rig.used == [[3]]
