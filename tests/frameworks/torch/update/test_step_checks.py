@@ -199,4 +199,4 @@ def test_an_optimizer_needs_only_groups_and_a_step():
 def test_an_embedding_with_max_norm_is_not_taken_for_a_step():
     model = torch.nn.Embedding(3, 4, max_norm=0.1)
     gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=3)
-    assert gate.update([*torch.arange(3)], lambda row: model(row).sum()).batches == 3
+    assert gate.update([*torch.arange(3)], lambda row: model(row).sum()).weight == 3
