@@ -94,7 +94,7 @@ class MixedKernels:
 
     def share(self, values: Any, part: Part) -> Array:
         """The entries of a per-tensor argument that belong to ``part``, in its backend."""
-        if isinstance(values, float):
+        if type(values) is float:  # and not NumPy's subclass, which a host may refuse
             return values
         if values.ndim:
             values = self.xp.take(values, self.backend.constant(part.indices, self.xp.int64))

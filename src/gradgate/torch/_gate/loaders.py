@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gradgate._core.schema import INTEGER, OrNone
 from gradgate.torch._gradients.layout import running
+from gradgate.torch._hosts import accelerate
 from gradgate.torch._hosts.base import replaced
 from gradgate.torch._passes.containers import ATOMS, holds_only_atoms
 from gradgate.torch._passes.random_state import RandomState, from_text, to_text
@@ -31,7 +32,7 @@ ORDER_SCHEMA = {
 }
 """A generator's state is in hexadecimal. ``"python"`` and ``"numpy"`` may be there too."""
 
-STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str}
+STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str, "is_shared": bool}
 """Its ``"values"`` are whatever the loader gave."""
 
 _MAX_STATE_ITEMS = 20_000
@@ -47,6 +48,8 @@ class LoaderState(NamedTuple):
     """Those of the loader and its samplers, which its state may lack."""
     kind: str
     """The loader's class and length."""
+    is_shared: bool
+    """Whether all ranks have this state and start their loaders together, as under Accelerate."""
 
     @classmethod
     def of(cls, loader: Any, read: int) -> LoaderState | None:
@@ -54,7 +57,8 @@ class LoaderState(NamedTuple):
         if (values := _copy_of_state(loader)) is None:
             return None
         generators = [generator.get_state() for generator in _generators(parts_of(loader))]
-        return cls(read, values, generators, "" if read else _kind(loader))
+        is_shared = running() and accelerate.is_loader(source_of(loader))
+        return cls(read, values, generators, "" if read else _kind(loader), is_shared)
 
     def fits(self, loader: Any) -> bool:
         return is_stateful(loader) and self.kind == _kind(loader)

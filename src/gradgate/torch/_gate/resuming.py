@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from gradgate._core.errors import warn
+from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint
@@ -53,8 +55,9 @@ def resume_loader(
     for state in states[::-1] if resume == "skip" else states[-1:]:
         reader.states = [*states[:1], *[state] * (state is not states[0])]
         found = _catch_up(reader, point, order, state, devices)
-        is_there = reader.trail.reads >= point.used and reader.trail.ended == trail.ended
-        if is_there and (not trail.last or found == fingerprint(trail.last)):
+        is_there = reader.trail.reads >= point.used and reader.trail.ended >= trail.ended
+        is_there &= not trail.last or found == fingerprint(trail.last)
+        if gather([is_there], [dist.group.WORLD] * state.is_shared).all():
             return
     if states and resume != "skip":
         warn(

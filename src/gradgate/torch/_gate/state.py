@@ -155,7 +155,8 @@ class StateFormat:
         (local,) = ranks.get(key) or next(iter(ranks.values()))
         _check_optional(local, _OPTIONAL_IN_RANK)
         if local.get("rank", key) != key or key not in ranks:  # its batches were another rank's
-            local = {k: v for k, v in local.items() if k not in ("trail", "loader", "rewind")}
+            local = {k: v for k, v in local.items() if k not in ("trail", "rewind")}
+            local["loader"] = [each for each in local.get("loader", ()) if each["is_shared"]]
         ours = {name: local[name] for name in ("window", "batches", "drops", "epochs")}
         self.load_version_1({**state, **ours}, local)
 
