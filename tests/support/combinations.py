@@ -89,6 +89,8 @@ def draw(seed, wrap=None):
     if chance(0.6) and (held or not uneven):
         case.stop = dice.randint(1, count * case.epochs if not held else 4)
     case.loader = pick(list(LOADERS))
+    if chance(0.4) and case.weights == "rows":
+        case.weights, case.window = "loss", case.window * (1 + case.budget)
     case.remembers = held and case.capacity is None and chance(0.3)
     return case
 
@@ -193,6 +195,8 @@ def losses_of(case, model, batch):
 def weights_of_losses(case, batch):
     counts = {"all": len(batch["inputs"]), "labelled": int(batch["labelled"].sum())}
     keys = list(counts)[: 1 + case.several_losses]
+    if case.weights == "loss":  # the first is a mean over two columns
+        return dict.fromkeys(keys, 2 * counts["all"])
     return {key: counts[key] if case.weights == "rows" else 1 for key in keys}
 
 
@@ -315,7 +319,7 @@ class Process:
     def loop(self):
         """Yields wherever a script could save."""
         case, gate = self.case, self.gate
-        weight = self.weight if case.weights == "rows" else None
+        weight = {"rows": self.weight, "equal": 1, "loss": None}[case.weights]
         options = {"weight": weight, "split": case.capacity is not None}
         if case.loop == "update":
             windows = -(-max(case.counts) // case.window)
@@ -327,7 +331,9 @@ class Process:
             yield from gate.train(self.loader, self.loss_of, resume="skip", **options)
         for _ in range(gate.epochs, case.epochs) if case.loop == "backward" else ():
             for batch in gate.epoch(self.loader, resume="skip"):
-                gate.backward(self.loss_of(batch), weight=weight and weight(batch))
+                gate.backward(
+                    self.loss_of(batch), weight=weight(batch) if callable(weight) else weight
+                )
                 yield gate.step()
 
 

@@ -71,7 +71,8 @@ class Report:
     nonfinite = _Field[tuple[str, ...]]()
     """The tensors that hold NaN or inf."""
     loss = _Field[float | None]()
-    """From a gate: the window's weighted mean loss over all ranks, or None if it is empty."""
+    """From a gate: the window's weighted mean loss over all ranks. It is NaN if all batches were
+    dropped or are means of nothing, and None if all were given the weight 0."""
     weight = _Field[float | None]()
     """From a gate: the window's total weight, over all ranks."""
     loss_scale = _Field[float | None]()

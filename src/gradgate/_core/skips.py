@@ -150,7 +150,7 @@ def _cause(report: Report) -> tuple[str, str]:
         return "failed", "a backward pass failed on some rank"
     if report.reason == "spike":
         return "spike", f"its norm of {report.norm:.4g} was a spike"
-    if report.loss is None:
+    if not report.weight and report.weight is not None:
         return "nonfinite", "all its micro-batches were dropped"
     where = f"the gradients of {nearest_the_loss(report.nonfinite)}"
     if is_overflow(report):

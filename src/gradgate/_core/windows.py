@@ -8,14 +8,20 @@ from typing import Any, NamedTuple, TypeAlias
 from gradgate._core import checks
 from gradgate._core.frozen import Frozen
 
+_MAX_IDLE_BATCHES = 64
+"""Without this limit, a run whose batches are all empty or dropped would never reach a skip."""
+
 
 class FixedLength(NamedTuple):
     """The policy of a window that ends after a number of micro-batches."""
 
     length: int
 
-    def _is_full(self, batches: int, weight: float) -> bool:
-        """Whether so many micro-batches on this rank, of this weight over all, make a window."""
+    def _is_full(self, batches: int, weight: float, idle: int = 0) -> bool:
+        """Whether so many micro-batches on this rank, of this weight over all, make a window.
+
+        ``idle`` counts the last ones in a row that have added no weight.
+        """
         return batches >= self.length
 
     def _next_fills(self, batches: int) -> bool:
@@ -30,7 +36,8 @@ class FixedLength(NamedTuple):
 class Budget(Frozen):
     """A window of so many tokens, or whatever ``weight`` counts, for ``accumulate=``.
 
-    It closes at the first micro-batch with which its weight, over all ranks, reaches ``n``.
+    It closes at the first micro-batch with which its weight, over all ranks, reaches ``n``; or
+    once 64 in a row have added nothing.
 
     Args:
         n: The weight that fills a window.
@@ -66,8 +73,8 @@ class Budget(Frozen):
     def __repr__(self) -> str:
         return f"Budget({self.n})"
 
-    def _is_full(self, batches: int, weight: float) -> bool:
-        return weight >= self.n
+    def _is_full(self, batches: int, weight: float, idle: int = 0) -> bool:
+        return weight >= self.n or idle >= _MAX_IDLE_BATCHES
 
     def _next_fills(self, batches: int) -> bool:
         return False

@@ -21,7 +21,7 @@ KEYS = (
     *("step", "time", "epoch", "lr", "lrs", "loss", "losses", "weight", "loss_scale"),
     *("norm", "norm_after", "clipped", "skipped", "reason", "nonfinite", "nonfinite_batches"),
     *("dropped", "drops", "explanation", "explanation_text", "tensor_norms"),
-    *("update_ratios", "batch_norms", "noise_scale", "rules", "versions"),
+    *("update_ratios", "batch_norms", "noise_scale", "rules", "weighting", "versions"),
 )
 """All keys of a record but ``numbers``, which holds the user's own."""
 USERS_MAY_FILL = ("lr", "epoch", "loss", "weight", "loss_scale")

@@ -25,6 +25,7 @@ class Recorder:
         self.file, self._path, self._key = file, path, os.path.realpath(path)
         self._returns = ReturnCounter(path)
         self._rules: tuple[Rule, ...] | None = None
+        self._weighting: str | None = None
         self._last_numbers: dict[str, float | None] = {}
         self._forget()
 
@@ -122,12 +123,15 @@ class Recorder:
         last = self._last
         if last is None or record.step <= last.step:
             facts["versions"], self._rules, is_due = versions(), None, True
+            self._weighting = None
             self._spikes = SpikeDetector()
             self._continues = record.step > 0 and self.file.had_records
         else:
             is_due = record.step // tensors_every > last.step // tensors_every
         if (rules := facts.pop("rules", None)) not in (None, self._rules):
             facts["rules"], self._rules = [repr(rule) for rule in rules], rules
+        if (weighting := facts.pop("weighting", None)) not in (None, self._weighting):
+            facts["weighting"] = self._weighting = weighting
         # After a resume, the report judges spikes by earlier norms that this detector has not
         # seen. Until its window is full, keep the per-tensor norms of every update.
         may_be_spike = self._continues and not self._spikes.full

@@ -21,10 +21,10 @@ from gradgate.torch._gate.options import Options
 class GateCallback(Callback):
     """A ``gradgate.torch.Gate`` in the place of the Trainer's accumulation, clipping and step.
 
-    ``training_step`` may return ``{"loss": mean, "weight": count}``, so that uneven batches add up
-    to one large batch. ``trainer.global_step`` counts the updates that were applied, and step
-    schedulers follow it. The gate's state is in every checkpoint, and each report goes to the
-    Trainer's loggers under ``gate/``.
+    Each batch counts by what its loss is a mean of, or by the ``count`` in
+    ``{"loss": mean, "weight": count}``. ``trainer.global_step`` counts the updates that were
+    applied, and step schedulers follow it. The gate's state is in every checkpoint, and each report
+    goes to the Trainer's loggers under ``gate/``.
 
     Args:
         clip: A limit for the joint norm, a rule, a list of these, or their text.
@@ -103,7 +103,7 @@ class GateCallback(Callback):
 
         Args:
             loss: A mean over the micro-batch.
-            weight: How many things it is a mean of. With None, all micro-batches count equally.
+            weight: How many things it is a mean of. With None, that is read off the loss.
             **options: ``inputs``, ``retain_graph`` or ``create_graph``, for ``Tensor.backward``.
 
         Raises:

@@ -173,9 +173,12 @@ class TrainerGate(Gate):
             if window is None:
                 self._internals.zero_grad(batch_idx, optimizer)
             weight = result.extra.get("weight")
-            if explainer is not None:
-                explainer.after_pass(one, loss, checked_weight(weight))
             self._add(loss, weight, {})
+            if explainer is not None and (window := self._accumulator.window) is not None:
+                is_dropped = len(window.weights) - 1 in window.dropped
+                usual = self._accumulator.usual_weight or 1.0
+                share = checked_weight(usual if weight is None else weight)
+                explainer.after_pass(one, loss, share if is_dropped else window.weights[-1])
             self.step_if_due()
         return result.asdict()
 

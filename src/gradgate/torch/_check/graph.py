@@ -14,19 +14,23 @@ from typing import Any
 
 import torch
 
-from gradgate.torch._check import private
 from gradgate.torch._check.events import Term
 from gradgate.torch._gradients.dtensors import local
+from gradgate.torch._passes.nodes import (
+    BY_CLASS,
+    LOSSES,
+    MASKS,
+    RESHAPES,
+    input_shape,
+    inputs,
+    is_mean,
+    kind,
+)
 
 SCALE_KEY = "gradgate loss scale"
 """In the metadata of the node by which a ``GradScaler`` has multiplied a loss."""
 
-_RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Stack", "Alias", "_DDPSink", *_RESHAPES}
-_MASKS = {"Mul", "MaskedFill", "Where", "Neg", *_RESHAPES}
-_BY_CLASS = {"NllLoss", "NllLoss2D"}
-_LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", *_BY_CLASS}
-_LOSSES |= {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+_ARITHMETIC = RESHAPES | {"Add", "Sub", "Mul", "Div", "Neg", "Stack", "_DDPSink"}
 _MOST_TERMS = 16
 _IMAGE_AXES = 4
 
@@ -41,7 +45,7 @@ def walk(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
         hooked = hooked or name == "BackwardHookFunctionBackward"
         if name == "AccumulateGrad":
             leaves.append(node.variable)
-        for following in _inputs(node):
+        for following in inputs(node):
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
@@ -59,16 +63,16 @@ class LossReader:
         seen = set(nodes)
         for node in nodes:
             self.scale = node.metadata.get(SCALE_KEY, self.scale)
-            kind = _kind(node)
+            name = kind(node)
             reduces_all = node.name() in ("MeanBackward0", "SumBackward0")
-            if kind in _ARITHMETIC or (reduces_all and math.prod(private.input_shape(node)) == 1):
-                nodes += [each for each in dict.fromkeys(_inputs(node)) if each not in seen]
-                seen.update(_inputs(node))
-            elif kind in _BY_CLASS:
+            if name in _ARITHMETIC or (reduces_all and math.prod(input_shape(node)) == 1):
+                nodes += [each for each in dict.fromkeys(inputs(node)) if each not in seen]
+                seen.update(inputs(node))
+            elif name in BY_CLASS:
                 self._hook(node, _by_class, named=True)
-            elif kind in _LOSSES:
-                self._hook(node, _of_mean if private.is_mean(node) else _of_sum, named=True)
-            elif reduces_all and kind == "Mean":
+            elif name in LOSSES:
+                self._hook(node, _of_mean if is_mean(node) else _of_sum, named=True)
+            elif reduces_all and name == "Mean":
                 self._hook(node, _of_mean, named=False)
             elif reduces_all:
                 self._hook_sum(node)
@@ -80,16 +84,16 @@ class LossReader:
 
     def _hook_sum(self, node: Any) -> None:
         """A sum's targets are what its mask lets through, so measure below the mask."""
-        while _kind(below := _inputs(node)[0]) in _MASKS and len(_inputs(below)) == 1:
+        while kind(below := inputs(node)[0]) in MASKS and len(inputs(below)) == 1:
             node = below
-        if _kind(below) in _BY_CLASS:
+        if kind(below) in BY_CLASS:
             self._hook(below, _by_class, named=True)
         else:
-            self._hook(node, _by_mask, named=_kind(below) in _LOSSES)
+            self._hook(node, _by_mask, named=kind(below) in LOSSES)
 
     def _hook(self, node: Any, measure: Callable[..., tuple[int, float]], named: bool) -> None:
         if len(self._terms) < _MOST_TERMS:
-            term = partial(Term, _kind(node), named)
+            term = partial(Term, kind(node), named)
             note = partial(
                 self._guard, self._note, len(self._terms), measure, term, _by_pixel(node)
             )
@@ -137,17 +141,9 @@ def _count(values: torch.Tensor, elements: int) -> int:
 
 def _by_pixel(node: Any) -> bool:
     """Whether it reduces a loss that classifies each pixel, whose targets are its images."""
-    while _kind(node) in {"Mean", "Sum", *_MASKS} and len(_inputs(node)) == 1:
-        (node,) = _inputs(node)
-    if _kind(node) != "NllLoss2D":
+    while kind(node) in {"Mean", "Sum", *MASKS} and len(inputs(node)) == 1:
+        (node,) = inputs(node)
+    if kind(node) != "NllLoss2D":
         return False
-    below = _inputs(node)[0]  # sequences and volumes come to that operator through a view
-    return _kind(below) != "View" or len(private.input_shape(below)) >= _IMAGE_AXES
-
-
-def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
-def _inputs(node: Any) -> list[Any]:
-    return [following for following, _ in node.next_functions if following is not None]
+    below = inputs(node)[0]  # sequences and volumes come to that operator through a view
+    return kind(below) != "View" or len(input_shape(below)) >= _IMAGE_AXES

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-_MEAN = 1  # at::Reduction::Mean
-
 
 def version(tensor: torch.Tensor) -> int:
     """The count of writes in place. Those through ``.data`` are not counted."""
@@ -35,12 +33,3 @@ def compiles_backward() -> bool:
 def has_native_holder(tensor: torch.Tensor) -> bool:
     """Whether something in C++ refers to it, as a scripted module does."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
-
-
-def is_mean(loss_node: Any) -> bool:
-    return bool(loss_node._saved_reduction == _MEAN)
-
-
-def input_shape(node: Any) -> tuple[int, ...]:
-    """That of the tensor which a ``mean``, a ``sum`` or a ``view`` was given."""
-    return tuple(node._saved_self_sym_sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from gradgate._core.schedule import as_schedule
 from gradgate._core.windows import Budget, WindowPolicy
 from gradgate.torch._distributed.status import Phase, Status
+from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count, Counter
 from gradgate.torch._gate.gradient_sums import GradientSums
 from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gate.parts import Parts
@@ -42,6 +44,8 @@ class Accumulator:
         self.window: Window | None = None
         self.usual_weight: float | None = None
         """The last window's mean weight, from which the next window's total is guessed."""
+        self.last_basis: Basis | None = None
+        self._counter = Counter(parts.parameters)
 
     def policy(self, epochs: int, updates: int) -> WindowPolicy:
         """When the open window ends, or else the next one."""
@@ -54,7 +58,8 @@ class Accumulator:
     def admit(self, epochs: int, updates: int, is_weighted: bool) -> Window:
         """The window for one more batch from ``backward``: the open one, or a new one."""
         if (window := self.window) is None:
-            return self.open(self.schedule._policy(epochs, updates), is_weighted)
+            basis = Basis.GIVEN if is_weighted else Basis.LOSS
+            return self.open(self.schedule._policy(epochs, updates), basis)
         if window.is_full:
             raise RuntimeError(
                 f"The window of {len(window.weights)} is full. Call step() after each backward(), "
@@ -69,7 +74,7 @@ class Accumulator:
         return window
 
     def open(
-        self, policy: WindowPolicy, is_weighted: bool, weighting: Weighting | None = None
+        self, policy: WindowPolicy, basis: Basis, weighting: Weighting | None = None
     ) -> Window:
         """Without a ``weighting``, the window's total weight is guessed."""
         parts = self._parts
@@ -78,13 +83,11 @@ class Accumulator:
         self.store.monitor.before_batch(opens=True)
         self.store.start()
         scale = parts.scale.current()
-        weighting = weighting or self.guessed(policy, is_weighted, scale)
-        self.window = Window(policy, weighting, is_weighted, scale)
+        weighting = weighting or self.guessed(policy, scale)
+        self.window = Window(policy, weighting, basis, scale)
         return self.window
 
-    def guessed(
-        self, policy: WindowPolicy, is_weighted: bool, scale: torch.Tensor | None
-    ) -> GuessedWeighting:
+    def guessed(self, policy: WindowPolicy, scale: torch.Tensor | None) -> GuessedWeighting:
         ranks, store = self._ranks, self.store
         known = Circumstances(
             self.usual_weight,
@@ -94,7 +97,13 @@ class Accumulator:
             store.has_float16,
             store.sums_in_float16,
         )
-        return GuessedWeighting(policy, is_weighted, known)
+        return GuessedWeighting(policy, known)
+
+    def count(self, loss: torch.Tensor, batch: Any, policy: WindowPolicy) -> Count:
+        """For a loss without a weight. A budget must know the count, and so may wait for it."""
+        is_alone = policy._next_fills(0) and not self._ranks.groups
+        count = self._counter.count(loss, batch, self.usual_weight, is_alone)
+        return count.exact() if isinstance(policy, Budget) else count
 
     def add(
         self,
@@ -103,12 +112,14 @@ class Accumulator:
         position: int | None,
         left: int | None,
         options: Mapping[str, Any],
+        count: Count | None = None,
     ) -> list[Any]:
         """Backpropagate one batch into the window. Returns the values of the losses that count.
 
         ``weights`` has the keys of ``losses``, and its first is the batch's weight. A pass that
         is run only for FSDP's collectives has no ``position``. ``left`` counts this batch and those
         that can still follow it, if that is known. ``options`` are for ``Tensor.backward``.
+        With a ``count``, ``weights`` only say which share of a batch the pass is.
         """
         window, ranks, weight = self.window, self._ranks, next(iter(weights.values()))
         assert window is not None
@@ -117,10 +128,17 @@ class Accumulator:
             self.store.note_joined()
             self._refuse_unscaled()
             self.store.monitor.before_batch(opens=False)
-        reduces, everywhere = self._fit_divisor(window, weight, left)
-        shares = window.weighting.shares(weights)
+        batches, ratio, fitted = weight, None, None
+        if count is not None and batches and count.size:
+            self._note_form(window, count.form, count.basis)
+        while fitted is None:  # the ranks may find that their losses are unlike
+            if count is not None and batches:
+                weight, ratio = window.weigh(count, batches)
+                weights = dict.fromkeys(weights, weight)
+            fitted = self._fit_divisor(window, weight, left)
+        (reduces, everywhere), shares = fitted, window.weighting.shares(weights)
         try:
-            self._backward(window, losses, shares, weight, position, left == 1, options)
+            self._backward(window, losses, shares, ratio, weight, position, left == 1, options)
             if reduces:
                 ranks.ddp.check_finished()
             self.store.absorb()
@@ -136,8 +154,14 @@ class Accumulator:
         for column, key in enumerate(sorted_keys(losses) if len(losses) > 1 else losses):
             value = loss_value(losses[key], is_needed=key in shares)
             if key in shares:
-                window.terms.append(LossTerm(position or 0, column, weights[key], value))
-                values.append(value)
+                # A mean of nothing is NaN.
+                counted = value if ratio is None else torch.where(ratio > 0, value * ratio, 0.0)
+                window.terms.append(LossTerm(position or 0, column, weights[key], counted))
+                values.append(value if ratio is None else counted)
+        if ratio is not None:
+            excess = (ratio - 1) * weight
+            window.excess = excess if window.excess is None else window.excess + excess
+        window.batches += batches * bool(weight)
         window.keys, window.columns = window.keys or list(losses), max(window.columns, len(losses))
         _count(window, weight, left == 1, everywhere)
         if not window.is_due:
@@ -161,15 +185,30 @@ class Accumulator:
                 return True
         # Under FSDP all ranks are at the same micro-batch, or its collectives would have hung.
         if ranks.groups and (all_flush or not ranks.fsdp):
-            while (status := self._exchange(window, _status(phase, window))).any_in(Phase.BATCH):
-                pass
+            status = self._wait_for_ranks(phase)
             if window is None and status.has_window.any():
-                window = self.open(policy, is_weighted=False)
+                window = self.open(policy, self.last_basis or Basis.LOSS)
             all_flush = not status.any_in(Phase.CLOSE)
         if window is not None:
             window.is_due = window.awaits_step = window.is_agreed = True
             window.all_flush = all_flush
         return window is not None
+
+    def weight_on_all_ranks(self) -> float:
+        """Of the open window, between two passes. It is inf once a pass has failed on any rank."""
+        assert self.window is not None
+        if not self._ranks.groups:
+            return math.fsum(self.window.weights)
+        status = self._wait_for_ranks(Phase.CLOSE)
+        self.store.monitor.remember()  # the sums may have got another divisor
+        return math.inf if status.failed.any() else float(status.weight.sum())
+
+    def _wait_for_ranks(self, phase: Phase) -> Status:
+        """Take part in the other ranks' exchanges, until none is at a micro-batch."""
+        while True:
+            status = self._exchange(self.window, _status(phase, self.window))
+            if status is not None and not status.any_in(Phase.BATCH):
+                return status
 
     def close(self) -> WindowSums:
         """The window's sums over all ranks. It stays open until ``hand_over`` or ``discard``."""
@@ -181,7 +220,7 @@ class Accumulator:
         """The decision on these sums stands, and they now belong to its update."""
         if sums.totals.weight:
             self.usual_weight = sums.totals.weight / sums.totals.batches
-        self.window = None
+        self.last_basis, self.window = sums.window.basis, None
         self.store.monitor.end_window()
 
     def discard(self, warning: str | None = None) -> None:
@@ -202,7 +241,8 @@ class Accumulator:
 
     def average_now(self) -> None:
         """Give every replica the mean of their open sums, which leads to the same update."""
-        self._exchange(self.window, _status(Phase.BATCH, self.window))
+        while self._exchange(self.window, _status(Phase.BATCH, self.window)) is None:
+            pass
         with torch.no_grad():
             sums = self.store.current()
             self._ranks.average(self._parts.parameters.tensors, sums, self.store.summing_dtype)
@@ -229,6 +269,7 @@ class Accumulator:
         window: Window,
         losses: Losses,
         shares: Mapping[Any, float],
+        ratio: torch.Tensor | None,
         weight: float,
         position: int | None,
         is_last: bool,
@@ -237,8 +278,11 @@ class Accumulator:
         parts, fsdp, is_first = self._parts, self._ranks.fsdp, not window.weights
         watches_steps = is_first and parts.coverage.samples
         measures = position is not None and parts.health.is_due
+        scale = window.scale
+        if ratio is not None:
+            scale = ratio if scale is None else ratio * scale.to(ratio.device)
         if not (fsdp or watches_steps or measures):
-            self.backpropagate(losses, shares, window.scale, options)
+            self.backpropagate(losses, shares, scale, options)
             return
         with ExitStack() as stack:
             if fsdp:
@@ -249,15 +293,35 @@ class Accumulator:
             if measures and position is not None:
                 # A loss that has weight in other batches has the share 0 in this one.
                 absent = sum(map(bool, window.weighting.totals(weight))) - len(shares)
-                every = [*shares.values(), *[0.0] * absent]
-                stack.enter_context(parts.health.measuring(position, weight, every, window.scale))
-            self.backpropagate(losses, shares, window.scale, options)
+                factor = 1.0 if ratio is None else ratio.item()
+                every = [*(share * factor for share in shares.values()), *[0.0] * absent]
+                measuring = parts.health.measuring(position, weight * factor, every, window.scale)
+                stack.enter_context(measuring)
+            self.backpropagate(losses, shares, scale, options)
 
-    def _fit_divisor(self, window: Window, weight: float, left: int | None) -> tuple[bool, float]:
+    def _note_form(self, window: Window, form: int, basis: Basis) -> None:
+        if window.form in (form, ALIKE) or (window.form and form == ZERO):
+            return
+        if window.form in (0, ZERO) and form != ALIKE:
+            window.count_by(form, basis)
+        else:
+            self._count_alike(window)
+
+    def _count_alike(self, window: Window) -> None:
+        """A budget stays in the units of the first loss, and so do sums that the ranks share."""
+        if window.form not in (0, ZERO):
+            self._parts.health.note_unlike_losses()
+        window.count_alike(not (self._ranks.shares_divisor or isinstance(window.policy, Budget)))
+        if window.unit == 1:
+            window.weighting.forget_usual()
+
+    def _fit_divisor(
+        self, window: Window, weight: float, left: int | None
+    ) -> tuple[bool, float] | None:
         """Fit the divisor to this weight, with the other ranks if the pass will communicate.
 
         Returns whether DDP is going to reduce in it, and the window's weight on all ranks where a
-        budget needs that.
+        budget needs that. Returns None if the weight has changed, and this must be called again.
         """
         ranks, has_budget = self._ranks, isinstance(window.policy, Budget)
         divisor, must_agree = window.weighting.propose(window.weights, weight, left)
@@ -270,6 +334,8 @@ class Accumulator:
         status = self._exchange(
             window, Status(phase, before_backward=True, divisor=divisor, weight=total)
         )
+        if status is None:
+            return None
         window.is_agreed = closes and not status.any_in(Phase.BATCH)
         return bool(status.will_reduce.all()), float(status.weight.sum())
 
@@ -279,16 +345,25 @@ class Accumulator:
             self.store.scale(weighting.divisor / divisor)
         weighting.divisor = divisor
 
-    def _exchange(self, window: Window | None, ours: Status) -> Status:
-        """The greatest divisor is safe from overflow on every rank, so all take that."""
+    def _exchange(self, window: Window | None, ours: Status) -> Status | None:
+        """The greatest divisor is safe from overflow on every rank, so all take that.
+
+        If the ranks' losses are unlike, all count alike and return None, to exchange again.
+        """
         status = self._ranks.agree(
             ours._replace(
                 parameters=len(self._parts.parameters.tensors),
                 has_window=window is not None,
                 batches=(len(window.weights) if window else 0) + ours.before_backward,
                 terms=window.columns if window else 0,
+                keys=window.form if window and not self._ranks.shares_divisor else 0,
             )
         )
+        if len(forms := set(map(int, status.keys)) - {0}) > 1:
+            if window is not None and window.form:
+                forms.discard(ZERO)
+                self._note_form(window, forms.pop() if len(forms) == 1 else ALIKE, Basis.LOSS)
+            return None
         self._ranks.note_active(status.batches > 0)
         if window is not None:
             self._use_divisor(window, float(status.divisor.max()))
@@ -323,11 +398,17 @@ class Accumulator:
 def _count(window: Window, weight: float, is_last: bool, everywhere: float) -> None:
     """``everywhere`` is the window's weight on all ranks, with this micro-batch."""
     window.weights.append(weight)
-    window.is_full = window.policy._is_full(len(window.weights), everywhere)
+    window.idle, window.everywhere = (
+        (window.idle + 1) * (everywhere <= window.everywhere),
+        everywhere,
+    )
+    window.is_full = window.policy._is_full(len(window.weights), everywhere, window.idle)
     window.is_due, window.awaits_step = is_last or window.is_full, True
 
 
 def _status(phase: Phase, window: Window | None) -> Status:
     if window is None:
         return Status(phase)
-    return Status(phase, divisor=window.weighting.divisor, weight=sum(window.weights))
+    has_failed = window.verdict is Verdict.FAILED
+    divisor, weight = window.weighting.divisor, sum(window.weights)
+    return Status(phase, divisor=divisor, weight=weight, failed=has_failed)

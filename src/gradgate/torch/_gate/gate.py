@@ -252,7 +252,7 @@ class Gate:
         loader: Iterable[T],
         loss_of: Callable[[T], Losses],
         *,
-        weight: Callable[[T], Weights] | None = None,
+        weight: Callable[[T], Weights] | Literal[1] | None = None,
         split: bool | Callable[[T], tuple[T, T]] = False,
         resume: Literal["skip", "positioned"] | None = None,
     ) -> Iterator[Report]:
@@ -278,7 +278,7 @@ class Gate:
         Examples:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), accumulate=2)
-            >>> reports = gate.train(torch.ones(3, 4, 1), lambda x: model(x).mean(), weight=len)
+            >>> reports = gate.train(torch.ones(3, 4, 1), lambda x: model(x).mean())
             >>> [report.weight for report in reports]
             [8.0, 4.0]
         """
@@ -292,7 +292,7 @@ class Gate:
         batches: Iterable[T],
         loss_of: Callable[[T], Losses],
         *,
-        weight: Callable[[T], Weights] | None = None,
+        weight: Callable[[T], Weights] | Literal[1] | None = None,
         split: bool | Callable[[T], tuple[T, T]] = False,
     ) -> Report:
         """One window of exactly these batches, whatever ``accumulate`` is.
@@ -307,8 +307,9 @@ class Gate:
                 and autocast belong in it.
             weight: Gives the number of things that the loss is a mean of, or a dict with the keys
                 of the losses. Its first key is the one that ``report.weight`` and a ``Budget``
-                count. A term of weight 0 adds nothing, even if it is NaN. Without ``weight``, all
-                batches count equally.
+                count. A term of weight 0 adds nothing, even if it is NaN. With 1, all batches count
+                equally. Without ``weight``, a batch counts by what its first loss is a mean of, or
+                by its rows if the loss's graph does not show that. ``len`` means its rows.
             split: With True, a window that runs out of memory starts again with its batches halved
                 along the first axis. A function from a batch to two batches cuts any other kind.
 
@@ -325,7 +326,7 @@ class Gate:
             >>> model = torch.nn.Linear(1, 1)
             >>> gate = Gate(model, torch.optim.SGD(model.parameters()), on_nonfinite="drop")
             >>> batches = [torch.ones(2, 1), torch.full((3, 1), torch.nan)]
-            >>> report = gate.update(batches, lambda x: model(x).mean(), weight=len)
+            >>> report = gate.update(batches, lambda x: model(x).mean())
             >>> report.dropped, report.weight
             ((1,), 2.0)
         """
@@ -384,7 +385,8 @@ class Gate:
                 Compute it in float32: a bfloat16 loss rounds its weight by up to 0.4%.
             weight: The number of things that the loss is a mean of. 0 adds nothing, even with a NaN
                 loss. Give it for all batches of a window, or for none. Reading one that is on an
-                accelerator waits for the device.
+                accelerator waits for the device. Without it, the number is read off the loss's
+                graph, and batches count equally where that does not show it.
             **options: ``inputs``, ``retain_graph`` and ``create_graph``, for ``Tensor.backward``.
 
         Raises:
@@ -552,6 +554,8 @@ class Gate:
         shown = [f"clip={list(self._parts.engine.rules) or None}"]
         shown.append(f"window={len(window.weights) if window else 0}/{self.window}")
         shown.append(f"updates={self.updates}, skips={self.skips}")
+        if basis := window.basis if window else self._accumulator.last_basis:
+            shown.append(f"weighting={basis.value!r}")
         return f"Gate({', '.join(shown + ['closed'] * self._parts.closed)})"
 
     # The loop of backward and step.
@@ -565,19 +569,22 @@ class Gate:
         check_options(options)
         if self._updater.unfinished is not None:
             self._updater.give_up()
-        is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
         window = accumulator.admit(position.finished, self._updater.updates, weight is not None)
-        count, weights = len(window.weights), {None: 0.0 if is_dropped else size}
+        earlier = len(window.weights)
         try:
+            count = accumulator.count(loss, None, window.policy) if weight is None else None
+            is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
+            is_dropped = is_dropped and (count is None or count.exact().size > 0)
+            weights = {None: 0.0 if is_dropped else size}
             with parts.host.operating():
-                accumulator.add({None: loss}, weights, count, position.left, options)
+                accumulator.add({None: loss}, weights, earlier, position.left, options, count)
         except BaseException:
-            self._after_failure(count, has_counted=len(window.weights) > count)
+            self._after_failure(earlier, has_counted=len(window.weights) > earlier)
             raise
         position.batches += 1
         position.note_used()
         if is_dropped:
-            window.dropped[count] = True
+            window.dropped[earlier] = True
             parts.buffers.check_now(bad_batch=True)
         parts.host.after_backward(loss)
 

@@ -80,16 +80,14 @@ class Parts:
         if self.options.log is not None:
             self._log = GateLog(self.options.log, self.options.log_tensors_every, self._leads)
 
-    def write_log(self, report: Report, drops: int, epoch: int) -> None:
+    def write_log(self, report: Report, drops: int, **facts: Any) -> None:
         """Call this before the schedulers step, so that it has the rates that the update used."""
         if self._log is None:
             return
-        facts: dict[str, Any] = {}
         if self._leads:
             groups = (group for each in self.stepper.optimizers for group in each.param_groups)
             rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-            facts = {
-                "epoch": epoch,
+            facts |= {
                 "lr": rates[0] if rates else None,
                 "lrs": rates if len(set(rates)) > 1 else None,
                 "rules": self.engine.rules,

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from gradgate._core.windows import FixedLength
+from gradgate._core.windows import Budget, FixedLength
 from gradgate.torch._diagnosis.rerun import Pass
 from gradgate.torch._distributed.status import first_given, gather
 from gradgate.torch._gate.accumulator import Accumulator
+from gradgate.torch._gate.counting import Basis, Count
 from gradgate.torch._gate.losses import checked_losses, loss_value
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.plan import HeldBatch, WindowPlan
 from gradgate.torch._gate.reruns import RerunCheck, Reruns
 from gradgate.torch._gate.splitting import Piece, Splitter, is_out_of_memory
-from gradgate.torch._gate.weighting import ExactWeighting, Weights
+from gradgate.torch._gate.weighting import ExactWeighting, Weighting, Weights
 from gradgate.torch._gate.window import Verdict, Window
 from gradgate.torch._passes import graphs
 from gradgate.torch._passes.random_state import RandomState
@@ -39,10 +40,16 @@ class Task(NamedTuple):
     reruns: Reruns
     may_repeat: bool
     """Whether a batch may be run more than once."""
+    basis: Basis
 
     @property
     def is_weighted(self) -> bool:
-        return self.weight is not None
+        return self.basis is Basis.GIVEN
+
+    @property
+    def counts(self) -> bool:
+        """Whether a batch's weight is known only once its loss is."""
+        return self.basis is Basis.LOSS
 
 
 class _Turn(NamedTuple):
@@ -71,8 +78,13 @@ class WindowPasses:
         held: Sequence[HeldBatch],
         spare: HeldBatch | None,
         devices: Sequence[torch.device],
+        budget: Budget | None,
     ) -> None:
-        """``spare`` is an old batch, with which a rank that has run out can still run FSDP."""
+        """``spare`` is an old batch, with which a rank that has run out can still run FSDP.
+
+        With a ``budget``, ``held`` grows until the counts of its losses fill that.
+        """
+        self._budget, self._passes_made, self._watched = budget, 0, len(held)
         self._parts, self._accumulator, self._task = parts, accumulator, task
         self._held, self.spare, self._devices = held, spare, devices
         self.snapshot = parts.snapshots.take(task.loss_of, task.may_repeat)
@@ -88,16 +100,20 @@ class WindowPasses:
         self._random_state_after: RandomState | None = None
         self._has_run = self._has_filled = self.was_cut = False
 
-    def fill(self, plan: WindowPlan) -> Exception | None:
-        """Leave the batches' sums in the accumulator's window.
+    def fill(self, plan: WindowPlan, goes_on: bool = False) -> Exception | None:
+        """Leave the batches' sums in the accumulator's window; if it ``goes_on``, the new ones'.
 
         On several ranks an error is returned and not raised, since the others must first learn of
         it when they close their windows.
         """
         ranks, failure = self._parts.ranks, None
+        if self._task.may_repeat and len(self._held) > self._watched:
+            self._parts.snapshots.add_batch(self.snapshot, self._held[-1].value)
+        self._watched = len(self._held)
         try:
             while True:
-                window = self._in_memory(lambda: self._run_batches(plan))
+                window = self._in_memory(lambda: self._run_batches(plan), goes_on)
+                goes_on = False
                 window.verdict = self._check.verdict()
                 # With split the passes need no other rank, so this one can prove them alone.
                 if window.verdict is not Verdict.UNPROVEN or not self._task.splitter.enabled:
@@ -135,11 +151,11 @@ class WindowPasses:
         snapshot.restore(self._task.reruns.restore_records)
         self._parts.buffers.after_batch()
 
-    def _in_memory(self, work: Callable[[], T]) -> T:
+    def _in_memory(self, work: Callable[[], T], goes_on: bool = False) -> T:
         """Do all of ``work`` again with smaller pieces, for as long as memory runs out."""
-        if self._has_filled and self._random_state_after is None:
+        if self._has_filled and self._random_state_after is None and not goes_on:
             self._random_state_after = RandomState(self._devices)
-        if self._has_run:
+        if self._has_run and not goes_on:
             self._rewind()
         while True:
             self._has_run, self._turn = True, None
@@ -165,6 +181,7 @@ class WindowPasses:
     def _rewind(self) -> None:
         self._accumulator.discard()
         self._check.before_restoring()
+        self._passes_made = 0
         self.go_back()
 
     def _drops_at_once(self, plan: WindowPlan) -> bool:
@@ -173,18 +190,25 @@ class WindowPasses:
         return drops and not reruns.are_possible and len(plan.totals) == 1
 
     def _open(self, plan: WindowPlan) -> Window:
-        weighting = ExactWeighting(plan.totals, self._parts.ranks.size, self._drops_at_once(plan))
-        window = self._accumulator.open(_UNTIL_CLOSED, self._task.is_weighted, weighting)
+        accumulator, ranks = self._accumulator, self._parts.ranks
+        weighting: Weighting = ExactWeighting(plan.totals, ranks.size, self._drops_at_once(plan))
+        if self._task.counts:
+            policy = self._budget or FixedLength(max(plan.passes, 1))
+            weighting = accumulator.guessed(policy, self._parts.scale.current())
+        window = accumulator.open(_UNTIL_CLOSED, self._task.basis, weighting)
         window.keys, window.some_idle = self._keys, plan.some_idle
         window.columns = max(len(self._keys or ()), len(plan.totals))
         window.dropped = {i: b.has_bad_loss for i, b in enumerate(self._held) if b.is_dropped}
         return window
 
     def _run_batches(self, plan: WindowPlan) -> Window:
-        parts, task, window = self._parts, self._task, self._open(plan)
+        parts, task, accumulator = self._parts, self._task, self._accumulator
+        window = accumulator.window if self._passes_made and accumulator.window else None
+        is_new, window = window is None, window or self._open(plan)
         explainer, drops_at_once = parts.explainer, self._drops_at_once(plan)
-        if explainer is not None:
+        if explainer is not None and is_new:
             explainer.start_window(self.snapshot, keep=window.dropped)
+            explainer.shares_are_weights = task.counts
             explainer.restores_records = task.reruns.restore_records
         for turn in self._turns(plan):
             position, piece, index, pieces, is_last = turn
@@ -195,21 +219,38 @@ class WindowPasses:
             losses = self._forward(piece)
             window.columns = max(window.columns, len(losses))
             weights = counted = self._weights(losses, piece)
-            if may_drop and not all(
-                math.isfinite(loss_value(losses[k])) for k in losses if weights[k]
+            count = self._count(losses, piece, plan)
+            if (
+                may_drop
+                and not all(math.isfinite(loss_value(losses[k])) for k in losses if weights[k])
+                and (count is None or count.exact().size)
             ):
                 window.dropped[position or 0], counted = True, dict.fromkeys(weights, 0.0)
-            values = self._accumulator.add(losses, counted, position, 1 if is_last else None, {})
+            values = accumulator.add(losses, counted, position, 1 if is_last else None, {}, count)
             del losses
             if before is not None and position in window.dropped:
                 before.restore(task.reruns.restore_records)
             if task.may_repeat and position is not None:
                 self._check.note(turn.key, values)
             if explainer is not None and random_state is not None:
-                shares = window.weighting.shares(weights)
+                if count is None:
+                    shares = window.weighting.shares(weights)
+                else:
+                    size = window.weigh(count, piece.weights[None])[0] * (position is not None)
+                    shares = dict.fromkeys(weights if size else (), size)
                 one = Pass(position, piece.batch, task.loss_of, random_state, shares, values)
                 explainer.keep(one._replace(first_row=piece.first_row))
+        self._passes_made = plan.passes
         return window
+
+    def _count(self, losses: dict[Any, Any], piece: Piece, plan: WindowPlan) -> Count | None:
+        if not self._task.counts:
+            return None
+        is_whole = plan.passes == 1 and not self._task.splitter.enabled
+        policy = self._budget or (FixedLength(1) if is_whole else _UNTIL_CLOSED)
+        first = next((loss for loss in losses.values() if loss.requires_grad), None)
+        first = next(iter(losses.values())) if first is None else first
+        return self._accumulator.count(first, piece.batch, policy)
 
     def _probe(self, plan: WindowPlan) -> list[tuple[int, torch.Tensor]]:
         """Under a scaler each pass starts from 0. Then nothing can overflow, while a NaN or an inf
@@ -220,7 +261,9 @@ class WindowPasses:
         parts.ranks.ddp.set_sync(False)
         for position, piece, *_ in self._turns(plan):
             losses = self._forward(piece)
-            shares = weighting.shares(self._weights(losses, piece))
+            count = self._count(losses, piece, plan)
+            has_weight = count is None or count.size
+            shares = weighting.shares(self._weights(losses, piece)) if has_weight else {}
             leaves = parts.ranks.leaves(parts.parameters.tensors)
             with graphs.noting_nonfinite(losses.values(), leaves) as found:
                 shares = {key: share * factor for key, share in shares.items()}
@@ -235,15 +278,16 @@ class WindowPasses:
         task, fsdp = self._task, self._parts.ranks.fsdp
         kept = [(i, batch) for i, batch in enumerate(self._held) if not batch.is_dropped]
         spare = self._find_spare(plan) if fsdp else None
-        for count, (position, batch) in enumerate(kept, start=1):
+        made, may_close = self._passes_made, not (task.splitter.enabled or self._budget)
+        for count, (position, batch) in enumerate(kept[made:], start=made + 1):
             if batch.random_state is not None:
                 batch.random_state.restore()
             elif task.may_repeat:
                 batch.random_state = RandomState(self._devices)
             pieces = task.splitter.pieces(batch)
             self.was_cut |= len(pieces) > 1
-            # With split, any pass may be followed by others, so DDP must not reduce in one.
-            is_last = count == (plan.passes if fsdp else len(kept)) and not task.splitter.enabled
+            # DDP must not reduce in a pass that may be followed by others.
+            is_last = count == (plan.passes if fsdp else len(kept)) and may_close
             for index, piece in enumerate(pieces):
                 self._turn = _Turn(position, piece, index, pieces, is_last)
                 if count == 1 and not index:
@@ -253,9 +297,9 @@ class WindowPasses:
             random_state, snapshots = RandomState(self._devices), self._parts.snapshots
             before = snapshots.take(task.loss_of, aside=True)
             snapshots.add_batch(before, spare.value)
-            for count in range(len(kept) + 1, plan.passes + 1):
+            for count in range(max(len(kept), made) + 1, plan.passes + 1):
                 piece = Piece(spare.value, dict.fromkeys(spare.weights, 0.0), 0)
-                yield _Turn(None, piece, 0, [piece], count == plan.passes)
+                yield _Turn(None, piece, 0, [piece], count == plan.passes and may_close)
                 before.restore()
             self._parts.buffers.after_batch()
             random_state.restore()

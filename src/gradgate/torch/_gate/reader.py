@@ -140,6 +140,12 @@ class LoaderReader:
                 raise
         return [batch.value for batch in self.held]
 
+    def take_over(self, index: int) -> Any:
+        """A held batch, for a pass that may write to it before the next is read."""
+        self.values()
+        self.held[index].take_over()
+        return self.held[index].value
+
     def release(self, count: int) -> None:
         del self.held[:count]
 

@@ -11,9 +11,10 @@ import torch
 
 from gradgate._core.report import Report
 from gradgate._core.signals import DeferredSignals
-from gradgate._core.windows import Budget, WindowPolicy
+from gradgate._core.windows import Budget, FixedLength, WindowPolicy
 from gradgate.torch._distributed.status import Phase
 from gradgate.torch._gate.accumulator import Accumulator
+from gradgate.torch._gate.counting import Basis
 from gradgate.torch._gate.losses import check_same_keys, weigh
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.passes import Task, WindowPasses
@@ -34,6 +35,7 @@ from gradgate.torch._gate.weighting import Weights
 from gradgate.torch._gate.window_sums import WindowSums
 from gradgate.torch._passes.holding import BatchHolder
 from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._passes.rows import RowsForLen
 
 
 class WindowRunner:
@@ -58,10 +60,15 @@ class WindowRunner:
             raise TypeError(
                 f"loss_of must be a function from a batch to its loss, not {loss_of!r}."
             )
-        if weight is not None and not callable(weight):
+        basis = Basis.LOSS if weight is None else Basis.GIVEN
+        if type(weight) in (int, float) and weight == 1:
+            basis, weight = Basis.BATCHES, None
+        elif weight is len:
+            weight = RowsForLen()
+        elif weight is not None and not callable(weight):
             raise TypeError(
                 f"weight must be a function of the batch, such as lambda batch: len(batch[0]), not "
-                f"{weight!r}."
+                f"{weight!r}. For equal weights, pass 1."
             )
         splitter = Splitter(split, weight, self.split_limit)
         if splitter.enabled and parts.ranks.lockstep:
@@ -70,7 +77,7 @@ class WindowRunner:
                 "and one that runs out of memory leaves the others waiting. Use smaller batches."
             )
         may_repeat = splitter.enabled or parts.skips.drops or parts.explainer is not None
-        return Task(loss_of, weight, splitter, self.reruns, may_repeat)
+        return Task(loss_of, weight, splitter, self.reruns, may_repeat, basis)
 
     def train(self, task: Task, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
         position = self._position
@@ -86,10 +93,13 @@ class WindowRunner:
                     raise
                 start = position.before_window()
                 policy = self._accumulator.policy(position.finished, self._updater.updates)
-                held, plan = self._read(task, reader, policy, start)
+                budget = policy if isinstance(policy, Budget) and task.counts else None
+                held, plan = self._read(task, reader, FixedLength(1) if budget else policy, start)
                 if not plan.passes:
                     break
-                report = self._run(task, held, plan, start, from_loader=True)
+                if budget and held:
+                    held[0].value = reader.take_over(0)
+                report = self._run(task, held, plan, start, reader, budget)
                 del held
                 yield report
             position.finish()
@@ -107,7 +117,7 @@ class WindowRunner:
         start = RandomState(self._parts.parameters.devices_with_generators())
         reader = LoaderReader(batches, BatchHolder(), leaves_trail=False)
         try:
-            return self._run(task, *self._read(task, reader, None, start), start, from_loader=False)
+            return self._run(task, *self._read(task, reader, None, start), start)
         finally:
             self._spare = None
 
@@ -118,15 +128,19 @@ class WindowRunner:
         ranks = self._parts.ranks
         weights: list[Weights] = []
         # The ranks share a budget, so they take one batch each and then add up.
-        in_turn, passes_before = isinstance(policy, Budget) and bool(ranks.groups), 0
+        in_turn = isinstance(policy, Budget) and bool(ranks.groups)
+        passes_before, weight_before, idle = 0, 0.0, 0
         try:
             while True:
                 try:
                     total = 0.0
                     while reader.has(len(weights) + 1):
                         weights.append(weigh(reader.held[len(weights)].value, task.weight))
-                        total += weights[-1].get(next(iter(weights[0])), 0.0)
-                        if in_turn or (policy is not None and policy._is_full(len(weights), total)):
+                        if in_turn:
+                            break
+                        total += (weight := weights[-1].get(next(iter(weights[0])), 0.0))
+                        idle = 0 if weight else idle + 1
+                        if policy is not None and policy._is_full(len(weights), total, idle):
                             break
                     check_same_keys(weights)
                     held = list(map(HeldBatch, reader.values(), weights))
@@ -136,29 +150,69 @@ class WindowRunner:
                 if ranks.fsdp and held:
                     self._spare = HeldBatch(copy.copy(held[-1].value), held[-1].weights)
                 plan = agree_on_plan(ranks, held, self._spare is not None)
-                is_full = policy is not None and policy._is_full(0, plan.weight)
-                if not in_turn or plan.passes == passes_before or is_full:
+                if not in_turn or plan.passes == passes_before:
                     return held, plan
-                passes_before = plan.passes
+                idle = 0 if plan.weight > weight_before else idle + 1
+                if policy is not None and policy._is_full(0, plan.weight, idle):
+                    return held, plan
+                passes_before, weight_before = plan.passes, plan.weight
         except BaseException:
             start.restore()
             raise
 
+    def _fill_budget(
+        self,
+        passes: WindowPasses,
+        held: list[HeldBatch],
+        plan: WindowPlan,
+        reader: LoaderReader,
+        budget: Budget,
+    ) -> tuple[WindowPlan, Exception | None]:
+        """Run a batch and read the next, until their losses have counted enough."""
+        accumulator, ranks = self._accumulator, self._parts.ranks
+        error, before, idle = passes.fill(plan), 0.0, 0
+        while True:
+            total = accumulator.weight_on_all_ranks()
+            before, idle = total, 0 if total > before else idle + 1
+            if budget._is_full(0, total, idle):
+                return plan, error
+            try:
+                if reader.has(len(held) + 1):
+                    held.append(HeldBatch(None, {None: 1.0}))
+                    reader.take_over(len(held) - 1)
+                for batch, value in zip(held, reader.values(), strict=False):
+                    batch.value = value
+            except Exception:
+                announce_failure(ranks)
+                raise
+            if (
+                longer := agree_on_plan(ranks, held, self._spare is not None)
+            ).passes == plan.passes:
+                return plan, error
+            plan, error = longer, passes.fill(longer, goes_on=True)
+
     def _run(
         self,
         task: Task,
-        held: Sequence[HeldBatch],
+        held: list[HeldBatch],
         plan: WindowPlan,
         start: RandomState,
-        from_loader: bool,
+        reader: LoaderReader | None = None,
+        budget: Budget | None = None,
     ) -> Report:
         parts, accumulator, updater = self._parts, self._accumulator, self._updater
         position, limit = self._position, vars(self.split_limit).copy()
         with DeferredSignals(), parts.host.operating():
-            passes = WindowPasses(parts, accumulator, task, held, self._spare, start.devices)
+            passes = WindowPasses(
+                parts, accumulator, task, held, self._spare, start.devices, budget
+            )
             try:
                 self.is_running = True
-                update, sums = self._decide(passes, held, plan)
+                if reader is None or budget is None:
+                    error = passes.fill(plan)
+                else:
+                    plan, error = self._fill_budget(passes, held, plan, reader, budget)
+                update, sums = self._decide(passes, held, plan, error)
             except BaseException:
                 if updater.unfinished is not None:
                     updater.discard(updater.unfinished)
@@ -172,7 +226,7 @@ class WindowRunner:
             finally:
                 self.is_running = False
             accumulator.hand_over(sums)
-            position.after_window(len(held), from_loader)
+            position.after_window(len(held), from_loader=reader is not None)
             self.split_limit.after_window(passes.was_cut)
             if update.skip:
                 passes.go_back(after_skip=True)
@@ -183,13 +237,17 @@ class WindowRunner:
                 self._prepare_ddp()
 
     def _decide(
-        self, passes: WindowPasses, held: Sequence[HeldBatch], plan: WindowPlan
+        self,
+        passes: WindowPasses,
+        held: Sequence[HeldBatch],
+        plan: WindowPlan,
+        error: Exception | None,
     ) -> tuple[Update, WindowSums]:
-        """Run the window until a decision can stand. All ranks see the same, and do the same."""
+        """Run the window again until a decision can stand. All ranks see and do the same."""
         parts, accumulator, updater = self._parts, self._accumulator, self._updater
         may_drop, may_probe = parts.skips.drops and self.reruns.are_possible, True
         while True:
-            error, self._spare = passes.fill(plan), passes.spare
+            self._spare = passes.spare
             accumulator.agree_to_close(Phase.CLOSE, accumulator.policy(0, 0))
             update = updater.decide(sums := accumulator.close())
             report, totals = update.report, sums.totals
@@ -200,10 +258,9 @@ class WindowRunner:
                 if parts.explainer is not None and not self.reruns.are_possible:
                     parts.explainer.give_up()
                 return update, sums
+            may_drop &= bool(totals.weight)
             has_bad_loss = may_drop and not math.isfinite(report.loss or 0.0)
-            has_bad_gradients = (
-                may_drop and may_probe and report.reason == "nonfinite" and report.loss is not None
-            )
+            has_bad_gradients = may_drop and may_probe and report.reason == "nonfinite"
             if not (totals.unproven or has_bad_loss or has_bad_gradients):
                 return update, sums
 
@@ -211,6 +268,7 @@ class WindowRunner:
             accumulator.discard()
             parts.ranks.ddp.rebuild_buckets()
             if totals.unproven:
+                error = passes.fill(plan)
                 continue
             if has_bad_loss:
                 bad = passes.to_drop(report.nonfinite_batches)
@@ -222,6 +280,7 @@ class WindowRunner:
             plan = agree_on_plan(parts.ranks, held, self._spare is not None)
             # Finite losses can have a sum that is not, and then no batch is to blame.
             may_drop = not has_bad_loss or plan.batches < batches_before
+            error = passes.fill(plan)
 
     def _probe(self, passes: WindowPasses, plan: WindowPlan) -> list[int]:
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sized
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from gradgate._core.schema import INTEGER, NUMBER, OrNone
 from gradgate.torch._gate.losses import weigh
 from gradgate.torch._gate.plan import HeldBatch
 from gradgate.torch._gate.weighting import Weights
-from gradgate.torch._passes.containers import tensors_in, walk
-from gradgate.torch._passes.rows import NoRows, count_rows, take_rows
+from gradgate.torch._passes.containers import walk
+from gradgate.torch._passes.rows import NoRows, count_rows, guess_rows, take_rows
 
 _ARRAY = (torch.Tensor, np.ndarray)
 _SMALLEST_SHARE = 2.0**-10
@@ -164,12 +163,7 @@ def _size(batch: Any) -> float | None:
 
 
 def _rows(batch: Any) -> float:
-    with suppress(NoRows):
-        return count_rows(batch)
-    first = next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
-    if first is not None:
-        return len(first)
-    if (size := _size(batch)) is None:
+    if (size := guess_rows(batch)) is None:
         raise TypeError(
             f"The rows of a {type(batch).__name__} cannot be counted, so its pieces have no "
             "shares. With split=f, pass weight= too."

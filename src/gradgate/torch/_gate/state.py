@@ -20,6 +20,7 @@ from gradgate._core.windows import Budget, FixedLength
 from gradgate.torch._gate import loaders, reader, reruns, splitting
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.checkpoint_keys import rank_key
+from gradgate.torch._gate.counting import ALIKE, Basis
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.position import LoaderPosition
@@ -30,6 +31,7 @@ from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gate.weighting import GuessedWeighting
 from gradgate.torch._gate.window import LossTerm, Verdict, Window
 from gradgate.torch._guards import noise
+from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.random_state import RandomState
 
@@ -70,7 +72,21 @@ RANK_SCHEMA = {
 }
 # Keys that are there only where they are in use.
 _OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA}
-_OPTIONAL_IN_WINDOW = {"failed": bool, "budget": NUMBER, "dropped": [INTEGER], "norms": [NUMBER]}
+_OPTIONAL_IN_WINDOW = {
+    "failed": bool,
+    "budget": NUMBER,
+    "dropped": [INTEGER],
+    "norms": [NUMBER],
+    "counts": {"basis": str, "form": INTEGER, "unit": NUMBER, "excess": OrNone(NUMBER)},
+    "idle": INTEGER,
+    "everywhere": NUMBER,
+}
+_COUNTS_ALIKE: dict[str, Any] = {
+    "basis": Basis.BATCHES.value,
+    "form": ALIKE,
+    "unit": 1.0,
+    "excess": None,
+}
 _OPTIONAL_IN_RANK = {
     "next_order": loaders.ORDER_SCHEMA,
     "trail": reader.TRAIL_SCHEMA,
@@ -247,7 +263,17 @@ class StateFormat:
         assert isinstance(weighting, GuessedWeighting)
         gradients, stale = self._accumulator.store.packed()
         losses = {term.position: float(term.loss) for term in window.terms}
+        counts: dict[str, Any] = {
+            "basis": window.basis.value,
+            "form": window.form,
+            "unit": window.unit,
+        }
+        counts["excess"] = None if window.excess is None else window.excess.item()
+        is_plain = window.is_weighted or counts == _COUNTS_ALIKE
+        is_idle = isinstance(policy, Budget) and window.idle
         return {
+            **({} if is_plain else {"counts": counts}),
+            **({"idle": window.idle, "everywhere": window.everywhere} if is_idle else {}),
             "length": 0 if isinstance(policy, Budget) else policy.length,
             "expected": weighting.expected,
             "weighted": window.is_weighted,
@@ -270,14 +296,22 @@ class StateFormat:
         policy = Budget(saved["budget"]) if "budget" in saved else FixedLength(saved["length"])
         scale, device = saved["scale"], self._parts.parameters.tensors[0].device
         scale = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
-        weighting = self._accumulator.guessed(policy, saved["weighted"], scale)
+        weighting = self._accumulator.guessed(policy, scale)
+        counts = saved.get("counts", _COUNTS_ALIKE)
+        excess = counts["excess"] and backend_on(device).array(counts["excess"])
         weighting.expected, weighting.divisor = saved["expected"], saved["divisor"]
         rows = enumerate(zip(saved["weights"], saved["losses"], strict=True))
         return Window(
             policy,
             weighting,
-            saved["weighted"],
+            Basis.GIVEN if saved["weighted"] else Basis(counts["basis"]),
             scale,
+            form=0 if saved["weighted"] else counts["form"],
+            batches=sum(map(bool, saved["weights"])),
+            unit=counts["unit"],
+            excess=excess if counts["excess"] else None,
+            idle=saved.get("idle", 0),
+            everywhere=saved.get("everywhere", 0.0),
             weights=list(saved["weights"]),
             terms=[
                 LossTerm(position, 0, weight, loss) for position, (weight, loss) in rows if weight

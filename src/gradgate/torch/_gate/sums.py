@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -32,6 +33,8 @@ class Sums:
     """The micro-batches that all ranks together have dropped. It is known after ``report``."""
     why_skipped: str | None = None
     """The wording of a skip's cause, where the report does not show it."""
+    facts: Mapping[str, Any] = {}
+    """For the log, beside the report."""
     is_spoiled = False
     """Set if a decision has failed, and these gradients can no longer make an update."""
 

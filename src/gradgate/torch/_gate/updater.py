@@ -182,7 +182,7 @@ class Updater:
             parts.scale.update(report)
             parts.health.after_step(report._record())
         with errors:
-            parts.write_log(report, sums.drops, epoch)
+            parts.write_log(report, sums.drops, epoch=epoch, **sums.facts)
         with errors:
             parts.skips.apply(report, sums.why_skipped)  # on_skip, which sees the gradients
         if applied or not errors:  # after a skip that raises, they stay for a post-mortem

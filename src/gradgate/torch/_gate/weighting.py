@@ -41,6 +41,9 @@ class Weighting:
     divisor = 0.0
     """What all shares so far were divided by, where that is a guess; otherwise 0."""
 
+    def forget_usual(self) -> None:
+        """The batches count alike, so the last window's weights say nothing of these."""
+
     def propose(
         self, weights: Sequence[float], weight: float, left: int | None
     ) -> tuple[float, bool]:
@@ -70,12 +73,16 @@ class GuessedWeighting(Weighting):
     the gradients at the size that a loss scale is tuned for, and an exact one saves a write pass.
     """
 
-    def __init__(self, policy: WindowPolicy, is_weighted: bool, known: Circumstances) -> None:
-        self._policy, self._is_weighted, self._known = policy, is_weighted, known
+    def __init__(self, policy: WindowPolicy, known: Circumstances) -> None:
+        self._policy, self._known = policy, known
         self.expected = 1
         """The micro-batches that the divisor allows for."""
         self.is_pinned = False
         """Whether the divisor must stay, as FSDP has kept sums where they cannot be rescaled."""
+
+    def forget_usual(self) -> None:
+        if not self._known.shares_divisor:  # where the other ranks may not count alike
+            self._known = self._known._replace(usual=1.0)
 
     def propose(
         self, weights: Sequence[float], weight: float, left: int | None
@@ -87,8 +94,7 @@ class GuessedWeighting(Weighting):
             return self.divisor, False
         if known.shares_divisor and known.usual and not (known.has_scaler or known.has_float16):
             # float32 and bfloat16 have room for any swing, so no exchange is needed.
-            usual = known.usual if self._is_weighted else 1.0
-            return self.divisor or self.expected * usual, False
+            return self.divisor or self.expected * known.usual, False
         return self._fitted(weights, weight), known.shares_divisor
 
     def shares(self, weights: Weights) -> dict[Any, float]:
@@ -99,7 +105,7 @@ class GuessedWeighting(Weighting):
 
     def _expect(self, weight: float, left: int | None) -> None:
         known = self._known
-        typical = (known.usual or weight) if self._is_weighted else 1.0
+        typical = known.usual or weight
         limit = _MAX_EXPECTED_IN_FLOAT16 if known.has_float16 else _MAX_EXPECTED
         # Ranks that share a divisor must expect the same, and their loaders may differ.
         left = None if known.shares_divisor else left
@@ -111,7 +117,7 @@ class GuessedWeighting(Weighting):
             return self.divisor
         if not self.divisor:
             usual = self._known.usual
-            usual = usual if usual and self._is_weighted and self.expected > 1 else weight
+            usual = usual if usual and self.expected > 1 else weight
             fits = usual / _SHORTFALL <= weight <= usual * _EXCESS
             return self.expected * (usual if fits else weight)
         count, total = len(weights) + 1, sum(weights) + weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgate._core.windows import WindowPolicy
+from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
 from gradgate.torch._gate.weighting import Weighting
 
 
@@ -40,7 +42,7 @@ class Verdict(Enum):
 class Window:
     policy: WindowPolicy
     weighting: Weighting
-    is_weighted: bool
+    basis: Basis
     scale: torch.Tensor | None
     """The loss scale when the window opened, which holds for all of it."""
     weights: list[float] = field(default_factory=list)
@@ -56,6 +58,20 @@ class Window:
     """Whether any rank has made no pass, and must be told the names of the losses."""
     verdict: Verdict = Verdict.SOUND
 
+    # Where the weights are read off the losses.
+    form: int = 0
+    """That of all its losses so far, or ``ALIKE`` once they are known to differ."""
+    batches: float = 0.0
+    """Those that have any weight. A piece of a batch counts as its share of the rows."""
+    unit: float = 1.0
+    """The weight of each further batch, once they count alike."""
+    excess: torch.Tensor | None = None
+    """On a device: by how much the true weights exceed ``weights``, which are then estimates."""
+
+    everywhere: float = 0.0
+    """Under a budget, its weight on all ranks."""
+    idle: int = 0
+    """The passes in a row that have not added to that."""
     awaits_step: bool = False
     """Whether ``step`` has yet to be called for the last micro-batch."""
     is_due: bool = False
@@ -65,3 +81,37 @@ class Window:
     """Whether all ranks have said that they close their windows."""
     all_flush: bool = False
     """Whether all have done so by ``flush``. If not, some have more micro-batches to come."""
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.basis is Basis.GIVEN
+
+    def weigh(self, count: Count, batches: float) -> tuple[float, torch.Tensor | None]:
+        """The weight of a pass over so many batches, and the factor to its true weight."""
+        if count.form == ZERO and self.form not in (ALIKE, ZERO):
+            return 0.0, None
+        if self.form in (ALIKE, ZERO) and count.size:
+            return batches * self.unit, None if count.ratio is None else count.ratio.sign()
+        return count.size, count.ratio
+
+    def count_by(self, form: int, basis: Basis) -> None:
+        """For the first loss that has a count. Any before it were 0, and so are the sums."""
+        self.form, self.basis, self.batches, self.terms = form, basis, 0.0, []
+        self.weights = [0.0] * len(self.weights)
+
+    def count_alike(self, may_rescale: bool) -> None:
+        """From now on each batch has the mean weight of those so far. This may wait.
+
+        If the window ``may_rescale``, that weight is made 1. The sums stay as they are, since only
+        a weight over the divisor is in them.
+        """
+        estimate = math.fsum(self.weights)
+        total = estimate + (0.0 if self.excess is None else self.excess.item())
+        self.form, self.basis = ALIKE, Basis.BATCHES
+        self.unit = total / self.batches if total else 1.0
+        if may_rescale and total:
+            factor, self.unit = 1 / self.unit, 1.0
+            self.weighting.divisor *= factor
+            self.weights = [weight * factor for weight in self.weights]
+            self.terms = [term._replace(weight=term.weight * factor) for term in self.terms]
+            self.excess = None if self.excess is None else self.excess * factor

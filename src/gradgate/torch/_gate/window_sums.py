@@ -57,6 +57,7 @@ class WindowSums(Sums):
         parameters = store.parameters
         super().__init__(parameters.names, parameters.tensors, store.current())
         self.window, self._store, self._ranks = window, store, ranks
+        self.facts = {"weighting": window.basis.value}
         self.scale, self.batches, ask = window.scale, len(window.weights), self.questions.ask
         if ranks.groups:
             with torch.no_grad():
@@ -73,6 +74,10 @@ class WindowSums(Sums):
         ours += [self.batches * window.is_weighted, len(window.dropped)]
         ours += [window.verdict is verdict for verdict in _VERDICTS]
         self._totals, self._loss_sums, self._headroom = ask(ours), None, _HEADROOM
+        if window.excess is not None and not ranks.groups:
+            totals = backend_on(window.excess.device).array(ours)
+            totals[0] += window.excess
+            self._totals = ask(totals)
         if ranks.groups:
             backend, columns = backend_on(ranks.device), window.columns
             self._headroom = _HEADROOM if backend.dtype == torch.float64 else 1.0
@@ -80,11 +85,15 @@ class WindowSums(Sums):
             places = backend.array([term.column for term in window.terms], torch.int64)
             both = backend.array([0.0] * columns + ours)
             both.index_add_(0, places, backend.array(self._losses.value) * weights)
+            if window.excess is not None:
+                both[columns] += backend.array(window.excess)
             ranks.sum(both)
             self._loss_sums, self._totals = ask(both[:columns]), ask(both[columns:])
 
     def check_answers(self) -> bool:
         self.totals = totals = Totals._make(map(float, self._totals.value))
+        if not self.window.is_weighted:  # estimates and factors leave errors of rounding
+            self.totals = totals._replace(weight=_rounded(totals.weight))
         if 0 < totals.weighted_batches < totals.batches:
             raise ValueError(
                 "Some ranks gave weight= in this window and others did not, so it has no mean "
@@ -154,12 +163,18 @@ class WindowSums(Sums):
             for column, total in enumerate(sums)
             if (weight := weights[column % len(weights)])  # there may be one for all losses
         }
-        record.loss = sum(means.values()) if means else None
+        is_meant = window.is_weighted and not self.totals.dropped
+        record.loss = sum(means.values()) if means else None if is_meant else math.nan
         record.nonfinite_batches = tuple(sorted(bad))
         keys = first_given(window.keys, self._ranks.groups) if window.some_idle else window.keys
         if keys and None not in keys:
             columns = {key: column for column, key in enumerate(sorted_keys(keys))}
             record.losses = {key: means[columns[key]] for key in keys if columns[key] in means}
+
+
+def _rounded(weight: float) -> float:
+    whole = float(round(weight)) if math.isfinite(weight) else weight
+    return whole if math.isclose(weight, whole, rel_tol=1e-12, abs_tol=1e-9) else weight
 
 
 def _why_distrusted(totals: Totals) -> str:

@@ -52,6 +52,10 @@ class HealthMonitor:
     def start_window(self) -> None:
         self._passes, self._has_one_mean = [], True
 
+    def note_unlike_losses(self) -> None:
+        """Their gradients are not samples of one mean, and so have no noise scale."""
+        self._has_one_mean = False
+
     def norms_so_far(self) -> list[float]:
         """Of an open window's micro-batches, for its state."""
         return [each.norm for each in self._passes]

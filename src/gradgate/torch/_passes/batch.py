@@ -109,6 +109,11 @@ class Batch:
             results[id(item)] = with_each(*self._containers[id(item)], rebuilt)
         return results.get(id(item), item)
 
+    def take_over(self) -> None:
+        """Copy its arrays and stop watching them, since a pass is going to run before a read."""
+        self.replace_where(lambda _: True)
+        self.arrays = {}
+
     def replace_where(self, is_chosen: Callable[[Any], bool]) -> None:
         """Put copies in the place of some arrays, and let go of the originals."""
         chosen = {key: each for key, each in self.arrays.items() if is_chosen(each.array)}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,52 @@ def rows_of(batch: Any) -> RowLayout:
 
 def count_rows(batch: Any) -> int:
     return rows_of(batch).size
+
+
+def guess_rows(batch: Any) -> int | None:
+    """As ``count_rows``; or else the rows of its first tensor, or the samples in a list."""
+    with suppress(NoRows):
+        return count_rows(batch)
+    first = next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
+    if first is not None:
+        return len(first)
+    is_list = isinstance(batch, Sized) and not isinstance(batch, tuple | Mapping | torch.Tensor)
+    return len(batch) if is_list and getattr(batch, "ndim", 1) != 0 else None
+
+
+class RowsForLen:
+    """In the place of ``weight=len``, which of ``(inputs, targets)`` would always give 2."""
+
+    def __init__(self) -> None:
+        self._gives_samples = False
+
+    def __call__(self, batch: Any) -> int:
+        if kind_of(batch) is Kind.ARRAY or self._is_of_samples(batch):
+            return len(batch)
+        try:
+            return count_rows(batch)
+        except NoRows as error:
+            if not _holds_arrays(batch) and not isinstance(batch, Mapping):
+                return len(batch)
+            raise _ambiguous(str(error)) from None
+
+    def _is_of_samples(self, batch: Any) -> bool:
+        if not isinstance(batch, list) or len(set(map(_form, batch))) != 1:
+            return False
+        if not isinstance(batch[0], torch.Tensor | np.ndarray) or not batch[0].ndim:
+            return True
+        if not self._gives_samples and len(batch) > 1:
+            self._gives_samples = len(set(map(len, batch))) > 1
+            if len({tuple(each.shape) for each in batch}) == 1:
+                raise _ambiguous(f"its {len(batch)} tensors of one shape may be fields or samples")
+        return self._gives_samples
+
+
+def _ambiguous(reason: str) -> ValueError:
+    return ValueError(
+        f"weight=len cannot count the rows of this batch, as {reason}. Leave weight out, or say "
+        "what to count, as in weight=lambda batch: len(batch[0])."
+    )
 
 
 def take_rows(batch: Any, chosen: slice | list[int]) -> Any:

@@ -121,14 +121,19 @@ def test_with_keeps_the_window_for_saving_after_an_exception():
     second.gate.load_state_dict(first.gate.state_dict())
     second.feed(3.0)
     assert second.used == [[2]]
-    assert repr(first.gate) == "Gate(clip=None, window=1/2, updates=0, skips=0, closed)"
+    assert (
+        repr(first.gate)
+        == "Gate(clip=None, window=1/2, updates=0, skips=0, weighting='equal', closed)"
+    )
 
 
 def test_repr():
     rig = Rig(clip=1.0, accumulate=4)
     rig.epoch([1.0])
     shown = "[GlobalNorm(max_norm=1.0, ord=2.0)]"
-    assert repr(rig.gate) == f"Gate(clip={shown}, window=0/4, updates=1, skips=0)"
+    assert (
+        repr(rig.gate) == f"Gate(clip={shown}, window=0/4, updates=1, skips=0, weighting='equal')"
+    )
     assert repr(gradgate.torch.Clipper(1.0)) == f"Clipper({shown}, on_nonfinite='raise')"
 
 

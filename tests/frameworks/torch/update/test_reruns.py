@@ -78,7 +78,7 @@ def test_a_dropped_batch_leaves_no_trace(kind):
     for window in range(4):
         first, bad, last = (torch.randn(rows + window, 4) for rows in (3, 9, 5))
         pairs = [(first, 0.0), (bad, math.nan), (last, 0.0)]
-        gate.update(pairs, lambda pair: (model(pair[0]) - pair[1]).square().mean())
+        gate.update(pairs, lambda pair: (model(pair[0]) - pair[1]).square().mean(), weight=1)
         for batch in (first, last):
             (expected(batch).square().mean() / 2).backward()
         optimizer.step()

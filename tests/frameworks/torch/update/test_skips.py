@@ -169,7 +169,8 @@ def test_a_window_with_nothing_in_it_has_no_tensor_to_blame(weights, reason, nor
     rig = Rig(accumulate=2, on_nonfinite="drop")
     report = [rig.feed(math.nan, weight) for weight in weights][-1]
     assert (report.reason, str(report.norm), str(report.norm_after)) == (reason, norm, norm)
-    assert (report.nonfinite, dict(report.tensor_norms), report.loss) == ((), {}, None)
+    assert (report.nonfinite, dict(report.tensor_norms)) == ((), {})
+    assert str(report.loss) == ("None" if reason == "empty" else "nan")
 
 
 def test_a_skip_that_does_not_raise_clears_the_gradients():

@@ -190,9 +190,12 @@ def test_out_of_memory_in_the_seventh_of_eight(caplog, where, split):
 
 
 @pytest.mark.parametrize("split", [True, by_rows])
-def test_without_weight_a_piece_counts_by_its_rows(split):
+@pytest.mark.parametrize(("weight", "total"), [(None, 10), (1, 2)])
+def test_without_weight_a_piece_counts_by_its_rows(split, weight, total):
     tight, data = Tight(2), batches([5, 5], DOUBLE)
-    assert tight.gate.update(data, tight.loss, split=split).weight == pytest.approx(2)
+    assert tight.gate.update(data, tight.loss, weight=weight, split=split).weight == pytest.approx(
+        total
+    )
     tight.assert_equals_large_batches(data)
 
 
@@ -333,7 +336,7 @@ def test_a_real_limit_on_memory():
 @pytest.mark.parametrize(
     ("batch", "weight"),
     [
-        ([torch.ones(6, 3) for _ in range(4)], len),
+        ([torch.ones(6, 3) for _ in range(4)], lambda batch: len(batch)),
         ({"inputs": torch.ones(6, 3), "count": 6}, lambda batch: batch["count"]),
     ],
 )

@@ -1,0 +1,70 @@
+"""What can be read off one node of an autograd graph. Much of it is private to PyTorch."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+RESHAPES = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
+)
+MASKS = RESHAPES | {"Mul", "MaskedFill", "Where", "Neg"}
+BY_CLASS = frozenset({"NllLoss", "NllLoss2D"})
+LOSSES = BY_CLASS | {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss"}
+LOSSES |= {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+"""Operators that have a ``reduction`` of their own."""
+
+_MEAN = 1  # at::Reduction::Mean
+
+
+def kind(node: Any) -> str:
+    """Such as ``"Mean"`` for ``MeanBackward0``."""
+    cls: Any = type(node)
+    return _kind_of_class(cls)
+
+
+@cache
+def _kind_of_class(cls: type) -> str:
+    return cls.__name__.partition("Backward")[0]
+
+
+def inputs(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions if following is not None]
+
+
+def is_mean(loss_node: Any) -> bool:
+    return bool(loss_node._saved_reduction == _MEAN)
+
+
+def input_shape(node: Any) -> tuple[int, ...]:
+    """That of the tensor which a ``mean``, a ``sum`` or a ``view`` was given."""
+    return tuple(node._saved_self_sym_sizes)
+
+
+def reduced_axes(node: Any) -> set[int]:
+    """Of a ``mean`` or a ``sum``. PyTorch gives a negative axis as an unsigned number."""
+    count = len(input_shape(node))
+    axes = getattr(node, "_saved_dim", None) or range(count)
+    return {(axis - (axis >> 63 << 64)) % max(count, 1) for axis in axes}
+
+
+def output_shape(node: Any, number: int) -> list[int]:
+    return node._input_metadata[number].shape  # type: ignore[no-any-return]
+
+
+def saved(node: Any, name: str) -> Any:
+    """A value that the node keeps for its backward pass, or None if a hook has packed it.
+
+    Unpacking would run a checkpointed block again, or use up an offloaded copy.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or getattr(raw, "unpack_hook", False) is None:
+        return getattr(node, f"_saved_{name}", None)
+    found: list[torch.Tensor] = []
+    if not hasattr(raw, "unpack_hook"):  # in older releases, a second pair of hooks is refused
+        with suppress(RuntimeError):
+            raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
+    return found[0] if found else None
