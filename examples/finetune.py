@@ -19,13 +19,12 @@ from gradgate.torch import Gate
 WINDOW = 4
 
 
-def loss_and_tokens(model: Any, tokenizer: Any, texts: Sequence[str]) -> tuple[torch.Tensor, int]:
+def loss_of(model: Any, tokenizer: Any, texts: Sequence[str]) -> torch.Tensor:
     batch = tokenizer(
         list(texts), padding=True, truncation=True, max_length=64, return_tensors="pt"
     )
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    # The first token of each row is never predicted, so it is no part of the mean.
-    return model(**batch, labels=labels).loss, int((labels[:, 1:] != -100).sum())
+    return model(**batch, labels=labels).loss
 
 
 def gradient_of(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -43,20 +42,19 @@ def compare_with_the_large_batch(
     model: Any, tokenizer: Any, window: Sequence[Sequence[str]]
 ) -> None:
     model = copy.deepcopy(model).eval()  # with dropout, no two passes would agree
-    loss_and_tokens(model, tokenizer, [text for texts in window for text in texts])[0].backward()
+    loss_of(model, tokenizer, [text for texts in window for text in texts]).backward()
     large = gradient_of(model)
 
     model.zero_grad()
     for texts in window:
-        (loss_and_tokens(model, tokenizer, texts)[0] / len(window)).backward()
+        (loss_of(model, tokenizer, texts) / len(window)).backward()
     print(f"The usual recipe is off the large batch by {distance(gradient_of(model), large):.1e}")
 
     optimizer, used = torch.optim.SGD(model.parameters()), []
     optimizer.register_step_pre_hook(lambda *_: used.extend(gradient_of(model)))
     gate = Gate(model, optimizer, accumulate=len(window))
     for texts in window:
-        loss, tokens = loss_and_tokens(model, tokenizer, texts)
-        gate.backward(loss, weight=tokens)
+        gate.backward(loss_of(model, tokenizer, texts))
         gate.step()
     print(f"Gate's update is off the large batch by {distance(used, large):.1e}")
 
@@ -72,14 +70,14 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
 
     paragraphs = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
-    loader = [[text] for text in paragraphs if len(text.split()) > 2][: arguments.updates * WINDOW]
+    texts = [text for text in paragraphs if len(text.split()) > 2]
+    loader = [texts[2 * i : 2 * i + 2] for i in range(arguments.updates * WINDOW)]  # padded pairs
     compare_with_the_large_batch(model, tokenizer, loader[:WINDOW])
 
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5, fused=True)
     gate = Gate(model, optimizer, clip=1.0, accumulate=WINDOW)
     for texts in gate.epoch(loader):
-        loss, tokens = loss_and_tokens(model, tokenizer, texts)
-        gate.backward(loss, weight=tokens)
+        gate.backward(loss_of(model, tokenizer, texts))
         if report := gate.step():
             print(report)
 

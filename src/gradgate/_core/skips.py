@@ -17,6 +17,10 @@ _logger = logging.getLogger("gradgate")
 
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
+_TOLERATED_LOSS, _LEAST_PATIENCE = 0.8, 100
+"""Losing more than this share of the batches runs up a debt, and losing less pays it off. A skip
+adds 1. The run ends once the debt is above ``max_consecutive_skips``, and above this patience."""
+
 STATE_SCHEMA = {"total": INTEGER, "in_a_row": INTEGER}
 """What ``SkipPolicy.state`` returns."""
 
@@ -54,6 +58,7 @@ class SkipPolicy:
         self._on_nonfinite, self.drops = on_nonfinite, on_nonfinite == "drop"
         self._max_in_a_row, self._on_skip = max_consecutive_skips, on_skip
         self.total = self._in_a_row = 0
+        self._debt = 0.0
         self.log = RateLimitedLog()
 
     @property
@@ -61,14 +66,22 @@ class SkipPolicy:
         """Whether a skip leaves the user a chance to look at its gradients."""
         return self._on_skip is not None or self._on_nonfinite == "raise"
 
-    def apply(self, report: Report, cause: str | None = None) -> None:
+    def apply(self, report: Report, cause: str | None = None, lost: float = 0.0) -> None:
         """Act on a decision. Every rank has the same one, so all raise or none does.
 
-        ``cause`` is the wording of a skip's cause, where the report does not show it.
+        ``cause`` is the wording of a skip's cause, where the report does not show it. ``lost``
+        is the share of the window's micro-batches that were dropped.
         """
         record = report._record()
+        if self._debt or lost or record.skipped:
+            excess = (1.0 if record.skipped else lost) - _TOLERATED_LOSS
+            self._debt = max(0.0, round(self._debt + excess / (1 - _TOLERATED_LOSS), 9))
         if record.tensor_norms and not (
-            record.skipped or record.nonfinite_batches or record.dropped or record.explanation
+            record.skipped
+            or record.nonfinite_batches
+            or lost
+            or record.dropped
+            or record.explanation
         ):
             self._in_a_row = 0
             return
@@ -93,6 +106,7 @@ class SkipPolicy:
                     f"Step {report.step} had no gradient at all. Remove zero_grad() from the loop, "
                     "and give the optimizer the parameters that the loss is computed from.",
                 )
+            self._check_debt(report)
             return
         self.total += 1
         self._in_a_row += 1
@@ -107,16 +121,28 @@ class SkipPolicy:
                 "the data, and at the weights for NaN; or raise max_consecutive_skips."
                 + _explained(report)
             )
+        self._check_debt(report)
         if explanation is None:
             self.log.warn(kind, f"Step {report.step} was skipped because {why}.")
         else:
             self.log.warn(kind, f"Step {report.step} was skipped. {explanation}", always=True)
 
     def state(self) -> dict[str, Any]:
-        return {"total": self.total, "in_a_row": self._in_a_row}
+        debt = {} if self._debt == self._in_a_row else {"debt": self._debt}
+        return {"total": self.total, "in_a_row": self._in_a_row, **debt}
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.total, self._in_a_row = state["total"], state["in_a_row"]
+        self._debt = float(state.get("debt", self._in_a_row))
+
+    def _check_debt(self, report: Report) -> None:
+        if self._max_in_a_row is not None and self._debt > max(self._max_in_a_row, _LEAST_PATIENCE):
+            raise TooManySkipsError(
+                f"By step {report.step} the run has skipped or dropped more than "
+                f"{_TOLERATED_LOSS:.0%} of its batches for over {self._debt - 1:.0f} updates, so "
+                "it learns next to nothing. Look at the data, and at the weights for NaN; or pass "
+                f"max_consecutive_skips=None.{_explained(report)}"
+            )
 
 
 def nonfinite_error(report: Report) -> NonFiniteGradientError:

@@ -91,6 +91,7 @@ class TrainerGate(Gate):
         left = 1 if trainer.is_last_batch else trainer.num_training_batches - index
         self._position.follow(trainer.current_epoch, index, left if 0 < left < math.inf else None)
         self._settle()
+        self._parts.before_forward(opens_window=not self.has_window)
 
     def step_if_due(self) -> Report | None:
         with self._without_autocast():

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
+
+from torch.utils import data
 
 from gradgate.lightning._packages import package_of
 from gradgate.torch._hosts.base import replaced
@@ -25,6 +28,7 @@ class TrainerInternals:
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
         require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
         require(self._epoch, "_num_ready_batches_reached", "_batches_that_stepped")
+        require(self._epoch, "on_run_start", "restarting", "batch_progress")
         require(self._epoch.manual_optimization, "optim_step_progress")
         self._automatic = self._epoch.automatic_optimization
         require(self._automatic, "run", "_training_step", "_skip_backward", "_optimizer_step")
@@ -46,7 +50,19 @@ class TrainerInternals:
         stack.enter_context(replaced(self._automatic, "run", run_batch))
         stack.enter_context(replaced(self._epoch, "_should_accumulate", accumulates))
         stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
+        start = partial(self._start_epoch, self._epoch.on_run_start)
+        stack.enter_context(replaced(self._epoch, "on_run_start", start))
         return stack
+
+    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        """In a resumed epoch Lightning would repeat the first batches, and never reach the last."""
+        used, loaders = self._epoch.batch_progress.current.ready, fetcher.combined_loader.flattened
+        is_midway = self._epoch.restarting and 0 < used < (fetcher.length or 0)
+        if is_midway and all(map(_repeats_its_order, loaders)):
+            iter(fetcher)  # now that the samplers have been told the epoch
+            for _ in range(used):
+                next(fetcher.iterator)
+        start(fetcher)
 
     def load_loader_states(self) -> None:
         """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had
@@ -103,3 +119,13 @@ class TrainerInternals:
 
     def advance_loggers_step(self) -> None:
         self._epoch._batches_that_stepped += 1
+
+
+def _repeats_its_order(loader: Any) -> bool:
+    """A loader or a sampler of the user's own may position itself."""
+    if type(loader) is not data.DataLoader or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    if type(loader.batch_sampler) not in (type(None), data.BatchSampler):
+        return False
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return type(sampler) in (data.SequentialSampler, data.DistributedSampler)

@@ -14,8 +14,14 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _python_dispatch
 
 from gradgate._core.support import TORCH
+
+BatchNorm = _BatchNorm
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes: Any = torch._C._DisableTorchDispatch
 
 declared_grad_dtype: Callable[[torch.Tensor], torch.dtype | None] = attrgetter(
     "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
@@ -124,6 +130,12 @@ def has_accumulation_hook(parameter: torch.Tensor) -> bool:
 
 def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
+
+
+def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """Those of one call of a dispatched operator."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def default_store() -> Any:

@@ -476,3 +476,23 @@ except ModuleNotFoundError as error:
 )
 def test_either_package_is_enough(hidden, word):
     assert word in programs.run_python(HIDING.format(hidden=hidden)).split()
+
+
+def test_without_a_weight_a_batch_counts_by_its_loss():
+    batches = toy.batches([32, 5, 17, 1], torch.float64)
+    module = network_module(torch.float64, training_step=lambda s, b: toy.loss_of(s.net, b))
+    fit(module, batches, GateCallback(clip=2.0, accumulate=4))
+    reference, _ = trainers.large_batches([batches], 2.0)
+    assert trainers.weights(module) == pytest.approx(reference, abs=1e-11)
+
+
+@pytest.mark.parametrize(("on_nonfinite", "kept"), [("skip", 2), ("drop", 3)])
+def test_a_bad_batch_leaves_no_trace_in_batch_norm(on_nonfinite, kept):
+    module = toy_module(training_step=lambda s, x: (s.norm(x) * x.pow(3)).mean())
+    module.norm, expected = torch.nn.BatchNorm1d(1), torch.nn.BatchNorm1d(1)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.norm.parameters(), lr=0)
+    module.toy.requires_grad_(False)
+    batches = [torch.tensor([[value], [3.0]]) for value in (1, 2, 4, 1e15)]
+    fit(module, batches, GateCallback(accumulate=2, on_nonfinite=on_nonfinite))
+    list(map(expected, batches[:kept]))
+    torch.testing.assert_close(module.norm.state_dict(), expected.state_dict(), rtol=0, atol=0)

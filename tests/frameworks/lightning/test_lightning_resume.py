@@ -185,3 +185,21 @@ def test_estimating_the_steps_does_not_cost_a_stateful_loader_its_place(tmp_path
         fit = trainer(GateCallback(accumulate=2), package=package)
         fit.fit(module, Batches(map(float, range(12))), ckpt_path=start)
         assert (seen, module.toy.w.item()) == (list(expected), -33)
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_plain_loader_goes_on_after_the_batches_that_were_used(tmp_path, shuffles):
+    def on_train_batch_end(self, output, batch, index):
+        seen[-1].append(batch.item())
+        if len(seen[-1]) == 9 and len(seen) == 1:
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    rows, seen, weights = torch.arange(6.0), [], []
+    for start in (None, tmp_path / "last.ckpt"):
+        sampler = torch.utils.data.DistributedSampler(rows, 1, 0) if shuffles else None
+        module = toy_module(on_train_batch_end=on_train_batch_end)
+        seen.append([])
+        fit = trainer(GateCallback(accumulate=2), max_epochs=3)
+        fit.fit(module, torch.utils.data.DataLoader(rows, sampler=sampler), ckpt_path=start)
+        weights.append(module.toy.w.item())
+    assert (seen[1], weights[1]) == (seen[0][9:], weights[0])

@@ -13,7 +13,7 @@ from gradgate._core.schedule import as_schedule
 from gradgate._core.windows import Budget, WindowPolicy
 from gradgate.torch._distributed.status import Phase, Status
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count, Counter
-from gradgate.torch._gate.gradient_sums import GradientSums
+from gradgate.torch._gate.gradient_sums import LONG_WINDOW, GradientSums
 from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.weighting import (
@@ -40,6 +40,7 @@ class Accumulator:
         self.store.monitor.moved_in_forward = (
             parts.ranks.ddp.moves_gradients or parts.ranks.fsdp.moves_gradients
         )
+        self.store.monitor.emptied_in_forward = parts.ranks.fsdp.moves_gradients
         self.schedule = as_schedule(parts.options.accumulate)
         self.window: Window | None = None
         self.usual_weight: float | None = None
@@ -138,10 +139,16 @@ class Accumulator:
             fitted = self._fit_divisor(window, weight, left)
         (reduces, everywhere), shares = fitted, window.weighting.shares(weights)
         try:
+            if len(window.weights) >= LONG_WINDOW:
+                self.store.absorb(is_long=not reduces)
+            if reduces:
+                self.store.round_long_sums()
             self._backward(window, losses, shares, ratio, weight, position, left == 1, options)
             if reduces:
                 ranks.ddp.check_finished()
-            self.store.absorb()
+            self.store.after_pass()
+            if ranks.fsdp.moves_gradients and len(window.weights) + 1 >= LONG_WINDOW:
+                self.store.absorb(is_long=True)
         except BaseException:
             self._fail(window, reduces, left == 1, everywhere)
             raise
@@ -164,7 +171,9 @@ class Accumulator:
         window.batches += batches * bool(weight)
         window.keys, window.columns = window.keys or list(losses), max(window.columns, len(losses))
         _count(window, weight, left == 1, everywhere)
-        if not window.is_due:
+        if window.is_due:
+            self.store.round_long_sums()
+        else:
             self.store.separate_new_gradients()
         self.store.monitor.after_batch()
         self._parts.buffers.after_batch(values)

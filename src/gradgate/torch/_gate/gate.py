@@ -77,7 +77,8 @@ class Gate:
         accumulate: The micro-batches in a window: an int, a ``Budget``, a ``Schedule``, a dict from
             epoch to length, or the same as text.
         accumulate_dtype: ``torch.float32`` or ``torch.float64``, to sum narrower gradients in a
-            buffer of that dtype. In bfloat16, a sum of equal gradients stops growing at 256.
+            buffer of that dtype from the start. Without it, 16-bit gradients get a float32 buffer
+            once a window is longer than 16.
         scaler: A ``GradScaler``, which the gate then calls. Its scale moves as in PyTorch's recipe,
             but stays after a window whose loss was not finite, which no scale can mend.
         scheduler: One or a list, stepped after each applied update.
@@ -85,8 +86,8 @@ class Gate:
             leaves out the bad micro-batches and applies the rest. ``"raise"`` gives a
             ``NonFiniteGradientError``, and the gradients stay until the next window. A scaler's
             overflow under a finite loss is always a skip.
-        max_consecutive_skips: One more skip in a row raises ``TooManySkipsError``. None is no
-            limit.
+        max_consecutive_skips: One more skip in a row raises ``TooManySkipsError``. So does a run
+            that goes on losing more than four batches in five. None is no limit.
         on_skip: Called with the report of a skip, while the bad gradients are still there.
         on_update: Called with the report after each applied update, and never after a skip. It is
             the place for an EMA of the weights.
@@ -111,7 +112,7 @@ class Gate:
         >>> model = torch.nn.Linear(4, 1)
         >>> gate = Gate(model, torch.optim.AdamW(model.parameters()), clip=1.0, accumulate=2)
         >>> loader = [torch.randn(rows, 4) for rows in (3, 9, 5)]
-        >>> for report in gate.train(loader, lambda x: model(x).square().mean(), weight=len):
+        >>> for report in gate.train(loader, lambda x: model(x).square().mean()):
         ...     print(report.step, report.weight, report.skipped)
         0 12.0 False
         1 5.0 False
@@ -311,7 +312,8 @@ class Gate:
                 equally. Without ``weight``, a batch counts by what its first loss is a mean of, or
                 by its rows if the loss's graph does not show that. ``len`` means its rows.
             split: With True, a window that runs out of memory starts again with its batches halved
-                along the first axis. A function from a batch to two batches cuts any other kind.
+                along the first axis, once a piece's halves have given its loss and gradients. A
+                function from a batch to two batches cuts any other kind, and is trusted.
 
         Returns:
             The window's report.
@@ -319,7 +321,8 @@ class Gate:
         Raises:
             TypeError: If ``loss_of`` or ``weight`` returns the wrong kind of thing, or a batch
                 that must be split cannot be cut.
-            ValueError: If their keys differ, or ``split`` is used under FSDP or ``SyncBatchNorm``.
+            ValueError: If their keys differ, the halves of a batch are not the whole, or ``split``
+                is used under FSDP or ``SyncBatchNorm``.
             RuntimeError: If a window that ``backward`` opened is still open.
 
         Examples:
@@ -571,6 +574,7 @@ class Gate:
             self._updater.give_up()
         window = accumulator.admit(position.finished, self._updater.updates, weight is not None)
         earlier = len(window.weights)
+        parts.traces.note_batch(opens_window=not earlier)
         try:
             count = accumulator.count(loss, None, window.policy) if weight is None else None
             is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
@@ -586,6 +590,7 @@ class Gate:
         if is_dropped:
             window.dropped[earlier] = True
             parts.buffers.check_now(bad_batch=True)
+        parts.traces.after_batch(parts.skips.drops, is_dropped)
         parts.host.after_backward(loss)
 
     def _after_failure(self, earlier: int, has_counted: bool) -> None:
@@ -640,6 +645,7 @@ class Gate:
                     break
                 if parts.ranks.ddp:
                     self._settle()
+                parts.traces.mark(parts.buffers.latest, is_close=True)
                 yield epoch.batch()
             self._finish_epoch()
         finally:

@@ -21,9 +21,17 @@ from gradgate.torch._private import declared_grad_dtype
 
 _grad = operator.attrgetter("grad")
 
+LONG_WINDOW = 16
+"""After so many passes, 16-bit gradients add up in float32. In bfloat16, a sum of so many equal
+gradients is off by up to 1%, and one of 256 stops growing."""
+
 
 class GradientSums:
-    """Holds the sums of a window's gradients on this rank."""
+    """Holds the sums of a window's gradients on this rank.
+
+    With a ``dtype``, narrower gradients have a buffer until the step. The buffers of a long window
+    are this rank's own affair: they are rounded into ``.grad`` before anything is communicated.
+    """
 
     def __init__(self, parameters: ParameterSet, dtype: Any) -> None:
         self.parameters, self._dtype = parameters, dtype
@@ -73,6 +81,7 @@ class GradientSums:
         self.has_float16, self.sums_in_float16 = torch.float16 in final, torch.float16 in stored
         self._limits = tuple(map(_max_value, stored)), tuple(map(_max_value, final))
         self._narrows = stored != final
+        self._has_16_bits = any(dtype.itemsize < 4 for dtype in final)
 
     def separate_new_gradients(self) -> None:
         """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
@@ -87,16 +96,30 @@ class GradientSums:
             new = [p for p in before if p.grad is not None]
             distinct_kernels([p.grad for p in new], new)
 
-    def absorb(self) -> None:
-        """Take in what a backward pass has left."""
-        if self._dtype is not None:
+    def absorb(self, is_long: bool = False) -> None:
+        """Move what a backward pass has left into the buffers, where there are to be any."""
+        if self._dtype is not None or self._buffers or (is_long and self._has_16_bits):
             with torch.no_grad():
-                for parameter in self.parameters.tensors:
-                    if parameter.grad is not None and self._widened(parameter):
-                        self._add(parameter)
+                for p in self.parameters.tensors:
+                    is_narrow = is_long and p.grad is not None and p.grad.itemsize < 4
+                    if is_narrow or (
+                        p.grad is not None and (self._widened(p) or p in self._buffers)
+                    ):
+                        self._add(p)
+
+    def after_pass(self) -> None:
+        """In a long window ``.grad`` stays until the next pass, for hooks and masks."""
+        if self._dtype is not None:
+            self.absorb()
+
+    def round_long_sums(self) -> None:
+        if self._buffers and self._dtype is None:
+            self.absorb()
+            self.deliver()
 
     def scale(self, factor: float) -> None:
         if factor != 1:
+            self.absorb()
             kernels = distinct_kernels(self._current())
             with torch.no_grad(), kernels.backend.quiet():
                 kernels.scale(kernels.backend.array(factor))
@@ -109,6 +132,7 @@ class GradientSums:
             parameter.grad = None
             self._buffers.pop(parameter, None)
         self.absorb()
+        self.round_long_sums()
         return self._current()
 
     def keep(self, sums: Sequence[torch.Tensor | None]) -> bool:
@@ -135,6 +159,9 @@ class GradientSums:
     def packed(self) -> tuple[dict[str, Any], list[str]]:
         """A copy of the sums, and the stale parameters: the model's others are not saved."""
         self.note_joined()
+        if self._buffers:
+            self.absorb()
+            self.monitor.remember()
         stale, parameters = self._stale | self._others_with_gradients(), self.parameters
         rows = zip(parameters.names.first, parameters.tensors, self._current(), strict=True)
         return (
@@ -147,7 +174,7 @@ class GradientSums:
         if unknown := [name for name in packed if name not in named]:
             raise schema.damaged(f"its window has gradients for {listing(unknown)}")
         return {
-            named[name]: unpack(values, named[name], self.summing_dtype(named[name]))
+            named[name]: unpack(values, named[name], self._loaded_dtype(named[name], values))
             for name, values in packed.items()
         }
 
@@ -158,6 +185,10 @@ class GradientSums:
         for parameter, total in sums.items():
             self._keep(parameter, total)
         self.monitor.remember()
+
+    def _loaded_dtype(self, parameter: torch.Tensor, packed: Mapping[str, Any]) -> torch.dtype:
+        dtype = self.summing_dtype(parameter)
+        return torch.float32 if dtype.itemsize < 4 <= packed["values"].itemsize else dtype
 
     def _others_with_gradients(self) -> set[torch.Tensor]:
         return {other for other in self.parameters.others if other.grad is not None}
@@ -170,7 +201,7 @@ class GradientSums:
     def _keep(self, parameter: torch.Tensor, total: torch.Tensor | None) -> None:
         if total is None or total is parameter.grad:
             return
-        if self._widened(parameter):
+        if self._widened(parameter) or total.itemsize > _grad_dtype(parameter).itemsize:
             self._buffers[parameter] = total
         else:
             parameter.grad = total
@@ -178,11 +209,11 @@ class GradientSums:
     def _add(self, parameter: torch.Tensor) -> None:
         grad, parameter.grad = parameter.grad, None
         assert grad is not None
-        buffer = self._buffers.get(parameter)
+        buffer, dtype = self._buffers.get(parameter), self._dtype or torch.float32
         if buffer is None:
-            self._buffers[parameter] = grad.to(self._dtype)
+            self._buffers[parameter] = grad.to(dtype)
         elif buffer.is_sparse or grad.is_sparse:
-            dense_first = sorted([buffer, grad.to(self._dtype)], key=lambda t: t.is_sparse)
+            dense_first = sorted([buffer, grad.to(dtype)], key=lambda t: t.is_sparse)
             self._buffers[parameter] = torch.add(*dense_first)
         else:
             buffer.add_(grad)

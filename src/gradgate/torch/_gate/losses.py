@@ -79,7 +79,9 @@ def check_same_keys(weights: Sequence[Weights]) -> None:
             )
 
 
-def checked_losses(value: Any, weights: Weights, weighted: bool, wrapped: bool) -> dict[Any, Any]:
+def checked_losses(
+    value: Any, weights: Weights, weighted: bool, wrapped: bool, needs_graph: bool = True
+) -> dict[Any, Any]:
     """What ``loss_of`` returned, by the name of each loss."""
     losses = dict(value) if isinstance(value, Mapping) else {None: value}
     if not losses:
@@ -99,7 +101,7 @@ def checked_losses(value: Any, weights: Weights, weighted: bool, wrapped: bool) 
     counted = [
         loss for key, loss in losses.items() if wrapped or weights[key if weighted else None]
     ]
-    if counted and not any(loss.requires_grad for loss in counted):
+    if needs_graph and counted and not any(loss.requires_grad for loss in counted):
         checked_loss(counted[0], needs_graph=True)
     return losses
 

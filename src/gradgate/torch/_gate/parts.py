@@ -21,6 +21,7 @@ from gradgate.torch._guards.buffers import BufferGuard
 from gradgate.torch._guards.coverage import CoverageCheck
 from gradgate.torch._guards.health import HealthMonitor
 from gradgate.torch._guards.rounding import RoundingCheck
+from gradgate.torch._guards.traces import BufferTraces
 from gradgate.torch._hosts.base import Host
 from gradgate.torch._passes.snapshot import Snapshots
 
@@ -64,6 +65,7 @@ class Parts:
             options.on_nonfinite, options.max_consecutive_skips, options.on_skip
         )
         self.buffers = BufferGuard(model, self.skips.log)
+        self.traces = BufferTraces(self.buffers, parameters.tensors[0])
         self.snapshots = Snapshots(parameters, under_fsdp=bool(ranks.fsdp))
         self.rounding = RoundingCheck(parameters)
         self.health = HealthMonitor(options.health, parameters, ranks, self.engine)
@@ -93,6 +95,11 @@ class Parts:
                 "rules": self.engine.rules,
             }
         self._log.write(report, drops, **facts)
+
+    def before_forward(self, opens_window: bool) -> None:
+        """For a host that runs the model. A skip or a drop takes the buffers back to here."""
+        if opens_window or self.skips.drops:
+            self.traces.mark(self.buffers.copy(), is_close=True)
 
     def forget_passes(self) -> None:
         """Let go of a window's batches and its snapshot."""

@@ -15,12 +15,13 @@ from gradgate._core.windows import Budget, FixedLength
 from gradgate.torch._diagnosis.rerun import Pass
 from gradgate.torch._distributed.status import first_given, gather
 from gradgate.torch._gate.accumulator import Accumulator
-from gradgate.torch._gate.counting import Basis, Count
+from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
+from gradgate.torch._gate.cut_check import CutCheck
 from gradgate.torch._gate.losses import checked_losses, loss_value
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.plan import HeldBatch, WindowPlan
 from gradgate.torch._gate.reruns import RerunCheck, Reruns
-from gradgate.torch._gate.splitting import Piece, Splitter, is_out_of_memory
+from gradgate.torch._gate.splitting import REMEDY, Piece, Splitter, is_out_of_memory
 from gradgate.torch._gate.weighting import ExactWeighting, Weighting, Weights
 from gradgate.torch._gate.window import Verdict, Window
 from gradgate.torch._passes import graphs
@@ -160,10 +161,18 @@ class WindowPasses:
         while True:
             self._has_run, self._turn = True, None
             try:
+                if self._task.splitter.is_unproven and not goes_on:
+                    self._check_cut()
                 return work()
             except Exception as error:
                 splitter, turn = self._task.splitter, self._turn
                 if not (splitter.enabled and turn and is_out_of_memory(error)):
+                    if turn and len(turn.pieces) > 1 and splitter.is_unproven:
+                        raise TypeError(
+                            f"Memory ran out, and a piece that split=True cut from the batch has "
+                            f"raised {error!r}. The first axis of its tensors may not be that of "
+                            f"the samples. {REMEDY}"
+                        ) from error
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the pass's activations
                 self._rewind()
@@ -177,6 +186,23 @@ class WindowPasses:
                 f"Memory ran out in step {self._parts.engine.step}, so its batches are cut into "
                 "smaller pieces.",
             )
+
+    def _check_cut(self) -> None:
+        """Before a run, while there are no sums."""
+        splitter = self._task.splitter
+        for position, batch in enumerate(self._held):
+            if not batch.is_dropped and (found := splitter.to_check(batch)) is not None:
+                self._turn = _Turn(position, found[0], 0, (), False)
+                check = CutCheck(self._parts, self._accumulator, self._task.loss_of, self._weighed)
+                splitter.note_check(check.passes(*found))
+        self._turn = None
+
+    def _weighed(self, piece: Piece) -> tuple[dict[Any, torch.Tensor], Weights]:
+        losses = self._forward(piece, torch.is_grad_enabled())
+        weights, count = self._weights(losses, piece), self._count(losses, piece, 2)
+        if count is None or count.form == ALIKE:
+            return losses, weights
+        return losses, dict.fromkeys(weights, count.exact().size * (count.form != ZERO))
 
     def _rewind(self) -> None:
         self._accumulator.discard()
@@ -219,7 +245,7 @@ class WindowPasses:
             losses = self._forward(piece)
             window.columns = max(window.columns, len(losses))
             weights = counted = self._weights(losses, piece)
-            count = self._count(losses, piece, plan)
+            count = self._count(losses, piece, plan.passes)
             if (
                 may_drop
                 and not all(math.isfinite(loss_value(losses[k])) for k in losses if weights[k])
@@ -243,10 +269,10 @@ class WindowPasses:
         self._passes_made = plan.passes
         return window
 
-    def _count(self, losses: dict[Any, Any], piece: Piece, plan: WindowPlan) -> Count | None:
+    def _count(self, losses: dict[Any, Any], piece: Piece, passes: int) -> Count | None:
         if not self._task.counts:
             return None
-        is_whole = plan.passes == 1 and not self._task.splitter.enabled
+        is_whole = passes == 1 and not self._task.splitter.enabled
         policy = self._budget or (FixedLength(1) if is_whole else _UNTIL_CLOSED)
         first = next((loss for loss in losses.values() if loss.requires_grad), None)
         first = next(iter(losses.values())) if first is None else first
@@ -261,7 +287,7 @@ class WindowPasses:
         parts.ranks.ddp.set_sync(False)
         for position, piece, *_ in self._turns(plan):
             losses = self._forward(piece)
-            count = self._count(losses, piece, plan)
+            count = self._count(losses, piece, plan.passes)
             has_weight = count is None or count.size
             shares = weighting.shares(self._weights(losses, piece)) if has_weight else {}
             leaves = parts.ranks.leaves(parts.parameters.tensors)
@@ -316,11 +342,13 @@ class WindowPasses:
         known = self._held[position].random_state if position is not None and not index else None
         return known or RandomState(self._devices)
 
-    def _forward(self, piece: Piece) -> dict[Any, torch.Tensor]:
+    def _forward(self, piece: Piece, needs_graph: bool = True) -> dict[Any, torch.Tensor]:
         task, ranks = self._task, self._parts.ranks
         try:
             value = task.loss_of(piece.batch)
-            losses = checked_losses(value, piece.weights, task.is_weighted, ranks.wrapped)
+            losses = checked_losses(
+                value, piece.weights, task.is_weighted, ranks.wrapped, needs_graph
+            )
             if self._keys is not None and losses.keys() != set(self._keys):
                 raise ValueError(
                     f"loss_of returned the keys {self._keys} for one batch and {list(losses)} for "

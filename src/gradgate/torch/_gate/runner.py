@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ from gradgate.torch._gate.plan import (
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.reader import LoaderReader
 from gradgate.torch._gate.reruns import Reruns
-from gradgate.torch._gate.splitting import SplitLimit, Splitter
+from gradgate.torch._gate.splitting import CutRecord, SplitLimit, Splitter
 from gradgate.torch._gate.update import Update
 from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gate.weighting import Weights
@@ -47,6 +48,7 @@ class WindowRunner:
         self._parts, self._accumulator = parts, accumulator
         self._updater, self._position = updater, position
         self.split_limit, self.reruns = SplitLimit(), Reruns()
+        self._cut_records: dict[str, CutRecord] = defaultdict(CutRecord)
         self.is_running = False
         """Whether a window's passes are under way."""
         self._spare: HeldBatch | None = None
@@ -70,7 +72,8 @@ class WindowRunner:
                 f"weight must be a function of the batch, such as lambda batch: len(batch[0]), not "
                 f"{weight!r}. For equal weights, pass 1."
             )
-        splitter = Splitter(split, weight, self.split_limit)
+        source = str(getattr(loss_of, "__code__", type(loss_of)))  # a lambda may be made anew
+        splitter = Splitter(split, weight, self.split_limit, self._cut_records[source])
         if splitter.enabled and parts.ranks.lockstep:
             raise ValueError(
                 "split= cannot be right under FSDP or SyncBatchNorm: every pass needs all ranks, "

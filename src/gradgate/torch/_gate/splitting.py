@@ -23,6 +23,14 @@ _FIRST_PATIENCE, _MAX_PATIENCE = 16, 256
 """Windows until twice the size is tried. Each try that fails wastes part of a window, and so
 doubles the wait."""
 
+_CHECKS = 4
+"""The pieces on which a cut is checked at most. One with a NaN or no labels cannot tell."""
+
+REMEDY = (
+    "Pass split=f, where f(batch) returns two batches: that cut is trusted. If the loss compares "
+    "rows, as a contrastive one does, no cut is right, so use smaller batches."
+)
+
 SCHEMA = {"size": OrNone(NUMBER), "patience": INTEGER, "windows": INTEGER, "trying": bool}
 
 
@@ -53,6 +61,14 @@ class SplitLimit:
                 self.size, self.windows, self.trying = 2 * self.size, 0, True
 
 
+@dataclass
+class CutRecord:
+    """What is known of ``split=True`` under one ``loss_of``."""
+
+    checks_left: int = _CHECKS
+    is_proven: bool = False
+
+
 class Piece(NamedTuple):
     """A batch or a part of one, with its weights and its size."""
 
@@ -66,19 +82,42 @@ class Piece(NamedTuple):
 class Splitter:
     """Halves batches until they are within a limit, which falls when memory runs out."""
 
-    def __init__(self, split: Any, weight: Callable[[Any], Any] | None, limit: SplitLimit) -> None:
+    def __init__(
+        self, split: Any, weight: Callable[[Any], Any] | None, limit: SplitLimit, record: CutRecord
+    ) -> None:
         if not (isinstance(split, bool) or callable(split)):
             raise TypeError(
                 f"split must be True, False or a function from a batch to two, not {split!r}."
             )
         self.enabled = split is not False
         self._cut = split if callable(split) else halves
-        self._weight, self._limit = weight, limit
+        self._weight, self._limit, self._record = weight, limit, record
+
+    @property
+    def is_unproven(self) -> bool:
+        return self._cut is halves and self._limit.size is not None and not self._record.is_proven
+
+    def to_check(self, held: HeldBatch) -> tuple[Piece, list[Piece], bool] | None:
+        """The largest piece that fits, its halves, and True. Or two rows that do not, and False."""
+        piece, two = _whole(held), None
+        if not (self.is_unproven and self._record.checks_left) or self._limit.allows(piece.size):
+            return None
+        whole = piece
+        while (smaller := self._halve(piece)) is not None:
+            whole, two = piece, smaller
+            if self._limit.allows(piece.size):
+                break
+            piece = two[0]
+        return None if two is None else (whole, two, self._limit.allows(whole.size))
+
+    def note_check(self, has_passed: bool) -> None:
+        self._record.checks_left -= 1
+        self._record.is_proven = has_passed
 
     def pieces(self, held: HeldBatch) -> list[Piece]:
         if not self.enabled:
             return [Piece(held.value, held.weights, 0)]
-        return self._within_limit(Piece(held.value, held.weights, _size(held.value) or 1.0))
+        return self._within_limit(_whole(held))
 
     def shrink(self, failed: Piece) -> bool:
         """After this piece has run out of memory. Says whether there are smaller ones to try."""
@@ -149,6 +188,10 @@ def halves(batch: Any) -> tuple[Any, Any] | None:
             "where f(batch) returns two batches."
         ) from None
     return two if rows > 1 else None
+
+
+def _whole(held: HeldBatch) -> Piece:
+    return Piece(held.value, held.weights, _size(held.value) or 1.0)
 
 
 def _size(batch: Any) -> float | None:

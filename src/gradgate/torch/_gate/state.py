@@ -80,6 +80,7 @@ _OPTIONAL_IN_WINDOW = {
     "counts": {"basis": str, "form": INTEGER, "unit": NUMBER, "excess": OrNone(NUMBER)},
     "idle": INTEGER,
     "everywhere": NUMBER,
+    "buffers": Values(torch.Tensor),
 }
 _COUNTS_ALIKE: dict[str, Any] = {
     "basis": Basis.BATCHES.value,
@@ -102,6 +103,7 @@ def check(state: Any) -> None:
     checks.stored(state, FORMAT, VERSION, *SCHEMA)
     schema.check(state, SCHEMA)
     _check_optional(state, _OPTIONAL)
+    _check_optional(state["skips"], {"debt": NUMBER})
     _check_optional(state["window"] or {}, _OPTIONAL_IN_WINDOW)
 
 
@@ -245,6 +247,7 @@ class StateFormat:
         parts.health.noise.load(state)
         parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
         parts.buffers.start_afresh()
+        parts.traces.start_afresh((saved or {}).get("buffers"))
         parts.forget_passes()
 
     def _loaded_point(self, state: Mapping[str, Any], local: Mapping[str, Any]) -> Point:
@@ -271,7 +274,9 @@ class StateFormat:
         counts["excess"] = None if window.excess is None else window.excess.item()
         is_plain = window.is_weighted or counts == _COUNTS_ALIKE
         is_idle = isinstance(policy, Budget) and window.idle
+        buffers = {name: then.clone() for name, then in parts.traces.of_window().items()}
         return {
+            **({"buffers": buffers} if buffers else {}),
             **({} if is_plain else {"counts": counts}),
             **({"idle": window.idle, "everywhere": window.everywhere} if is_idle else {}),
             "length": 0 if isinstance(policy, Budget) else policy.length,

@@ -31,6 +31,8 @@ class Sums:
     """The backward passes that this rank has made into them, where that is known."""
     drops = 0
     """The micro-batches that all ranks together have dropped. It is known after ``report``."""
+    lost = 0.0
+    """The share of the window's micro-batches that those are."""
     why_skipped: str | None = None
     """The wording of a skip's cause, where the report does not show it."""
     facts: Mapping[str, Any] = {}

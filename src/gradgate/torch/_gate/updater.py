@@ -18,6 +18,7 @@ from gradgate._core.norms import Norms
 from gradgate._core.pending import PendingGradients
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
+from gradgate._core.skips import is_overflow
 from gradgate._kernels.native import NativeKernels
 from gradgate.torch._distributed.agreement import Agreement
 from gradgate.torch._distributed.status import Phase, Status
@@ -161,6 +162,8 @@ class Updater:
         """Once for each update, while the weights are still those that its batches met."""
         update.is_prepared, report = True, update.report
         record = report._record()
+        if report.skipped:
+            parts.traces.skip_window(is_bad=not is_overflow(report))
         parts.buffers.before_step(record.reason == "nonfinite" or bool(record.nonfinite_batches))
         parts.ranks.before_step()
         parts.health.before_step(record)
@@ -184,7 +187,7 @@ class Updater:
         with errors:
             parts.write_log(report, sums.drops, epoch=epoch, **sums.facts)
         with errors:
-            parts.skips.apply(report, sums.why_skipped)  # on_skip, which sees the gradients
+            parts.skips.apply(report, sums.why_skipped, sums.lost)  # on_skip sees the gradients
         if applied or not errors:  # after a skip that raises, they stay for a post-mortem
             sums.clear()
         self.adopt_next_rules()
@@ -197,6 +200,7 @@ class Updater:
             if parts.options.on_update is not None:  # last, so that a state saved in it is whole
                 with errors:
                     parts.options.on_update(report)
+        parts.traces.end_window(may_have_changed=parts.options.on_update is not None)
         errors.raise_it()
 
     def adopt_next_rules(self) -> None:

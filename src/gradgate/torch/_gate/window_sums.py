@@ -37,6 +37,7 @@ class Totals(NamedTuple):
     batches: Any
     weighted_batches: Any
     dropped: Any
+    kept: Any
     # The ranks that have come to each verdict.
     failed: Any
     unproven: Any
@@ -72,6 +73,7 @@ class WindowSums(Sums):
         divisor = window.weighting.divisor
         ours = [math.fsum(window.weights), divisor, divisor > 0, self.batches]
         ours += [self.batches * window.is_weighted, len(window.dropped)]
+        ours.append(len({term.position for term in window.terms}))
         ours += [window.verdict is verdict for verdict in _VERDICTS]
         self._totals, self._loss_sums, self._headroom = ask(ours), None, _HEADROOM
         if window.excess is not None and not ranks.groups:
@@ -139,6 +141,7 @@ class WindowSums(Sums):
             record.loss, record.losses, self.why_skipped = math.nan, None, _why_distrusted(totals)
         else:
             record.dropped, self.drops = tuple(sorted(window.dropped)), int(totals.dropped)
+            self.lost = self.drops and self.drops / (self.drops + totals.kept)
         return report_of(record)
 
     def deliver(self) -> None:

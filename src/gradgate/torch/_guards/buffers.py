@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from operator import getitem, is_
 from typing import Any
 
@@ -77,17 +76,18 @@ class BufferGuard:
 
     def start_afresh(self) -> None:
         """The model may have been loaded, after which the copies are of another run."""
-        self._copied: list[_Buffer] = []
+        self.copied: list[_Buffer] = []
         self._uncopied: list[_Buffer] = []
-        self._copier, self._good = Copier(), Copies()
-        self._tensors: list[Any] = []
+        self._copier, self._good, self.latest = Copier(), Copies(), Copies()
+        self.tensors: list[Any] = []
         self._find()
 
     def check_now(self, bad_batch: bool = False) -> None:
         """Restore what is spoiled, and copy the rest. On an accelerator this waits."""
         if not self._floats:
+            self.copy()
             return
-        if self._on_cpu and not self._any_nonfinite:  # a few sums then show that all is well
+        if self.is_on_cpu and not self._any_nonfinite:  # a few sums then show that all is well
             copies = self.copy()
             if all(
                 math.isfinite(abs(each.sum().item())) for each in copies.joined if _is_float(each)
@@ -98,11 +98,11 @@ class BufferGuard:
 
     def after_batch(self, losses: Sequence[Any] = ()) -> None:
         """``losses`` are the batch's. Only those that are numbers are looked at."""
-        if self._floats and self._on_cpu:
+        if self.copied and self.is_on_cpu:
             self.check_now(any(isinstance(x, float) and not math.isfinite(x) for x in losses))
 
     def look(self, questions: Questions) -> None:
-        on_device = self._floats and not self._on_cpu
+        on_device = self._floats and not self.is_on_cpu
         self._asked = questions.ask(_magnitudes(self._floats)) if on_device else None
 
     def before_step(self, bad_batch: bool) -> None:
@@ -120,28 +120,31 @@ class BufferGuard:
             self._find()  # a forward pass may register buffers
 
     def copy(self) -> Copies:
-        if not self._copied:
+        if not self.copied:
             return Copies()
-        with suppress(KeyError):  # mostly they are the tensors that they were, and plain
-            if all(map(is_, map(getitem, self._tables, self._keys), self._tensors)):
-                return self._copier.copy(self._tensors)
-        self._tensors = list(map(_Buffer.tensor, self._copied))
-        return self._copier.copy(self._tensors)
+        try:  # mostly they are the tensors that they were, and plain
+            are_same = all(map(is_, map(getitem, self._tables, self._keys), self.tensors))
+        except KeyError:
+            are_same = False
+        if not are_same:
+            self.tensors = list(map(_Buffer.tensor, self.copied))
+        self.latest = self._copier.copy(self.tensors)
+        return self.latest
 
     def changed_since(self, copies: Copies) -> dict[str, torch.Tensor]:
         """By name, the values in ``copies`` that the buffers no longer have. This may wait."""
-        pairs = zip(self._copied, copies.values(), strict=False)
+        pairs = zip(self.copied, copies.values(), strict=False)
         return {b.name: then.clone() for b, then in pairs if not are_equal(then, b.tensor())}
 
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
-        for buffer in self._copied + self._uncopied:
+        for buffer in self.copied + self._uncopied:
             if buffer.name in values:
                 buffer.restore(values[buffer.name])
 
     def _settle(self, magnitudes: Any, bad_batch: bool) -> None:
         any_nonfinite = not np.isfinite(magnitudes).all()
         if any_nonfinite or self._any_nonfinite:
-            good = dict(zip(self._copied, self._good.values(), strict=True))
+            good = dict(zip(self.copied, self._good.values(), strict=True))
             pairs = zip(self._floats, magnitudes, strict=True)
             self._restore([b for b, x in pairs if self._is_spoiled(b, x, good[b], bad_batch)], good)
         self._any_nonfinite = any_nonfinite
@@ -193,14 +196,14 @@ class BufferGuard:
 
     def _copy_those_that_change(self) -> None:
         for buffer in [b for b in self._uncopied if b.current_identity() != b.identity]:
-            if _bytes([*self._copied, buffer]) <= MAX_COPIED_BYTES:
+            if _bytes([*self.copied, buffer]) <= MAX_COPIED_BYTES:
                 self._uncopied.remove(buffer)
                 self._add([buffer])
 
     def _find(self) -> None:
-        known = {(id(b.module), b.key) for b in (*self._copied, *self._uncopied)}
+        known = {(id(b.module), b.key) for b in (*self.copied, *self._uncopied)}
         new = [b for b in _buffers_of(self._model) if (id(b.module), b.key) not in known]
-        room = SMALL_BUFFERS_BYTES - _bytes(self._copied)
+        room = SMALL_BUFFERS_BYTES - _bytes(self.copied)
         small: list[_Buffer] = []
         for buffer in sorted(new, key=lambda buffer: _bytes([buffer])):
             room -= _bytes([buffer])
@@ -208,13 +211,13 @@ class BufferGuard:
         self._add(small)
 
     def _add(self, buffers: list[_Buffer]) -> None:
-        self._copied += buffers
-        self._tables, self._keys = [b.table for b in self._copied], [b.key for b in self._copied]
-        self._tensors = list(map(_Buffer.tensor, self._copied))
+        self.copied += buffers
+        self._tables, self._keys = [b.table for b in self.copied], [b.key for b in self.copied]
+        self.tensors = list(map(_Buffer.tensor, self.copied))
         if buffers:
             self._good = self.copy()
-        self._floats = [buffer for buffer in self._copied if _is_float(buffer.tensor())]
-        self._on_cpu = all(buffer.tensor().is_cpu for buffer in self._copied)
+        self._floats = [buffer for buffer in self.copied if _is_float(buffer.tensor())]
+        self.is_on_cpu = all(buffer.tensor().is_cpu for buffer in self.copied)
 
 
 def _buffers_of(model: torch.nn.Module) -> Iterator[_Buffer]:

@@ -17,6 +17,8 @@ from gradgate.torch._gradients.sampling import is_sampled
 
 T = TypeVar("T")
 
+_WINDOWS_TO_REACH = 3
+
 _IN_BACKWARD = (
     "changes the weights during the backward pass, before anything can be accumulated, clipped or "
     "skipped. Remove the hooks that step it, and let the gate step it."
@@ -28,8 +30,10 @@ class CoverageCheck:
 
     def __init__(self, parameters: ParameterSet) -> None:
         self._parameters = parameters
-        self._windows = 0
+        self._windows = self._unchanged = 0
         self._warned = False
+        self._unreached: list[torch.Tensor] | None = parameters.tensors
+        """Those that have had no gradient yet, for as long as they are most."""
         self._held_elsewhere: set[int] = set()
         if any(map(_private.has_optimizer_in_backward, parameters.tensors)):
             raise ValueError(f"An optimizer {_IN_BACKWARD}")
@@ -55,6 +59,7 @@ class CoverageCheck:
             raise ValueError(f"A hook takes each gradient away. It seems that it {_IN_BACKWARD}")
 
     def check(self, grads: Sequence[torch.Tensor | None]) -> None:
+        self._check_reach(grads)
         if not self.samples or self._warned:
             return
         in_model, tensors = self._parameters.in_model(), self._parameters.tensors
@@ -83,6 +88,26 @@ class CoverageCheck:
                 f"No optimizer holds {listing(names)}, so these parameters get gradients but never "
                 f"train.{lost} Make the optimizer after the model is complete, or freeze them with "
                 "requires_grad_(False)."
+            )
+
+    def _check_reach(self, grads: Sequence[torch.Tensor | None]) -> None:
+        """Heads and experts take turns, so this waits until the same tensors are left each time."""
+        if self._unreached is None or all(grad is None for grad in grads):
+            return
+        tensors, before = self._parameters.tensors, len(self._unreached)
+        absent = {id(p) for p, grad in zip(tensors, grads, strict=True) if grad is None}
+        self._unreached = [p for p in self._unreached if id(p) in absent and p.requires_grad]
+        self._unchanged = self._unchanged + 1 if len(self._unreached) == before else 1
+        trained = sum(p.requires_grad for p in tensors)
+        if 2 * len(self._unreached) <= trained:
+            self._unreached = None
+        elif self._unchanged >= _WINDOWS_TO_REACH:
+            names, self._unreached = self._parameters.names_of(self._unreached), None
+            warn(
+                f"{len(names)} of the {trained} trained tensors have had no gradient in "
+                f"{self._windows + 1} updates: {listing(names)}. Under gradient checkpointing, "
+                "pass use_reentrant=False, or call enable_input_require_grads(). Otherwise look "
+                "for detach() or no_grad(), or freeze them with requires_grad_(False)."
             )
 
     def end_window(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from operator import attrgetter, is_
 from typing import ClassVar
 
@@ -25,7 +26,7 @@ _REMEDY = (
 
 
 class GradientMonitor:
-    """Warns once if anything but the gate changes a gradient.
+    """Warns once if anything but the gate changes a gradient, and undoes a ``zero_grad``.
 
     Every gradient's identity and count of writes is checked at every call. A write through
     ``.data`` is not counted, so in a few windows some values are compared as well.
@@ -38,7 +39,8 @@ class GradientMonitor:
         self._parameters = parameters
         self.moved_in_forward = False
         """Whether a wrapper changes ``.grad`` in the forward pass, which must go unwatched."""
-        self._warned = False
+        self.emptied_in_forward = False
+        self._warned = self._told_of_zero_grad = False
         self._windows = 0
         self._samples = False
         self._sampled: tuple[list[torch.Tensor], torch.Tensor, list[int]] | None = None
@@ -47,7 +49,7 @@ class GradientMonitor:
 
     def remember(self) -> None:
         """Accept the gradients as they are now: the gate itself has made them so."""
-        self._watched = [] if self._warned else self._parameters.tensors
+        self._watched = self._parameters.tensors
         self._grads = list(map(_grad, self._watched))
         self._present = [grad for grad in self._grads if grad is not None]
         self._versions = list(map(_version, self._present))
@@ -56,7 +58,7 @@ class GradientMonitor:
     def remember_cleared(self) -> None:
         """As ``remember``, when all gradients are known to be None."""
         self._forget()
-        self._watched = [] if self._warned else self._parameters.tensors
+        self._watched = self._parameters.tensors
         self._grads = [None] * len(self._watched)
         self._passes_seen = GradientMonitor._backward_passes
 
@@ -71,12 +73,14 @@ class GradientMonitor:
             self._samples, self._changes = self._windows % SAMPLE_EVERY == 0, []
         elif not self.moved_in_forward:
             self.check("between two micro-batches of a window")
+        elif not self.emptied_in_forward and self._are_cleared():
+            self._undo_zero_grad("between two micro-batches of a window")
         self._forget()
 
     def after_batch(self) -> None:
         GradientMonitor._backward_passes += 1
         self.remember()
-        if self._samples and self._present:
+        if self._samples and self._present and not self._warned:
             spacing = -(-len(self._present) // _SAMPLED_TENSORS)
             chosen = self._present[self._windows // SAMPLE_EVERY % spacing :: spacing]
             if (values := sample(chosen, _SAMPLED_ELEMENTS)) is not None:
@@ -104,7 +108,11 @@ class GradientMonitor:
 
     def check(self, when: str) -> None:
         grads = list(map(_grad, self._watched))
-        if not all(map(is_, grads, self._grads)) or (
+        if self._are_cleared():
+            self._undo_zero_grad(when)
+        elif self._warned:
+            return
+        elif not all(map(is_, grads, self._grads)) or (
             list(map(_version, self._present)) != self._versions
         ):
             versions = dict(zip(map(id, self._present), self._versions, strict=True))
@@ -121,6 +129,19 @@ class GradientMonitor:
             )
         elif self._sampled is not None:
             self._compare_sample()
+
+    def _are_cleared(self) -> bool:
+        return bool(self._present) and all(map(is_, map(_grad, self._watched), repeat(None)))
+
+    def _undo_zero_grad(self, when: str) -> None:
+        for parameter, grad in zip(self._watched, self._grads, strict=True):
+            parameter.grad = grad
+        if not self._told_of_zero_grad:
+            self._told_of_zero_grad = True
+            warn(
+                f"The gradients were cleared {when}, and the gate has put them back. Remove "
+                "zero_grad() from the loop. To leave a batch out, give it weight=0."
+            )
 
     def _compare_sample(self) -> None:
         assert self._sampled is not None
@@ -140,7 +161,7 @@ class GradientMonitor:
 
     def _check_for_lost_gradients(self) -> None:
         """Another gate's loss may well pass through these parameters, as in a GAN."""
-        if self.moved_in_forward or self._another_gate_has_run():
+        if self._warned or self.moved_in_forward or self._another_gate_has_run():
             return
         pairs = zip(self._watched, self._grads, strict=True)
         if lost := [p for p, then in pairs if then is None and p.grad is not None]:

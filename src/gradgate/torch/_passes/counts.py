@@ -10,6 +10,7 @@ import torch
 
 from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._passes import nodes
+from gradgate.torch._private import without_dispatch_modes
 
 _PASSES_THROUGH = nodes.RESHAPES | {"Neg", "Rsub"}
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
@@ -170,7 +171,8 @@ def _as_count(value: Any) -> float | torch.Tensor | None:
             return None
         if not (value := whole(value)).is_cpu:
             return value.detach().reshape(())
-        value = value.item()
+        with without_dispatch_modes():  # which would get a Python number in the tensor's place
+            value = value.item()
     return float(value) if isinstance(value, int | float) and 0 <= value < math.inf else None
 
 

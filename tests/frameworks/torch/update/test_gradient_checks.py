@@ -167,7 +167,7 @@ def test_a_few_weights_may_be_written_in_mid_window_but_not_most(count, written,
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda r: r.optimizer.zero_grad(), lambda r: r.toy(1.0).backward()]
+    "spoil", [lambda r: r.optimizer.zero_grad(set_to_none=False), lambda r: r.toy(1.0).backward()]
 )
 def test_meddling_with_an_open_window_warns(spoil):
     rig = Rig(accumulate=2)
@@ -204,5 +204,16 @@ def test_zero_grad_is_noticed_past_an_unused_parameter_and_after_a_load():
     gate.step()
     gate.load_state_dict(gate.state_dict())
     model.zero_grad()
-    with pytest.warns(UserWarning, match="changed between two micro-batches"):
+    with pytest.warns(UserWarning, match="cleared between two micro-batches"):
         gate.backward(model[1](1.0))
+
+
+def test_a_zero_grad_left_in_the_loop_is_undone_each_time():
+    def loop():
+        for gradient in (1.0, 2.0, 9.0, 4.0, 4.0, 1.0):
+            rig.optimizer.zero_grad()
+            rig.feed(gradient)
+
+    rig = Rig(accumulate=3)
+    the_one_warning(loop, "put them back")
+    assert rig.used == [[pytest.approx(4)], [pytest.approx(3)]]
