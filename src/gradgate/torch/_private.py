@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +23,7 @@ from gradgate._core.support import TORCH
 BatchNorm = _BatchNorm
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes: Any = torch._C._DisableTorchDispatch
+_UNUSED_TAG, _AT_ONCE = 1 << 30, timedelta(milliseconds=1)
 
 declared_grad_dtype: Callable[[torch.Tensor], torch.dtype | None] = attrgetter(
     "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
@@ -35,7 +37,7 @@ class DDPInternals:
     def __init__(self, module: Any) -> None:
         TORCH.require(module, "require_backward_grad_sync", "require_forward_param_sync", "reducer")
         TORCH.require(module, "parameters_to_ignore", "will_sync_module_buffers", "_sync_buffers")
-        TORCH.require(module, "_assign_modules_buffers", "_sync_module_buffers")
+        TORCH.require(module, "_assign_modules_buffers", "_sync_module_buffers", "_join_config")
         TORCH.require(module.reducer, "_get_zeros_like_grad_buckets", "_rebuild_buckets")
         TORCH.require(module.reducer, "_reset_state", "_check_reducer_finalized")
         self.module = module
@@ -96,9 +98,18 @@ class DDPInternals:
 
     def reduce_static_graph(self) -> None:
         """What the end of a static graph's first backward pass would have done."""
-        TORCH.require(self.module, "_static_graph_delay_allreduce_enqueued")
-        self.module._static_graph_delay_allreduce_enqueued = True
+        self.set_static_graph_reduced(True)
         self.module.reducer._delay_all_reduce()
+
+    def set_static_graph_reduced(self, is_reduced: bool) -> None:
+        """While this is set, a static graph's first backward pass does not communicate."""
+        TORCH.require(self.module, "_static_graph_delay_allreduce_enqueued")
+        self.module._static_graph_delay_allreduce_enqueued = is_reduced
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it has been given to ``Join``, so that each forward pass communicates."""
+        return bool(self.module._join_config.enable)
 
 
 def without_hooks(parameter: torch.Tensor) -> AbstractContextManager[None]:
@@ -138,8 +149,30 @@ def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[s
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def count_of_collectives(group: Any) -> int:
+    """Those that this rank has started on the group. 0 for a back end that does not count."""
+    with suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0
+
+
+def cut_connections(group: Any) -> None:
+    """Make this rank's collectives on the group fail, those under way too. Any thread may call it.
+
+    gloo has no abort, but closes all its connections when a receive times out.
+    """
+    peer = (group.rank() + 1) % group.size()
+    backend: Any
+    for backend in map(group._get_backend, group._device_types):
+        with suppress(RuntimeError):
+            if backend.name() == "gloo":
+                backend.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(_AT_ONCE)
+            else:
+                backend.abort()
 
 
 def is_flat_shard(parameter: torch.Tensor) -> bool:
@@ -161,6 +194,12 @@ def fsdp1_groups(module: Any) -> list[Any]:
 def fsdp1_defers(module: Any) -> bool:
     """Whether ``no_sync`` is on."""
     return not module._sync_gradients
+
+
+def fsdp_is_in_pass(part: Any) -> bool:
+    """For a wrapper of FSDP1, or a unit of FSDP2."""
+    state = getattr(part, "_training_state", None) or getattr(part, "training_state", None)
+    return state is not None and state.name != "IDLE"
 
 
 def fsdp1_is_in_backward(module: Any) -> bool:
@@ -307,6 +346,18 @@ def check_scaler(scaler: Any) -> None:
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     """Whether ``scaler.unscale_(optimizer)`` has been called since the scaler's last update."""
     return id(optimizer) in scaler._per_optimizer_states
+
+
+def holders_of(storage: Any) -> int:
+    """The tensors that view a storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def has_cuda_graph_trees() -> bool:
+    """Whether ``torch.compile`` has made CUDA graphs, whose next replay reuses their memory."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
+    return any(container.tree_manager is not None for container in containers.values())
 
 
 def keeps_workers(loader: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradgate.torch._guards.coverage import living
+from gradgate.torch._gradients.wrappers import living
 
 
 class Owner(NamedTuple):

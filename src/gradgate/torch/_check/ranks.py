@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from gradgate.torch._gradients import layout
-from gradgate.torch._guards.coverage import living
-from gradgate.torch._private import default_store
+from gradgate.torch._gradients.wrappers import living
+from gradgate.torch._private import store_of
 
 _MOST_SEARCHES = 8
 _JOIN_SECONDS, _FINISH_SECONDS = 10, 60
@@ -54,7 +54,9 @@ class Exchange:
     def join(self) -> None:
         if self._store is None and layout.running() and dist.get_world_size() > 1:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._store = dist.PrefixStore(f"gradgate.check.{next(_sessions)}", default_store())
+            self._store = dist.PrefixStore(
+                f"gradgate.check.{next(_sessions)}", store_of(dist.group.WORLD)
+            )
             self._store.set(f"joined {self.rank}", "")
 
     def share(self, results: Any, waits: bool) -> dict[int, Any]:

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
-
 from gradgate.torch._diagnosis.origins import OriginTracker
 from gradgate.torch._diagnosis.rerun import Pass, PassResult, Rerunner
+from gradgate.torch._gradients.collectives import gather_objects
 
 T = TypeVar("T")
 
@@ -99,7 +98,5 @@ class Lockstep:
     def _exchange(self, running: int | None, result: list[T]) -> list[tuple[int | None, list[T]]]:
         messages = [(running, result)]
         for group in self._team.groups:
-            every: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(every, messages, group=group)
-            messages = [each for part in every for each in part]
+            messages = [each for part in gather_objects(messages, group) for each in part]
         return messages

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from gradgate.torch._private import DDPInternals, without_hooks
@@ -22,6 +21,9 @@ class DDPControl:
         # a load. It would then fail or leave some out, so the gate does the averaging.
         self._trusted = bool(self._reduced) and not averages_itself
         self._trusted &= not any(module.find_unused_parameters for module in modules)
+        # It divides sparse gradients in place, and autograd may have given two the same values.
+        self._trusted &= not any(wrapper.sparse_parameters() for wrapper in self._wrappers)
+        self._forgone: list[DDPInternals] = []
         self._is_static = any(module.static_graph for module in modules)
         self._started = self._has_reduced = False
         self.synced = False
@@ -45,11 +47,28 @@ class DDPControl:
 
     def set_sync(self, closing: bool) -> None:
         """Before a forward pass."""
+        self.refuse_join()
         sync = closing and self._trusted and self._none_is_frozen()
         for wrapper in self._wrappers:
             # A static graph is recorded in the first backward pass, which must be a synced one.
-            recording = wrapper.module.static_graph and not self._started
+            recording = wrapper.module.static_graph and self.records_static_graph
             wrapper.module.require_backward_grad_sync = sync or recording
+
+    def refuse_join(self) -> None:
+        if any(wrapper.is_joined for wrapper in self._wrappers):
+            raise RuntimeError(
+                "The model is under DDP's join(), whose collectives would collide with the gate's. "
+                "Remove it: train() and epoch() take loaders of different lengths by themselves."
+            )
+
+    def forgo_static_graph(self) -> None:
+        """Where the ranks' first passes may differ in number. The gate then averages for good."""
+        if self.records_static_graph:
+            self._forgone = [each for each in self._wrappers if each.module.static_graph]
+            self._is_static = self._trusted = False
+            for wrapper in self._forgone:
+                wrapper.set_static_graph_reduced(True)
+            self.set_sync(False)
 
     @property
     def may_reduce(self) -> bool:
@@ -98,9 +117,14 @@ class DDPControl:
         sparse = {id(p) for wrapper in self._wrappers for p in wrapper.sparse_parameters()}
         for parameter in self._reduced:
             zeros = parameter.new_zeros(()).expand_as(parameter)
-            # DDP refuses, and is none the worse for, a parameter that the pass had reached.
-            with suppress(RuntimeError), without_hooks(parameter):
-                parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
+            try:
+                with without_hooks(parameter):
+                    parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
+            except RuntimeError as error:
+                # DDP refuses, and is none the worse for, a parameter that the pass had reached.
+                if "ready only once" not in str(error):
+                    raise
+        self.check_finished()
 
     def after_reducing(self, failed: bool) -> None:
         if failed:
@@ -122,6 +146,9 @@ class DDPControl:
             wrapper.broadcast_buffers(source)
 
     def restore(self) -> None:
+        for wrapper in self._forgone:
+            wrapper.cancel_reduction()
+            wrapper.set_static_graph_reduced(False)
         for wrapper, found in zip(self._wrappers, self._sync_as_found, strict=True):
             wrapper.module.require_backward_grad_sync = found
             wrapper.module.require_forward_param_sync = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,9 +13,6 @@ from gradgate.torch import _private
 from gradgate.torch._gradients.collectives import all_reduce_sum
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.wrappers import Wrapper
-
-SECONDS_FOR_ALL_TO_FAIL = 30.0
-"""Ranks that fail in the same backward pass do so within its length of each other."""
 
 
 class FSDPControl:
@@ -87,14 +83,12 @@ class FSDPControl:
                     "weight=."
                 )
 
-    def recover(self, groups: Sequence[Any]) -> None:
-        """After a failed backward pass. Raises unless all ranks can start a new window."""
+    def is_in_pass(self) -> bool:
+        return any(map(_private.fsdp_is_in_pass, [*self._units, *self._version1]))
+
+    def recover(self) -> None:
+        """After a pass that has failed on all ranks. Raises unless they can start a new window."""
         self.holds_gradients = False
-        if not all(map(_all_have_failed, groups)):
-            raise RuntimeError(
-                "The backward pass failed on this rank but not on all. Under FSDP the others are "
-                "left in its collectives, so training cannot go on. Restart from a checkpoint."
-            )
         if any(map(_private.fsdp1_is_in_backward, self._version1)):
             raise RuntimeError(
                 "FullyShardedDataParallel cannot recover from a backward pass that failed. Restart "
@@ -102,16 +96,3 @@ class FSDPControl:
             )
         if self._units:
             _private.fsdp2_reset(self._model)
-
-
-def _all_have_failed(group: Any) -> bool:
-    """Count the failures in the store. A collective would collide with those of FSDP."""
-    members = dist.get_process_group_ranks(group)
-    store, key = _private.default_store(), f"gradgate/failures/{hash(tuple(members))}"
-    awaited = -(-store.add(key, 1) // len(members)) * len(members)
-    deadline = time.monotonic() + SECONDS_FOR_ALL_TO_FAIL
-    while store.add(key, 0) < awaited:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._distributed.ddp import DDPControl
 from gradgate.torch._distributed.fsdp import FSDPControl
 from gradgate.torch._distributed.status import Phase, Status, exchange
+from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._passes import graphs
@@ -22,6 +24,7 @@ from gradgate.torch._private import fsdp2_gathered, is_flat_shard
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 _numbers = itertools.count(1)
+_ALONE = nullcontext()
 
 
 class Ranks:
@@ -46,11 +49,14 @@ class Ranks:
         self._ddp_wrappers = [w for w in found if isinstance(w.module, DistributedDataParallel)]
         others = [w for w in found if not isinstance(w.module, DistributedDataParallel)]
         self.fsdp, self.ddp = FSDPControl(model, others), DDPControl([], averages_itself=False)
-        self.is_controlled = False
+        self.is_controlled = self._may_be_wrapped = False
+        collectives.note_device(self.device)
 
         rounds = [] if alone else layout.rounds(parameters, model)
         spanned = [*self.groups, *layout.distinct_groups(rounds)]
-        self.spans_ranks = bool(spanned)
+        self.spans_ranks, self._spanned = bool(spanned), spanned
+        self.watch: Watch | None = None
+        """For a gate that has other ranks."""
         self.model_groups = [
             g for g in spanned[len(self.groups) :] if not _overlaps(g, self.groups)
         ]
@@ -68,20 +74,86 @@ class Ranks:
         )
         self._first_active = self._number = 0
 
-    def take_control(self, has_wide_sums: bool) -> None:
+    def take_control(self, parameters: Sequence[torch.Tensor], has_wide_sums: bool) -> None:
         """From now on the gate tells DDP when to reduce, and averages what no wrapper has."""
         for wrapper in self._ddp_wrappers if self._data_group is not None else ():
             _check_same_ranks(wrapper.groups[0], self._data_group)
-        if not self.spans_ranks and layout.running() and dist.get_world_size() > 1:
-            wrappers.note_that_none_was_found(self.model)
+        if not self.groups and layout.running() and dist.get_world_size() > 1:
+            wrappers.refuse_outer_wrapper(parameters)
+            self._may_be_wrapped = True
+            if not self.spans_ranks:
+                wrappers.note_that_none_was_found(self.model)
+        if self.spans_ranks:
+            self.watch = Watch(self._spanned)
+            self.watch.add_probe(self.fsdp.is_in_pass)
         # With wide sums DDP would average only the last micro-batch, and in a smaller group only
         # over some ranks.
         averages_itself = has_wide_sums or not self._ddp_spans_all
         self.ddp = DDPControl([wrapper.module for wrapper in self._ddp_wrappers], averages_itself)
         self.is_controlled = True
 
+    def before_window(self, parameters: Sequence[torch.Tensor]) -> None:
+        """A model may have been wrapped since the gate was made."""
+        if self._may_be_wrapped:
+            wrappers.refuse_outer_wrapper(parameters)
+            self._may_be_wrapped = False
+        if self.ddp:
+            self.ddp.refuse_join()
+
+    def together(self, meets: bool = False) -> AbstractContextManager[None]:
+        """As ``Watch.together``."""
+        return _ALONE if self.watch is None else self.watch.together(meets)
+
+    def in_pass(self, reduces: bool = False) -> AbstractContextManager[None]:
+        """Around a forward or backward pass. If it fails, call ``after_failed_pass``."""
+        return self.watch.waiting() if self.watch and (reduces or self.passes_meet) else _ALONE
+
+    @property
+    def passes_meet(self) -> bool:
+        """Whether every pass has collectives."""
+        return self.lockstep or bool(self.model_groups)
+
+    def after_failed_pass(self, error: BaseException, reduces: bool = False) -> None:
+        """Leave no rank in the pass's collectives, or raise. ``reduces`` is as DDP was told."""
+        if (watch := self.watch) is None:
+            return self.fsdp.recover() if self.fsdp else None
+        if self.passes_meet and not watch.after_failure(error):
+            watch.enter()  # which raises the reason
+        try:
+            if self.fsdp:
+                self.fsdp.recover()
+            elif reduces:
+                with watch.waiting():
+                    self.ddp.finish_failed_backward()
+        except BaseException as second:
+            if not self.fsdp:  # which has failed on all ranks
+                watch.give_up_after(second)
+            raise
+        return None
+
+    def enter(self) -> None:
+        if self.watch is not None:
+            self.watch.enter()
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """This rank may not come back to its gate. If others go on waiting for it, they raise."""
+        if self.watch is not None:
+            self.watch.leave(error)
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        self.enter()
+        try:
+            yield
+        except GeneratorExit:  # an old loop may be collected at any time
+            raise
+        except BaseException as error:
+            self.leave(error)
+            raise
+
     def agree(self, ours: Status) -> Status:
         """Exchange the ranks' status, and raise on all of them if they cannot go on together."""
+        self.ddp.refuse_join()
         will_reduce = ours.before_backward and self.ddp.armed
         number = self._number or -next(_numbers)
         status = exchange(ours._replace(will_reduce=will_reduce, gate=number), self.groups)

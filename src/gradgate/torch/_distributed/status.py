@@ -16,7 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gradgate.torch._gradients.collectives import collective_device
+from gradgate.torch._distributed.watch import Watch
+from gradgate.torch._gradients.collectives import collective_device, gather_objects
 from gradgate.torch._kernels.arrays import backend_on
 
 
@@ -67,12 +68,13 @@ def exchange(status: Status, groups: Sequence[Any]) -> Status:
 
 
 def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
-    """A row for each rank. This waits for the other ranks, but not for queued computation."""
+    """A row for each rank. This waits for the other ranks, and the group's earlier collectives."""
     rows = np.array([values], np.float64)
     for group in groups:
         device = collective_device(group, torch.device("cpu"))
         # A collective waits for the current stream, so on an accelerator it gets an idle one.
-        with torch.Stream(device) if device.type in ("cuda", "xpu") else nullcontext():
+        stream = torch.Stream(device) if device.type in ("cuda", "xpu") else nullcontext()
+        with Watch([group]).together(meets=True), stream:
             ours = backend_on(device).array(rows.ravel().tolist())
             every = ours.new_empty(dist.get_world_size(group), len(ours))
             dist.all_gather(list(every), ours, group)
@@ -83,7 +85,7 @@ def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
 def first_given(value: Any, groups: Sequence[Any]) -> Any:
     """The first of the ranks' Python objects that is not None. This waits for the device."""
     for group in groups:
-        every: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(every, value, group=group)
-        value = next((each for each in every if each is not None), None)
+        if (given := gather([value is not None], [group])[:, 0]).any():
+            source = int(given.argmax())
+            value = gather_objects(value if dist.get_rank(group) == source else None, group)[source]
     return value

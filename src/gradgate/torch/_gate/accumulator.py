@@ -14,16 +14,14 @@ from gradgate._core.windows import Budget, WindowPolicy
 from gradgate.torch._distributed.status import Phase, Status
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count, Counter
 from gradgate.torch._gate.gradient_sums import LONG_WINDOW, GradientSums
-from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.weighting import (
     Circumstances,
     GuessedWeighting,
     Weighting,
     Weights,
-    sorted_keys,
 )
-from gradgate.torch._gate.window import LossTerm, Verdict, Window
+from gradgate.torch._gate.window import Verdict, Window
 from gradgate.torch._gate.window_sums import WindowSums
 from gradgate.torch._passes import graphs
 
@@ -36,7 +34,7 @@ class Accumulator:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._ranks = parts, parts.ranks
         self.store = GradientSums(parts.parameters, parts.options.accumulate_dtype)
-        parts.ranks.take_control(self.store.widens)
+        parts.ranks.take_control(parts.parameters.tensors, self.store.widens)
         self.store.monitor.moved_in_forward = (
             parts.ranks.ddp.moves_gradients or parts.ranks.fsdp.moves_gradients
         )
@@ -80,6 +78,7 @@ class Accumulator:
         """Without a ``weighting``, the window's total weight is guessed."""
         parts = self._parts
         parts.parameters.refresh()
+        parts.ranks.before_window(parts.parameters.tensors)
         parts.health.start_window()
         self.store.monitor.before_batch(opens=True)
         self.store.start()
@@ -137,47 +136,45 @@ class Accumulator:
                 weight, ratio = window.weigh(count, batches)
                 weights = dict.fromkeys(weights, weight)
             fitted = self._fit_divisor(window, weight, left)
-        (reduces, everywhere), shares = fitted, window.weighting.shares(weights)
+        (reduces, everywhere), earlier = fitted, len(window.weights)
+        is_reducing = reduces
         try:
-            if len(window.weights) >= LONG_WINDOW:
+            if earlier >= LONG_WINDOW:
                 self.store.absorb(is_long=not reduces)
             if reduces:
                 self.store.round_long_sums()
-            self._backward(window, losses, shares, ratio, weight, position, left == 1, options)
+            shares = window.weighting.shares(weights)
+            with ranks.in_pass(reduces):
+                self._backward(window, losses, shares, ratio, weight, position, left == 1, options)
             if reduces:
                 ranks.ddp.check_finished()
-            self.store.after_pass()
-            if ranks.fsdp.moves_gradients and len(window.weights) + 1 >= LONG_WINDOW:
-                self.store.absorb(is_long=True)
-        except BaseException:
-            self._fail(window, reduces, left == 1, everywhere)
+            is_reducing = False
+            if ranks.groups:
+                ranks.after_backward(reduces)
+                if ranks.fsdp.holds_gradients and isinstance(window.weighting, GuessedWeighting):
+                    window.weighting.is_pinned = True
+            values = window.note_losses(losses, weights, position, ratio)
+            window.batches += batches * bool(weight)
+            window.note_pass(weight, left == 1, everywhere)
+            self._after_pass(window)
+            self._parts.buffers.after_batch(values)
+        except BaseException as error:
+            if len(window.weights) == earlier and ranks.groups and not ranks.fsdp:
+                window.note_pass(0.0, left == 1, everywhere)
+            self._fail(window, error, reduces, is_reducing)
             raise
-        if ranks.groups:
-            ranks.after_backward(reduces)
-            if ranks.fsdp.holds_gradients and isinstance(window.weighting, GuessedWeighting):
-                window.weighting.is_pinned = True
-
-        values = []
-        for column, key in enumerate(sorted_keys(losses) if len(losses) > 1 else losses):
-            value = loss_value(losses[key], is_needed=key in shares)
-            if key in shares:
-                # A mean of nothing is NaN.
-                counted = value if ratio is None else torch.where(ratio > 0, value * ratio, 0.0)
-                window.terms.append(LossTerm(position or 0, column, weights[key], counted))
-                values.append(value if ratio is None else counted)
-        if ratio is not None:
-            excess = (ratio - 1) * weight
-            window.excess = excess if window.excess is None else window.excess + excess
-        window.batches += batches * bool(weight)
-        window.keys, window.columns = window.keys or list(losses), max(window.columns, len(losses))
-        _count(window, weight, left == 1, everywhere)
-        if window.is_due:
-            self.store.round_long_sums()
-        else:
-            self.store.separate_new_gradients()
-        self.store.monitor.after_batch()
-        self._parts.buffers.after_batch(values)
         return values
+
+    def _after_pass(self, window: Window) -> None:
+        store, ranks = self.store, self._ranks
+        store.after_pass()
+        if ranks.fsdp.moves_gradients and len(window.weights) >= LONG_WINDOW:
+            store.absorb(is_long=True)
+        if window.is_due:
+            store.round_long_sums()
+        if not window.is_due or (ranks.groups and not (ranks.ddp.synced or ranks.fsdp)):
+            store.separate_new_gradients()
+        store.monitor.after_batch()
 
     def agree_to_close(self, phase: Phase, policy: WindowPolicy) -> bool:
         """Wait until no rank is adding to its window. Says whether any has one.
@@ -222,8 +219,9 @@ class Accumulator:
     def close(self) -> WindowSums:
         """The window's sums over all ranks. It stays open until ``hand_over`` or ``discard``."""
         assert self.window is not None
-        self._parts.parameters.refresh()
-        return WindowSums(self.window, self.store, self._ranks)
+        with self._ranks.together():
+            self._parts.parameters.refresh()
+            return WindowSums(self.window, self.store, self._ranks)
 
     def hand_over(self, sums: WindowSums) -> None:
         """The decision on these sums stands, and they now belong to its update."""
@@ -252,7 +250,7 @@ class Accumulator:
         """Give every replica the mean of their open sums, which leads to the same update."""
         while self._exchange(self.window, _status(Phase.BATCH, self.window)) is None:
             pass
-        with torch.no_grad():
+        with torch.no_grad(), self._ranks.together():
             sums = self.store.current()
             self._ranks.average(self._parts.parameters.tensors, sums, self.store.summing_dtype)
             self.store.keep(sums)
@@ -375,25 +373,23 @@ class Accumulator:
             return None
         self._ranks.note_active(status.batches > 0)
         if window is not None:
-            self._use_divisor(window, float(status.divisor.max()))
+            with self._ranks.together():  # the other ranks are about to reduce
+                self._use_divisor(window, float(status.divisor.max()))
             window.columns = int(status.terms.max())
         return status
 
-    def _fail(self, window: Window, reduces: bool, is_last: bool, everywhere: float) -> None:
+    def _fail(self, window: Window, error: BaseException, reduces: bool, is_reducing: bool) -> None:
         """Some gradients have this micro-batch in them and some do not, and nothing says which."""
         ranks = self._ranks
         if ranks.fsdp or not ranks.groups:
             self.discard()
-            if ranks.fsdp:
-                ranks.fsdp.recover(ranks.groups)
+            ranks.after_failed_pass(error)
             return
         # The other ranks know nothing yet. Keep in step, and all will skip at the window's end.
-        if reduces:
-            ranks.ddp.finish_failed_backward()
+        window.verdict = Verdict.FAILED
+        ranks.after_failed_pass(error, is_reducing)
         ranks.after_backward(reduces)
         self.store.clear()
-        _count(window, 0.0, is_last, everywhere)
-        window.verdict = Verdict.FAILED
 
     def _refuse_unscaled(self) -> None:
         parts = self._parts
@@ -402,17 +398,6 @@ class Accumulator:
                 "The scaler has unscaled these gradients, and the gate would unscale them twice. "
                 f"Remove {parts.host.unscaling_calls} from the loop, and give the gate clip=."
             )
-
-
-def _count(window: Window, weight: float, is_last: bool, everywhere: float) -> None:
-    """``everywhere`` is the window's weight on all ranks, with this micro-batch."""
-    window.weights.append(weight)
-    window.idle, window.everywhere = (
-        (window.idle + 1) * (everywhere <= window.everywhere),
-        everywhere,
-    )
-    window.is_full = window.policy._is_full(len(window.weights), everywhere, window.idle)
-    window.is_due, window.awaits_step = is_last or window.is_full, True
 
 
 def _status(phase: Phase, window: Window | None) -> Status:

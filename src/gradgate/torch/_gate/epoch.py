@@ -67,7 +67,9 @@ class Epoch:
         """Before the first batch, and again once a state has been loaded."""
         return self._reader is None or self._reader.is_stale
 
-    def leave(self) -> None:
+    def leave(self, is_early: bool) -> None:
+        if is_early and self._position.is_reading(self._reader):
+            self._ranks.leave()
         self._position.leave(self._reader)
 
     def finish_zipped(self) -> None:

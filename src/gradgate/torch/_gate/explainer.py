@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -135,7 +136,7 @@ class Explainer:
     def _recover(self) -> None:
         if self._ranks.fsdp:
             try:
-                self._ranks.fsdp.recover(self._ranks.groups)
+                self._ranks.after_failed_pass(sys.exc_info()[1] or RuntimeError())
             except RuntimeError as error:
                 raise OutOfStep(
                     f"A pass failed while a step was being explained. {error}"

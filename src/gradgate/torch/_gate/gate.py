@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, Literal, TypeAlias, TypeVar, cast
@@ -50,11 +51,17 @@ def operation(method: F) -> F:
     @wraps(method)
     def wrapper(gate: Gate, *arguments: Any, **options: Any) -> Any:
         gate._parts.require_open()
-        with DeferredSignals():
-            try:
-                return method(gate, *arguments, **options)
-            finally:
-                gate._settle()
+        ranks = gate._parts.ranks
+        try:
+            with DeferredSignals():
+                ranks.enter()
+                try:
+                    return method(gate, *arguments, **options)
+                finally:
+                    gate._settle()
+        except BaseException as error:
+            ranks.leave(error)
+            raise
 
     return cast(F, wrapper)
 
@@ -283,9 +290,10 @@ class Gate:
             >>> [report.weight for report in reports]
             [8.0, 4.0]
         """
-        loader = fabric.resumable(loader, self.epochs)
-        task = self._runner.task(loss_of, weight, split)
-        self._position.check(loader, resume)
+        with self._parts.ranks.attending():
+            loader = fabric.resumable(loader, self.epochs)
+            task = self._runner.task(loss_of, weight, split)
+            self._position.check(loader, resume)
         return self._runner.train(task, loader, resume)
 
     def update(
@@ -333,7 +341,8 @@ class Gate:
             >>> report.dropped, report.weight
             ((1,), 2.0)
         """
-        return self._runner.update(self._runner.task(loss_of, weight, split), batches)
+        with self._parts.ranks.attending():
+            return self._runner.update(self._runner.task(loss_of, weight, split), batches)
 
     def epoch(
         self, loader: Iterable[T], *, resume: Literal["skip", "positioned"] | None = None
@@ -370,8 +379,9 @@ class Gate:
             (2, 1)
         """
         self._parts.require_open()
-        loader = fabric.resumable(loader, self.epochs)
-        epoch = Epoch(self._position, self._parts.ranks, loader, resume)
+        with self._parts.ranks.attending():
+            loader = fabric.resumable(loader, self.epochs)
+            epoch = Epoch(self._position, self._parts.ranks, loader, resume)
         RUNNING[batches := self._batches_of(epoch)] = epoch
         return batches
 
@@ -628,11 +638,13 @@ class Gate:
                     accumulator.discard(DROPPED)
                 raise
             accumulator.hand_over(sums)
+            self._position.is_uneven |= sums.totals.batches != sums.batches * self._parts.ranks.size
         return updater.apply(update, self.epochs), cast(WindowSums, update.sums)
 
     def _batches_of(self, epoch: Epoch) -> Generator[Any]:
-        parts, accumulator = self._parts, self._accumulator
+        parts, accumulator, is_early = self._parts, self._accumulator, False
         try:
+            parts.ranks.enter()
             parts.buffers.check_now()
             while True:
                 parts.require_open()
@@ -648,8 +660,12 @@ class Gate:
                 parts.traces.mark(parts.buffers.latest, is_close=True)
                 yield epoch.batch()
             self._finish_epoch()
+        except BaseException as error:
+            if not (is_early := isinstance(error, GeneratorExit)):
+                parts.ranks.leave(error)
+            raise
         finally:
-            epoch.leave()
+            epoch.leave(is_early)
             self._settle()
         epoch.finish_zipped()
 
@@ -675,5 +691,6 @@ class Gate:
 
     def _shut_down(self) -> None:
         """The gradients and the window stay, to be saved."""
+        self._parts.ranks.leave(sys.exc_info()[1])
         self._position.close()
         self._parts.close()

@@ -13,7 +13,7 @@ from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.errors import listing
 from gradgate._core.pending import Unscale
-from gradgate.torch._gradients.aliases import distinct_kernels
+from gradgate.torch._gradients.aliases import copy_borrowed, distinct_kernels
 from gradgate.torch._gradients.dtensors import pack, unpack
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.gradients import GradientMonitor
@@ -84,7 +84,8 @@ class GradientSums:
         self._has_16_bits = any(dtype.itemsize < 4 for dtype in final)
 
     def separate_new_gradients(self) -> None:
-        """Autograd can give two parameters one buffer, and the next pass would add to it twice."""
+        """Autograd adopts the buffer that it is given. The next pass would add twice to one that
+        two parameters have, and would overwrite one that belongs to a CUDA graph."""
         if self._listed is not (tensors := self.parameters.tensors):
             self._listed = tensors
             self._without_gradient = tensors + [
@@ -92,9 +93,12 @@ class GradientSums:
             ]
         before = self._without_gradient
         self._without_gradient = [p for p in before if p.grad is None]
-        if len(before) - len(self._without_gradient) > 1:
+        if len(before) > len(self._without_gradient):
             new = [p for p in before if p.grad is not None]
-            distinct_kernels([p.grad for p in new], new)
+            if not self.monitor.moved_in_forward:  # the wrapper's own buffers are meant to be kept
+                copy_borrowed(new)
+            if len(new) > 1:
+                distinct_kernels([p.grad for p in new], new)
 
     def absorb(self, is_long: bool = False) -> None:
         """Move what a backward pass has left into the buffers, where there are to be any."""
@@ -207,7 +211,7 @@ class GradientSums:
             parameter.grad = total
 
     def _add(self, parameter: torch.Tensor) -> None:
-        grad, parameter.grad = parameter.grad, None
+        grad, parameter.grad, self._listed = parameter.grad, None, None
         assert grad is not None
         buffer, dtype = self._buffers.get(parameter), self._dtype or torch.float32
         if buffer is None:

@@ -111,6 +111,8 @@ class WindowPasses:
         if self._task.may_repeat and len(self._held) > self._watched:
             self._parts.snapshots.add_batch(self.snapshot, self._held[-1].value)
         self._watched = len(self._held)
+        if self._task.splitter.enabled or plan.some_idle:
+            ranks.ddp.forgo_static_graph()
         try:
             while True:
                 window = self._in_memory(lambda: self._run_batches(plan), goes_on)
@@ -345,7 +347,8 @@ class WindowPasses:
     def _forward(self, piece: Piece, needs_graph: bool = True) -> dict[Any, torch.Tensor]:
         task, ranks = self._task, self._parts.ranks
         try:
-            value = task.loss_of(piece.batch)
+            with ranks.in_pass():
+                value = task.loss_of(piece.batch)
             losses = checked_losses(
                 value, piece.weights, task.is_weighted, ranks.wrapped, needs_graph
             )
@@ -354,9 +357,8 @@ class WindowPasses:
                     f"loss_of returned the keys {self._keys} for one batch and {list(losses)} for "
                     "another. Return the same for all, and give weight= to say which count."
                 )
-        except Exception:
-            if ranks.fsdp:
-                ranks.fsdp.recover(ranks.groups)
+        except Exception as error:
+            ranks.after_failed_pass(error)
             raise
         self._keys = self._keys or list(losses)
         return losses

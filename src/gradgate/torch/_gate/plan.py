@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,10 +49,16 @@ def failed_elsewhere() -> RuntimeError:
     )
 
 
-def announce_failure(ranks: Ranks) -> None:
-    """In the place of ``agree_on_plan``, which then raises on the other ranks."""
-    if ranks.groups:
-        ranks.agree(Status(Phase.HOLD, failed=True))
+@contextmanager
+def announcing_failure(ranks: Ranks) -> Iterator[None]:
+    """Around what comes just before ``agree_on_plan``, which then raises on the other ranks."""
+    try:
+        yield
+    except BaseException:
+        if ranks.groups:
+            with suppress(RuntimeError):  # the first error says more
+                ranks.agree(Status(Phase.HOLD, failed=True))
+        raise
 
 
 def agree_on_plan(ranks: Ranks, held: Sequence[HeldBatch], has_spare: bool) -> WindowPlan:

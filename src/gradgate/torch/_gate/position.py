@@ -36,6 +36,10 @@ class LoaderPosition:
         """The batches left in the epoch, the one in hand included, where that is known."""
         self.in_hand: int | None = None
         """The number of the batch that the body of an ``epoch`` loop has been given."""
+        self.is_uneven = False
+        """Whether the ranks have used different numbers of this epoch's batches."""
+        self.is_foreign = False
+        """Whether ``used`` was loaded from another rank, for which it differed."""
         self._reader: LoaderReader | None = None
         self._resting: Point | None = None
         """The point, while no loop is running."""
@@ -69,6 +73,12 @@ class LoaderPosition:
                 f"The state was saved {self.used} batches into an epoch. Pass resume='skip' to "
                 "pass over them, or resume='positioned' if the loader starts after them."
             )
+        if self.is_foreign and resume == "skip":
+            raise ValueError(
+                "This state is another rank's, and the ranks had used different numbers of "
+                "batches. Save and load a state for each rank, or position the loader yourself and "
+                "pass resume='positioned'."
+            )
         # The length of a stateful loader may be that of its rest.
         has_length = not (loaders.is_one_shot(loader) or self._is_at_a_state(loader))
         if resume == "skip" and self.used and has_length:
@@ -99,9 +109,13 @@ class LoaderPosition:
         self._reader, self._resting = current, None
         return current
 
+    def is_reading(self, reader: LoaderReader | None) -> bool:
+        """False for the reader of a loop that is long over, and only now collected."""
+        return reader is not None and reader is self._reader and not reader.is_stale
+
     def leave(self, reader: LoaderReader | None) -> None:
-        """The loop is over, at its end or before. It may be long over, and only now collected."""
-        if reader is not None and reader is self._reader and not reader.is_stale:
+        """The loop is over, at its end or before."""
+        if self.is_reading(reader):
             self._resting = self._resting if self.order is None else self.point()
             self.used, self.batches = (self._resting or self.point())[:2]
             self._mark = self._window_mark = self.left = self.in_hand = None
@@ -115,6 +129,7 @@ class LoaderPosition:
     def finish(self) -> None:
         reader, self._mark, self._window_mark = self._reader, None, None
         self.finished, self.used, self.length, self.order = self.finished + 1, 0, None, None
+        self.is_uneven = self.is_foreign = False
         self.next_order = Order.after_epoch(reader.loader) if reader else None
         state = LoaderState.of(reader.loader, 0) if reader and reader.states else None
         self._resting = state and Point(0, self.batches, loader_states=[state])
@@ -223,7 +238,7 @@ class LoaderPosition:
         self.used, self.batches = point[:2]
         self.order = self.order or Order.of(loader)
         self._mark = self._window_mark = self.next_order = None
-        self._was_loaded = False
+        self._was_loaded = self.is_foreign = False
         return reader
 
     def _start_epoch(self, reader: LoaderReader, states: Sequence[LoaderState]) -> None:

@@ -23,7 +23,7 @@ from gradgate.torch._gate.plan import (
     HeldBatch,
     WindowPlan,
     agree_on_plan,
-    announce_failure,
+    announcing_failure,
     failed_elsewhere,
 )
 from gradgate.torch._gate.position import LoaderPosition
@@ -83,32 +83,36 @@ class WindowRunner:
         return Task(loss_of, weight, splitter, self.reruns, may_repeat, basis)
 
     def train(self, task: Task, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
-        position = self._position
-        self._parts.buffers.check_now()
-        reader = None
+        position, ranks, reader = self._position, self._parts.ranks, None
         try:
-            while True:
-                self._require_no_window()
-                try:
-                    reader = position.reader(reader, loader, resume)
-                except Exception:
-                    announce_failure(self._parts.ranks)
-                    raise
-                start = position.before_window()
-                policy = self._accumulator.policy(position.finished, self._updater.updates)
-                budget = policy if isinstance(policy, Budget) and task.counts else None
-                held, plan = self._read(task, reader, FixedLength(1) if budget else policy, start)
-                if not plan.passes:
-                    break
-                if budget and held:
-                    held[0].value = reader.take_over(0)
-                report = self._run(task, held, plan, start, reader, budget)
-                del held
-                yield report
-            position.finish()
+            with ranks.attending():
+                self._parts.buffers.check_now()
+                while True:
+                    self._require_no_window()
+                    with announcing_failure(ranks):
+                        reader = position.reader(reader, loader, resume)
+                    if (report := self._next_window(task, reader)) is None:
+                        break
+                    yield report
+                position.finish()
+        except GeneratorExit:
+            if position.is_reading(reader):
+                ranks.leave()
+            raise
         finally:
             self._spare = None
             position.leave(reader)
+
+    def _next_window(self, task: Task, reader: LoaderReader) -> Report | None:
+        start = self._position.before_window()
+        policy = self._accumulator.policy(self._position.finished, self._updater.updates)
+        budget = policy if isinstance(policy, Budget) and task.counts else None
+        held, plan = self._read(task, reader, FixedLength(1) if budget else policy, start)
+        if not plan.passes:
+            return None
+        if budget and held:
+            held[0].value = reader.take_over(0)
+        return self._run(task, held, plan, start, reader, budget)
 
     def update(self, task: Task, batches: Iterable[Any]) -> Report:
         if isinstance(batches, Mapping | torch.Tensor) or not isinstance(batches, Iterable):
@@ -135,7 +139,7 @@ class WindowRunner:
         passes_before, weight_before, idle = 0, 0.0, 0
         try:
             while True:
-                try:
+                with announcing_failure(ranks):
                     total = 0.0
                     while reader.has(len(weights) + 1):
                         weights.append(weigh(reader.held[len(weights)].value, task.weight))
@@ -147,9 +151,6 @@ class WindowRunner:
                             break
                     check_same_keys(weights)
                     held = list(map(HeldBatch, reader.values(), weights))
-                except Exception:
-                    announce_failure(ranks)
-                    raise
                 if ranks.fsdp and held:
                     self._spare = HeldBatch(copy.copy(held[-1].value), held[-1].weights)
                 plan = agree_on_plan(ranks, held, self._spare is not None)
@@ -179,15 +180,12 @@ class WindowRunner:
             before, idle = total, 0 if total > before else idle + 1
             if budget._is_full(0, total, idle):
                 return plan, error
-            try:
+            with announcing_failure(ranks):
                 if reader.has(len(held) + 1):
                     held.append(HeldBatch(None, {None: 1.0}))
                     reader.take_over(len(held) - 1)
                 for batch, value in zip(held, reader.values(), strict=False):
                     batch.value = value
-            except Exception:
-                announce_failure(ranks)
-                raise
             if (
                 longer := agree_on_plan(ranks, held, self._spare is not None)
             ).passes == plan.passes:
@@ -215,6 +213,7 @@ class WindowRunner:
                     error = passes.fill(plan)
                 else:
                     plan, error = self._fill_budget(passes, held, plan, reader, budget)
+                is_uneven = plan.batches != plan.passes * parts.ranks.size
                 update, sums = self._decide(passes, held, plan, error)
             except BaseException:
                 if updater.unfinished is not None:
@@ -230,6 +229,7 @@ class WindowRunner:
                 self.is_running = False
             accumulator.hand_over(sums)
             position.after_window(len(held), from_loader=reader is not None)
+            position.is_uneven |= is_uneven and reader is not None
             self.split_limit.after_window(passes.was_cut)
             if update.skip:
                 passes.go_back(after_skip=True)
@@ -286,12 +286,9 @@ class WindowRunner:
             error = passes.fill(plan)
 
     def _probe(self, passes: WindowPasses, plan: WindowPlan) -> list[int]:
-        try:
+        ranks = self._parts.ranks
+        with ranks.together() if ranks.fsdp else announcing_failure(ranks):
             return passes.bad_gradients(plan)
-        except Exception:
-            if not self._parts.ranks.fsdp:
-                announce_failure(self._parts.ranks)
-            raise
 
     def _require_no_window(self) -> None:
         self._parts.require_open()

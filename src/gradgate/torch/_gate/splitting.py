@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,10 @@ _FIRST_PATIENCE, _MAX_PATIENCE = 16, 256
 """Windows until twice the size is tried. Each try that fails wastes part of a window, and so
 doubles the wait."""
 
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|not enough memory|out of memory|STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
+    r"|OUT_OF_(DEVICE_)?MEMORY|HOST_ALLOCATION_FAILED|DEVICE_ALLOCATION_FAILED"
+)
 _CHECKS = 4
 """The pieces on which a cut is checked at most. One with a NaN or no labels cannot tell."""
 
@@ -169,11 +174,10 @@ class Splitter:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The allocators of the CPU and of MPS raise a plain ``RuntimeError``."""
+    """Only the GPU's caching allocator has an error of its own, and TorchScript rewords that."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    words = ("can't allocate memory", "not enough memory", "MPS backend out of memory")
-    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def halves(batch: Any) -> tuple[Any, Any] | None:

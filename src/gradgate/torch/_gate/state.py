@@ -93,6 +93,7 @@ _OPTIONAL_IN_RANK = {
     "trail": reader.TRAIL_SCHEMA,
     "rewind": {"random": random_state.SCHEMA, "buffers": Values(torch.Tensor)},
     "rank": str,
+    "uneven": bool,
     "reruns": reruns.SCHEMA,
     "loader": [loaders.STATE_SCHEMA],
 }
@@ -141,8 +142,9 @@ class StateFormat:
             "rewind": point.random_state
             and {"random": point.random_state.stored(), "buffers": dict(point.buffers)},
             "rank": str(rank)
-            if point.trail.last or point.random_state or point.loader_states
+            if point.trail.last or point.random_state or point.loader_states or position.is_uneven
             else None,
+            "uneven": position.is_uneven or None,
             "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
         }
         optional = {key: value for key, value in optional.items() if value is not None}
@@ -172,11 +174,14 @@ class StateFormat:
             return
         (local,) = ranks.get(key) or next(iter(ranks.values()))
         _check_optional(local, _OPTIONAL_IN_RANK)
-        if local.get("rank", key) != key or key not in ranks:  # its batches were another rank's
+        if (
+            is_foreign := local.get("rank", key) != key or key not in ranks
+        ):  # its batches were another rank's
             local = {k: v for k, v in local.items() if k not in ("trail", "rewind")}
             local["loader"] = [each for each in local.get("loader", ()) if each["is_shared"]]
         ours = {name: local[name] for name in ("window", "batches", "drops", "epochs")}
         self.load_version_1({**state, **ours}, local)
+        self._position.is_foreign = is_foreign and self._position.is_uneven
 
     def save_version_1(self, point: Point | None = None) -> dict[str, Any]:
         parts, position, window = self._parts, self._position, self._accumulator.window
@@ -243,6 +248,7 @@ class StateFormat:
         for part, key in ((self._runner.split_limit, "split"), (self._runner.reruns, "reruns")):
             defaults = vars(type(part)())
             vars(part).update({name: local.get(key, defaults)[name] for name in defaults})
+        self._position.is_uneven, self._position.is_foreign = local.get("uneven", False), False
         parts.skips.load(state["skips"])
         parts.health.noise.load(state)
         parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))

@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -72,7 +73,7 @@ class Updater:
         rules_before, backend, pending = engine.snapshot(), gradients.kernels.backend, None
         keeps_skipped = self._parts is None or self._parts.skips.shows_gradients
         try:
-            with torch.no_grad(), NUMPY.quiet():
+            with torch.no_grad(), NUMPY.quiet(), self._together():
                 norms = gradients.kernels.measure(2)
                 agreement = self._ask(sums, norms)
                 waits_first = sums.waits and (backend is NUMPY or decide_from_norms(engine.rules))
@@ -110,7 +111,8 @@ class Updater:
             raise RuntimeError(update.torn)
         update.sums.deliver()
         if self._parts is not None and not update.is_prepared:
-            self._before_step(self._parts, update)
+            with self._parts.ranks.together():
+                self._before_step(self._parts, update)
         self._stepper.step(update)
         self.unfinished, self._last_report = None, update.report
         if self._parts is not None:
@@ -122,6 +124,9 @@ class Updater:
         self.engine.restore(update.rules_before)
         self.unfinished = None
         update.sums.clear()
+
+    def _together(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._parts is None else self._parts.ranks.together(meets=True)
 
     def _ask(self, sums: Sums, norms: Norms) -> Agreement | None:
         """Make the checks. What they need from a device joins the update's one wait."""
@@ -183,6 +188,7 @@ class Updater:
         errors = FirstError()
         with errors:
             parts.scale.update(report)
+        with errors, parts.ranks.together():
             parts.health.after_step(report._record())
         with errors:
             parts.write_log(report, sums.drops, epoch=epoch, **sums.facts)

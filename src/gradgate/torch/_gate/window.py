@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ import torch
 
 from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
-from gradgate.torch._gate.weighting import Weighting
+from gradgate.torch._gate.losses import loss_value
+from gradgate.torch._gate.weighting import Weighting, Weights, sorted_keys
 
 
 class LossTerm(NamedTuple):
@@ -93,6 +95,36 @@ class Window:
         if self.form in (ALIKE, ZERO) and count.size:
             return batches * self.unit, None if count.ratio is None else count.ratio.sign()
         return count.size, count.ratio
+
+    def note_losses(
+        self,
+        losses: Mapping[Any, torch.Tensor],
+        weights: Weights,
+        position: int | None,
+        ratio: torch.Tensor | None,
+    ) -> list[Any]:
+        """Returns the values of those that have any weight."""
+        values = []
+        for column, key in enumerate(sorted_keys(losses) if len(losses) > 1 else losses):
+            value = loss_value(losses[key], is_needed=bool(weights[key]))
+            if weights[key]:
+                if ratio is not None:  # a mean of nothing is NaN
+                    value = torch.where(ratio > 0, value * ratio, 0.0)
+                self.terms.append(LossTerm(position or 0, column, weights[key], value))
+                values.append(value)
+        if ratio is not None:
+            excess = (ratio - 1) * next(iter(weights.values()))
+            self.excess = excess if self.excess is None else self.excess + excess
+        self.keys, self.columns = self.keys or list(losses), max(self.columns, len(losses))
+        return values
+
+    def note_pass(self, weight: float, is_last: bool, everywhere: float) -> None:
+        """``everywhere`` is the window's weight on all ranks, with this micro-batch."""
+        self.weights.append(weight)
+        self.idle = self.idle + 1 if everywhere <= self.everywhere else 0
+        self.everywhere = everywhere
+        self.is_full = self.policy._is_full(len(self.weights), everywhere, self.idle)
+        self.is_due, self.awaits_step = is_last or self.is_full, True
 
     def count_by(self, form: int, basis: Basis) -> None:
         """For the first loss that has a count. Any before it were 0, and so are the sums."""

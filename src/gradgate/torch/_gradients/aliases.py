@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.dispatch import kernels_for
 from gradgate.torch._kernels.grouping import first_present
 from gradgate.torch._kernels.memory import known_disjoint, plainly_disjoint, views_of
+from gradgate.torch._private import has_cuda_graph_trees, holders_of
 
 
 def resolve_signs(parameters: Sequence[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
@@ -32,6 +34,18 @@ def replace(
     if parameters[i] is not grads[i] and parameters[i].grad is grads[i]:
         parameters[i].grad = copy
     grads[i] = copy
+
+
+def copy_borrowed(parameters: Sequence[torch.Tensor]) -> None:
+    """Replace each gradient whose memory something else holds too, as a CUDA graph does."""
+    plain = [p for p in parameters if type(p.grad) is torch.Tensor and not p.grad.is_sparse]
+    storages = [p.grad.untyped_storage() for p in plain]  # type: ignore[union-attr]
+    holders, are_graphed = list(map(holders_of, storages)), has_cuda_graph_trees()
+    if are_graphed or sum(holders) > len(plain):
+        ours = Counter(map(id, storages))
+        for parameter, storage, count in zip(plain, storages, holders, strict=True):
+            if count > ours[id(storage)] or (are_graphed and not parameter.is_cpu):
+                parameter.grad = parameter.grad.clone()  # type: ignore[union-attr]
 
 
 def distinct_kernels(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ from gradgate.torch._kernels.arrays import backend_on, upload
 # DDP's default: large enough to fill the interconnect, and small enough to copy.
 _BUCKET_BYTES = 25 << 20
 
+_own_devices: dict[str, torch.device] = {}
+"""By type. A script that never calls ``set_device`` has the same current device on every rank."""
+
+
+def note_device(device: torch.device) -> None:
+    """This rank's parameters are there, so collectives that have no tensor to go by use it too."""
+    _own_devices[device.type] = device
+
 
 def collective_device(group: Any, preferred: torch.device) -> torch.device:
     """``preferred`` if the group has a back end for it; else the CPU, or the group's device."""
@@ -24,13 +33,15 @@ def collective_device(group: Any, preferred: torch.device) -> torch.device:
 
 
 def current_device(device_type: str, group: Any) -> torch.device:
-    """The device of this type that the group is bound to, or else the current one."""
+    """The device of this type that the group is bound to, or else this rank's own."""
     if device_type == "cpu":
         return torch.device("cpu")
     group = dist.group.WORLD if group is None else group
     bound: torch.device | None = group.bound_device_id
     if bound is not None and bound.type == device_type:
         return bound
+    if device_type in _own_devices:
+        return _own_devices[device_type]
     return torch.device(device_type, torch.get_device_module(device_type).current_device())
 
 
@@ -62,17 +73,37 @@ def all_reduce_sum(tensors: Sequence[torch.Tensor], group: Any, divisor: int = 1
         torch._foreach_copy_(bucket, [total.view(tensor.shape) for tensor, total in pairs])
 
 
+def gather_objects(value: Any, group: Any) -> list[Any]:
+    """Each rank's object, with its tensors on the CPU or on this rank's own device. This waits."""
+
+    def restore(storage: Any, location: str) -> Any:
+        device = current_device(location.partition(":")[0], group)
+        return torch.serialization.default_restore_location(storage, str(device))
+
+    torch.save(value, file := io.BytesIO())
+    ours = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+    return [
+        torch.load(io.BytesIO(data.numpy(force=True).tobytes()), restore, weights_only=False)
+        for data in _gather_uneven(ours, group)
+    ]
+
+
+def _gather_uneven(rows: torch.Tensor, group: Any) -> list[torch.Tensor]:
+    counts = torch.cat(
+        _all_gather(rows.new_full((1,), len(rows), dtype=torch.int64), group)
+    ).tolist()
+    padded = rows.new_zeros(max(1, *counts), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    return [piece[:count] for piece, count in zip(_all_gather(padded, group), counts, strict=True)]
+
+
 def _sparse_sum(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     """NCCL has no sparse all-reduce, so the ranks gather each other's entries and add them up."""
     tensor = tensor.coalesce()
-    indices, values = tensor.indices().T, tensor.values()
-    counts = torch.cat(_all_gather(indices.new_full((1,), len(indices)), group)).tolist()
-    gathered = []
-    for entries in (indices, values):
-        padded = entries.new_zeros(max(1, *counts), *entries.shape[1:])
-        padded[: len(entries)] = entries
-        pairs = zip(_all_gather(padded, group), counts, strict=True)
-        gathered.append(torch.cat([piece[:n] for piece, n in pairs]).to(tensor.device))
+    gathered = [
+        torch.cat(_gather_uneven(entries, group)).to(tensor.device)
+        for entries in (tensor.indices().T, tensor.values())
+    ]
     return torch.sparse_coo_tensor(
         gathered[0].T, gathered[1], tensor.shape, check_invariants=False
     ).coalesce()

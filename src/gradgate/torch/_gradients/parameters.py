@@ -11,6 +11,7 @@ import torch
 
 from gradgate._core.errors import listing
 from gradgate._core.names import Names
+from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.collect import named_parameters
 from gradgate.torch._gradients.wrappers import refuse_deepspeed
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
@@ -87,7 +88,8 @@ class ParameterSet:
         return [(name, shards.get(p, p) if shards else p) for name, p in found]
 
     def devices_with_generators(self) -> list[torch.device]:
-        return [] if all(map(_is_cpu, self.tensors)) else devices_with_generators(self.tensors)
+        is_plain = not layout.running() and all(map(_is_cpu, self.tensors))
+        return [] if is_plain else devices_with_generators(self.tensors)
 
     def names_of(self, parameters: Sequence[torch.Tensor]) -> list[str]:
         ids = set(map(id, parameters))
@@ -114,10 +116,13 @@ class ParameterSet:
             )
 
 
-def devices_with_generators(parameters: Iterable[torch.Tensor]) -> list[torch.device]:
+def devices_with_generators(parameters: Sequence[torch.Tensor]) -> list[torch.device]:
     """The accelerators whose random state a pass over these parameters may move."""
+    devices = set(map(attrgetter("device"), parameters))
+    if layout.running() and torch.cuda.is_initialized() and devices == {torch.device("cpu")}:
+        devices = {torch.device("cuda", torch.cuda.current_device())}  # FSDP's CPU offload
     return [
         device
-        for device in set(map(attrgetter("device"), parameters))
+        for device in devices
         if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
     ]

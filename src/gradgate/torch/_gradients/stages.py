@@ -14,7 +14,7 @@ from gradgate._core.errors import listing
 from gradgate._core.interface import Gradients, Weights
 from gradgate._core.names import Names
 from gradgate._kernels.mixed import MixedKernels, Part
-from gradgate.torch._gradients.collectives import current_device
+from gradgate.torch._gradients.collectives import current_device, gather_objects, note_device
 from gradgate.torch._gradients.layout import Round
 from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
 from gradgate.torch._kernels.arrays import as_tensor, to_backend
@@ -61,10 +61,11 @@ class Pipeline:
         return self._names, Gradients(kernels, kernels.measure_with_codes(present) > 0, weights)
 
     def _exchange_names(self, stage_names: Names, parameters: Sequence[torch.Tensor]) -> None:
-        gathered: list[Any] = [None] * dist.get_world_size(self._group)
         devices = list(dict.fromkeys(parameter.device for parameter in parameters))
         ndims, kinds = [parameter.ndim for parameter in parameters], [d.type for d in devices]
-        dist.all_gather_object(gathered, (stage_names, ndims, self._tied, kinds), group=self._group)
+        for device in devices[:1]:
+            note_device(device)
+        gathered = gather_objects((stage_names, ndims, self._tied, kinds), self._group)
         # A group may have a back end for each type of device, so all stages must use the same type.
         kind = next((kind for *_, kinds in gathered for kind in kinds if kind != "cpu"), "cpu")
         held = [device for device in devices if device.type == kind]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from gradgate.torch._private import (
     fsdp2_units,
     is_flat_shard,
 )
+
+T = TypeVar("T")
 
 
 class Wrapper(NamedTuple):
@@ -60,8 +63,37 @@ def note_that_none_was_found(model: torch.nn.Module) -> None:
         raise ValueError("The model is under replicate(). Give the gate its group as data_group=.")
     logging.getLogger("gradgate").warning(
         "The gate's model has no DDP or FSDP wrapper, so this rank trains by itself. If the ranks "
-        "share the model, pass the wrapper rather than its .module, or data_group=."
+        "share the model, wrap it before making the gate, or pass data_group=."
     )
+
+
+def refuse_outer_wrapper(parameters: Sequence[torch.Tensor]) -> None:
+    """Such a wrapper would average batches of different weights, out of the gate's sight."""
+
+    def holding() -> list[str]:
+        held, wrappers = set(map(id, parameters)), living(torch.nn.Module, _is_wrapper)
+        return [type(w).__name__ for w in wrappers if not held.isdisjoint(map(id, w.parameters()))]
+
+    if holding():
+        gc.collect()
+        if names := holding():
+            raise ValueError(
+                f"The gate's model is inside a {names[0]}, which the gate was not given. Make the "
+                "gate after wrapping, and pass it the wrapper rather than its .module. For a part "
+                "of the wrapped model, pass data_group= too."
+            )
+
+
+def _is_wrapper(module: Any) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    return isinstance(module, (DistributedDataParallel, *kinds)) and "_modules" in vars(module)
+
+
+def living(kind: type[T], is_wanted: Callable[[T], bool] | None = None) -> list[T]:
+    """Nothing lists a program's optimizers or models, so this searches its objects. It is slow."""
+    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    return found if is_wanted is None else list(filter(is_wanted, found))
 
 
 def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -14,8 +13,7 @@ from gradgate._core.errors import listing, warn
 from gradgate.torch import _private
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._gradients.sampling import is_sampled
-
-T = TypeVar("T")
+from gradgate.torch._gradients.wrappers import living
 
 _WINDOWS_TO_REACH = 3
 
@@ -116,11 +114,6 @@ class CoverageCheck:
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
-
-
-def living(kind: type[T]) -> list[T]:
-    """Nothing lists a program's optimizers or models, so this searches its objects. It is slow."""
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
 
 
 def held_by_any_optimizer() -> set[int]:

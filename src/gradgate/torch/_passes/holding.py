@@ -122,4 +122,5 @@ class BatchHolder:
 
 
 def _has_company() -> bool:
-    return threading.active_count() > 1 or bool(multiprocessing.active_children())
+    others = [each for each in threading.enumerate() if not each.name.startswith("gradgate")]
+    return len(others) > 1 or bool(multiprocessing.active_children())

@@ -87,7 +87,9 @@ class RandomState:
         if not same[2]:
             _numpy.set(self.numpy)
         for device, state in self._on_devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            module = torch.get_device_module(device)
+            if not torch.equal(module.get_rng_state(device), state):  # cuDNN's RNNs would reseed
+                module.set_rng_state(state, device)
 
     def equals(self, other: RandomState) -> bool:
         """Devices are left out."""
