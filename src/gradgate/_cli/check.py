@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from gradgate._cli import script
+from gradgate._log.outputs import FINDINGS, NEW_LOG, Kind, Output
 from gradgate._log.writer import Log
 
 if TYPE_CHECKING:
@@ -31,21 +32,17 @@ def add_to(commands: Any) -> None:
         "never stepped.",
     )
     add = parser.add_argument
-    add("--json", type=_output, metavar="FILE", help="write the findings to this file")
-    add("--log", type=_output, metavar="FILE", help="write a log for `gradgate report`")
+    findings, log = partial(_output, "--json", FINDINGS), partial(_output, "--log", NEW_LOG)
+    add("--json", type=findings, metavar="FILE", help="write the findings to this file")
+    add("--log", type=log, metavar="FILE", help="write a log for `gradgate report`")
     add("--updates", type=_positive, metavar="N", help="end the script after N updates")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("command", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
     parser.set_defaults(run=partial(_run, parser))
 
 
-def _output(text: str) -> Path:
-    path = Path(text).absolute()  # the script may change the working directory
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(
-            f"cannot write {text!r}. Name a file in a writable folder."
-        )
-    return path
+def _output(option: str, kind: Kind, text: str) -> Output:
+    return Output(Path(text).absolute(), option, kind)  # the script may change its directory
 
 
 def _positive(text: str) -> int:
@@ -60,11 +57,14 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         parser.error("name a script, or a module after -m.")
     if not (arguments.is_module or os.path.exists(command[0])):
         parser.error(f"there is no file {command[0]!r}. Name the script itself, without `python`.")
-    inputs = {os.path.realpath(word) for word in command[:1]}
-    for path in filter(None, (arguments.json, arguments.log)):
-        if os.path.realpath(path) in inputs:
-            parser.error(f"{path.name!r} is named twice. Give --json and --log files of their own.")
-        inputs.add(os.path.realpath(path))
+    # Every rank checks, so that none starts the script and waits for one that has refused.
+    inputs: list[str | Path] = [word for word in command if os.path.isfile(word)]
+    for output in filter(None, (arguments.json, arguments.log)):
+        try:
+            output.check(inputs)
+        except OSError as error:
+            parser.error(str(error))
+        inputs.append(output.path)
     leads = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     sessions: list[Session] = []
 
@@ -78,8 +78,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     process, succeeded, interrupted = os.getpid(), False, False
     with ExitStack() as stack:
         try:
-            log = stack.enter_context(Log(arguments.log, "w")) if arguments.log and leads else None
-        except (OSError, RuntimeError) as error:
+            log = stack.enter_context(Log(arguments.log.path)) if arguments.log and leads else None
+        except (OSError, RuntimeError, ValueError) as error:
             parser.error(str(error))
         # PyTorch reads OMP_NUM_THREADS and the like as it is imported, and scripts set them first.
         with script.after_import("torch", start):
@@ -98,7 +98,11 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         _say(f"\n{never if findings is None else findings}", stdout)
         if arguments.json:
             listed = list(map(dataclasses.asdict, findings or ()))
-            arguments.json.write_text(json.dumps(listed, indent=2) + "\n")
+            try:
+                arguments.json.write(json.dumps(listed, indent=2) + "\n")
+            except OSError as error:
+                print(f"gradgate check: {error}", file=sys.stderr)
+                succeeded = False
     if interrupted:
         raise KeyboardInterrupt
     if not leads:  # a launcher would answer a rank's bad status by killing the one that prints

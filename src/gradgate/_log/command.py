@@ -12,6 +12,7 @@ import numpy as np
 
 from gradgate._core.errors import needs_extra
 from gradgate._log.analysis import Analysis
+from gradgate._log.outputs import PAGE, Output
 from gradgate._log.page.summary import Summary, summarize
 from gradgate._log.reader import NoUpdatesError, read
 from gradgate._log.wording import shown
@@ -25,21 +26,21 @@ _POLL_SECONDS = 1.0
 _REST = 4  # a watch rests this many times as long as it worked, to leave the machine to the run
 
 
-def report(logs: Sequence[Path], output: Path) -> None:
-    """Write the page of ``logs`` to ``output``, and print their summaries."""
+def report(logs: Sequence[Path], path: Path) -> None:
+    """Write the page of ``logs`` to ``path``, and print their summaries."""
     for log in logs:
         if not log.exists():
             raise _not_a_file(log)
-    _check_paths(logs, output)
+    output = _checked_output(logs, path)
     runs = [_summary(log, name, len(logs)) for log, name in zip(logs, _names(logs), strict=True)]
-    output.write_bytes(page(runs).encode())
-    _print(*_lines(runs), f"Wrote {output}")
+    output.write(page(runs))
+    _print(output, *_lines(runs), f"Wrote {path}")
 
 
-def watch(logs: Sequence[Path], output: Path) -> None:
+def watch(logs: Sequence[Path], path: Path) -> None:
     """Write the page again whenever a log has changed, until Ctrl-C. It waits for a log's start."""
-    _check_paths(logs, output)
-    _print(f"Watching {', '.join(map(str, logs))}. Ctrl-C stops.")
+    output = _checked_output(logs, path)
+    _print(output, f"Watching {', '.join(map(str, logs))}. Ctrl-C stops.")
     names = _names(logs)
     stamps: dict[int, tuple[int, int]] = {}
     runs: dict[int, Summary] = {}
@@ -56,25 +57,23 @@ def watch(logs: Sequence[Path], output: Path) -> None:
                     continue
             if changed:
                 current = [runs[index] for index in sorted(runs)]
-                _replace(output, page(current, watching=True))
+                output.write(page(current, watching=True), at_once=True)
                 updates = ", ".join(run.headline["updates"] for run in current)
-                _print(f"{time.strftime('%H:%M:%S')} Wrote {output} (updates: {updates})")
+                _print(output, f"{time.strftime('%H:%M:%S')} Wrote {path} (updates: {updates})")
             time.sleep(max(_POLL_SECONDS, _REST * (time.monotonic() - start)))
     except KeyboardInterrupt:
         if current := [runs[index] for index in sorted(runs)]:
-            _replace(output, page(current))  # so that it stops reloading
-            _print(*_lines(current))
+            output.write(page(current), at_once=True)  # so that it stops reloading
+            _print(output, *_lines(current))
 
 
-def _check_paths(logs: Sequence[Path], output: Path) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise OSError(f"Cannot write {output}. Give -o a file in a directory that exists.")
+def _checked_output(logs: Sequence[Path], path: Path) -> Output:
     for log in logs:
         if log.is_dir():
             raise _not_a_file(log)
-        exist = log.exists() and output.exists()
-        if output.samefile(log) if exist else output.resolve() == log.resolve():
-            raise ValueError(f"The page would overwrite the log {log}. Give -o another path.")
+    output = Output(path, "-o", PAGE)
+    output.check(logs, "log")
+    return output
 
 
 def _not_a_file(log: Path) -> OSError:
@@ -111,17 +110,6 @@ def _summary(log: Path, name: str, runs: int) -> Summary:
         return summarize(Analysis(run), name, runs)
 
 
-def _replace(output: Path, text: str) -> None:
-    """In one move, so that a browser never loads half a page."""
-    target = output.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(text.encode())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _lines(runs: Sequence[Summary]) -> list[str]:
     lines = []
     for run in runs:
@@ -131,6 +119,9 @@ def _lines(runs: Sequence[Summary]) -> list[str]:
     return lines
 
 
-def _print(*lines: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+def _print(output: Output, *lines: str) -> None:
+    """To standard output, unless the page goes there."""
+    stream = sys.stderr if output.stream() == 1 else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream, flush=True)

@@ -151,7 +151,11 @@ class LogFile:
         first_bytes = file.read(_HEADER_SEARCH_BYTES)
         start = first_bytes.decode("utf-8-sig", "replace").lstrip()
         is_all = len(first_bytes) < _HEADER_SEARCH_BYTES
-        if is_all and HEADER.decode().startswith(re.sub(r"\d$", "", start)) and "\n" not in start:
+        if (
+            is_all
+            and HEADER.decode().startswith(re.sub(r"(?<=:)\d$", "", start))
+            and "\n" not in start
+        ):
             file.truncate(0)
             self.had_records, self._size = False, 0
             return False
@@ -160,8 +164,8 @@ class LogFile:
             check_header(header)
         except ValueError as error:
             raise ValueError(
-                f"Cannot append to {self._path!r}: {error} To start a new log, give another path, "
-                'or gradgate.Log(path, mode="w").'
+                f"Cannot append to {self._path!r}: {error} The file is left as it is. Give the log "
+                "another path."
             ) from None
         _repair_last_line(file)
         self.had_records, self._size = bool(records), file.seek(0, os.SEEK_END)

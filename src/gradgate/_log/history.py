@@ -59,6 +59,10 @@ class StepIndex:
         found = at < len(self._steps) and self._decisions[at] == decision(fields)
         return self._names[at] if found else None
 
+    @property
+    def last(self) -> int | None:
+        return self._steps[-1] if self._steps else None
+
     def are_adjacent(self, earlier: int, later: int) -> bool:
         return bisect_left(self._steps, later) - bisect_left(self._steps, earlier) == 1
 
@@ -70,16 +74,16 @@ def decision(fields: Mapping[str, Any]) -> int:
     return hash(repr((fields["step"], fields.get("reason"), floats)))
 
 
-def ends_before(path: str, step: int) -> bool:
-    """Whether the file's end shows that ``step`` is new, so that the rest need not be read."""
+def last_step(path: str) -> int | None:
+    """The last step in the file, if its end shows that, so that the rest need not be read."""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             lines = file.read().splitlines()
     except OSError:
-        return False
+        return None
     last = next(filter(None, map(_STEP_LINE.match, reversed(lines))), None)
-    return last is not None and int(last[1]) < step
+    return None if last is None else int(last[1])
 
 
 class ReturnCounter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 import weakref
@@ -11,8 +12,10 @@ from gradgate._core.record import Record
 from gradgate._core.rule import Rule
 from gradgate._log.file import LogFile, is_regular
 from gradgate._log.format import GATES_FILL, encode, fields_of, versions
-from gradgate._log.history import ReturnCounter, StepIndex, decision, ends_before
+from gradgate._log.history import ReturnCounter, StepIndex, decision, last_step
 from gradgate._log.spikes import SpikeDetector
+
+_logger = logging.getLogger("gradgate")
 
 _ORIGINALS: weakref.WeakValueDictionary[tuple[str, int], Record] = weakref.WeakValueDictionary()
 """The records that this process has written, by path and ``id``. Any other is new, or a copy."""
@@ -27,6 +30,7 @@ class Recorder:
         self._rules: tuple[Rule, ...] | None = None
         self._weighting: str | None = None
         self._last_numbers: dict[str, float | None] = {}
+        self._told_of_hidden = False
         self._forget()
 
     def _forget(self) -> None:
@@ -43,6 +47,7 @@ class Recorder:
 
     def start_again(self) -> None:
         self._last = self._copy = None
+        self._told_of_hidden = False
 
     def wrote(self, record: Record) -> bool:
         """Whether this very record went to this path before, through any log."""
@@ -109,8 +114,24 @@ class Recorder:
         if self._last is not None and step > self._last.step:
             return None
         if self._index is None and is_regular(self._path) and self.file.had_records:
-            self._index = None if ends_before(self._path, step) else StepIndex(self._path)
+            last = last_step(self._path)
+            self._index = StepIndex(self._path) if last is None or step <= last else None
         return self._index
+
+    def _tell_what_is_hidden(self, step: int) -> None:
+        """Say once if a start at ``step`` ends records of the file."""
+        if self._told_of_hidden or not (self.file.had_records and is_regular(self._path)):
+            return
+        last = last_step(self._path) if self._last is None else self._last.step
+        if last is None and (index := self._index_for(step)) is not None:
+            last = index.last
+        if last is not None and step <= last:
+            self._told_of_hidden = True
+            _logger.warning(
+                f"The log {self._path!r} reaches step {last}, and this run starts from step "
+                f"{step}. The earlier records from there on are now hidden from the report. They "
+                "stay in the file, and gradgate.read_log(path, hidden=True) returns them."
+            )
 
     def add_step(
         self,
@@ -122,6 +143,7 @@ class Recorder:
     ) -> None:
         last = self._last
         if last is None or record.step <= last.step:
+            self._tell_what_is_hidden(record.step)
             facts["versions"], self._rules, is_due = versions(), None, True
             self._weighting = None
             self._spikes = SpikeDetector()

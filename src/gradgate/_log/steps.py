@@ -10,7 +10,7 @@ from gradgate._log.format import KEYS
 from gradgate._log.lines import records
 
 
-def read_log(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def read_log(path: str | os.PathLike[str], hidden: bool = False) -> list[dict[str, Any]]:
     """Read the current run of a log, which may still be being written.
 
     A run that starts again from step k, after a rollback or afresh, ends all that was recorded
@@ -18,6 +18,9 @@ def read_log(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
     Args:
         path: The file that ``log=`` or a ``Log`` wrote.
+        hidden: Whether to return the records that a later start has ended too, in the file's
+            order. Each record then has ``run``, which counts the starts from 0. A resume is a
+            start.
 
     Returns:
         A dict for each step, in order, fit for ``pandas.DataFrame``. Each has the keys of
@@ -38,22 +41,30 @@ def read_log(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         ...             log.write(clipper([numpy.ones(4)]))
         >>> [(row["step"], row["norm"]) for row in gradgate.read_log(f"{folder.name}/run.jsonl")]
         [(0, 2.0), (1, 2.0)]
+        >>> [row["run"] for row in gradgate.read_log(f"{folder.name}/run.jsonl", hidden=True)]
+        [0, 0, 0, 0, 0, 1, 1]
         >>> folder.cleanup()
     """
     by_step: dict[int, dict[str, Any]] = {}
+    every: list[tuple[dict[str, Any], int]] = []
+    run = -1
     with open(os.fspath(path), "rb") as file:
         try:
             for record in records(file):
                 step = record["step"]
                 if not is_addition(record):
+                    last = next(reversed(by_step), step)
+                    run += step <= last or record.get("versions") is not None
                     while by_step and next(reversed(by_step)) >= step:
                         by_step.popitem()
                     by_step[step] = _blank() | record
                     by_step[step].pop("numbers", None)
+                    if hidden:
+                        every.append((by_step[step], run))
                 by_step.get(step, {}).update(record.get("numbers") or {})
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}, {error}") from None
-    return list(by_step.values())
+    return [row | {"run": run} for row, run in every] if hidden else list(by_step.values())
 
 
 def _blank() -> dict[str, Any]:
