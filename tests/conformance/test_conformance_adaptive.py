@@ -168,6 +168,12 @@ def test_skip_spikes_ignores_jitter_and_accepts_a_new_level(host):
     assert [reports[i].skipped for i in (8, 9, 10, -2, -1)] == [False, True, True, False, False]
 
 
+def test_skip_spikes_accepts_a_hundredfold_rise_after_eight_skips(host):
+    rows = [[1, 0]] * 6 + [[100, 0]] * 11 + [[1000, 0]]
+    reports, _ = feed(host, host.Clipper([SkipSpikes(warmup=6), 1.0]), rows)
+    assert [r.step for r in reports if r.skipped] == [*range(6, 14), 17]
+
+
 def test_a_spike_is_judged_raw_and_leaves_no_trace_in_the_other_rules(host):
     clipper = host.Clipper([Value(2), AGC(1), *STATEFUL])
     feed(host, clipper, noisy(6))

@@ -109,10 +109,37 @@ def test_a_limit_of_0_zeroes_and_inf_never_clips(rule, expected):
     assert reports(rule, [1.0, 2.0, 1.0, 1e6])[-1].norm_after == expected
 
 
-def test_the_default_skip_spikes_accepts_a_hundredfold_rise_within_a_hundred_skips():
-    skipped = [report.skipped for report in reports(SkipSpikes(), [1.0] * 128 + [100.0] * 110)]
-    assert 0 < sum(skipped) < 100
-    assert not any(skipped[-10:])
+@given(
+    st.sampled_from([10, 100, 1e6]),
+    st.sampled_from([0, 0.05, 0.2]),
+    st.sampled_from([64, 90, 300]),
+    st.sampled_from([128, 1000]),
+)
+def test_skip_spikes_accepts_a_lasting_rise_and_guards_the_new_level(rise, noise, before, history):
+    run = np.random.default_rng(0).uniform(1 - noise, 1 + noise, before + 200)
+    run[before:] *= rise
+    run[before + 20] *= 10
+    skipped = [
+        report.step - before
+        for report in reports(SkipSpikes(history=history), run)
+        if report.skipped
+    ]
+    assert skipped == [*range(8), 20]
+
+
+@pytest.mark.parametrize("burst", [1, 3, 8])
+def test_skip_spikes_skips_each_short_burst_whole(burst):
+    run = [1.0] * 128 + ([100.0] * burst + [1.0] * 2) * 2
+    assert [report.skipped for report in reports(SkipSpikes(), run)] == [n > 1 for n in run]
+
+
+def test_skip_spikes_resumes_in_the_middle_of_a_rise():
+    skipped, clipper = [], Clipper(SkipSpikes())
+    for norm in [1.0] * 64 + [100.0] * 12:
+        saved, clipper = json.dumps(clipper.state_dict()), Clipper(SkipSpikes())
+        clipper.load_state_dict(json.loads(saved))
+        skipped.append(clipper(np.array([norm])).skipped)
+    assert skipped[64:] == [True] * 8 + [False] * 4
 
 
 def test_adagc_follows_its_tensors_by_name():

@@ -52,12 +52,16 @@ def adagc(rows, ratio, beta, warmup, max_norm):
 
 def skip_spikes(norms, sigma, history, warmup):
     """Whether each update is skipped."""
-    seen, skipped = [], []
+    seen, skipped, burst = [], [], min(8, history)
     for norm in norms:
         threshold = np.inf
         if len(seen) >= warmup:
             mean = statistics.fmean(seen[-history:])
             threshold = mean + sigma * max(statistics.pstdev(seen[-history:]), mean / 100)
-        skipped.append(bool(norm > threshold))
+        lasts = norm > threshold and skipped[-burst:] == [True] * burst
+        skipped.append(bool(norm > threshold and not lasts))
         seen.append(min(norm, threshold))
+        if lasts:
+            half = (min(len(seen), history) + 1) // 2
+            seen[-half:] = [norm] * half
     return skipped

@@ -12,6 +12,7 @@ from gradgate._core import schema
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.chain import RuleChain, Ruling
 from gradgate._core.errors import warn
+from gradgate._core.labels import label_of, match
 from gradgate._core.names import Names
 from gradgate._core.pending import Measurements, PendingGradients
 from gradgate._core.record import Record
@@ -141,7 +142,7 @@ class RuleEngine:
     def state(self) -> dict[str, Any]:
         """The step and the state of the rules that have one. Fit for JSON, and for any device."""
         rules = [
-            {"rule": type(rule).__name__, "state": saved}
+            {"rule": label_of(rule, self.rules), "state": saved}
             for rule, saved in zip(self.rules, self._saved(), strict=True)
             if saved
         ]
@@ -151,29 +152,29 @@ class RuleEngine:
     def load(self, state: Mapping[str, Any], *, other_rules: bool = False) -> None:
         """Take over what ``state`` returned, or raise and change nothing.
 
-        With ``other_rules``, rules may have been added or removed since, which gets a warning.
+        Each state goes to the rule that it came from, in whatever order the rules now stand. With
+        ``other_rules``, rules may have been added or removed since, which gets a warning.
         """
         schema.check(state, STATE_SCHEMA)
         stateful = [i for i, rule_state in enumerate(self._states) if rule_state]
-        ours = [type(self.rules[i]).__name__ for i in stateful]
+        ours = [label_of(self.rules[i], self.rules) for i in stateful]
         theirs = [entry["rule"] for entry in state["rules"]]
-        if theirs != ours and not other_rules:
+        found = match([self.rules[i] for i in stateful], theirs)
+        added = [label for i, label in enumerate(ours) if i not in found]
+        gone = [label for j, label in enumerate(theirs) if j not in found.values()]
+        if (added or gone) and not other_rules:
             raise ValueError(
                 f"The state dict holds the state of the rules {theirs}, but the rules with a state "
                 f"here are {ours}. Give clip= the rules of the saved run."
             )
-        unused, names = list(state["rules"]), tuple(state["names"])
+        names = tuple(state["names"])
         states = [rule._start(NUMPY, len(names)) for rule in self.rules]
-        added = []
-        for i, kind in zip(stateful, ours, strict=True):
-            if (entry := next((e for e in unused if e["rule"] == kind), None)) is None:
-                added.append(kind)
-                continue
-            unused.remove(entry)
-            states[i] = _laid_out(self.rules[i], entry["state"], names, names, NUMPY)
-        if added or unused:
-            changes = [f"{kind} is new, and starts afresh" for kind in added]
-            changes += [f"{entry['rule']} is gone, and its state is dropped" for entry in unused]
+        for i, j in found.items():
+            rule, saved = self.rules[stateful[i]], state["rules"][j]["state"]
+            states[stateful[i]] = _laid_out(rule, saved, names, names, NUMPY)
+        if added or gone:
+            changes = [f"{label} is new, and starts afresh" for label in added]
+            changes += [f"{label} is gone, and its state is dropped" for label in gone]
             warn(f"The rules are not those of the saved run: {'; '.join(changes)}.")
         self.step, self._names, self._backend, self._states = (
             int(state["step"]),

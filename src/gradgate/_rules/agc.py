@@ -23,7 +23,7 @@ class AGC(Rule):
         ratio: The greatest ratio of a unit's gradient norm to its weight norm.
         eps: The least weight norm, so that weights of zero can still learn.
         unit_axis: The axis of a layer's outputs. By default it is the framework's own: the last in
-            JAX, 1 for a matrix in Paddle, and otherwise 0. Equinox needs 0.
+            JAX outside Equinox's modules, 1 for a matrix in Paddle, and otherwise 0.
         only: A glob pattern of names, or a list. The rule keeps to the tensors that match.
         exclude: The same, for tensors to leave out.
 

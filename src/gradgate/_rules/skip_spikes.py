@@ -5,11 +5,13 @@ from gradgate._core.arrays import Array, ArrayBackend, divide
 from gradgate._core.norms import Norms
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
-from gradgate._rules.history import increment_up_to, shift_in, update_if_informative
+from gradgate._rules.history import increment_up_to, is_informative, shift_in, update_if_informative
 
 # A floor on the standard deviation, as a fraction of the mean. Without one, the slightest rise
 # after a run of equal norms would count as a spike.
 _MIN_RELATIVE_DEVIATION = 0.01
+
+_MAX_BURST = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,9 +22,10 @@ class SkipSpikes(Rule):
 
         skip if N > μ + sigma × max(σ, μ / 100)
 
-    A skipped norm is remembered as the threshold that it crossed, so one spike hides no later one,
-    and a lasting change of level is accepted after some skips. Wherever it stands in a list, this
-    rule sees the gradients before any other has changed them.
+    A skipped norm is remembered as the threshold that it crossed, so one spike hides no later one.
+    After 8 skips in a row (or ``history``, if that is less), a further high norm is taken for a new
+    level: its update is applied, and it replaces the newer half of the remembered norms. Wherever
+    it stands in a list, this rule sees the gradients before any other has changed them.
 
     Args:
         sigma: How many deviations above the mean make a spike.
@@ -61,22 +64,30 @@ class SkipSpikes(Rule):
         )
 
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
-        # Unused entries of "recent" are 0.
+        # Unused entries of "recent" are 0, and those of skipped updates are negative. Checkpoints
+        # of JAX and of Paddle's graphs fix the state's shape, so it has no counter of skips.
         return {"count": backend.full((), 0.0), "recent": backend.full((self.history,), 0.0)}
 
     def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
-        xp, norm = scope.backend.xp, scope.joint().value
-        threshold = self._threshold(scope.backend, state)
-        spike = (state["count"] >= self.warmup) & (norm > threshold)
-        remembered = xp.where(spike, threshold, norm)
-        new = {
-            "count": increment_up_to(xp, state["count"], max(self.warmup, self.history)),
-            "recent": shift_in(xp, state["recent"], remembered),
-        }
-        return update_if_informative(xp, remembered, new, state), spike
+        backend, norm = scope.backend, scope.joint().value
+        xp, threshold = backend.xp, self._threshold(backend, state)
+        is_high = (state["count"] >= self.warmup) & (norm > threshold)
+        burst = state["recent"][max(0, self.history - _MAX_BURST) :]
+        lasts = is_high & ~xp.any(burst >= 0) & is_informative(norm)
+        spike = is_high & ~lasts
+        remembered = xp.where(spike, -threshold, norm)
+        count = increment_up_to(xp, state["count"], max(self.warmup, self.history))
+        # With half of the norms at each level, σ is half the rise. That leaves room for the new
+        # level's own noise, and a spike of four times that level is still skipped.
+        doubled_ages = backend.constant(tuple(range(2 * self.history - 2, -1, -2)))
+        is_newer_half = (doubled_ages < count) & (doubled_ages < self.history)
+        recent = xp.where(lasts & is_newer_half, norm, shift_in(xp, state["recent"], remembered))
+        new = {"count": count, "recent": recent}
+        return update_if_informative(xp, xp.abs(remembered), new, state), spike
 
     def _threshold(self, backend: ArrayBackend, state: State) -> Array:
-        xp, recent = backend.xp, state["recent"]
+        xp = backend.xp
+        recent = xp.abs(state["recent"])
         used = xp.where(state["count"] < self.history, state["count"], float(self.history))
         mean = xp.sum(divide(xp, recent, used))
         gaps = xp.where(recent > 0, xp.abs(recent - mean), 0.0)

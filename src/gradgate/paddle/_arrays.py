@@ -81,7 +81,7 @@ class Operand:
     __gt__, __ge__ = _binary(paddle.greater_than), _binary(paddle.greater_equal)
     __eq__, __ne__ = _binary(paddle.equal), _binary(paddle.not_equal)  # type: ignore[assignment]
     __and__, __or__ = _binary(paddle.logical_and), _binary(paddle.logical_or)
-    __invert__ = _unary(paddle.logical_not)
+    __invert__, __neg__ = _unary(paddle.logical_not), _unary(paddle.neg)
 
 
 class Namespace:

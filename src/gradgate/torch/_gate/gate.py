@@ -543,7 +543,7 @@ class Gate:
         """Continue where ``state_dict`` was taken.
 
         Rules may have been added or removed since, which gets a warning. A saved state goes to the
-        first rule of its class, and a new rule starts afresh.
+        rule of its class and patterns, wherever that stands, and a new rule starts afresh.
 
         Args:
             state_dict: Of version 1 or 2.
