@@ -15,6 +15,7 @@ from gradgate._core.schedule import Accumulate, Schedule, as_schedule
 from gradgate._core.windows import Budget
 from gradgate._rules.clip import Clip
 from gradgate.jax._arrays import current_backend
+from gradgate.jax._header import stored_value, with_value
 from gradgate.jax._mesh import AxisName, varying_axes, zeros_varying
 from gradgate.jax._rules import PytreeRules, cast_like, jit_when_eager
 from gradgate.jax._state import DroppingState, GateState
@@ -52,7 +53,7 @@ def gate(
         An optax transformation, with ``update(grads, state, params, weight=1, flush=False)``.
         ``grads`` are those of a mean loss, and ``weight`` is how many things it is a mean of.
         ``flush`` closes the window with this batch, and may be traced. Any other keyword goes to
-        the optimizer.
+        the optimizer. It gets ``value``, the loss, as the window's mean by the same weights.
 
     Raises:
         TypeError: If ``optimizer`` is not an optax transformation.
@@ -125,6 +126,11 @@ class _Gate:
                 "The state was made for another accumulate= or on_nonfinite=. Pass the saved "
                 "run's, or call init()."
             )
+        if self._accumulates and extra.get("value_fn") is not None:
+            raise ValueError(
+                "value_fn= computes the loss of one micro-batch, and the gradients are those of a "
+                "window. Use a line search with accumulate=1."
+            )
         return self._step(updates, state, params, self.checked_weight(weight), flush, extra)
 
     def checked_weight(self, weight: Any) -> Array:
@@ -150,6 +156,10 @@ class _Gate:
         # A traced weight cannot raise. An invalid one becomes NaN, which skips its window.
         weight = jnp.where((weight >= 0) & (weight < math.inf), weight, math.nan)
         state = state._replace(batches=state.batches + 1, weight=state.weight + weight)
+        closes = self._is_full(state) | flush if self._accumulates else True
+        if self._accumulates and extra.get("value") is not None:
+            value, state = _add_value(state, extra["value"], weight, closes)
+            extra = {**extra, "value": value}
         zero_updates = self._zero_updates_factory(grads, state, params, extra)
 
         def close(state: GateState) -> tuple[Any, GateState]:
@@ -170,7 +180,6 @@ class _Gate:
         if not self._accumulates:
             return close(state)
         state = state._replace(sums=_add_weighted(state.sums, grads, weight))
-        closes = self._is_full(state) | flush
         return lax.cond(closes, close, lambda state: (zero_updates(), state), state)  # type: ignore[no-any-return]
 
     def _clip_and_step(
@@ -289,6 +298,21 @@ def _add_weighted(sums: Any, grads: Any, weight: Array) -> Any:
             f"gradients are another, of {len(jax.tree.leaves(grads))}. {FILTER}"
         )
     return _map_floats(add, sums, grads)
+
+
+def _add_value(
+    state: GateState, value: Array, weight: Array, closes: Array
+) -> tuple[Array, GateState]:
+    """The window's weighted mean of ``value=`` so far. ``state`` counts this batch already."""
+    if np.ndim(value):
+        raise ValueError(f"value must be one number, not of shape {np.shape(value)}. Average it.")
+    header, wide = state.clip.header, jnp.asarray(value, state.weight.dtype)
+    is_stored, before = stored_value(header, wide.dtype)
+    before = jnp.where(is_stored & (state.weight > weight), before, wide)
+    share = weight / jnp.where(state.weight == 0, 1, state.weight)
+    mean = jnp.where((weight == 0) | (wide == before), before, before + share * (wide - before))
+    clip = state.clip._replace(header=with_value(header, mean, keep=~closes))
+    return cast_like(mean, value), state._replace(clip=clip)
 
 
 def _mean(grads: Any, sums: Any, weight: Array) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from gradgate._core.arrays import Array
+from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.chain import RuleChain
 from gradgate._core.interface import Gradients, Weights
+from gradgate._core.labels import scope_of
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
@@ -21,10 +23,11 @@ from gradgate._rules.clip import Clip, as_rules
 from gradgate._rules.global_norm import GlobalNorm
 from gradgate._rules.tensor_norm import TensorNorm
 from gradgate.jax._arrays import current_backend
+from gradgate.jax._header import header_for, is_sorted, marked_sorted
 from gradgate.jax._kernels import JaxKernels
 from gradgate.jax._mesh import AxisName, Shards, as_names
-from gradgate.jax._state import ClipState, Decision, header_for
-from gradgate.jax._trees import counterparts, is_float, leaf_names, unboxed
+from gradgate.jax._state import ClipState, Decision
+from gradgate.jax._trees import counterparts, is_float, leaf_names, unboxed, unit_axes
 
 # See _with_underflow_guard. Both of its factors are normal float32 numbers (2**-126 or more) for
 # norms up to 2**150, far beyond the largest float32, and for limits down to 2**-102, about 2e-31.
@@ -60,6 +63,7 @@ class PytreeRules:
         if specs is not None and not self.axes:
             raise ValueError("specs= is for use under shard_map. Pass its axis_name= too.")
         self._guarded_rules = [step for rule in self.rules for step in _with_underflow_guard(rule)]
+        self._slots = _sorted_slots([rule for rule in self.rules if rule._start(NUMPY, 0)])
 
     def start(self, params: Any) -> ClipState:
         backend, names = current_backend(), self._names(params)
@@ -70,7 +74,16 @@ class PytreeRules:
         shapes, kinds = [(), (), (), (), (count,), (count,)], [None, None, bool, bool, None, bool]
         last = Decision(*map(backend.full, shapes, [0] * len(shapes), kinds))
         header = header_for(names.first, as_long_as=leaf_names(params).first)
-        return ClipState(header, jnp.int32(0), _stateful(states), last)
+        return self._stored(header, jnp.int32(0), states, last)
+
+    def _stored(
+        self, header: Array, decisions: Array, states: Sequence[dict[str, Array]], last: Decision
+    ) -> ClipState:
+        rules = _stateful(states)
+        if self._slots is not None:
+            header = marked_sorted(header)
+            rules = tuple(rules[self._slots.index(slot)] for slot in range(len(rules)))
+        return ClipState(header, decisions, rules, last)
 
     def decide(
         self,
@@ -108,10 +121,11 @@ class PytreeRules:
                         f"{name!r} has shape {weight.shape}, and its gradient {grad.shape}. Pass "
                         "the params that the gradients belong to."
                     )
+            axes = unit_axes(grads)
             return Weights(
                 JaxKernels(weight_arrays, shards),
                 [weight.ndim for weight in weight_arrays],
-                [-1] * len(weight_arrays),
+                [axes[index] for index in indices],
             )
 
         kernels, chain = JaxKernels(arrays, shards), RuleChain(self._guarded_rules, names)
@@ -126,7 +140,7 @@ class PytreeRules:
                 leaves[index] = result
             return jax.tree.unflatten(structure, leaves)
 
-        new = ClipState(state.header, state.decisions + 1, _stateful(states), Decision.of(decision))
+        new = self._stored(state.header, state.decisions + 1, states, Decision.of(decision))
         return write, cast_like(new, state)
 
     def _names(self, tree: Any) -> Names:
@@ -145,6 +159,10 @@ class PytreeRules:
                 "saved run, or call init() again."
             )
         saved = iter(state.rules)
+        if self._slots is not None:  # releases up to 0.2.0 kept the order of the rules
+            by_slot = tuple(state.rules[slot] for slot in self._slots)
+            choose = partial(jnp.where, is_sorted(state.header))
+            saved = iter(jax.tree.map(choose, by_slot, tuple(state.rules)))
         return [next(saved) if rule_state else {} for rule_state in fresh]
 
     def _leaf_specs(self, grads: Any, indices: Sequence[int]) -> list[PartitionSpec] | None:
@@ -169,6 +187,22 @@ class _UnmergedFactors(PendingGradients):
     def scale(self, factors: Array) -> None:
         super().scale(factors)
         self.write()
+
+
+def _sorted_slots(rules: Sequence[Rule]) -> list[int] | None:
+    """Where each rule's state is stored, or None if no two states can be mistaken for each other.
+
+    A checkpoint tells states apart only by position and shape. So those of one shape are sorted by
+    their rules' patterns, and the order of the rules does not matter.
+    """
+    forms = _shapes([rule._start(NUMPY, 0) for rule in rules])
+    scopes = list(map(scope_of, rules))
+    slots, has_twins = [], False
+    for index, form in enumerate(forms):
+        alike = [i for i, other in enumerate(forms) if other == form]
+        slots.append(alike[sorted(alike, key=scopes.__getitem__).index(index)])
+        has_twins |= any(scopes[i] != scopes[index] for i in alike)
+    return slots if has_twins else None
 
 
 def _with_underflow_guard(rule: Rule) -> Iterator[Rule]:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gradgate._core import chain
 from gradgate._core.arrays import Array
 from gradgate._core.report import Report, report_of
 from gradgate._core.rule import State
+from gradgate.jax._header import names_in
 from gradgate.jax._trees import unboxed
-
-_VERSION = 1
 
 
 class Decision(NamedTuple):
@@ -72,15 +68,6 @@ class DroppingState(NamedTuple):
 _STATES = (ClipState, GateState, DroppingState)
 
 
-def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
-    """Padded to the length that it has with the leaves' full paths.
-
-    Checkpoints of gradgate 0.1 hold those, and are restored into an array of the same shape.
-    """
-    text, full = (json.dumps({"version": _VERSION, "names": list(n)}) for n in (names, as_long_as))
-    return jnp.asarray(np.frombuffer(text.ljust(len(full)).encode(), np.uint8))
-
-
 def report(state: Any) -> Report | None:
     """The last decision of the ``clip`` or ``gate`` in an optimizer's state.
 
@@ -125,15 +112,9 @@ def report(state: Any) -> Report | None:
             "jax.tree.map(lambda leaf: leaf[0], state)."
         )
     clip, weight, dropped = jax.device_get((clip, weight, dropped))
-    header = json.loads(np.asarray(clip.header, np.uint8).tobytes())
-    if header["version"] > _VERSION:
-        raise ValueError(
-            f"This state has format version {header['version']}, and this gradgate reads up to "
-            f"{_VERSION}. Upgrade gradgate to read it."
-        )
+    names = names_in(clip.header)
     if not clip.decisions:
         return None
-    names = header["names"]
     step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)
     decision = chain.Ruling(**clip.last._asdict())
     positions = tuple(np.flatnonzero(dropped).tolist())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -74,3 +75,10 @@ def _is_box(node: Any) -> bool:
         base.__name__ in _BOXES and base.__module__.startswith("flax.")
         for base in type(node).__mro__
     )
+
+
+def unit_axes(tree: Any) -> list[int]:
+    """Each leaf's axis of output units: the first in a module of Equinox, and else the last."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
+    return [0 if isinstance(node, module) else -1 for node in nodes for _ in jax.tree.leaves(node)]

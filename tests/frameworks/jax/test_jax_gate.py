@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import adaptive
+from support import adaptive, jax_versions
 from support.pickles import again, old_and_new
 from support.reference import assert_same_bits, close
 
@@ -139,7 +140,7 @@ def test_the_optimizer_runs_only_when_a_window_closes_and_gets_its_keywords():
     calls = []
 
     def update(updates, state, params=None, *, value):
-        jax.debug.callback(lambda seen: calls.append(int(seen)), value)
+        jax.debug.callback(lambda seen: calls.append(float(seen)), value)
         return updates, state
 
     inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
@@ -147,7 +148,7 @@ def test_the_optimizer_runs_only_when_a_window_closes_and_gets_its_keywords():
     for value, gradient in enumerate([1, 1, math.nan, 1, 1, 1]):
         run(gradient, value=value)
     jax.effects_barrier()
-    assert calls == [1, 5]
+    assert calls == [0.5, 4.5]
 
 
 def test_a_schedule_counts_applied_updates():
@@ -299,3 +300,83 @@ def test_shards_drop_together():
         return transformation.update(gradient, transformation.init(gradient))[1].drops
 
     assert jax.vmap(on_shard, axis_name="shard")(jnp.array([1, jnp.nan])).tolist() == [1, 1]
+
+
+def keeping_the_value():
+    """An optimizer whose state is the last value that it got."""
+    return optax.GradientTransformationExtraArgs(
+        lambda _: jnp.zeros(()), lambda updates, state, params=None, *, value: (updates, value)
+    )
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("on_nonfinite", ["skip", "drop"])
+def test_the_value_is_the_windows_mean_by_the_gradients_weights(on_nonfinite, x64):
+    bad = 0 if on_nonfinite == "skip" else 5
+    windows = [[(9, 1), (1, 1)], [(5, 1), (1, 1)], [(8, 1), (4, 3)]]
+    windows += [[(math.nan, bad), (7, 2)], [(2, 2), (math.nan, bad)]]
+    with jax_versions.enable_x64() if x64 else nullcontext():
+        run, got = Run(keeping_the_value(), accumulate=2, on_nonfinite=on_nonfinite), []
+        start = forms(run.state)
+        for window in windows:
+            for value, weight in window:
+                used = run(value, value=float(value), weight=weight)
+                report(run.state)
+                run.state = again(run.state)  # as from a checkpoint in mid-window
+            got.append((float(getattr(run.state, "gate", run.state).inner), used))
+        assert forms(run.state) == start
+    assert got == [(mean, mean) for mean in (5, 3, 5, 7, 2)]
+
+
+def test_a_plateau_is_judged_as_on_the_large_batch():
+    inner = optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau(0.5, patience=1))
+    ours, w = gate(inner, accumulate=2), jnp.zeros(())
+
+    def step(state, value):
+        return ours.update(jnp.ones(()), state, w, value=value)[::-1]
+
+    _, updates = jax.lax.scan(step, ours.init(w), jnp.array([9.0, 1, 5, 1, 3, 1, 3, 1]))
+    assert updates[1::2].tolist() == [-1, -1, -1, -0.5]
+
+
+def test_what_cannot_be_averaged_over_a_window_is_refused():
+    ours, w = gate(keeping_the_value(), accumulate=2), jnp.zeros(())
+    with pytest.raises(ValueError, match="value must be one number"):
+        ours.update(w, ours.init(w), value=jnp.ones(2))
+    with pytest.raises(ValueError, match="accumulate=1"):
+        ours.update(w, ours.init(w), value=1.0, value_fn=jnp.sum)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("length", [64, 256, 1024])
+def test_long_windows_of_16_bit_gradients(dtype, length):
+    grads = jnp.asarray(np.random.default_rng(0).normal(1, 1, (length, 256)), dtype)
+    ours = gate(optax.sgd(1.0), accumulate=length)
+    _, updates = jax.lax.scan(lambda s, g: ours.update(g, s)[::-1], ours.init(grads[0]), grads)
+    mean = np.asarray(grads, np.float64).mean(0)
+    assert np.abs(np.asarray(updates[-1], np.float64) / mean + 1).max() < 0.004
+
+
+def test_a_lasting_rise_is_accepted_under_jit():
+    run = Run(clip=SkipSpikes())
+    used = [run(norm) for norm in [1.0] * 128 + [100.0] * 12 + [1000.0]]
+    assert used[128:] == [0] * 8 + [100] * 4 + [0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_state_follows_its_rules_patterns(order):
+    rules = [ZClip(warmup=2, max_norm=math.inf, only=name) for name in "ab"][::order]
+    saving, reordered = (gate(optax.sgd(1.0), clip=each) for each in (rules, rules[::-1]))
+    grads = {"a": jnp.float32(1), "b": jnp.float32(100)}
+    fresh = state = saving.init(grads)
+    for _ in range(2):
+        _, state = saving.update(grads, state)
+    # Release 0.2.0 stored the states in the order of the rules, under a plain header.
+    plain = gate(optax.sgd(1.0)).init(grads).clip.header
+    old = state._replace(clip=state.clip._replace(header=plain, rules=state.clip.rules[::order]))
+    assert forms(old) == forms(fresh)
+    for loading, saved in ((reordered, state), (saving, old)):
+        for _ in range(2):
+            updates, saved = loading.update({"a": 50.0, "b": 50.0}, saved)
+            assert (float(updates["a"]), float(updates["b"])) == close((-1, -50))
+        assert list(report(saved).tensor_norms) == ["a", "b"]

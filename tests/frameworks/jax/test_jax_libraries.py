@@ -106,7 +106,7 @@ def test_equinox():
         return eqx.filter(model, eqx.is_inexact_array)
 
     model = eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, key=jax.random.key(0))
-    optimizer = gate(optax.sgd(1.0), clip=AGC(unit_axis=0, exclude="*.bias"), accumulate=2)
+    optimizer = gate(optax.sgd(1.0), clip=AGC(exclude="*.bias"), accumulate=2)
     state = optimizer.init(weights(model))
     before, whole = arrays(weights(model)), arrays(eqx.filter_grad(loss)(model, ROWS))
 
