@@ -21,7 +21,7 @@ own::
 
 import ctypes
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -51,6 +51,7 @@ _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique
 _TAKE_CPU_INDICES = {"index", "index_put_", "_index_put_impl_"}
 
 _listeners = []
+_late_copies = []
 _settings = {"float64": True}
 
 
@@ -86,6 +87,16 @@ def waits():
         yield found
     finally:
         _listeners.pop()
+
+
+@contextmanager
+def late_copies():
+    """A non-blocking copy to the CPU is no wait. Yields a list of functions that complete them."""
+    _late_copies.append([])
+    try:
+        yield _late_copies[-1]
+    finally:
+        _late_copies.pop()
 
 
 @contextmanager
@@ -227,6 +238,9 @@ def _resize(tensor, size, memory_format=None):
 
 
 def _copy_from(source, target, non_blocking=False):
+    if target.is_cpu and non_blocking and _late_copies:
+        _late_copies[-1].append(partial(target.copy_, _on_cpu(source).clone()))
+        return target
     if target.is_cpu or (source.is_cpu and not non_blocking):
         _note_wait("copy to the CPU" if target.is_cpu else "blocking copy from the CPU")
     values = _on_cpu(source)

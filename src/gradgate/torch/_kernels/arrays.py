@@ -102,6 +102,15 @@ def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def download(values: torch.Tensor, until_then: int) -> torch.Tensor:
+    """A CPU tensor that holds ``until_then`` until the device has copied ``values`` into it."""
+    device = values.device.type
+    # As in ``upload``, only a copy to pinned memory is sure not to wait.
+    pin = device in ("cuda", "xpu")
+    host = torch.full(values.shape, until_then, dtype=values.dtype, device="cpu", pin_memory=pin)
+    return host.copy_(values, non_blocking=device not in COPIES_LATE)
+
+
 def is_capturing(device: torch.device | None) -> bool:
     """Whether work for ``device`` is being recorded into a CUDA graph, and not run."""
     if device is None or device.type != "cuda":

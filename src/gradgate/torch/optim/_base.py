@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradgate._core import checks, schema
 from gradgate._core.engine import RuleEngine
-from gradgate._core.errors import listing
+from gradgate._core.errors import TooManySkipsError, listing
 from gradgate._core.names import Names
 from gradgate._core.signals import DeferredSignals
 from gradgate._rules.clip import Clip, as_rules
@@ -27,6 +27,7 @@ from gradgate.torch.optim import _graphs, _jobs, _state
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._layout import Layout
 from gradgate.torch.optim._options import Group, check_common
+from gradgate.torch.optim._skips import SkipWatch
 from gradgate.torch.optim._sums import OptimizerSums
 
 # The rules' state travels in the first parameter group, which every tool for checkpoints keeps.
@@ -66,6 +67,7 @@ class Optimizer(FactorTaker):
         if self._engine.rules:
             _refuse_sharding_wrapper(type(self).__name__)
         self._check(defaults)
+        self._skips = SkipWatch()
         super().__init__(params, defaults)
         self.param_groups[0][_KEY] = None
 
@@ -120,6 +122,7 @@ class Optimizer(FactorTaker):
 
         Raises:
             RuntimeError: If a gradient is sparse, and this optimizer is not ``SGD``.
+            TooManySkipsError: With no gate, after more than 100 skipped steps in a row.
 
         Examples:
             >>> import torch
@@ -159,7 +162,18 @@ class Optimizer(FactorTaker):
                 if updater.unfinished is not None and not update.has_begun:
                     updater.discard(update)
                 self.report = updater.report or self.report
+        if not captured:
+            self._watch(update, has_scaler=scaling[1] is not None)
         return loss
+
+    def _watch(self, update: Update, has_scaler: bool) -> None:
+        try:
+            self._skips.add(update.skip, update.report, has_scaler)
+        except TooManySkipsError:
+            # A scaler removes these only if the step returns, and would multiply the next scale in.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
 
     def _apply(self, layout: Layout, formulas: Sequence[Formula], update: Update) -> None:
         jobs = _jobs.plan(self, layout, formulas, self._adapts, update)
@@ -227,7 +241,7 @@ class Optimizer(FactorTaker):
             self._engine = state.pop("_runner")
         else:
             self._adopt(state)
-        self._layout = None
+        self._layout, self._skips = None, SkipWatch()
         super().__setstate__(state)
         self.param_groups[0][_KEY] = None
 
