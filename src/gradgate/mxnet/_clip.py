@@ -21,6 +21,7 @@ from gradgate._core.norms import Norms
 from gradgate._core.report import Report
 from gradgate.mxnet._arrays import autograd_paused_with_np_shapes
 from gradgate.mxnet._kernels import Copies, kernels_for
+from gradgate.mxnet._private import is_loss_scaled, was_never_reduced
 
 Parameters: TypeAlias = (
     Block
@@ -66,13 +67,19 @@ class Clipper(BaseClipper):
 
         Raises:
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
-            ValueError: If a rule's pattern matches no name.
+            ValueError: If a rule's pattern matches no name, or the gradients have yet to be
+                all-reduced or unscaled.
 
         Examples:
             >>> Clipper(10.0)(net.collect_params()).clipped
             False
         """
         names, params, grads = _collect(parameters)
+        if any(map(is_loss_scaled, params)):
+            raise ValueError(
+                "The gradients still carry the loss scale of MXNet's amp, so their norm is not the "
+                "true one. Call amp.unscale(trainer) before the clip."
+            )
 
         def weights() -> Weights:
             with_grad = [
@@ -179,13 +186,24 @@ def _collect(source: Any) -> tuple[Names, list[Parameter], list[Copies]]:
         )
     names, parameters = named(items, lambda item: isinstance(item, Parameter))
     grads = [[] if p.grad_req == "null" else _as_nd(p.list_grad()) for p in parameters]
-    for name, copies in zip(names.first, grads, strict=True):
+    for name, parameter, copies in zip(names.first, parameters, grads, strict=True):
         if copies and (dtype := np.dtype(copies[0].dtype)).kind != "f":
             raise TypeError(
                 f"The gradient of {name!r} has dtype {dtype}. Cast the parameter to float16, "
                 'float32 or float64, or set its grad_req to "null".'
             )
+        if len(copies) > 1 and was_never_reduced(parameter) and _differ(copies):
+            raise ValueError(
+                f"The gradient of {name!r} differs between its contexts, so its norm would be that "
+                "of one share. Make the Trainer with update_on_kvstore=False, and call "
+                "trainer.allreduce_grads(), then the clip, then trainer.update()."
+            )
     return names, parameters, grads
+
+
+def _differ(copies: Copies) -> bool:
+    first = copies[0].asnumpy()
+    return not all(np.array_equal(first, each.asnumpy(), equal_nan=True) for each in copies[1:])
 
 
 def _as_nd(arrays: Sequence[NDArray]) -> Copies:

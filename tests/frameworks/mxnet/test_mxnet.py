@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import paths, reference
 from support.hosts.on_mxnet import CONTEXTS, HOST, gradient, mx, parameter
-from support.programs import run_example
+from support.programs import run_example, run_python
 from support.reference import assert_elements, assert_same_bits, close
 
 from gradgate import AGC, AdaGC, AutoClip, SkipSpikes, Value, ZClip
@@ -300,3 +300,41 @@ def test_a_used_up_generator_is_pointed_out():
 @pytest.mark.parametrize("mxnet_path", HOST.paths[:1], indirect=True)
 def test_the_example():
     assert "skipped: NaN or inf in" in run_example("mxnet_two_contexts.py")
+
+
+@pytest.mark.parametrize("clip", [Clipper(0.1), lambda net: clip_grad_global_norm(net, 0.1)])
+def test_a_clip_before_the_all_reduce_is_refused(clip):
+    net = nn.Dense(1, in_units=1, use_bias=False)
+    net.initialize(ctx=list(CONTEXTS))
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", update_on_kvstore=False)
+    for share, copy in enumerate(net.weight.list_grad(), 1):
+        copy[:] = share
+    with pytest.raises(ValueError, match="allreduce_grads"):
+        clip(net)
+    assert net.weight.list_grad()[0].asscalar() == 1
+    trainer.allreduce_grads()
+    clip(net)
+    assert [copy.asscalar() for copy in net.weight.list_grad()] == close([0.1] * len(CONTEXTS))
+
+
+@pytest.mark.slow
+def test_a_clipper_refuses_gradients_that_amp_has_scaled():
+    printed = run_python("""
+        import mxnet as mx
+        from mxnet.contrib import amp
+        from gradgate.mxnet import Clipper
+        amp.init()  # which changes MXNet for the whole process
+        net = mx.gluon.nn.Embedding(1, 1)
+        net.initialize()
+        trainer = mx.gluon.Trainer(net.collect_params(), "sgd", update_on_kvstore=False)
+        amp.init_trainer(trainer)
+        with mx.autograd.record(), amp.scale_loss(net(mx.nd.zeros(1)) * 3, trainer) as scaled:
+            mx.autograd.backward(scaled)
+        try:
+            Clipper(1.0)(net)
+        except ValueError as error:
+            print("amp.unscale" in str(error))
+        amp.unscale(trainer)
+        print(Clipper(1.0)(net).norm)
+    """)
+    assert printed.split() == ["True", "3.0"]
