@@ -80,8 +80,9 @@ class SkipSpikes(Rule):
         # With half of the norms at each level, σ is half the rise. That leaves room for the new
         # level's own noise, and a spike of four times that level is still skipped.
         doubled_ages = backend.constant(tuple(range(2 * self.history - 2, -1, -2)))
-        is_newer_half = (doubled_ages < count) & (doubled_ages < self.history)
-        recent = xp.where(lasts & is_newer_half, norm, shift_in(xp, state["recent"], remembered))
+        used = xp.where(count < self.history, count, float(self.history))
+        is_replaced = doubled_ages < xp.where(lasts, used, 0.0)
+        recent = xp.where(is_replaced, norm, shift_in(xp, state["recent"], remembered))
         new = {"count": count, "recent": recent}
         return update_if_informative(xp, xp.abs(remembered), new, state), spike
 
