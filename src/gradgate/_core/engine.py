@@ -142,7 +142,7 @@ class RuleEngine:
     def state(self) -> dict[str, Any]:
         """The step and the state of the rules that have one. Fit for JSON, and for any device."""
         rules = [
-            {"rule": label_of(rule, self.rules), "state": saved}
+            {"rule": label_of(rule), "state": saved}
             for rule, saved in zip(self.rules, self._saved(), strict=True)
             if saved
         ]
@@ -157,7 +157,7 @@ class RuleEngine:
         """
         schema.check(state, STATE_SCHEMA)
         stateful = [i for i, rule_state in enumerate(self._states) if rule_state]
-        ours = [label_of(self.rules[i], self.rules) for i in stateful]
+        ours = [label_of(self.rules[i]) for i in stateful]
         theirs = [entry["rule"] for entry in state["rules"]]
         found = match([self.rules[i] for i in stateful], theirs)
         added = [label for i, label in enumerate(ours) if i not in found]

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.chain import RuleChain
 from gradgate._core.interface import Gradients, Weights
-from gradgate._core.labels import scope_of
+from gradgate._core.labels import label_of
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
 from gradgate._core.rule import Rule
@@ -196,12 +196,12 @@ def _sorted_slots(rules: Sequence[Rule]) -> list[int] | None:
     their rules' patterns, and the order of the rules does not matter.
     """
     forms = _shapes([rule._start(NUMPY, 0) for rule in rules])
-    scopes = list(map(scope_of, rules))
+    labels = list(map(label_of, rules))
     slots, has_twins = [], False
     for index, form in enumerate(forms):
         alike = [i for i, other in enumerate(forms) if other == form]
-        slots.append(alike[sorted(alike, key=scopes.__getitem__).index(index)])
-        has_twins |= any(scopes[i] != scopes[index] for i in alike)
+        slots.append(alike[sorted(alike, key=labels.__getitem__).index(index)])
+        has_twins |= any(labels[i] != labels[index] for i in alike)
     return slots if has_twins else None
 
 

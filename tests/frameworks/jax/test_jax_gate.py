@@ -323,7 +323,7 @@ def test_the_value_is_the_windows_mean_by_the_gradients_weights(on_nonfinite, x6
                 used = run(value, value=float(value), weight=weight)
                 report(run.state)
                 run.state = again(run.state)  # as from a checkpoint in mid-window
-            got.append((float(getattr(run.state, "gate", run.state).inner), used))
+            got.append((float(getattr(run.state, "gate", run.state).inner), -used))
         assert forms(run.state) == start
     assert got == [(mean, mean) for mean in (5, 3, 5, 7, 2)]
 

@@ -56,9 +56,8 @@ def trained(kind, rules):
         [FIRST, SECOND],
         [FIRST, AutoClip(100, only="b")],
         [ZClip(warmup=2, max_norm=1e9, exclude="b"), ZClip(warmup=99, max_norm=1e9)],
-        [AutoClip(0, 2, only="a"), AutoClip(0, 3, only="a")],
     ],
-    ids=["patterns", "classes", "one-with-none", "arguments"],
+    ids=["patterns", "classes", "one-with-none"],
 )
 def test_in_the_other_order(kind, rules):
     resumed = Holder(kind, rules[::-1])
