@@ -71,7 +71,9 @@ def test_the_format_is_that_of_the_frozen_sample(log):
         lines = logs.strict(path)
         return [{k: type(v) if k in varying else v for k, v in line.items()} for line in lines]
 
-    assert comparable(write_sample(log)) == comparable(FROZEN / "log-2.jsonl")
+    ours = comparable(write_sample(log))
+    assert {line.pop("weighting") for line in ours if "norm" in line} == {"given"}  # a later key
+    assert ours == comparable(FROZEN / "log-2.jsonl")
     assert {key for line in logs.strict(log)[1:] for key in line} == {*KEYS, "numbers"}
     assert set(KEYS) >= set(logs.report().as_dict())
 

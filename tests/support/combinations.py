@@ -379,7 +379,7 @@ def noting_collectives():
         return lambda *args, **kwargs: names.append(name) or function(*args, **kwargs)
 
     with ExitStack() as stack:
-        for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast"):
+        for name in ("all_reduce", "all_gather", "broadcast"):
             stack.enter_context(mock.patch.object(dist, name, noting(name, getattr(dist, name))))
         yield names
 

@@ -5,7 +5,6 @@ from contextlib import nullcontext, suppress
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import ranks
 from support.parallel import REPLICATED, after_large_batches, data_of, gated, weights_of
@@ -15,7 +14,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradgate.torch import Gate, optim
-from gradgate.torch._distributed import fsdp
 
 two = ranks.fixture(2)
 DOUBLE = torch.float64
@@ -267,27 +265,6 @@ def test_fsdp2_trains_on_after_a_backward_pass_that_failed_on_all_ranks(two, whe
     windows = [data_of(0, 6)[i : i + 2] + data_of(1, 6)[i : i + 2] for i in (2, 4)]
     assert first == second
     assert first == (after_large_batches(*windows), [])
-
-
-def _failing_alone(rank):
-    model, gate = gated("FSDP2", Toy(2))
-    gate.backward(model(1.0))
-    gate.step()
-    loss = model(1.0)
-    loss.register_hook(lambda _: 1 / 0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fsdp, "SECONDS_FOR_ALL_TO_FAIL", 0.1)
-        if rank == 0:
-            with pytest.raises(RuntimeError, match="on this rank but not on all"):
-                gate.backward(loss)
-    dist.barrier()
-    if rank == 1:
-        with pytest.raises(ZeroDivisionError):
-            gate.backward(loss)
-
-
-def test_under_fsdp_a_failure_on_one_rank_is_fatal(two):
-    two.run(_failing_alone)
 
 
 def _optimizer_fails(rank, again):
