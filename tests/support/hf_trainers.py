@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import transformers
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
@@ -83,7 +84,7 @@ class Rig(Trainer):
 
     def _get_num_items_in_batch(self, batches, device):
         """Transformers 4 counts each row's first label too, which nothing predicts."""
-        if IS_VERSION_4:
+        if IS_VERSION_4 and type(self.model).__name__.endswith("ForCausalLM"):
             batches = [{"labels": batch["labels"][:, 1:]} for batch in batches]
         return super()._get_num_items_in_batch(batches, device)
 
@@ -103,6 +104,17 @@ class Rig(Trainer):
             return torch.full_like(grad, value) if self.state.global_step == step else grad
 
         self.model.get_parameter(name).register_hook(hook)
+
+
+def shard(rig):
+    """Accelerate chooses FSDP only for accelerators. Once that is set, it shards on a CPU too."""
+    state, rig.is_fsdp_enabled = rig.accelerator.state, True
+    state.distributed_type = DistributedType.FSDP
+    policy = "transformer_based_wrap" if hasattr(rig.model, "config") else "no_wrap"
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy=policy, reshard_after_forward=True
+    )
+    return rig
 
 
 class Spy(TrainerCallback):

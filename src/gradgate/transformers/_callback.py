@@ -17,7 +17,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
     """Clips or skips each update of a ``Trainer``, and adds the report to its logs.
 
     A skipped update changes neither the weights, nor the optimizer's state, nor the learning rate.
-    The rules' state is in every checkpoint. Accumulation stays the Trainer's.
+    The rules' state is in every checkpoint. The Trainer accumulates, and the callback gives each
+    micro-batch the share that it would have in one large batch.
 
     Args:
         clip: A limit for the joint norm, a rule, a list of these, or their text. It needs

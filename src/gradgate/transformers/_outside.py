@@ -6,72 +6,58 @@ from typing import Any
 
 import torch
 
-from gradgate._core.errors import listing, warn
+from gradgate._core.errors import listing
+from gradgate.torch._distributed.status import checksum
 from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._gradients.sampling import is_sampled
-
-_REMEDY = "Make these tensors parameters of the model."
+from gradgate.torch._kernels.memory import PLAIN
 
 
 class OutsideGradients:
-    """Clears them between windows. In a run that is only watched, it does so only after a skip."""
+    """Clears them between windows, and averages them over the ranks as DDP does the model's."""
 
-    def __init__(self, parameters: ParameterSet, accelerator: Any, has_rules: bool) -> None:
-        self._parameters, self._accelerator, self._has_rules = parameters, accelerator, has_rules
-        self._clears = has_rules
-        self._windows = 0
-        self._warned_of_sums = self._warned_of_ranks = False
+    def __init__(self, parameters: ParameterSet, accelerator: Any) -> None:
+        self._parameters, self._accelerator = parameters, accelerator
+        if accelerator.num_processes > 1:
+            self._check_replicas()
 
-    def before_window(self) -> None:
-        """No sooner, as callbacks may read the gradients after the step, or clear them."""
-        if self._clears:
-            self._clear()
-        elif not self._warned_of_sums and is_sampled(self._windows):
-            left = [name for name, p in self._tensors().items() if _size(p.grad) != 0]
-            if left:
-                self._warned_of_sums = True
-                warn(
-                    f"The Trainer clears only its model's gradients, so those of {listing(left)} "
-                    f"add up from one update to the next. {_REMEDY} Or give GateCallback clip=, "
-                    "with which it clears them."
-                )
-
-    def compare_ranks(self) -> None:
-        """A collective, in the sampled windows of a run that has such tensors."""
-        alone = self._accelerator.num_processes == 1
-        if alone or self._warned_of_ranks or not is_sampled(self._windows):
-            return
-        if not (tensors := self._tensors()):
-            return
-        size = torch.tensor([sum(_size(p.grad) for p in tensors.values())], dtype=torch.float32)
-        sizes = self._accelerator.gather(size.to(self._accelerator.device))
-        if sizes.min() < 0.999 * sizes.max():
-            self._warned_of_ranks = True
-            warn(
-                "The Trainer averages only its model's gradients, so those of "
-                f"{listing(list(tensors))} differ between the ranks. The ranks may then clip or "
-                f"skip differently, and their models drift apart. {_REMEDY}"
-            )
-
-    def after_update(self, skipped: bool) -> None:
-        self._windows += 1
-        # A NaN that stayed would skip every later update.
-        self._clears = self._has_rules or skipped
-
-    def close(self) -> None:
-        if self._clears:
-            self._clear()
-
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Call it before a window, as callbacks may read the gradients after the step."""
         for tensor in self._tensors().values():
             tensor.grad = None
+
+    def average(self) -> None:
+        """Call it before the gradients are unscaled, so that all ranks see the same overflow."""
+        accelerator = self._accelerator
+        if accelerator.num_processes == 1 or not (tensors := list(self._replicated().values())):
+            return
+        # For each gradient: 0 if it is absent, 1 if it is dense, or else 1 + its sparse axes.
+        layouts = [0 if p.grad is None else 1 + p.grad.sparse_dim() for p in tensors]
+        gathered = accelerator.gather(torch.tensor([layouts], device=accelerator.device))
+        if set(layouts) != {1}:  # only then does it wait for the device
+            layouts = [1 if 1 in each else max(each) for each in gathered.T.tolist()]
+        for tensor, layout in zip(tensors, layouts, strict=True):
+            if layout:
+                grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
+                mean = accelerator.reduce(grad.to(accelerator.device), "mean").to(tensor.device)
+                tensor.grad = mean if layout == 1 else mean.to_sparse(layout - 1)
+
+    def _check_replicas(self) -> None:
+        """Every rank takes part, as one may have such tensors where another has none."""
+        tensors, accelerator = self._replicated(), self._accelerator
+        sizes = [(p.shape, f"{float(p.detach().abs().sum()):.5e}") for p in tensors.values()]
+        ours = torch.tensor([checksum(str(sizes))], device=accelerator.device)
+        if len(set(accelerator.gather(ours).tolist())) > 1:
+            raise ValueError(
+                f"The trained tensors outside the model ({listing(list(tensors))} on this rank) "
+                "differ between the ranks, so the ranks would clip and skip differently. Create "
+                "them after transformers.set_seed(), or make them parameters of the model."
+            )
+
+    def _replicated(self) -> dict[str, torch.Tensor]:
+        """A subclass such as ``DTensor`` is spread over the ranks by its own library."""
+        return {name: p for name, p in self._tensors().items() if type(p) in PLAIN}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         if not (names := set(self._parameters.outside.values())):
             return {}
         return {name: p for name, p in self._parameters.by_name().items() if name in names}
-
-
-def _size(grad: torch.Tensor | None) -> float:
-    """0 for a subclass such as ``DTensor``, of which a rank may hold only a part."""
-    return float(grad.detach().abs().float().sum()) if type(grad) is torch.Tensor else 0.0

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from transformers import Trainer
 
 from gradgate._core.support import TRANSFORMERS
@@ -30,7 +32,7 @@ def calling_trainer() -> Any:
 
 def check(trainer: Any, has_rules: bool) -> None:
     """Refuse a Trainer that changes the gradients, or the weights, before a callback is asked."""
-    TRANSFORMERS.require(trainer, "training_step", "log", "callback_handler")
+    TRANSFORMERS.require(trainer, "training_step", "compute_loss", "log", "callback_handler")
     if hasattr(trainer, "_clip_grad_norm"):  # Transformers 4 clips and measures in its loop
         TRANSFORMERS.require(trainer, "_get_grad_norm")
     TRANSFORMERS.require(trainer, "_get_num_items_in_batch")
@@ -54,15 +56,107 @@ def own_limit(trainer: Any) -> float:
     return max(trainer.args.max_grad_norm or 0.0, 0.0)
 
 
-def count_labels(trainer: Any, batches: list[Any]) -> Any:
-    """As the Trainer counts them for its divisor, which may be a collective."""
-    return trainer._get_num_items_in_batch(batches, trainer.args.device)
+def divides_by_window(trainer: Any, total: Any) -> bool:
+    """Whether ``training_step`` divides the loss by the number of micro-batches."""
+    if hasattr(Trainer, "loss_is_scaled_for_ga") and trainer.loss_is_scaled_for_ga is not None:
+        return not trainer.loss_is_scaled_for_ga
+    counts_labels = trainer.model_accepts_loss_kwargs and total is not None
+    return not counts_labels and trainer.compute_loss_func is None
 
 
-def count_own_labels(trainer: Any, batch: Any) -> float:
-    """The same for one batch of this rank."""
-    with replaced(trainer.args, "average_tokens_across_devices", False):
-        return float(count_labels(trainer, [batch]).sum())
+def vouches_for_scaling(trainer: Any) -> bool:
+    """Whether the Trainer says that it scales its own loss. TRL says it with a text."""
+    function = trainer.compute_loss_func
+    is_placeholder = function is not None and not callable(function)
+    return is_placeholder or getattr(trainer, "loss_is_scaled_for_ga", None) is True
+
+
+def is_in_trainers_step() -> bool:
+    """Whether the Trainer's own ``training_step`` is running, and so will scale the loss."""
+    code, frame = inspect.unwrap(Trainer.training_step).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def averaging_tokens(trainer: Any, averages: bool) -> AbstractContextManager[None]:
+    return replaced(trainer.args, "average_tokens_across_devices", averages)
+
+
+@contextmanager
+def window_of(trainer: Any, batches: int) -> Iterator[None]:
+    """For a ``compute_loss`` that divides by the length of the window itself."""
+    with (
+        replaced(trainer, "current_gradient_accumulation_steps", batches),
+        replaced(trainer.args, "gradient_accumulation_steps", batches),
+    ):
+        yield
+
+
+def count_own_labels(trainer: Any, batch: Any, total: Any) -> torch.Tensor:
+    """As the Trainer counts them, for one batch of this rank."""
+    with averaging_tokens(trainer, False), replaced(trainer.args, "_n_gpu", 1):
+        count = trainer._get_num_items_in_batch([batch], trainer.args.device)
+    if count is None:  # a subclass has made the total in its own way
+        return labels_per_batch(trainer, total)
+    return torch.as_tensor(count).sum() * _ranks_per_replica(trainer)
+
+
+def total_of_one_batch(trainer: Any, batch: Any, total: Any) -> torch.Tensor:
+    """The ``num_items_in_batch`` with which a loss is the mean over this batch alone."""
+    count, gpus = count_own_labels(trainer, batch, total).clamp(min=1), trainer.args.n_gpu
+    return (count / gpus).expand(gpus, 1) if gpus > 1 else count
+
+
+def labels_per_batch(trainer: Any, total: Any) -> torch.Tensor:
+    """The mean count of a window's batches. ``nn.DataParallel`` has a total for each GPU."""
+    totals, batches = torch.as_tensor(total).float(), trainer.current_gradient_accumulation_steps
+    if trainer.args.average_tokens_across_devices:
+        replicas = trainer.accelerator.num_processes / _ranks_per_replica(trainer)
+        return totals.mean() / (batches * replicas)  # type: ignore[no-any-return]
+    return totals.sum() / batches  # type: ignore[no-any-return]
+
+
+def _ranks_per_replica(trainer: Any) -> int:
+    """The Trainer divides its count by this, as so many ranks get the same batch."""
+    if hasattr(trainer, "get_cp_size"):
+        return int(trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    return config.non_data_parallel_size if config else 1
+
+
+class LossCall(NamedTuple):
+    """A call of ``compute_loss``, which can be made again with another batch or total."""
+
+    function: Callable[..., Any]
+    """It takes the batch, and ``num_items_in_batch`` if the Trainer has passed that."""
+    inputs: Any
+    total: Any
+    passes_total: bool
+
+    @classmethod
+    def of(cls, call: partial[Any]) -> LossCall:
+        options = dict(zip(("model", "inputs"), call.args, strict=False), **call.keywords)
+        model, inputs = options.pop("model"), options.pop("inputs")
+        passes_total, rest = "num_items_in_batch" in options, call.args[2:]
+        total = options.pop("num_items_in_batch", None)
+
+        def function(batch: Any, **count: Any) -> Any:
+            return call.func(model, batch, *rest, **options, **count)
+
+        return cls(function, inputs, total, passes_total)
+
+    def run(self) -> Any:
+        count = {"num_items_in_batch": self.total} if self.passes_total else {}
+        return self.function(self.inputs, **count)
+
+    def mean_loss(self, batch: Any) -> torch.Tensor:
+        return mean_of(self._replace(inputs=batch).run())
+
+
+def mean_of(result: Any) -> torch.Tensor:
+    """``compute_loss`` may return the outputs too, and a loss for each GPU."""
+    return (result[0] if isinstance(result, tuple) else result).mean()  # type: ignore[no-any-return]
 
 
 class TrainerPatches:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -18,13 +18,25 @@ from gradgate.torch._gate.updater import Updater
 from gradgate.torch._hosts.accelerate import AccelerateHost
 from gradgate.torch._hosts.base import replaced
 from gradgate.transformers._checkpoint import StateKeeper
-from gradgate.transformers._drops import Dropper
-from gradgate.transformers._health import BatchMeter
 from gradgate.transformers._logs import TrainerLogs
 from gradgate.transformers._names import named_elsewhere
 from gradgate.transformers._outside import OutsideGradients
-from gradgate.transformers._private import TrainerPatches, own_limit
-from gradgate.transformers._sums import Dropped, TrainerSums
+from gradgate.transformers._private import (
+    LossCall,
+    TrainerPatches,
+    averaging_tokens,
+    is_in_trainers_step,
+    mean_of,
+    own_limit,
+)
+from gradgate.transformers._sums import ClosedWindow, TrainerSums
+from gradgate.transformers._window import TrainerWindow
+
+_CORRECTED = (
+    "The Trainer alone would not give this loss the gradient of one large batch, so GateCallback "
+    "weighs each micro-batch by what its loss is a mean of. The loss and the norm may differ from "
+    "those of earlier runs. See docs/transformers.md, under Accumulation."
+)
 
 
 class TrainerHost(AccelerateHost):
@@ -72,77 +84,79 @@ class TrainerRun:
             parts.health.noise,
             parts.parameters.outside,
         )
+        self._outside = OutsideGradients(parts.parameters, trainer.accelerator)
         parts.open_log()
         self._updater = Updater(parts.engine, parts.stepper, parts)
         self._logs = TrainerLogs(parts.skips, trainer.args.logging_nan_inf_filter)
-        self._outside = OutsideGradients(parts.parameters, trainer.accelerator, bool(options.clip))
-        self._dropper = Dropper(trainer) if parts.skips.drops else None
-        self._meter = (
-            BatchMeter(trainer, parts.health, parts.ranks.size) if options.health else None
-        )
+        self._window = TrainerWindow(trainer, parts)
         self._own_limit = own_limit(trainer)
-        self._losses: list[torch.Tensor] = []
-        self._awaits_loss = self._is_stepping = False
+        self._awaits_loss = self._is_in_loss = self._is_stepping = self._has_corrected = False
 
         self._patches = patches = TrainerPatches(trainer, callback, on_release=self.close)
         patches.apply(self._training_step, self._unscale, self._optimizer_step, self._logs.add_to)
         if self._own_limit:
             patches.intercept_clip(self._own_clip)
-        if self._dropper is not None or self._meter is not None:
-            patches.intercept_backward(self._backward)
-        if options.explain:
-            patches.intercept_loss(self._compute_loss)
+        if parts.skips.drops or options.health:
+            patches.intercept_backward(self._window.backward)
+        patches.intercept_loss(self._compute_loss)
 
     def before_step(self) -> Report:
-        self._outside.compare_ranks()
         return self._decide()
 
     def close(self) -> None:
         if self._patches.release():
             self._host.mark_skipped(False)
             self._parts.scale.hold()  # in case an exception came between the decision and the step
-            self._outside.close()
+            self._outside.clear()
             self._parts.close()
 
     def _training_step(self, training_step: partial[torch.Tensor]) -> torch.Tensor:
         names = ("model", "inputs", "num_items_in_batch")
         given = dict(zip(names, training_step.args, strict=False), **training_step.keywords)
-        total = given.get("num_items_in_batch")
-        if getattr(self._trainer, "loss_is_scaled_for_ga", None) is False:
-            total = None
-        if not self._losses:
-            self._outside.before_window()
-        if self._dropper is not None:
-            self._dropper.before_batch(given["inputs"], total)
-        if self._meter is not None:
-            self._meter.before_batch(given["inputs"], total)
-        self._awaits_loss = True
-        loss = training_step()
-        self._losses.append(loss.detach().float().reshape(()))
+        window = self._window
+        if not window.losses:
+            self._outside.clear()
+        window.before_batch(given["inputs"], given.get("num_items_in_batch"))
+        with replaced(self, "_awaits_loss", True):
+            loss = training_step()
+        window.after_batch(loss)
         self._parts.buffers.after_batch([loss_value(loss)] if loss.is_cpu else [])
+        if self._trainer.accelerator.sync_gradients and (closed := self._close_window()).may_scale:
+            return loss + closed.missing_loss().to(loss.dtype)  # for the Trainer's logs
         return loss
 
-    def _compute_loss(self, call: partial[Any]) -> Any:
+    def _close_window(self) -> ClosedWindow:
+        self._parts.parameters.refresh()
+        closed = self._window.close()
+        self._outside.average()
+        return closed
+
+    def _compute_loss(self, compute_loss: partial[Any]) -> Any:
         """This is later than ``training_step``, in which a trainer may generate text or samples."""
-        explainer, is_training, self._awaits_loss = self._parts.explainer, self._awaits_loss, False
-        if explainer is None or not is_training:
-            return call()
-        options = dict(zip(("model", "inputs"), call.args, strict=False), **call.keywords)
-        model, inputs = options.pop("model"), options.pop("inputs")
+        is_first, self._awaits_loss = self._awaits_loss, False
+        is_explained = is_first and self._parts.explainer is not None
+        is_weighed = not self._is_in_loss and torch.is_grad_enabled() and is_in_trainers_step()
+        if not (is_explained or is_weighed):
+            return compute_loss()
+        call = LossCall.of(compute_loss)
+        run = self._run_explained if is_explained else LossCall.run
+        with replaced(self, "_is_in_loss", True):  # a compute_loss may call itself
+            return self._window.weigh(call, run) if is_weighed else run(call)
+
+    def _run_explained(self, call: LossCall) -> Any:
+        explainer = self._parts.explainer
+        assert explainer is not None
+        averages = self._trainer.args.average_tokens_across_devices
 
         def loss_of(batch: Any) -> torch.Tensor:
-            with self._trainer.compute_loss_context_manager():
-                return _mean_loss(call.func(model, batch, *call.args[2:], **options))
+            trainer = self._trainer
+            with trainer.compute_loss_context_manager(), averaging_tokens(trainer, averages):
+                return call.mean_loss(batch)
 
-        one = explainer.before_pass(len(self._losses), inputs, loss_of)
-        result = call()
-        explainer.after_pass(one, _mean_loss(result), 1.0)
+        one = explainer.before_pass(len(self._window.losses), call.inputs, loss_of)
+        result = call.run()
+        explainer.after_pass(one, mean_of(result), 1.0)
         return result
-
-    def _backward(self, call: partial[Any]) -> None:
-        meter, scale = self._meter, self._parts.scale
-        with meter.measuring(len(self._losses), scale.current()) if meter else nullcontext():
-            call() if self._dropper is None else self._dropper.backward(call)
 
     def _own_clip(self, clip: Callable[[], Any]) -> Any:
         """Decide before the Trainer clips, which would spread one NaN to every gradient."""
@@ -153,13 +167,15 @@ class TrainerRun:
         parts, updater = self._parts, self._updater
         if (update := updater.unfinished) is None:
             with DeferredSignals(), torch.no_grad():
+                closed = self._window.closed or self._close_window()
+                self._window.start()
                 parts.parameters.refresh()
                 self._unscale()
-                losses, self._losses = self._losses, []
-                dropped = self._dropper.close_window() if self._dropper else Dropped()
-                accelerator = self._trainer.accelerator
-                sums = TrainerSums(parts, accelerator, losses, dropped, self._own_limit)
-                update = updater.decide(sums)
+                update = updater.decide(sums := TrainerSums(parts, closed, self._own_limit))
+                if sums.is_corrected and not self._has_corrected:
+                    self._has_corrected = True
+                    if self._host.leads:
+                        parts.skips.log.warn("corrected", _CORRECTED)
         return update.report
 
     def _optimizer_step(self, step: Callable[[], object]) -> None:
@@ -181,7 +197,6 @@ class TrainerRun:
             self._updater.apply(update, int(self._trainer.state.epoch or 0))
         finally:
             if self._updater.unfinished is None:
-                self._outside.after_update(update.report.skipped)
                 self._logs.after_update(update.report, update.sums.drops)
                 self._checkpoint.save()
 
@@ -190,7 +205,3 @@ class TrainerRun:
         if scaler and not parts.scale.has_unscaled(parts.stepper.optimizers):
             parts.scale.current()  # which starts a scaler that has scaled no loss
             scaler.unscale_(parts.stepper.optimizers[0])
-
-
-def _mean_loss(result: Any) -> torch.Tensor:
-    return (result[0] if isinstance(result, tuple) else result).mean()  # type: ignore[no-any-return]

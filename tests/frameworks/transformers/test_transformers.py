@@ -421,6 +421,7 @@ def test_a_dropped_batch_leaves_the_update_of_the_others_tokens(tmp_path, with_s
         ((1,), None),
         ((), None),
     ]
+    assert math.isnan(reports[0].loss)
     assert rig.logged("grad_norm")[1:] == norms
     assert rig.logged("loss")[1:] == as_logged(losses)
     assert rig.logged("gradgate/dropped") == [2, 1, 0, 0, 0, 0]

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from datasets import Dataset
 from support import ranks
 from support.hf_trainers import (
@@ -16,12 +15,22 @@ from support.hf_trainers import (
     llama,
     reference,
     sgd,
+    shard,
     weights,
 )
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedTokenizerFast
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from transformers import LlamaForSequenceClassification, PreTrainedTokenizerFast
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from gradgate.transformers import GateCallback
 
@@ -36,31 +45,48 @@ def tokenizer():
     vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", *WORDS])}
     inner = Tokenizer(models.WordLevel(vocabulary, unk_token="<pad>"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
+    names = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, model_input_names=names, pad_token="<pad>", eos_token="<eos>"
+    )
 
 
 def text(start, length):
     return "".join(f" {word}" for word in WORDS[start : start + length])
 
 
-def trl_trainer(kind, folder, *callbacks, **options):
+def first_letter(completions, **_):
+    return [float(ord(each[0])) if each else 0.0 for each in completions]
+
+
+def trl_trainer(kind, folder, *callbacks, count=12, **options):
     forget()
-    options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2} | options
     options |= {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "bf16": False}
     options |= {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
     options |= {"use_cpu": True}
     model = llama()
+    if kind == "Reward":
+        model.config.update({"num_labels": 1, "pad_token_id": 0})
+        model = LlamaForSequenceClassification(model.config)
     shared = {"callbacks": list(callbacks), "optimizers": (sgd(model), None)}
     shared["processing_class"] = tokenizer()
     if kind == "SFT":
-        data = Dataset.from_list([{"text": text(i, 2 + i % 4)} for i in range(12)])
+        data = Dataset.from_list([{"text": text(i, 2 + i % 4)} for i in range(count)])
         return SFTTrainer(model, SFTConfig(str(folder), **options), train_dataset=data, **shared)
+    if kind == "GRPO":
+        data = Dataset.from_list([{"prompt": text(i, 2)} for i in range(count)])
+        args = GRPOConfig(str(folder), num_generations=2, max_completion_length=4, **options)
+        return GRPOTrainer(model, first_letter, args, train_dataset=data, **shared)
     data = Dataset.from_list(
         [
             {"prompt": text(i, 2), "chosen": text(i + 1, 1 + i % 3), "rejected": text(0, 2)}
-            for i in range(12)
+            for i in range(count)
         ]
     )
+    if kind == "Reward":
+        args, data = RewardConfig(str(folder), **options), data.remove_columns("prompt")
+        return RewardTrainer(model, args, train_dataset=data, **shared)
     args = DPOConfig(str(folder), beta=2.0, **options)
     return DPOTrainer(model, llama(), args, train_dataset=data, **shared)
 
@@ -84,6 +110,31 @@ def test_trls_trainer_ends_where_its_own_clip_does(tmp_path, kind):
     assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
     assert logged(ours, "gradgate/clipped") == [1, 1, 1]
     assert set(theirs.state.log_history[0]) < set(ours.state.log_history[0])
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
+def test_trls_trainer_equals_the_large_batch_in_a_window_of_uneven_batches(tmp_path, kind):
+    options = {"count": 7, "max_grad_norm": 0}
+    sizes = {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 1}
+    large = trl_trainer(kind, tmp_path, **options, **sizes)
+    large.train()
+    sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3}
+    ours = trl_trainer(kind, tmp_path, GateCallback(), **options, **sizes)
+    ours.train()
+    assert weights(ours.model) == pytest.approx(weights(large.model), abs=1e-5)
+    assert logged(ours, "loss") == pytest.approx(logged(large, "loss"), abs=1.1e-4)
+    counted = [each.state.log_history[0].get("num_tokens") for each in (ours, large)]
+    assert counted[0] == counted[1]
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo"])
+def test_grpo_scales_its_own_loss_and_keeps_its_bits(tmp_path, loss_type):
+    results = []
+    for callbacks in ([], [GateCallback()]):
+        trainer = trl_trainer("GRPO", tmp_path, *callbacks, count=2, loss_type=loss_type)
+        trainer.train()
+        results.append(weights(trainer.model))
+    assert results[0] == results[1] != weights(llama())
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
@@ -111,13 +162,7 @@ def _under_fsdp2(rank, folder, options, limit):
         per_device_train_batch_size=1,
         max_grad_norm=limit,
     )
-    # Accelerate chooses FSDP only for accelerators. Once that is set, it shards on a CPU too.
-    state, rig.is_fsdp_enabled = rig.accelerator.state, True
-    state.distributed_type = DistributedType.FSDP
-    state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
-    )
-    rig.run()
+    shard(rig).run()
     assert isinstance(rig.model.model.layers[0], FSDPModule)
     whole = [
         p.full_tensor().flatten() for group in rig.optimizer.param_groups for p in group["params"]

@@ -1,7 +1,6 @@
 """The callback beside what a Trainer has of its own: its clip, and tensors outside its model."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -198,9 +197,10 @@ def trained(rig):
     return torch.cat([p.detach().flatten() for p in rig.optimizer.param_groups[0]["params"]])
 
 
-def test_with_rules_an_outside_gradient_is_that_of_its_own_window(tmp_path):
+@pytest.mark.parametrize("clip", [None, math.inf])
+def test_an_outside_gradient_is_that_of_its_own_window(tmp_path, clip):
     clearing, options = cleared_by_hand(3)
-    ours = Tempered(tmp_path, GateCallback(clip=math.inf), **options).run()
+    ours = Tempered(tmp_path, GateCallback(clip=clip), **options).run()
     assert torch.equal(trained(ours), trained(Tempered(tmp_path, clearing, **options).run()))
 
 
@@ -212,32 +212,43 @@ def test_a_nan_in_an_outside_gradient_skips_one_update_only(tmp_path, clip):
     assert torch.equal(trained(ours), trained(Tempered(tmp_path, clearing, **options).run()))
 
 
-def test_a_watched_run_keeps_the_outside_sums_and_says_so_unless_they_are_cleared(tmp_path):
-    clearing, options = cleared_by_hand(3)
-    with pytest.warns(UserWarning, match=r"those of 'loss\.scale' add up") as caught:
-        ours = Tempered(tmp_path, GateCallback(), as_attribute, **options).run()
-    assert len(caught) == 1
-    theirs = Tempered(tmp_path, TrainerCallback(), **options).run()
-    assert torch.equal(trained(ours), trained(theirs))
-    careful = Tempered(tmp_path, GateCallback(), **options)
-    careful.add_callback(clearing)
-    careful.run()
+def _tempered_on_a_rank(rank, folder, clip):
+    options = {"per_device_train_batch_size": 1, "ddp_find_unused_parameters": False}
+    return trained(Tempered(folder, GateCallback(clip=clip), max_steps=3, **options).run()).tolist()
 
 
-def _warnings_on_a_rank(rank, folder, averages):
-    def average(grad):
-        torch.distributed.all_reduce(grad := grad / 2)
-        return grad
+@pytest.mark.parametrize("clip", [None, LIMIT])
+def test_with_an_outside_tensor_the_replicas_stay_equal(two, tmp_path, clip):
+    first, second = two.run(_tempered_on_a_rank, tmp_path, clip)
+    single = trained(Tempered(tmp_path, GateCallback(clip=clip), max_steps=3).run())
+    assert first == second == pytest.approx(single.tolist(), abs=1e-5)
 
-    rig = Tempered(folder, GateCallback(clip=LIMIT), as_attribute, max_steps=2)
-    if averages:
-        rig.loss.scale.register_hook(average)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+
+def _unequal_on_a_rank(rank, folder):
+    rig = Tempered(folder, GateCallback(clip=LIMIT), as_attribute)
+    rig.loss.scale.data += rank
+    with pytest.raises(ValueError, match=r"'loss\.scale' on this rank\) differ between the ranks"):
         rig.run()
-    return sum("'loss.scale' differ between the ranks" in str(w.message) for w in caught)
+    return weights(rig.model)
 
 
-@pytest.mark.parametrize("averages", [False, True])
-def test_an_outside_gradient_that_the_ranks_do_not_share_is_named(two, tmp_path, averages):
-    assert two.run(_warnings_on_a_rank, tmp_path, averages) == [not averages] * 2
+def test_an_outside_tensor_that_differs_between_the_ranks_is_refused(two, tmp_path):
+    assert two.run(_unequal_on_a_rank, tmp_path) == [weights(llama())] * 2
+
+
+def _with_a_table(rank, folder):
+    """Only the second rank looks anything up, and no rank uses `idle`."""
+    table, idle = torch.nn.Embedding(3, 1, sparse=True), torch.nn.Parameter(torch.ones(()))
+    table.weight.data.zero_()
+    rig = Tempered(folder, GateCallback(), max_steps=1, gradient_accumulation_steps=1)
+    rig.optimizer.add_param_group({"params": [table.weight, idle], "weight_decay": 0})
+    rig.tempered = lambda loss: loss + 2 * table(torch.tensor([1, 1])).mean() if rank else loss
+    seen = []
+    rig.optimizer.register_step_pre_hook(lambda *_: seen.extend([table.weight.grad, idle.grad]))
+    rig.loss_is_scaled_for_ga = True
+    rig.run()
+    return seen[0].is_sparse, seen[0].to_dense().flatten().tolist(), seen[1]
+
+
+def test_an_outside_gradient_that_only_one_rank_has_is_averaged_too(two, tmp_path):
+    assert two.run(_with_a_table, tmp_path) == [(True, [0, 1, 0], None)] * 2

@@ -67,7 +67,9 @@ def put_back(tensor: torch.Tensor, values: torch.Tensor, has_moved: bool = False
         if has_moved or _form(tensor) != _form(values):
             tensor.data = values.clone()
         else:
-            tensor.data.copy_(values)
+            # An expanded tensor has each element only once, and refuses to be written whole.
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            tensor.data[once].copy_(values[once])
 
 
 def _kind(tensor: torch.Tensor, index: int) -> Any:

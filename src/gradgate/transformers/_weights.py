@@ -1,0 +1,210 @@
+"""Giving each micro-batch its true share of the Trainer's window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgate._core.errors import warn
+from gradgate.torch._gate.counting import ALIKE, Counter
+from gradgate.torch._gate.parts import Parts
+from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch._passes.counts import Reduction, reduction_of
+from gradgate.torch._passes.rows import guess_rows
+from gradgate.transformers import _private
+from gradgate.transformers._private import LossCall
+from gradgate.transformers._probe import Kind, ProbeFailed, Verdict, probe
+
+Run = Callable[[LossCall], Any]
+"""Makes the forward pass that is trained on."""
+
+_IGNORED_LABEL = -100
+_MAX_PART = 8
+"""A batch that is no larger than the window's first has at most this part, however few labels the
+first has. That keeps float16 gradients near the size that the loss scale is tuned for."""
+_FORMS = 2**20
+"""A form is taken modulo this, so that float32 holds it."""
+
+
+class Share(NamedTuple):
+    """A micro-batch's place in its window. The numbers may be on a device."""
+
+    weight: Any
+    part: Any
+    """What its mean loss is multiplied by, times the window's length: 1 for an average batch."""
+    is_corrected: Any = False
+
+
+class Weigher:
+    """Multiplies each mean loss by its count over a unit that the ranks agree on in each window.
+
+    The unit is the count of the first batch, so equal batches keep their bits. With counts of 4, 2
+    and 6 the parts are 1, 0.5 and 1.5. If they do not average 1, ``TrainerSums`` makes up for it.
+    """
+
+    def __init__(self, trainer: Any, parts: Parts) -> None:
+        self._trainer, self._parts, self._counter = trainer, parts, Counter(parts.parameters)
+        self._verdict: Verdict | None = None
+        args, ranks = trainer.args, trainer.accelerator.num_processes
+        self._is_off = args.gradient_accumulation_steps * ranks * max(args.n_gpu, 1) == 1
+        self.start_window()
+
+    def start_window(self) -> None:
+        self._unit: torch.Tensor | None = None
+        self._form: Any = None
+        self._undecided: dict[int, torch.Tensor] = {}
+        self._shares: dict[int, Share] = {}
+
+    @property
+    def has_weighed(self) -> bool:
+        """Whether this window has a loss that was weighed. It is the same on all ranks."""
+        return self._unit is not None
+
+    @property
+    def has_undecided(self) -> bool:
+        """Whether it has a loss that came before the verdict, and was 0 or not finite."""
+        return bool(self._undecided)
+
+    def share(self, position: int, inputs: Any, total: Any) -> Share:
+        """For a loss that was left alone, this works out what the Trainer has multiplied it by."""
+        if position in self._shares:
+            return self._shares[position]
+        if self._unit is not None and position in self._undecided:
+            return Share(weight := self._undecided[position], weight / self._unit)
+        trainer = self._trainer
+        by_batches = self._verdict is not None and self._verdict.kind is Kind.BY_BATCHES
+        if total is None or by_batches or _private.divides_by_window(trainer, total):
+            return Share(1.0, 1.0)
+        weight = _private.count_own_labels(trainer, inputs, total)
+        return Share(weight, torch.nan_to_num(weight / _private.labels_per_batch(trainer, total)))
+
+    def weigh(self, position: int, length: int, call: LossCall, run: Run) -> Any:
+        """In the place of ``compute_loss``, for a window of ``length`` micro-batches."""
+        trainer = self._trainer
+        if self._is_off or _private.vouches_for_scaling(trainer):
+            return run(call)
+        divides = _private.divides_by_window(trainer, call.total)
+        if self._verdict is None and not divides:
+            try:
+                self._verdict = probe(trainer, self._parts, call)
+            except ProbeFailed as error:
+                return self._give_up(call, run, str(error))
+        verdict = Verdict(Kind.UNDIVIDED) if divides else self._verdict
+        if verdict is not None and verdict.kind in (Kind.BY_LABELS, Kind.BY_BATCHES):
+            return run(call)
+
+        inputs = as_it_is_now(call.inputs)
+        is_mixed = verdict is not None and verdict.kind is Kind.MIXED
+        loss = run(call) if verdict is None else self._own_mean(call, run, is_mixed)
+        reduction = reduction_of(loss) if loss.numel() == 1 else None
+        if loss.numel() > 1 and verdict is not None and not is_mixed:
+            loss = self._mean_over_gpus(loss, inputs, call.total)
+        weight, size, form = self._count(loss, None if is_mixed else reduction, inputs, call.total)
+        if verdict is None:
+            self._undecided[position] = weight
+            return _unless_empty(loss, reduction, weight)
+
+        part = self._part(weight, size, form)
+        # The Trainer goes on to divide by the number of batches that it has fetched, or not at all.
+        factor = part * ((trainer.current_gradient_accumulation_steps if divides else 1) / length)
+        if form == ALIKE:  # a sum, which stays as the Trainer would have it
+            self._shares[position] = Share(weight, torch.ones_like(part))
+            return loss * verdict.rank_factor
+        self._shares[position] = Share(weight, part, factor * (1 / verdict.rank_factor) != 1)
+        return _unless_empty(loss * factor.to(loss.dtype), reduction, weight)
+
+    def _own_mean(self, call: LossCall, run: Run, is_mixed: bool) -> torch.Tensor:
+        """The loss as if this batch were the whole window, so that every term is a mean."""
+        trainer = self._trainer
+        if call.total is not None:
+            call = call._replace(
+                total=_private.total_of_one_batch(trainer, call.inputs, call.total)
+            )
+        with _private.averaging_tokens(trainer, False):
+            if not is_mixed:
+                return run(call)  # type: ignore[no-any-return]
+            with _private.window_of(trainer, 1):
+                return run(call)  # type: ignore[no-any-return]
+
+    def _count(
+        self, loss: torch.Tensor, reduction: Reduction | None, inputs: Any, total: Any
+    ) -> tuple[torch.Tensor, float, int]:
+        """The weight, the most that a batch of this shape can have, and the form (0 for none)."""
+        weight: Any
+        if reduction is not None and reduction.is_zero:
+            weight, size, form = 0.0, reduction.elements, 0
+        elif reduction is not None and reduction.divisor is None:
+            weight, size, form = 1.0, 1, ALIKE
+        elif reduction is not None:
+            weight, size = reduction.divisor, reduction.elements
+            form = self._counter.count(loss, None, None, is_alone=False).form % _FORMS + _FORMS
+        else:  # as for a compiled model
+            labels = _labels_of(inputs)
+            weight, size, form = self._count_labels(labels, inputs, total), labels.numel(), _FORMS
+        dtype = backend_on(loss.device).dtype
+        if isinstance(weight, torch.Tensor):
+            return weight.to(loss.device, dtype), size, form
+        return torch.full((), weight, dtype=dtype, device=loss.device), size, form
+
+    def _count_labels(self, labels: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
+        if total is None:
+            return labels.ne(_IGNORED_LABEL).sum()
+        return _private.count_own_labels(self._trainer, inputs, total)
+
+    def _mean_over_gpus(self, losses: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
+        """``nn.DataParallel`` returns a mean for each GPU, and the Trainer counts them alike."""
+        pieces = _labels_of(inputs).chunk(self._trainer.args.n_gpu or 1)
+        if len(pieces) != losses.numel():
+            return losses.mean()
+        counts = [self._count_labels(piece, {"labels": piece}, total) for piece in pieces]
+        weights = torch.stack(counts).to(losses.device)
+        return (losses.flatten().where(weights > 0, 0.0) * weights).sum() / weights.sum().clamp(
+            min=1
+        )
+
+    def _part(self, weight: torch.Tensor, size: float, form: int) -> torch.Tensor:
+        """A loss of another form than the window's first counts as an average batch."""
+        if self._unit is None:
+            least = max(size, 1) / _MAX_PART
+            ours = torch.stack([weight.clamp(min=least), torch.full_like(weight, form)])
+            accelerator = self._trainer.accelerator
+            units, forms = accelerator.gather(ours.to(accelerator.device)[None]).to(ours).T
+            self._form = forms.max()
+            self._unit = (units * (forms == self._form)).max()
+        is_alike = (self._form == form) | (self._form == 0) | (weight == 0)
+        return torch.where(is_alike, weight / self._unit, 1.0)
+
+    def _give_up(self, call: LossCall, run: Run, reason: str) -> Any:
+        self._is_off, loss = True, run(call)  # an error of the loss's own comes first
+        warn(
+            "GateCallback cannot tell whether the loss is divided by num_items_in_batch. It ran "
+            f"compute_loss with other counts, and {reason}. If the loss is a "
+            "mean, its gradients are too large: set trainer.model_accepts_loss_kwargs = False. If "
+            "it is divided, set trainer.loss_is_scaled_for_ga = True."
+        )
+        return loss
+
+
+def as_it_is_now(inputs: Any) -> Any:
+    """``compute_loss`` may take the labels out of its batch."""
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs
+
+
+def _labels_of(inputs: Any) -> torch.Tensor:
+    """A batch without labels has one for each row."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    return labels if isinstance(labels, torch.Tensor) else torch.zeros(guess_rows(inputs) or 1)
+
+
+def _unless_empty(
+    loss: torch.Tensor, reduction: Reduction | None, weight: torch.Tensor
+) -> torch.Tensor:
+    """A mean of nothing is NaN, and so may its gradients be. It adds nothing to the large batch."""
+    counts = weight > 0
+    if reduction is not None:
+        reduction.node.register_prehook(
+            lambda grads: tuple(g if g is None else g.where(counts, 0.0) for g in grads)
+        )
+    return loss.where(counts, 0.0)

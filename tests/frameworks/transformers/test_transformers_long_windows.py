@@ -1,0 +1,65 @@
+"""A long window of bfloat16 gradients stays within 1% of float64."""
+
+import pytest
+import torch
+from support import ranks
+from support.hf_trainers import Rig, alone, shard  # noqa: F401
+from transformers import TrainerCallback
+
+from gradgate.transformers import GateCallback
+
+two = ranks.fixture(2)
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(16, 1, bias=False, dtype=torch.bfloat16)
+        torch.nn.init.zeros_(self.layer.weight)
+
+    def forward(self, x):
+        return {"loss": (self.layer(x).float() - 1).square().mean()}
+
+
+def error_of(folder, window, *callbacks, replicas=1, gain=1, prepare=lambda rig: rig):
+    """With zero weights the true gradient is -2 times the mean row."""
+    rows = torch.rand(window * replicas, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": window}
+    options |= {"data": [{"x": row} for row in rows], "ddp_find_unused_parameters": False}
+    seen = []
+
+    class Reading(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, optimizer, **__):
+            grad = optimizer.param_groups[0]["params"][0].grad
+            seen.append(grad.full_tensor() if hasattr(grad, "full_tensor") else grad.clone())
+
+    prepare(Rig(folder, *callbacks, Reading(), model=Regression(), **options)).run()
+    true = -2 * gain * rows.double().mean(0)
+    return ((seen[0].double() - true).norm() / true.norm()).item()
+
+
+@pytest.mark.parametrize("window", [32, 33, 64, 256, 1024])
+def test_any_window_is_within_one_percent(tmp_path, window):
+    assert error_of(tmp_path, window, GateCallback()) < 0.01
+
+
+def _on_a_rank(rank, folder, sharded):
+    # On a CPU, FSDP2 in PyTorch 2.7 adds up the ranks' gradients where it should average them.
+    gain = 2 if torch.__version__ < "2.8" else 1
+    options = {"prepare": shard, "gain": gain} if sharded else {}
+    return error_of(folder, 256, GateCallback(), replicas=2, **options)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_and_so_on_two_ranks(two, tmp_path, sharded):
+    assert max(two.run(_on_a_rank, tmp_path, sharded)) < 0.01
+
+
+def test_a_short_window_adds_up_in_the_gradients_themselves(tmp_path):
+    class Looking(TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            dtypes.append(model.layer.weight.grad.dtype)
+
+    dtypes = []
+    assert error_of(tmp_path, 32, GateCallback(), Looking()) == error_of(tmp_path, 32)
+    assert dtypes == [torch.bfloat16] * 31
