@@ -15,7 +15,7 @@ from gradgate.torch._private import without_dispatch_modes
 _PASSES_THROUGH = nodes.RESHAPES | {"Neg", "Rsub"}
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
 _SELECTIONS = nodes.MASKS | {"Index", "MaskedSelect", "Slice", "Expand"}
-_MAX_DEPTH, _MAX_TERMS, _MAX_NODES_TO_HEAD = 16, 4096, 48
+_MAX_DEPTH, _MAX_TERMS = 16, 4096
 
 
 class Reduction(NamedTuple):
@@ -41,13 +41,12 @@ def form_of(reduction: Reduction) -> tuple[str, torch.Tensor | None]:
         node = _first_input(node)
         while nodes.kind(node) in _SELECTIONS:
             node = _first_input(node)
-    waiting = deque([node])
-    for _ in range(_MAX_NODES_TO_HEAD):
-        if not waiting:
-            break
+    waiting, seen = deque([node]), {node}
+    while waiting:
         if nodes.kind(each := waiting.popleft()) == "AccumulateGrad":
             return nodes.kind(node).removesuffix("2D"), each.variable
-        waiting += nodes.inputs(each)
+        waiting += (new := [found for found in nodes.inputs(each) if found not in seen])
+        seen.update(new)
     return nodes.kind(node).removesuffix("2D"), None
 
 
