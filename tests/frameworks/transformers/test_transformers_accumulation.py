@@ -107,6 +107,21 @@ def test_a_mean_of_the_users_own_even_if_the_first_batch_has_no_labels(tmp_path,
     assert outcome(rig) == large_batches("causal", data, of_logits(mean))
 
 
+def test_two_tasks_count_alike_whatever_they_are_means_of(tmp_path):
+    data = data_of("causal", 4)
+
+    def task(logits, labels):
+        is_first = labels[0].equal(data[0]["labels"])
+        return masked_mean(logits, labels) if is_first else logits.square().mean()
+
+    def both(logits, labels):
+        return (task(logits[:2], labels[:2]) + task(logits[2:], labels[2:])) / 2
+
+    kind = with_loss(lambda _, logits, labels, __: task(logits, labels))
+    rig = rig_of(tmp_path, "causal", GateCallback(), kind=kind, data=data)
+    assert outcome(rig) == large_batches("causal", data, of_logits(both))
+
+
 def test_a_compiled_model_counts_its_labels(tmp_path):
     rig = rig_of(tmp_path, "masked", GateCallback(), data=data_of("masked", 8))
     rig.model.compile(backend="aot_eager")
