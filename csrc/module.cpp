@@ -75,6 +75,7 @@ struct PyTable : Table {
 }  // namespace gradgate
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a table may outlive the module
   using namespace gradgate;
 
   bind_steps(module);

@@ -35,6 +35,7 @@ class ClosedWindow(NamedTuple):
     losses: torch.Tensor
     dropped: tuple[int, ...]
     totals: torch.Tensor
+    ranks: int
     may_scale: bool
     """False if the share is known to be 1."""
 
@@ -75,6 +76,7 @@ class TrainerSums(Sums):
     def report(self, outcome: Outcome) -> Report:
         totals, scale = Totals._make(map(float, self._totals.value)), self._loss_scale.value
         self.drops, self.is_corrected = round(totals.drops), totals.corrections > 0
+        self.lost = self.drops / (len(self._window.losses) * self._window.ranks)
         record = outcome.record(overflowed=bool(self.drops and not totals.share))
         if self._own_limit:
             add_own_clip(record, self._own_limit, self._outside)

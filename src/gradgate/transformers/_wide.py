@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from gradgate.torch._gate.gradient_sums import LONG_WINDOW
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._private import fsdp2_gathered, is_flat_shard
-
-_MAX_NARROW_WINDOW = 32
-"""A sum of so many bfloat16 gradients is within 1%, so it needs no more memory."""
 
 
 class WideSums:
@@ -20,7 +18,7 @@ class WideSums:
 
     def take(self, length: int) -> None:
         """After a backward pass, in a window of ``length`` micro-batches."""
-        if length <= _MAX_NARROW_WINDOW:
+        if length <= LONG_WINDOW:
             return
         # Until it reduces them, FSDP2 adds up the gradients in its whole parameters.
         for parameter in [*self._parameters.tensors, *fsdp2_gathered(self._parameters.model)]:

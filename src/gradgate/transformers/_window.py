@@ -37,6 +37,7 @@ class TrainerWindow:
         """``total`` is the Trainer's count of the window's labels, if it has one."""
         if not self.losses:
             self._length = self._trainer.current_gradient_accumulation_steps
+        self._parts.before_forward(opens_window=not self.losses)
         self._batches[len(self.losses) :] = [(as_it_is_now(inputs), total)]
         if self._trainer.accelerator.sync_gradients:  # this pass averages over the ranks
             self._wide.put_back()
@@ -57,6 +58,9 @@ class TrainerWindow:
                 )
 
     def after_batch(self, loss: torch.Tensor) -> None:
+        self._parts.traces.note_batch(opens_window=not self.losses)
+        if len(self.losses) in self._dropped:
+            self._parts.traces.after_batch(may_drop=True, is_dropped=True)
         self.losses.append(loss.detach().float().reshape(()))
         if not self._trainer.accelerator.sync_gradients:
             self._wide.take(self._length)
@@ -85,7 +89,7 @@ class TrainerWindow:
         # What the Trainer has divided by itself is whole, unless it is empty or has lost a batch.
         share = (sums.share / ranks).where((sums.drops > 0) | (sums.share == 0) | is_weighed, 1.0)
         totals = torch.stack(sums._replace(loss=sums.loss / ranks, share=share))
-        self.closed = ClosedWindow(losses, tuple(self._dropped), totals, may_scale)
+        self.closed = ClosedWindow(losses, tuple(self._dropped), totals, ranks, may_scale)
         return self.closed
 
     def _share(self, position: int) -> Share:

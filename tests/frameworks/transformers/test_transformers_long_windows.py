@@ -38,7 +38,7 @@ def error_of(folder, window, *callbacks, replicas=1, gain=1, prepare=lambda rig:
     return ((seen[0].double() - true).norm() / true.norm()).item()
 
 
-@pytest.mark.parametrize("window", [32, 33, 64, 256, 1024])
+@pytest.mark.parametrize("window", [16, 17, 64, 256, 1024])
 def test_any_window_is_within_one_percent(tmp_path, window):
     assert error_of(tmp_path, window, GateCallback()) < 0.01
 
@@ -61,5 +61,22 @@ def test_a_short_window_adds_up_in_the_gradients_themselves(tmp_path):
             dtypes.append(model.layer.weight.grad.dtype)
 
     dtypes = []
-    assert error_of(tmp_path, 32, GateCallback(), Looking()) == error_of(tmp_path, 32)
-    assert dtypes == [torch.bfloat16] * 31
+    assert error_of(tmp_path, 16, GateCallback(), Looking()) == error_of(tmp_path, 16)
+    assert dtypes == [torch.bfloat16] * 15
+
+
+class Normed(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        return {"loss": (super().forward(x) * x.pow(3)).mean()}
+
+
+@pytest.mark.parametrize(("on_nonfinite", "kept"), [("skip", 2), ("drop", 3)])
+def test_a_bad_batch_leaves_no_trace_in_batch_norm(tmp_path, on_nonfinite, kept):
+    values, model, expected = torch.tensor([1, 3, 2, 3, 4, 3, 1e15, 3]), Normed(1), Normed(1)
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    data = [{"x": value[None]} for value in values]
+    Rig(
+        tmp_path, GateCallback(on_nonfinite=on_nonfinite), model=model, data=data, **options
+    ).train()
+    list(map(expected, values.view(4, 2, 1)[:kept]))
+    torch.testing.assert_close(list(model.buffers()), list(expected.buffers()), rtol=0, atol=0)

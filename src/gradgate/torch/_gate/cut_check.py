@@ -53,15 +53,15 @@ class CutCheck:
         self._loss_of, self._forward = loss_of, forward
         self._draws = PinnedDraws()
 
-    def passes(self, whole: Piece, halves: Sequence[Piece], fits: bool) -> bool:
-        """False if these rows cannot tell. Raises if the halves are not the whole.
+    def passes(self, whole: Piece, halves: Sequence[Piece], fits: bool) -> bool | None:
+        """False if these rows cannot tell, and None if memory runs out. Raises if they differ.
 
         A whole that does not ``fit`` is run without gradients, which takes far less memory.
         """
         parts = self._parts
         parts.ranks.ddp.set_sync(False)
         self._snapshot = parts.snapshots.take(self._loss_of, aside=True)
-        parts.snapshots.add_batch(self._snapshot, whole.batch)
+        parts.snapshots.add_batch(self._snapshot, [piece.batch for piece in (whole, *halves)])
         start = RandomState(parts.parameters.devices_with_generators())
         try:
             if any(map(torch.nn.parameter.is_lazy, parts.parameters.model.parameters())):
@@ -78,9 +78,8 @@ class CutCheck:
                 later.restore()
                 again = self._outcome([whole])
         except Exception as error:
-            if fits and is_out_of_memory(error):
-                raise
-            return False  # the pinned draws may be to blame, and the real pass will show that
+            # Any other error may be due to the pinned draws. If not, the real pass will show it.
+            return None if is_out_of_memory(error) else False
         finally:
             start.restore()
         # Draws that cannot be pinned, as NumPy's, move the whole by themselves.

@@ -192,12 +192,12 @@ class WindowPasses:
     def _check_cut(self) -> None:
         """Before a run, while there are no sums."""
         splitter = self._task.splitter
-        for position, batch in enumerate(self._held):
-            if not batch.is_dropped and (found := splitter.to_check(batch)) is not None:
-                self._turn = _Turn(position, found[0], 0, (), False)
-                check = CutCheck(self._parts, self._accumulator, self._task.loss_of, self._weighed)
-                splitter.note_check(check.passes(*found))
-        self._turn = None
+        check = CutCheck(self._parts, self._accumulator, self._task.loss_of, self._weighed)
+        for batch in self._held:
+            for candidate in () if batch.is_dropped else splitter.to_check(batch):
+                if (has_passed := check.passes(*candidate)) is not None:
+                    splitter.note_check(has_passed)
+                    break
 
     def _weighed(self, piece: Piece) -> tuple[dict[Any, torch.Tensor], Weights]:
         losses = self._forward(piece, torch.is_grad_enabled())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,18 +102,17 @@ class Splitter:
     def is_unproven(self) -> bool:
         return self._cut is halves and self._limit.size is not None and not self._record.is_proven
 
-    def to_check(self, held: HeldBatch) -> tuple[Piece, list[Piece], bool] | None:
-        """The largest piece that fits, its halves, and True. Or two rows that do not, and False."""
-        piece, two = _whole(held), None
-        if not (self.is_unproven and self._record.checks_left) or self._limit.allows(piece.size):
-            return None
-        whole = piece
-        while (smaller := self._halve(piece)) is not None:
-            whole, two = piece, smaller
-            if self._limit.allows(piece.size):
-                break
-            piece = two[0]
-        return None if two is None else (whole, two, self._limit.allows(whole.size))
+    def to_check(self, held: HeldBatch) -> Iterator[tuple[Piece, list[Piece], bool]]:
+        """Ever smaller pieces that may fit, each with its halves and True. Last comes the smallest
+        with False, for a try without gradients."""
+        piece, last = _whole(held), None
+        if self.is_unproven and self._record.checks_left and not self._limit.allows(piece.size):
+            while (two := self._halve(piece)) is not None:
+                if self._limit.allows(piece.size):
+                    yield piece, two, True
+                last, piece = (piece, two, False), two[0]
+        if last is not None:
+            yield last
 
     def note_check(self, has_passed: bool) -> None:
         self._record.checks_left -= 1

@@ -64,18 +64,21 @@ def test_batch_norm_is_as_if_it_had_not_seen_the_batch(
 ):
     model, gate = start(torch.nn.BatchNorm1d(2, momentum=momentum), accumulate=accumulate)
     reference, inputs = copy.deepcopy(model), [GOOD] * 3
-    for batch in inputs:
-        reference(batch)
     inputs.insert(position, bad(value))
     feed(gate, model, *inputs)
+    kept = 4 - accumulate if gate.skips else 3  # a skip takes back its whole window
+    for _ in range(kept):
+        reference(GOOD)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    assert model.running_mean[0].item() == close(0.542 if momentum else 2)
+    assert model.running_mean[0].item() == close(
+        2 * (1 - 0.9**kept) if momentum else 2 * bool(kept)
+    )
     assert "'running_var'. They have their last good values back" in caplog.text
 
 
 def test_off_the_cpu_the_buffers_go_back_to_the_last_update(monkeypatch):
     monkeypatch.setattr(
-        buffers.BufferGuard, "_on_cpu", property(lambda _: False, lambda *_: 0), False
+        buffers.BufferGuard, "is_on_cpu", property(lambda _: False, lambda *_: 0), False
     )
     model, gate = start(accumulate=2)
     feed(gate, model, GOOD, GOOD, GOOD, bad(), GOOD, GOOD)

@@ -119,7 +119,7 @@ def _buffers(rank, setup, options):
     ("setup", "options"), [("DDP", {}), ("unused", {}), ("DDP", {"accumulate_dtype": DOUBLE})]
 )
 def test_each_window_starts_with_rank_0s_buffers(two, setup, options):
-    assert two.run(_buffers, setup, options) == [close([0, 0.38, 0.542])] * 2
+    assert two.run(_buffers, setup, options) == [close([0, 0.38, 0.38])] * 2
 
 
 def _uneven(rank, setup, counts, way):
