@@ -25,7 +25,7 @@ SOURCE = str(Path(gradgate.__file__).parent)
 # What reports a failure, or hands it on, must itself work.
 _FILES = ("watch.py", "signals.py", "errors.py")
 _NAMES = {"enter", "leave", "together", "_together", "attending", "in_pass", "passes_meet"}
-_NAMES |= {"wrapper", "require_open", "announcing_failure", "__bool__"}
+_NAMES |= {"wrapper", "in_lockstep", "_add", "require_open", "announcing_failure", "__bool__"}
 
 
 class Injected(Exception):
@@ -105,6 +105,8 @@ def fail_at_call(rank, setup, way, number, goes_on):
         model, gate = wrapped(setup, model, group, accumulate=2, clip=1.0, health=1)
         error = outcome(both_epochs)
         weights = [p.tolist() for p in model.parameters()] if setup != "FSDP2" else gate.updates
+        if goes_on:
+            gate.close()
     return calls[0], failed[0], error, weights
 
 
@@ -117,5 +119,11 @@ def check_every_call(pool, setup, way, goes_on, trials):
             fail_at_call, setup, way, number, goes_on
         )
         assert name is not None
-        have_gone_on = error is other_error is None and weights == others
-        assert have_gone_on or (error and other_error), (number, name, error, other_error)
+        # A rank that goes on with its next epoch may be done one epoch before the other.
+        have_gone_on = other_error is None and weights == others
+        assert (have_gone_on and (goes_on or not error)) or (error and other_error), (
+            number,
+            name,
+            error,
+            other_error,
+        )

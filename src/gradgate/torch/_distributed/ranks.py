@@ -49,7 +49,7 @@ class Ranks:
         self._ddp_wrappers = [w for w in found if isinstance(w.module, DistributedDataParallel)]
         others = [w for w in found if not isinstance(w.module, DistributedDataParallel)]
         self.fsdp, self.ddp = FSDPControl(model, others), DDPControl([], averages_itself=False)
-        self.is_controlled = self._may_be_wrapped = False
+        self.is_controlled = self.has_left_epoch = self._may_be_wrapped = False
         collectives.note_device(self.device)
 
         rounds = [] if alone else layout.rounds(parameters, model)
@@ -104,6 +104,10 @@ class Ranks:
         """As ``Watch.together``."""
         return _ALONE if self.watch is None else self.watch.together(meets)
 
+    def in_lockstep(self) -> AbstractContextManager[None]:
+        """Around what leads up to a pass. Where passes communicate, no rank can leave one out."""
+        return self.together() if self.watch and self.passes_meet else _ALONE
+
     def in_pass(self, reduces: bool = False) -> AbstractContextManager[None]:
         """Around a forward or backward pass. If it fails, call ``after_failed_pass``."""
         return self.watch.waiting() if self.watch and (reduces or self.passes_meet) else _ALONE
@@ -135,10 +139,10 @@ class Ranks:
         if self.watch is not None:
             self.watch.enter()
 
-    def leave(self, error: BaseException | None = None) -> None:
+    def leave(self, error: BaseException | None = None, for_good: bool = False) -> None:
         """This rank may not come back to its gate. If others go on waiting for it, they raise."""
         if self.watch is not None:
-            self.watch.leave(error)
+            self.watch.leave(error, for_good)
 
     @contextmanager
     def attending(self) -> Iterator[None]:
@@ -190,6 +194,9 @@ class Ranks:
 
     def agree_on_epoch(self, batches: int | None) -> tuple[float, float]:
         """The least and the greatest of the ranks' numbers of batches, with -1 for unknown."""
+        if self.has_left_epoch and self.watch:  # or the others may be in a pass's collectives
+            self.watch.wait_until_all_have_left()
+        self.has_left_epoch = False
         status = self.agree(Status(Phase.BATCH, batches=-1 if batches is None else batches))
         return status.batches.min(), status.batches.max()
 

@@ -9,6 +9,7 @@ collective fail. Ranks that leave together ignore each other's notes. A healthy 
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import threading
 import time
@@ -44,7 +45,7 @@ class Channel:
         """How often this rank has left since all ranks were last known to be together."""
         self._away: tuple[float, str] | None = None
         self._notes: list[str] = []
-        self._handshakes, self._stuck_at = 0, -1
+        self._meetings, self._stuck_at = 0, -1
 
     def enter(self) -> None:
         if self._away is not None:
@@ -55,10 +56,10 @@ class Channel:
         if self.broken is not None:
             raise RuntimeError(self.broken)
 
-    def leave(self, why: str) -> None:
-        if self._away is None:
+    def leave(self, why: str, for_good: bool) -> None:
+        if self._away is None or for_good:
             self.departures += 1
-            self._away = time.monotonic(), f"Rank {self._rank} left its gate {why}"
+            self._away = self._away or (time.monotonic(), f"Rank {self._rank} left its gate {why}")
 
     def give_up(self, why: str) -> None:
         """Tell the other ranks, and make every collective on this group fail."""
@@ -80,16 +81,24 @@ class Channel:
 
         NCCL only enqueues, so ranks can all fail, and yet leave different collectives behind.
         """
-        self._handshakes += 1
-        place = _private.count_of_collectives(self._group())
-        key = f"{self._prefix}/failed/{self._handshakes}/{place}"
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        return self._meet("failed", time.monotonic() + PATIENCE_SECONDS)
+
+    def wait_until_all_have_left(self) -> None:
+        """This rank stays away meanwhile, so ranks that are stuck on it end the wait."""
+        self.leave("early", for_good=False)
+        if not self._meet("left", math.inf):
+            self.give_up(self.reason_elsewhere() or _fatal("The group's store has failed"))
+
+    def _meet(self, cause: str, deadline: float) -> bool:
+        self._meetings += 1
+        place = _private.count_of_collectives(self._group()) if cause == "failed" else ""
+        key = f"{self._prefix}/met/{self._meetings}/{cause}/{place}"
         with suppress(RuntimeError):
-            count = self._store().add(key, 1)
+            count, pause = self._store().add(key, 1), 0.001
             while count < self._size and time.monotonic() < deadline:
                 if self.reason_elsewhere():
                     break
-                time.sleep(0.01)
+                time.sleep(pause := min(2 * pause, TICK_SECONDS / 4))
                 count = self._store().add(key, 0)
             return bool(count >= self._size)
         return False
@@ -98,8 +107,8 @@ class Channel:
         """In the watching thread."""
         with self._lock:
             away = self._away
-            if away and not self._notes and time.monotonic() - away[0] > PATIENCE_SECONDS:
-                for count in range(1, self.departures + 1):
+            if away and time.monotonic() - away[0] > PATIENCE_SECONDS:
+                for count in range(len(self._notes) + 1, self.departures + 1):
                     self._store().set(f"{self._prefix}/why/{count}", away[1])
                     self._store().add(key := f"{self._prefix}/left/{count}", 1)
                     self._notes.append(key)
@@ -136,10 +145,15 @@ class Watch:
         for channel in self._channels:
             channel.enter()
 
-    def leave(self, error: BaseException | None = None) -> None:
+    def leave(self, error: BaseException | None, for_good: bool) -> None:
         is_error = error is not None and not isinstance(error, GeneratorExit)
         for channel in self._channels:
-            channel.leave(f"with {error!r}" if is_error else "early")
+            channel.leave(f"with {error!r}" if is_error else "early", for_good)
+
+    def wait_until_all_have_left(self) -> None:
+        for channel in self._channels:
+            channel.wait_until_all_have_left()
+        self.enter()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -69,6 +69,7 @@ class Epoch:
 
     def leave(self, is_early: bool) -> None:
         if is_early and self._position.is_reading(self._reader):
+            self._ranks.has_left_epoch = True
             self._ranks.leave()
         self._position.leave(self._reader)
 

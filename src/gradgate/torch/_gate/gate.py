@@ -575,6 +575,10 @@ class Gate:
 
     @operation
     def _add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
+        with self._parts.ranks.in_lockstep():
+            self._add_batch(loss, weight, options)
+
+    def _add_batch(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
         parts, accumulator, position = self._parts, self._accumulator, self._position
         parts.host.before_backward(loss)
         size = checked_weight(weight)
@@ -661,7 +665,8 @@ class Gate:
                 yield epoch.batch()
             self._finish_epoch()
         except BaseException as error:
-            if not (is_early := isinstance(error, GeneratorExit)):
+            is_early = True
+            if not isinstance(error, GeneratorExit):
                 parts.ranks.leave(error)
             raise
         finally:
@@ -691,6 +696,7 @@ class Gate:
 
     def _shut_down(self) -> None:
         """The gradients and the window stay, to be saved."""
-        self._parts.ranks.leave(sys.exc_info()[1])
+        if not self._parts.closed:
+            self._parts.ranks.leave(sys.exc_info()[1], for_good=True)
         self._position.close()
         self._parts.close()

@@ -204,17 +204,19 @@ class WindowRunner:
         parts, accumulator, updater = self._parts, self._accumulator, self._updater
         position, limit = self._position, vars(self.split_limit).copy()
         with DeferredSignals(), parts.host.operating():
-            passes = WindowPasses(
-                parts, accumulator, task, held, self._spare, start.devices, budget
-            )
+            with parts.ranks.in_lockstep():
+                passes = WindowPasses(
+                    parts, accumulator, task, held, self._spare, start.devices, budget
+                )
             try:
                 self.is_running = True
-                if reader is None or budget is None:
-                    error = passes.fill(plan)
-                else:
-                    plan, error = self._fill_budget(passes, held, plan, reader, budget)
-                is_uneven = plan.batches != plan.passes * parts.ranks.size
-                update, sums = self._decide(passes, held, plan, error)
+                with parts.ranks.in_lockstep():
+                    if reader is None or budget is None:
+                        error = passes.fill(plan)
+                    else:
+                        plan, error = self._fill_budget(passes, held, plan, reader, budget)
+                    is_uneven = plan.batches != plan.passes * parts.ranks.size
+                    update, sums = self._decide(passes, held, plan, error)
             except BaseException:
                 if updater.unfinished is not None:
                     updater.discard(updater.unfinished)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,17 +76,22 @@ def all_reduce_sum(tensors: Sequence[torch.Tensor], group: Any, divisor: int = 1
 
 def gather_objects(value: Any, group: Any) -> list[Any]:
     """Each rank's object, with its tensors on the CPU or on this rank's own device. This waits."""
-
-    def restore(storage: Any, location: str) -> Any:
-        device = current_device(location.partition(":")[0], group)
-        return torch.serialization.default_restore_location(storage, str(device))
-
-    torch.save(value, file := io.BytesIO())
+    _Pickler(file := io.BytesIO()).dump(value)
     ours = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
-    return [
-        torch.load(io.BytesIO(data.numpy(force=True).tobytes()), restore, weights_only=False)
-        for data in _gather_uneven(ours, group)
-    ]
+    return [pickle.loads(data.numpy(force=True).tobytes()) for data in _gather_uneven(ours, group)]
+
+
+class _Pickler(pickle.Pickler):
+    """PyTorch's own pickle of a tensor would put it on the sender's GPU."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is torch.Tensor and not item.is_cpu:
+            return _on_own_device, (item.detach().cpu(), item.device.type, item.requires_grad)
+        return NotImplemented
+
+
+def _on_own_device(values: torch.Tensor, device_type: str, requires_grad: bool) -> torch.Tensor:
+    return values.to(current_device(device_type, None)).requires_grad_(requires_grad)
 
 
 def _gather_uneven(rows: torch.Tensor, group: Any) -> list[torch.Tensor]:

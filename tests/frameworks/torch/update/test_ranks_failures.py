@@ -24,7 +24,7 @@ both_ways = pytest.mark.parametrize("way", ["train", "backward"])
 
 
 @both_ways
-@pytest.mark.parametrize(("setup", "goes_on"), [("DDP", False), ("DDP", True), ("FSDP2", False)])
+@pytest.mark.parametrize(("setup", "goes_on"), [("DDP", False), ("DDP", True), ("FSDP2", True)])
 def test_a_failure_at_any_step_of_an_update(two, setup, way, goes_on):
     failures.check_every_call(two, setup, way, goes_on, trials=8)
 
