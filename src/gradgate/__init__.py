@@ -10,6 +10,7 @@ from gradgate._core.explanation import Explanation
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate._core.schedule import Schedule
+from gradgate._core.seen import Seen
 from gradgate._core.windows import Budget
 from gradgate._log.steps import read_log
 from gradgate._log.writer import Log
@@ -36,6 +37,7 @@ __all__ = [
     "Report",
     "Rule",
     "Schedule",
+    "Seen",
     "SkipSpikes",
     "TensorNorm",
     "TooManySkipsError",

@@ -25,7 +25,16 @@ SOURCE = str(Path(gradgate.__file__).parent)
 # What reports a failure, or hands it on, must itself work.
 _FILES = ("watch.py", "signals.py", "errors.py")
 _NAMES = {"enter", "leave", "together", "_together", "attending", "in_pass", "passes_meet"}
-_NAMES |= {"wrapper", "in_lockstep", "_add", "require_open", "announcing_failure", "__bool__"}
+_NAMES |= {
+    "wrapper",
+    "in_lockstep",
+    "_add",
+    "_run",
+    "_update",
+    "require_open",
+    "announcing_failure",
+    "__bool__",
+}
 
 
 class Injected(Exception):

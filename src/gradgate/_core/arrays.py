@@ -70,6 +70,10 @@ class ArrayBackend:
         """Whether arithmetic that only a report needs should be left until the report is read."""
         return self is NUMPY
 
+    def can_read(self) -> bool:
+        """Whether Python can look at a value with no wait."""
+        return self is NUMPY
+
     def quiet(self) -> AbstractContextManager[Any]:
         """Silence floating-point warnings, since ``where`` also computes the side it discards."""
         return np.errstate(all="ignore")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.names import Names
 from gradgate._core.pending import Measurements, PendingGradients, RuleScope
 from gradgate._core.record import Record, skip_reason
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen, ask
 
 
 class Ruling(NamedTuple):
@@ -30,7 +31,7 @@ class Ruling(NamedTuple):
         xp, norm = backend.xp, raw.joint(2).value
         clipped, after = backend.full((), False, xp.bool), norm
         if requested or changed:
-            for flag in [*changed, *[xp.any(asked < 1) for asked in requested]]:
+            for flag in [*changed, *[xp.any(asked != 1) for asked in requested]]:
                 clipped = clipped | flag
             clipped = clipped & ~skip
             final = stored if factors is None else stored.times(factors)
@@ -97,20 +98,34 @@ class RuleChain:
                 pending.weights = pending.weights or pending.gradients.weights()
                 rule._check(scope, self.names.first, pending.weights)
 
-        new = list(states)
+        judged = list(states)
         for i, (rule, scope) in steps:
             if rule._skips:
-                new[i], veto = rule._veto(states[i], scope)
+                veto, judged[i] = self._ask(rule, "skip", scope, states[i])
                 pending.skip = pending.skip | veto
+        new = list(judged)
         for i, (rule, scope) in steps:
-            if not rule._skips:
-                new[i] = rule._apply(states[i], scope)
+            if rule._writes:
+                rule._write(scope)
+            elif rule._scales:
+                factors, new[i] = self._ask(rule, "factor", scope, judged[i])
+                scope.scale(factors)
         pending.settle_skip()
 
         # A skip leaves no trace in a rule's state, but for a rule's memory of the spike it refused.
         for i, (rule, _) in steps:
-            if not new[i]:
-                continue
-            hold = pending.any_nonfinite if rule._skips else pending.skip
-            new[i] = {key: xp.where(hold, states[i][key], value) for key, value in new[i].items()}
+            if new[i] and rule._scales:
+                new[i] = _chosen(xp, pending.skip, judged[i], new[i])
+            if new[i] and rule._skips:
+                new[i] = _chosen(xp, pending.any_nonfinite, states[i], new[i])
         return new
+
+    def _ask(self, rule: Rule, method: str, scope: RuleScope, state: State) -> tuple[Array, State]:
+        seen = Seen(scope, self.names.first)
+        if rule._is_users:
+            return ask(rule, method, seen, state)
+        return rule.skip(seen, state) if method == "skip" else rule.factor(seen, state)
+
+
+def _chosen(xp: Any, flag: Array, first: State, second: State) -> State:
+    return {key: xp.where(flag, first[key], value) for key, value in second.items()}

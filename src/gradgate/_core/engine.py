@@ -30,17 +30,22 @@ class Outcome(NamedTuple):
     present: Sequence[bool] | Array
     decision: Ruling | Measurements
     """Findings, where working out the decision is left until it is fetched."""
+    refusals: Sequence[tuple[Array, str]] = ()
 
     def fetch(self, *others: Array) -> tuple[Outcome, list[Any]]:
         """This outcome and the values of ``others`` in NumPy, in one wait for the device."""
         counted = [] if isinstance(self.step, int) else [self.step]
         decision = self._worked_out()
-        arrays, present = [*decision, *others, *counted], self.present
+        flags = [flag for flag, _ in self.refusals]
+        arrays, present = [*decision, *others, *flags, *counted], self.present
         if isinstance(present, Sequence):
             values = self.backend.fetch(arrays)
         else:
             *values, present = self.backend.fetch([*arrays, present])
         step = int(values.pop()) if counted else self.step
+        for _, message in reversed(self.refusals):
+            if values.pop():
+                raise ValueError(message)
         decision, rest = Ruling(*values[: len(decision)]), values[len(decision) :]
         return Outcome(step, NUMPY, self.names, present, decision), rest
 
@@ -99,11 +104,14 @@ class RuleEngine:
     def decide(self, names: Names, pending: PendingGradients) -> Outcome:
         """Run the rules. The caller writes the factors that they leave, or hands them on."""
         chain, backend = self.bind(names), pending.backend
-        states = chain.apply(self._enter(names.first, backend), pending)
+        states, pending.step = self._enter(names.first, backend), self._next_step()
+        states = chain.apply(states, pending)
         findings = pending.findings()
         decision = findings if backend.can_defer() else Ruling.of(findings, backend)
         step = self._leave(states)
-        return Outcome(step, backend, names.first, pending.gradients.present, decision)
+        return Outcome(
+            step, backend, names.first, pending.gradients.present, decision, pending.refusals
+        )
 
     def snapshot(self) -> tuple[Any, ...]:
         """What ``restore`` needs to take a decision back. It copies and reads nothing."""
@@ -116,6 +124,9 @@ class RuleEngine:
         """The state before a decision, as arrays of ``backend``."""
         self._move(names, backend)
         return self._states
+
+    def _next_step(self) -> int | Array:
+        return self.step
 
     def _leave(self, states: list[State]) -> int | Array:
         """Keep the state after a decision, and return that decision's step."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,6 +67,11 @@ class PendingGradients:
         self.backend = self.kernels.backend
         self.xp = self.backend.xp
         self.weights: Weights | None = None
+        self.step: Array = 0
+        self.loss: Callable[[], Array] | None = None
+        """For a user's rule, as is ``step``."""
+        self.refusals: list[tuple[Array, str]] = []
+        """Errors that could not be raised without a wait, each with whether it has occurred."""
         self.written = False
         """Whether a write has begun. After that, the rules cannot be rerun on these gradients."""
         self._unscale, self._keep_on_skip = unscale, keep_on_skip
@@ -103,6 +109,15 @@ class PendingGradients:
         self._requested.append(factors)
         self._factors = factors if self._factors is None else self._factors * factors
 
+    def refuse(self, is_wrong: Array, message: str) -> None:
+        """Raise now if that needs no wait. Otherwise skip, and raise when the report is read."""
+        is_wrong = is_wrong & ~self.skip
+        if not self.backend.can_read():
+            self.refusals.append((is_wrong, message))
+            self.skip = self.skip | is_wrong
+        elif is_wrong:
+            raise ValueError(message)
+
     def clamp(self, lower: float, upper: float, mask: Array | None) -> None:
         self.write()
         self.written = True
@@ -129,7 +144,7 @@ class PendingGradients:
         """Make ``skip`` final."""
         if self._unscale is not None:
             self._skip_on_overflow(self._unscale)
-            self._unscale = None  # from here on, factors only shrink the gradients
+            self._unscale = None
 
     def settle(self) -> Array | None:
         """Make ``skip`` final, and return the factors still to be applied, if any."""

@@ -34,6 +34,7 @@ class Record:
     update_ratios: dict[str, float] | None = None
     batch_norms: tuple[float, ...] | None = None
     noise_scale: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def add_losses(self, mean: float | None, each: Sequence[float]) -> None:
         """The window's loss over all ranks, and that of each micro-batch on this one."""

@@ -19,6 +19,7 @@ _PICKLED = (
     *("loss", "weight", "loss_scale", "nonfinite_batches", "dropped", "losses"),
     *("explanation", "update_ratios", "batch_norms", "noise_scale"),
 )
+_PICKLED_IF_USED = ("metrics",)
 
 
 class _Field(Generic[T]):
@@ -83,6 +84,9 @@ class Report:
     """Under ``on_nonfinite="drop"``: the positions that were left out of this rank's window."""
     losses = _Field[Mapping[str, float] | None]()
     """With several losses: the mean of each that had any weight. ``loss`` is their sum."""
+    metrics = _Field[Mapping[str, float]]()
+    """From a gate: each metric's mean over the kept batches of all ranks that have it, by the first
+    loss's weights. It is empty if there are none."""
     explanation = _Field[Explanation | None]()
     """With ``explain=True``: why this step was skipped or dropped a batch, if that was examined."""
     update_ratios = _Field[Mapping[str, float] | None]()
@@ -120,6 +124,7 @@ class Report:
     def __reduce__(self) -> tuple[Any, ...]:
         record = self._record()
         fields = {name: getattr(record, name) for name in _PICKLED}
+        fields |= {name: value for name in _PICKLED_IF_USED if (value := getattr(record, name))}
         return Report, (dict,), {"format": _FORMAT, "version": _VERSION, "fields": fields}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

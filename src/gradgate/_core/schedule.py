@@ -96,22 +96,27 @@ class Schedule(Frozen):
     def _total_updates(self, batches_per_epoch: int, epochs: int) -> int:
         """The windows in a whole run with no skips. The last batch of an epoch closes one."""
         batches_per_epoch = checks.integer("batches_per_epoch", batches_per_epoch, 0)
-        changes = [first for first, _ in self._changes] if self.unit == "update" else []
         updates = 0
         for epoch in range(checks.integer("epochs", epochs, 0)):
-            left = batches_per_epoch
-            while left > 0:
-                if isinstance(length := self._length(epoch, updates), Budget):
-                    raise ValueError(
-                        f"Under {length} the number of updates depends on the batches' weights. "
-                        "Estimate it as the run's total weight over the budget, or train for a "
-                        "number of updates, and size the learning-rate schedule by that."
-                    )
-                until_change = [first - updates for first in changes if first > updates]
-                windows = min([-(-left // length), *until_change])
-                updates += windows
-                left -= windows * length
+            updates += self._windows_in(batches_per_epoch, epoch, updates)
         return updates
+
+    def _windows_in(self, batches: int, epoch: int, before: int) -> int:
+        """In so many batches of one epoch, which follow ``before`` updates."""
+        changes = [first for first, _ in self._changes] if self.unit == "update" else []
+        updates = before
+        while batches > 0:
+            if isinstance(length := self._length(epoch, updates), Budget):
+                raise ValueError(
+                    f"Under {length} the number of updates depends on the batches' weights. "
+                    "Estimate it as the run's total weight over the budget, or train for a "
+                    "number of updates, and size the learning-rate schedule by that."
+                )
+            until_change = [first - updates for first in changes if first > updates]
+            windows = min([-(-batches // length), *until_change])
+            updates += windows
+            batches -= windows * length
+        return updates - before
 
 
 Accumulate: TypeAlias = int | Budget | Schedule | Mapping[int, int | Budget | str] | str

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gradgate._log.format import KEYS, USERS_MAY_FILL
+from gradgate._log.format import KEYS, LATER_KEYS, USERS_MAY_FILL
 
 _NONFINITE_STRINGS = ("NaN", "Infinity", "-Infinity")
 _LAST_STEP = 2**48  # well within the integers that a float64, and so a chart's axis, holds exactly
@@ -94,7 +94,7 @@ def _own_numbers(field: str, value: Any) -> dict[str, float]:
     }
 
 
-_NEVER_OWN = frozenset(KEYS) - set(USERS_MAY_FILL)
+_NEVER_OWN = frozenset(KEYS) - {*USERS_MAY_FILL, *LATER_KEYS}
 _FLOATS = ("time", "lr", "loss", "weight", "loss_scale", "norm", "norm_after", "noise_scale")
 _PLAIN: dict[str, type] = {**dict.fromkeys(_FLOATS, float), "clipped": bool, "skipped": bool}
 """A value of this type needs no further look, which is most of them."""
@@ -106,7 +106,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("nonfinite", "rules"), _list_of(_text)),
     **dict.fromkeys(("nonfinite_batches", "dropped"), _list_of(_count)),
     **dict.fromkeys(("lrs", "batch_norms"), _list_of(_number)),
-    **dict.fromkeys(("losses", "tensor_norms", "update_ratios"), _named_numbers),
+    **dict.fromkeys(("losses", "metrics", "tensor_norms", "update_ratios"), _named_numbers),
     **dict.fromkeys(("explanation", "versions"), _object),
     "numbers": _own_numbers,
 }

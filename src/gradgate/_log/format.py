@@ -17,11 +17,13 @@ LONGEST_LINE = 16 * 2**20
 DEEPEST_LINE = 16
 """Levels of brackets. The records of this version have three."""
 
+LATER_KEYS = ("weighting", "metrics")
+"""Keys that were added within this version. A user's number may still have such a name."""
 KEYS = (
     *("step", "time", "epoch", "lr", "lrs", "loss", "losses", "weight", "loss_scale"),
     *("norm", "norm_after", "clipped", "skipped", "reason", "nonfinite", "nonfinite_batches"),
     *("dropped", "drops", "explanation", "explanation_text", "tensor_norms"),
-    *("update_ratios", "batch_norms", "noise_scale", "rules", "weighting", "versions"),
+    *("update_ratios", "batch_norms", "noise_scale", "rules", "versions", *LATER_KEYS),
 )
 """All keys of a record but ``numbers``, which holds the user's own."""
 USERS_MAY_FILL = ("lr", "epoch", "loss", "weight", "loss_scale")
@@ -54,6 +56,7 @@ def fields_of(record: Record, drops: int, with_tensors: bool) -> dict[str, Any]:
     explanation = record.explanation
     optional = {
         "losses": record.losses,
+        "metrics": record.metrics or None,
         "dropped": record.dropped or None,
         "drops": drops or None,
         "explanation": None if explanation is None else explanation.as_dict(),

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradgate._core.record import Record
-from gradgate._log.format import GATES_FILL, KEYS, USERS_MAY_FILL
+from gradgate._log.format import GATES_FILL, KEYS, LATER_KEYS, USERS_MAY_FILL
 
-_TAKEN = frozenset({*KEYS, "numbers"})
+_TAKEN = frozenset({*KEYS, "numbers"}).difference(LATER_KEYS)
 
 
 def checked_numbers(numbers: Mapping[str, Any], record: Record, of_gate: bool) -> dict[str, float]:
     """``numbers`` as Python's own, less those that are None."""
     for name in numbers:
         is_filled = getattr(record, name, None) is not None or (of_gate and name in GATES_FILL)
-        if name in _TAKEN and (is_filled or name not in USERS_MAY_FILL):
+        if name in record.metrics or (name in _TAKEN and (is_filled or name not in USERS_MAY_FILL)):
             raise ValueError(
                 f"The log has {name!r} of its own for this step. Give your number another name, "
                 f"such as my_{name}=."

@@ -106,6 +106,8 @@ class _RunBuilder:
             self._add_series(update, "noise_scale", [("", noise_scale)])
         if losses := get("losses"):
             self._add_series(update, "losses", losses.items())
+        if metrics := get("metrics"):
+            self._add_series(update, "numbers", metrics.items())
         if lrs := get("lrs"):
             self._add_series(update, "lrs", ((f"group {i}", lr) for i, lr in enumerate(lrs)))
         if numbers := get("numbers"):

@@ -69,4 +69,11 @@ def read_log(path: str | os.PathLike[str], hidden: bool = False) -> list[dict[st
 
 def _blank() -> dict[str, Any]:
     lists: dict[str, Any] = {"nonfinite": [], "nonfinite_batches": [], "dropped": []}
-    return {**dict.fromkeys(KEYS), "clipped": False, "skipped": False, "drops": 0, **lists}
+    return {
+        **dict.fromkeys(KEYS),
+        "clipped": False,
+        "skipped": False,
+        "drops": 0,
+        "metrics": {},
+        **lists,
+    }

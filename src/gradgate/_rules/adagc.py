@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.arrays import ArrayBackend
-from gradgate._core.pending import RuleScope
+from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen
 from gradgate._rules.history import clamp_max, increment_up_to, is_informative
 
 
@@ -65,19 +65,19 @@ class AdaGC(Rule):
     def _start(self, backend: ArrayBackend, tensors: int) -> State:
         return {"count": backend.full((), 0.0), "usual": backend.full((tensors,), 0.0)}
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
+    def factor(self, seen: Seen, state: State) -> tuple[Array, State]:
+        scope = seen._scope
         xp, norms, gamma = scope.backend.xp, scope.norms(), state["usual"]
         in_warmup, has_gamma = state["count"] < self.warmup, gamma > 0
         tensor_factors = norms.factor_to(xp.where(has_gamma, self.ratio * gamma, self.max_norm))
         factors = xp.where(in_warmup, norms.joint(2).factor_to(self.max_norm), tensor_factors)
-        scope.scale(factors)
 
         clipped = norms.times(factors).value
         running = gamma + (1 - self.beta) * (clipped - gamma)
         new_gamma = xp.where(
             has_gamma, xp.where(in_warmup, clamp_max(xp, gamma, clipped), running), clipped
         )
-        return {
+        return factors, {
             "count": increment_up_to(xp, state["count"], self.warmup),
             "usual": xp.where(is_informative(clipped), new_gamma, gamma),
         }

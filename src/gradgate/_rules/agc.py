@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gradgate._core import checks
 from gradgate._core.interface import WHOLE, Weights
 from gradgate._core.pending import RuleScope
-from gradgate._core.rule import Rule, State
+from gradgate._core.rule import Rule
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,9 +71,9 @@ class AGC(Rule):
                     f"{ndim} axes. Choose another axis, or leave the tensor out with exclude=."
                 )
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
+    def _write(self, scope: RuleScope) -> None:
         if self.ratio == math.inf:
-            return state
+            return
         weights = scope.weights
         axes = [
             self._axis(weights, index) if scope.includes(index) else None
@@ -86,7 +86,6 @@ class AGC(Rule):
             above_eps, weight_norms.times(self.ratio).value, self.ratio * self.eps
         )
         scope.limit_units(axes, scope.backend.array(limits))
-        return state
 
     def _axis(self, weights: Weights, index: int) -> int:
         ndim = weights.ndims[index]

@@ -2,10 +2,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gradgate._core import checks
 from gradgate._core.arrays import Array, ArrayBackend
-from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen
 from gradgate._rules.history import clamp_max, increment_up_to, is_informative, shift_in
 
 
@@ -50,16 +52,13 @@ class AutoClip(Rule):
             history=checks.integer("history", self.history, 1),
         )
 
-    def _start(self, backend: ArrayBackend, tensors: int) -> State:
+    def start(self) -> State:
         # The norms are kept both in order of arrival and sorted, which avoids a sort at each
         # update. Unused entries are 0, and so come first in both.
-        return {
-            "count": backend.full((), 0.0),
-            "recent": backend.full((self.history,), 0.0),
-            "sorted": backend.full((self.history,), 0.0),
-        }
+        return {"count": 0.0, "recent": np.zeros(self.history), "sorted": np.zeros(self.history)}
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
+    def factor(self, seen: Seen, state: State) -> tuple[Array, State]:
+        scope = seen._scope
         xp, joint = scope.backend.xp, scope.joint()
         norm, oldest = joint.value, state["recent"][0]
         informative = is_informative(norm)
@@ -73,8 +72,7 @@ class AutoClip(Rule):
             ),
         }
         limit = self._percentile(scope.backend, new["sorted"], new["count"])
-        scope.scale(joint.factor_to(xp.where(new["count"] > 0, limit, math.inf)))
-        return new
+        return joint.factor_to(xp.where(new["count"] > 0, limit, math.inf)), new
 
     def _percentile(self, backend: ArrayBackend, ordered: Array, count: Array) -> Array:
         xp = backend.xp

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from inspect import isabstract
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -30,6 +32,16 @@ _GRAMMAR = Grammar(
 )
 
 
+def _grammar() -> Grammar:
+    """With every rule of the user's that has been imported. Of two with one name, the later."""
+    found = list(Rule.__subclasses__())
+    for kind in found:
+        found += kind.__subclasses__()
+    ours = {kind.__name__ for kind in _GRAMMAR.classes}
+    others = [kind for kind in found if kind.__name__ not in ours and not isabstract(kind)]
+    return replace(_GRAMMAR, classes=(*_GRAMMAR.classes, *others))
+
+
 def as_rules(clip: Any) -> tuple[Rule, ...]:
     if clip is None:
         return ()
@@ -37,7 +49,7 @@ def as_rules(clip: Any) -> tuple[Rule, ...]:
     rules: list[Rule] = []
     for item in map(plain, clip) if isinstance(clip, (list, tuple)) else [clip]:
         if isinstance(item, str):
-            rules += chain.from_iterable(_GRAMMAR.parse_list(item, as_rules))
+            rules += chain.from_iterable(_grammar().parse_list(item, as_rules))
         else:
             rules.append(_as_rule(item))
     return tuple(rules)
@@ -45,6 +57,8 @@ def as_rules(clip: Any) -> tuple[Rule, ...]:
 
 def _as_rule(item: Any) -> Rule:
     if isinstance(item, Rule):
+        if item._is_users:  # whose own __post_init__ may not have called it
+            Rule.__post_init__(item)
         return item
     try:
         max_norm = checks.limit("clip", item)

@@ -1,10 +1,12 @@
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradgate._core import checks
 from gradgate._core.arrays import Array, ArrayBackend, divide
 from gradgate._core.norms import Norms
-from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen
 from gradgate._rules.history import increment_up_to, is_informative, shift_in, update_if_informative
 
 # A floor on the standard deviation, as a fraction of the mean. Without one, the slightest rise
@@ -63,13 +65,13 @@ class SkipSpikes(Rule):
             warmup=checks.integer("warmup", self.warmup, 1),
         )
 
-    def _start(self, backend: ArrayBackend, tensors: int) -> State:
+    def start(self) -> State:
         # Unused entries of "recent" are 0, and those of skipped updates are negative. Checkpoints
         # of JAX and of Paddle's graphs fix the state's shape, so it has no counter of skips.
-        return {"count": backend.full((), 0.0), "recent": backend.full((self.history,), 0.0)}
+        return {"count": 0.0, "recent": np.zeros(self.history)}
 
-    def _veto(self, state: State, scope: RuleScope) -> tuple[State, Array]:
-        backend, norm = scope.backend, scope.joint().value
+    def skip(self, seen: Seen, state: State) -> tuple[Array, State]:
+        backend, norm = seen._scope.backend, seen.norm
         xp, threshold = backend.xp, self._threshold(backend, state)
         is_high = (state["count"] >= self.warmup) & (norm > threshold)
         burst = state["recent"][max(0, self.history - _MAX_BURST) :]
@@ -84,7 +86,7 @@ class SkipSpikes(Rule):
         is_replaced = doubled_ages < xp.where(lasts, used, 0.0)
         recent = xp.where(is_replaced, norm, shift_in(xp, state["recent"], remembered))
         new = {"count": count, "recent": recent}
-        return update_if_informative(xp, xp.abs(remembered), new, state), spike
+        return spike, update_if_informative(xp, xp.abs(remembered), new, state)
 
     def _threshold(self, backend: ArrayBackend, state: State) -> Array:
         xp = backend.xp

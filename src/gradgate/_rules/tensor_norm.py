@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.pending import RuleScope
+from gradgate._core.arrays import Array
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +48,5 @@ class TensorNorm(Rule):
             max_norm=checks.limit("max_norm", self.max_norm), ord=checks.order("ord", self.ord)
         )
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
-        scope.scale(scope.norms(self.ord).factor_to(self.max_norm))
-        return state
+    def factor(self, seen: Seen, state: State) -> tuple[Array, State]:
+        return seen._scope.norms(self.ord).factor_to(self.max_norm), state

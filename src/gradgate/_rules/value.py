@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from gradgate._core import checks
 from gradgate._core.pending import RuleScope
-from gradgate._core.rule import Patterns, Rule, State
+from gradgate._core.rule import Patterns, Rule
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -70,6 +70,5 @@ class Value(Rule):
         lower, upper = checks.bounds(self.lower, self.upper)
         self._set(lower=lower, upper=upper)
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
+    def _write(self, scope: RuleScope) -> None:
         scope.clamp(self.lower, self.upper)
-        return state

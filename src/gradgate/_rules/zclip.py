@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from gradgate._core import checks
 from gradgate._core.arrays import Array, ArrayBackend, divide
 from gradgate._core.norms import Norms
-from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule, State
+from gradgate._core.seen import Seen
 from gradgate._rules.history import clamp_max, increment_up_to, update_if_informative
 
 _EPS = 1e-6  # keeps the z-score finite when the deviation is 0
@@ -61,19 +61,20 @@ class ZClip(Rule):
             max_norm=checks.limit("max_norm", self.max_norm),
         )
 
-    def _start(self, backend: ArrayBackend, tensors: int) -> State:
+    def start(self) -> State:
         # Store the standard deviation, since the variance would overflow and underflow far sooner.
-        return {key: backend.full((), 0.0) for key in ("count", "mean", "deviation")}
+        return {"count": 0.0, "mean": 0.0, "deviation": 0.0}
 
-    def _apply(self, state: State, scope: RuleScope) -> State:
+    def factor(self, seen: Seen, state: State) -> tuple[Array, State]:
+        scope = seen._scope
         xp, joint = scope.backend.xp, scope.joint()
         norm, mean, deviation = joint.value, state["mean"], state["deviation"]
         score = divide(xp, norm - mean, deviation + _EPS)
         spike = (state["count"] >= self.warmup) & (score > self.z)
         spike_target = mean + deviation * divide(xp, self.z * self.z, score)
         limit = clamp_max(xp, xp.where(spike, spike_target, math.inf), self.max_norm)
-        scope.scale(joint.factor_to(limit))
-        return self._update_statistics(scope.backend, state, xp.where(spike, spike_target, norm))
+        new = self._update_statistics(scope.backend, state, xp.where(spike, spike_target, norm))
+        return joint.factor_to(limit), new
 
     def _update_statistics(self, backend: ArrayBackend, state: State, target: Array) -> State:
         """Update the moving averages, or during warm-up the exact ones by Welford's method."""

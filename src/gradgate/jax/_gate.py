@@ -185,7 +185,9 @@ class _Gate:
     def _clip_and_step(
         self, mean: Any, dtypes: Any, state: GateState, params: Any, extra: Any, zero_updates: Any
     ) -> tuple[Any, GateState]:
-        write, clip = self._rules.decide(state.clip, mean, params, force_skip=state.weight == 0)
+        write, clip = self._rules.decide(
+            state.clip, mean, params, force_skip=state.weight == 0, loss=extra.get("value")
+        )
 
         def step() -> tuple[Any, Any]:
             # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -93,6 +94,7 @@ class PytreeRules:
         *,
         zero: bool = False,
         force_skip: Any = False,
+        loss: Any = None,
     ) -> tuple[Callable[[], Any], ClipState]:
         """Run the rules. Returns a function that gives the clipped gradients, and the new state.
 
@@ -132,7 +134,11 @@ class PytreeRules:
         with kernels.backend.quiet():
             pending = _UnmergedFactors(Gradients(kernels, [True] * len(arrays), weights))
             pending.skip = pending.skip | force_skip
+            pending.step, pending.loss = state.decisions, None if loss is None else lambda: loss
             states, decision = chain.run(self._states(chain, state), pending)
+        for is_wrong, message in pending.refusals:
+            tell = partial(jax.debug.callback, partial(_tell, message), is_wrong)
+            jax.lax.cond(is_wrong, tell, lambda: None)
 
         def write() -> Any:
             results = kernels.result(pending.skip if zero else None)
@@ -189,6 +195,12 @@ class _UnmergedFactors(PendingGradients):
         self.write()
 
 
+def _tell(message: str, is_wrong: Any) -> None:
+    """A compiled function cannot raise. Under ``vmap`` both branches of a ``cond`` are run."""
+    if is_wrong:
+        logging.getLogger("gradgate").error(message)
+
+
 def _sorted_slots(rules: Sequence[Rule]) -> list[int] | None:
     """Where each rule's state is stored, or None if no two states can be mistaken for each other.
 
@@ -212,7 +224,12 @@ def _with_underflow_guard(rule: Rule) -> Iterator[Rule]:
     ``_core/factors.py``. Without x64 JAX has no float64, so a factor that small would already be 0
     before it could be split. Clipping twice gives the same result, and never forms that factor.
     """
-    if isinstance(rule, GlobalNorm | TensorNorm) and 0 < rule.max_norm < _INTERMEDIATE_NORM:
+    is_ours = not rule._is_users
+    if (
+        is_ours
+        and isinstance(rule, GlobalNorm | TensorNorm)
+        and 0 < rule.max_norm < _INTERMEDIATE_NORM
+    ):
         yield replace(rule, max_norm=_INTERMEDIATE_NORM)
     yield rule
 

@@ -82,7 +82,7 @@ class TrainerGate(Gate):
 
     def add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
         """As ``backward``, which is refused under ``explain=True``."""
-        self._add(loss, weight, options)
+        self._add(loss, weight, None, options)
 
     def begin_batch(self) -> None:
         trainer, index = self.trainer, self._internals.batch_in_epoch
@@ -174,7 +174,7 @@ class TrainerGate(Gate):
             if window is None:
                 self._internals.zero_grad(batch_idx, optimizer)
             weight = result.extra.get("weight")
-            self._add(loss, weight, {})
+            self._add(loss, weight, None, {})
             if explainer is not None and (window := self._accumulator.window) is not None:
                 is_dropped = len(window.weights) - 1 in window.dropped
                 usual = self._accumulator.usual_weight or 1.0

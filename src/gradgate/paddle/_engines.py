@@ -106,7 +106,7 @@ class GraphDecision:
 
         step, *arrays = split(backend.xp, Operand(held), self._shapes[: len(numbers)])
         pending = PendingGradients(collected.gradients)
-        scaled = overflowed is not False
+        pending.step, scaled = step, overflowed is not False
         if scaled:
             overflow = backend.xp.any(Operand(overflowed))
             overflow.tensor.stop_gradient = True  # or Paddle refuses to broadcast it

@@ -80,6 +80,9 @@ class ReplayableRuleEngine(RuleEngine):
             hold_for_graph(self._count, self._kept)
         return self._states
 
+    def _next_step(self) -> int | Array:
+        return self.step if self._count is None else self._count
+
     def _leave(self, states: list[State]) -> int | Array:
         if self._count is None:
             return super()._leave(states)

@@ -73,6 +73,10 @@ class TrainerSums(Sums):
         factor = 1 / backend.ones_where(is_empty, backend.array(totals.share))
         return Unscale(factor, limits, limits, is_empty & (totals.drops > 0))
 
+    def loss(self) -> float:
+        totals = Totals._make(map(float, self._totals.value))
+        return totals.loss / totals.share if totals.share else math.nan
+
     def report(self, outcome: Outcome) -> Report:
         totals, scale = Totals._make(map(float, self._totals.value)), self._loss_scale.value
         self.drops, self.is_corrected = round(totals.drops), totals.corrections > 0

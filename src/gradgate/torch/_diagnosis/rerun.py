@@ -20,6 +20,7 @@ from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes import graphs
 from gradgate.torch._passes.fabric_guard import as_fabrics_own
 from gradgate.torch._passes.gradient_norms import GradientNorms
+from gradgate.torch._passes.losses import without_metrics
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._passes.snapshot import Snapshot
 from gradgate.torch._private import fsdp2_gathered, without_accumulation_hooks
@@ -140,7 +141,7 @@ class Rerunner:
                 self.undo.rewind(moment)
 
     def _forward_and_backward(self, one: Pass, tracker: OriginTracker | None) -> PassResult:
-        value = one.loss_of(one.batch)
+        value, _ = without_metrics(one.loss_of(one.batch))
         losses = dict(value) if isinstance(value, Mapping) else {None: value}
         for loss in losses.values():
             graphs.checked_loss(loss, needs_graph=False)

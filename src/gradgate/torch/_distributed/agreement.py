@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from gradgate.torch._private import is_flat_shard
 _TOLERANCE = 1e-5
 """Replicas have the same bits, but unlike processors may round their norms differently."""
 _SAMPLED_ELEMENTS = 64
+_ADDRESS = re.compile(r" at 0x\w+")  # as in the repr of a function that a user's rule holds
 
 
 class Agreement:
@@ -41,7 +43,8 @@ class Agreement:
         backend, self._names = backend_on(ranks.device), parameters.names.first
         rates = [group.get("lr") for each in parameters.optimizers for group in each.param_groups]
         rates = [None if torch.is_tensor(r) and not r.is_cpu else r and float(r) for r in rates]
-        checksums = [checksum(f"{engine.rules} {engine.step}"), checksum(str(rates))]
+        rules = _ADDRESS.sub("", f"{engine.rules} {engine.step}")
+        checksums = [checksum(rules), checksum(str(rates))]
         weights = _sum_of_weights(parameters.tensors) if engine.step % SAMPLE_EVERY == 0 else [0.0]
         parts = [norms.value, weights, checksums, [0.0] if scale is None else scale[None]]
         values = torch.cat([backend.array(part) for part in parts]).nan_to_num(-1.0, -1.0)

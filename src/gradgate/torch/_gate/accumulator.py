@@ -14,6 +14,7 @@ from gradgate._core.windows import Budget, WindowPolicy
 from gradgate.torch._distributed.status import Phase, Status
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count, Counter
 from gradgate.torch._gate.gradient_sums import LONG_WINDOW, GradientSums
+from gradgate.torch._gate.metrics import Metrics
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.weighting import (
     Circumstances,
@@ -44,6 +45,8 @@ class Accumulator:
         self.usual_weight: float | None = None
         """The last window's mean weight, from which the next window's total is guessed."""
         self.last_basis: Basis | None = None
+        self._metric_names: list[str] = []
+        """Those that all ranks know, in an order that they share."""
         self._counter = Counter(parts.parameters)
 
     def policy(self, epochs: int, updates: int) -> WindowPolicy:
@@ -113,6 +116,7 @@ class Accumulator:
         left: int | None,
         options: Mapping[str, Any],
         count: Count | None = None,
+        metrics: Metrics | None = None,
     ) -> list[Any]:
         """Backpropagate one batch into the window. Returns the values of the losses that count.
 
@@ -156,6 +160,8 @@ class Accumulator:
             values = window.note_losses(losses, weights, position, ratio)
             window.batches += batches * bool(weight)
             window.note_pass(weight, left == 1, everywhere)
+            if metrics:
+                window.note_metrics(metrics, ratio)
             self._after_pass(window)
             self._parts.buffers.after_batch(values)
         except BaseException as error:
@@ -219,14 +225,14 @@ class Accumulator:
     def close(self) -> WindowSums:
         """The window's sums over all ranks. It stays open until ``hand_over`` or ``discard``."""
         assert self.window is not None
-        with self._ranks.together():
-            self._parts.parameters.refresh()
-            return WindowSums(self.window, self.store, self._ranks)
+        self._parts.parameters.refresh()
+        return WindowSums(self.window, self.store, self._ranks, self._metric_names)
 
     def hand_over(self, sums: WindowSums) -> None:
         """The decision on these sums stands, and they now belong to its update."""
         if sums.totals.weight:
             self.usual_weight = sums.totals.weight / sums.totals.batches
+        self._metric_names = sums.metric_names
         self.last_basis, self.window = sums.window.basis, None
         self.store.monitor.end_window()
 

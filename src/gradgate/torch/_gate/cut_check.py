@@ -62,6 +62,7 @@ class CutCheck:
         parts.ranks.ddp.set_sync(False)
         self._snapshot = parts.snapshots.take(self._loss_of, aside=True)
         parts.snapshots.add_batch(self._snapshot, [piece.batch for piece in (whole, *halves)])
+        of_halves = None
         start = RandomState(parts.parameters.devices_with_generators())
         try:
             if any(map(torch.nn.parameter.is_lazy, parts.parameters.model.parameters())):
@@ -79,7 +80,11 @@ class CutCheck:
                 again = self._outcome([whole])
         except Exception as error:
             # Any other error may be due to the pinned draws. If not, the real pass will show it.
-            return None if is_out_of_memory(error) else False
+            if not is_out_of_memory(error):
+                return False
+            if fits or of_halves is None or of_halves.loss_size or of_halves.gradient_size:
+                return None
+            raise _refusal("only one row fits, and one row alone has no loss") from None
         finally:
             start.restore()
         # Draws that cannot be pinned, as NumPy's, move the whole by themselves.
@@ -88,11 +93,7 @@ class CutCheck:
             fits and _distance(of_whole, of_halves) > 3 * noise
         ):
             return fits
-        raise ValueError(
-            f"Memory ran out, and split=True cannot cut this batch rightly: {why}. Either the "
-            "first axis of its tensors is not that of the samples, or the loss is no mean of a "
-            f"loss for each row. {REMEDY}"
-        )
+        raise _refusal(why)
 
     def _outcome(self, pieces: Sequence[Piece]) -> _Outcome:
         """Each loss is a mean by its own weights, which are known only after the forward pass."""
@@ -138,6 +139,14 @@ class CutCheck:
         ):
             return f"the gradients of a piece and of its halves differ by {distance / size:.0%}"
         return None
+
+
+def _refusal(why: str) -> ValueError:
+    return ValueError(
+        f"Memory ran out, and split=True cannot cut this batch rightly: {why}. Either the first "
+        "axis of its tensors is not that of the samples, or the loss is no mean of a loss for "
+        f"each row. {REMEDY}"
+    )
 
 
 def _shares(weights: Weights, totals: Weights) -> Weights:

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 import torch
 from torch.optim import Optimizer
 
+from gradgate._core import checks
 from gradgate._core.chain import RuleChain
 from gradgate._core.errors import warn
 from gradgate._core.report import Report
@@ -23,11 +24,13 @@ from gradgate.torch._gate import state
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.epoch import RUNNING, Epoch
 from gradgate.torch._gate.losses import check_options, checked_weight
+from gradgate.torch._gate.metrics import checked_metrics
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.runner import WindowRunner
 from gradgate.torch._gate.stepper import as_list
+from gradgate.torch._gate.training import Reports, TrainingLoop
 from gradgate.torch._gate.updater import DROPPED, Updater
 from gradgate.torch._gate.window import Verdict
 from gradgate.torch._gate.window_sums import WindowSums
@@ -39,6 +42,7 @@ from gradgate.torch._passes.graphs import checked_loss
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 Losses: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
+Metrics: TypeAlias = Mapping[str, float | torch.Tensor | None]
 Weights: TypeAlias = float | torch.Tensor | Mapping[str, float | torch.Tensor]
 
 
@@ -258,12 +262,13 @@ class Gate:
     def train(
         self,
         loader: Iterable[T],
-        loss_of: Callable[[T], Losses],
+        loss_of: Callable[[T], Losses | tuple[Losses, Metrics]],
         *,
         weight: Callable[[T], Weights] | Literal[1] | None = None,
         split: bool | Callable[[T], tuple[T, T]] = False,
         resume: Literal["skip", "positioned"] | None = None,
-    ) -> Iterator[Report]:
+        updates: int | None = None,
+    ) -> Reports:
         """One epoch, as a loop over ``update``. Nothing is trained until you iterate over it.
 
         All ranks get as many reports, even if their loaders differ in length. After an error,
@@ -274,14 +279,17 @@ class Gate:
             loss_of: As for ``update``.
             weight: As for ``update``.
             split: As for ``update``.
-            resume: As for ``epoch``.
+            resume: As for ``epoch``. With ``updates`` it is ``"skip"`` by default.
+            updates: Go on, epoch after epoch, until ``gate.updates`` is this. Before each epoch it
+                calls ``set_epoch`` on the loader, its sampler or its dataset.
 
         Returns:
             A report for each window, skips included. The loop's body runs between two updates, so
-            it is the place to log, evaluate, save and load.
+            it is the place to log, evaluate, save and load. ``len()`` gives the reports still to
+            come if none is skipped: by ``updates``, or else by this rank's ``len(loader)``.
 
         Raises:
-            ValueError: As ``update`` and ``epoch`` do.
+            ValueError: As ``update`` and ``epoch`` do, or if ``updates`` meets an empty epoch.
 
         Examples:
             >>> model = torch.nn.Linear(1, 1)
@@ -293,13 +301,14 @@ class Gate:
         with self._parts.ranks.attending():
             loader = fabric.resumable(loader, self.epochs)
             task = self._runner.task(loss_of, weight, split)
-            self._position.check(loader, resume)
-        return self._runner.train(task, loader, resume)
+            updates = None if updates is None else checks.integer("updates", updates, 0)
+            owners = self._runner, self._position, self._updater, self._parts.ranks
+            return Reports(TrainingLoop(*owners, loader, resume, updates), task)
 
     def update(
         self,
         batches: Iterable[T],
-        loss_of: Callable[[T], Losses],
+        loss_of: Callable[[T], Losses | tuple[Losses, Metrics]],
         *,
         weight: Callable[[T], Weights] | Literal[1] | None = None,
         split: bool | Callable[[T], tuple[T, T]] = False,
@@ -312,8 +321,8 @@ class Gate:
 
         Args:
             batches: This rank's. Every rank must call this, with ``[]`` where it has none.
-            loss_of: Gives a batch's mean loss, or a dict of several. Moving the batch to the device
-                and autocast belong in it.
+            loss_of: Gives a batch's mean loss, or a dict of several; or the pair of that and a dict
+                of metrics. Moving the batch to the device and autocast belong in it.
             weight: Gives the number of things that the loss is a mean of, or a dict with the keys
                 of the losses. Its first key is the one that ``report.weight`` and a ``Budget``
                 count. A term of weight 0 adds nothing, even if it is NaN. With 1, all batches count
@@ -386,7 +395,12 @@ class Gate:
         return batches
 
     def backward(
-        self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any
+        self,
+        loss: torch.Tensor,
+        *,
+        weight: float | torch.Tensor | None = None,
+        metrics: Metrics | None = None,
+        **options: Any,
     ) -> None:
         """Add a micro-batch to the window, in the place of ``loss.backward()``.
 
@@ -400,6 +414,8 @@ class Gate:
                 loss. Give it for all batches of a window, or for none. Reading one that is on an
                 accelerator waits for the device. Without it, the number is read off the loss's
                 graph, and batches count equally where that does not show it.
+            metrics: A dict of this batch's means, as numbers or tensors of one element, for
+                ``report.metrics``. Nothing trains on them, and NaN in one drops nothing.
             **options: ``inputs``, ``retain_graph`` and ``create_graph``, for ``Tensor.backward``.
 
         Raises:
@@ -420,7 +436,7 @@ class Gate:
                 "gate.train(loader, loss_of) or gate.update(batches, loss_of). Or leave explain "
                 "out, and call gradgate.torch.explain(model, loss_of, batch) after a skip."
             )
-        self._add(loss, weight, options)
+        self._add(loss, weight, metrics, options)
 
     def step(self) -> Report | None:
         """After each ``backward``: update if the window is full or the epoch is at its last batch.
@@ -574,11 +590,15 @@ class Gate:
     # The loop of backward and step.
 
     @operation
-    def _add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
+    def _add(
+        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
+    ) -> None:
         with self._parts.ranks.in_lockstep():
-            self._add_batch(loss, weight, options)
+            self._add_batch(loss, weight, checked_metrics(metrics), options)
 
-    def _add_batch(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
+    def _add_batch(
+        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
+    ) -> None:
         parts, accumulator, position = self._parts, self._accumulator, self._position
         parts.host.before_backward(loss)
         size = checked_weight(weight)
@@ -595,7 +615,9 @@ class Gate:
             is_dropped = is_dropped and (count is None or count.exact().size > 0)
             weights = {None: 0.0 if is_dropped else size}
             with parts.host.operating():
-                accumulator.add({None: loss}, weights, earlier, position.left, options, count)
+                accumulator.add(
+                    {None: loss}, weights, earlier, position.left, options, count, metrics
+                )
         except BaseException:
             self._after_failure(earlier, has_counted=len(window.weights) > earlier)
             raise
@@ -634,15 +656,18 @@ class Gate:
         """Decide on the closed window and apply that; or finish an update whose step has failed."""
         accumulator, updater = self._accumulator, self._updater
         if (update := updater.unfinished) is None:
-            sums = accumulator.close()
-            try:
-                update = updater.decide(sums)
-            except BaseException:
-                if sums.is_spoiled:  # otherwise the window stays, and step() can be called again
-                    accumulator.discard(DROPPED)
-                raise
-            accumulator.hand_over(sums)
-            self._position.is_uneven |= sums.totals.batches != sums.batches * self._parts.ranks.size
+            with self._parts.ranks.together(meets=True):
+                sums = accumulator.close()
+                try:
+                    update = updater.decide(sums)
+                except BaseException:
+                    if sums.is_spoiled:  # otherwise the window stays, for another step()
+                        accumulator.discard(DROPPED)
+                    raise
+                accumulator.hand_over(sums)
+                size = self._parts.ranks.size
+                self._position.is_uneven |= sums.totals.batches != sums.batches * size
+                updater.prepare(update)
         return updater.apply(update, self.epochs), cast(WindowSums, update.sums)
 
     def _batches_of(self, epoch: Epoch) -> Generator[Any]:

@@ -204,6 +204,13 @@ def parts_of(loader: Any) -> list[Any]:
     return list(found.values())
 
 
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Tell whatever shuffles by the epoch: a sampler, a host's loader, or a streamed dataset."""
+    for part in (*parts_of(loader), getattr(source_of(loader), "dataset", None)):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)  # type: ignore[union-attr]
+
+
 def length_of(loader: Any) -> int | None:
     # A DataLoader over an endless dataset has the method, and raises.
     with suppress(TypeError, NotImplementedError):

@@ -15,6 +15,8 @@ from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes.graphs import checked_loss
 
+METRIC_HINT = "If it is a metric, return (loss, metrics), with a dict of the metrics."
+
 
 def loss_value(loss: torch.Tensor, is_needed: bool = True) -> float | torch.Tensor:
     """A number if reading it costs nothing, and else a copy on its device."""
@@ -49,8 +51,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in ("inputs", "retain_graph", "create_graph"):
             raise TypeError(
-                f"backward() has no option {name!r}. It takes weight, inputs, retain_graph and "
-                "create_graph."
+                f"backward() has no option {name!r}. It takes weight, metrics, inputs, "
+                "retain_graph and create_graph."
             )
         if isinstance(value, list | tuple) and not value:
             raise ValueError(f"{name}= is empty. Pass the parameters to get gradients, or None.")
@@ -96,7 +98,8 @@ def checked_losses(
             checked_loss(loss, needs_graph=False)
         except (TypeError, ValueError) as error:
             what = "the wrong thing" if key is None else f"the wrong thing under {key!r}"
-            raise type(error)(f"loss_of returned {what}. {error}") from None
+            hint = "" if key is None else f" {METRIC_HINT}"
+            raise type(error)(f"loss_of returned {what}. {error}{hint}") from None
     # One term may be constant for a batch, as a router's loss is where no layer routes.
     counted = [
         loss for key, loss in losses.items() if wrapped or weights[key if weighted else None]

@@ -18,6 +18,7 @@ from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
 from gradgate.torch._gate.cut_check import CutCheck
 from gradgate.torch._gate.losses import checked_losses, loss_value
+from gradgate.torch._gate.metrics import Metrics, checked_metrics
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.plan import HeldBatch, WindowPlan
 from gradgate.torch._gate.reruns import RerunCheck, Reruns
@@ -25,9 +26,11 @@ from gradgate.torch._gate.splitting import REMEDY, Piece, Splitter, is_out_of_me
 from gradgate.torch._gate.weighting import ExactWeighting, Weighting, Weights
 from gradgate.torch._gate.window import Verdict, Window
 from gradgate.torch._passes import graphs
+from gradgate.torch._passes.losses import without_metrics
 from gradgate.torch._passes.random_state import RandomState
 
 T = TypeVar("T")
+Losses = dict[Any, torch.Tensor]
 
 _UNTIL_CLOSED = FixedLength(sys.maxsize)
 
@@ -200,7 +203,7 @@ class WindowPasses:
                     break
 
     def _weighed(self, piece: Piece) -> tuple[dict[Any, torch.Tensor], Weights]:
-        losses = self._forward(piece, torch.is_grad_enabled())
+        losses, _ = self._forward(piece, torch.is_grad_enabled())
         weights, count = self._weights(losses, piece), self._count(losses, piece, 2)
         if count is None or count.form == ALIKE:
             return losses, weights
@@ -244,7 +247,7 @@ class WindowPasses:
             may_drop = drops_at_once and position is not None and len(pieces) == 1
             before = parts.snapshots.take(task.loss_of, aside=True) if may_drop else None
             random_state = None if explainer is None else self._random_state(position, index)
-            losses = self._forward(piece)
+            losses, metrics = self._forward(piece)
             window.columns = max(window.columns, len(losses))
             weights = counted = self._weights(losses, piece)
             count = self._count(losses, piece, plan.passes)
@@ -254,7 +257,11 @@ class WindowPasses:
                 and (count is None or count.exact().size)
             ):
                 window.dropped[position or 0], counted = True, dict.fromkeys(weights, 0.0)
-            values = accumulator.add(losses, counted, position, 1 if is_last else None, {}, count)
+            values = accumulator.add(
+                losses, counted, position, 1 if is_last else None, {}, count, metrics
+            )
+            if len(losses) > 1:
+                parts.coverage.note_losses(losses, weights)
             del losses
             if before is not None and position in window.dropped:
                 before.restore(task.reruns.restore_records)
@@ -288,7 +295,7 @@ class WindowPasses:
         factor = 1.0 if parts.scale.current() is None else 0.0
         parts.ranks.ddp.set_sync(False)
         for position, piece, *_ in self._turns(plan):
-            losses = self._forward(piece)
+            losses, _ = self._forward(piece)
             count = self._count(losses, piece, plan.passes)
             has_weight = count is None or count.size
             shares = weighting.shares(self._weights(losses, piece)) if has_weight else {}
@@ -344,14 +351,15 @@ class WindowPasses:
         known = self._held[position].random_state if position is not None and not index else None
         return known or RandomState(self._devices)
 
-    def _forward(self, piece: Piece, needs_graph: bool = True) -> dict[Any, torch.Tensor]:
+    def _forward(self, piece: Piece, needs_graph: bool = True) -> tuple[Losses, Metrics]:
         task, ranks = self._task, self._parts.ranks
         try:
             with ranks.in_pass():
-                value = task.loss_of(piece.batch)
+                value, given = without_metrics(task.loss_of(piece.batch))
             losses = checked_losses(
                 value, piece.weights, task.is_weighted, ranks.wrapped, needs_graph
             )
+            metrics = checked_metrics(given, losses)
             if self._keys is not None and losses.keys() != set(self._keys):
                 raise ValueError(
                     f"loss_of returned the keys {self._keys} for one batch and {list(losses)} for "
@@ -361,7 +369,7 @@ class WindowPasses:
             ranks.after_failed_pass(error)
             raise
         self._keys = self._keys or list(losses)
-        return losses
+        return losses, metrics
 
     def _weights(self, losses: dict[Any, torch.Tensor], piece: Piece) -> Weights:
         """Each loss's weight, with the one that ``report.weight`` counts first."""

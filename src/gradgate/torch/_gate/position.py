@@ -65,6 +65,12 @@ class LoaderPosition:
 
     # Starting and leaving a loop.
 
+    def is_in(self, loader: Iterable[Any]) -> bool:
+        """Whether an interrupted epoch is this loader's, as far as can be told."""
+        if self._was_loaded or self._reader is None or self._reader.is_of(loader):
+            return True
+        return loaders.is_inert(loader) and loaders.length_of(loader) == self.length
+
     def check(self, loader: Iterable[Any], resume: str | None) -> None:
         """Raise if this epoch cannot be started or resumed with this loader."""
         checks.choice("resume", resume, "skip", "positioned", None)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -82,28 +83,18 @@ class WindowRunner:
         may_repeat = splitter.enabled or parts.skips.drops or parts.explainer is not None
         return Task(loss_of, weight, splitter, self.reruns, may_repeat, basis)
 
-    def train(self, task: Task, loader: Iterable[Any], resume: str | None) -> Iterator[Report]:
-        position, ranks, reader = self._position, self._parts.ranks, None
-        try:
-            with ranks.attending():
-                self._parts.buffers.check_now()
-                while True:
-                    self._require_no_window()
-                    with announcing_failure(ranks):
-                        reader = position.reader(reader, loader, resume)
-                    if (report := self._next_window(task, reader)) is None:
-                        break
-                    yield report
-                position.finish()
-        except GeneratorExit:
-            if position.is_reading(reader):
-                ranks.leave()
-            raise
-        finally:
-            self._spare = None
-            position.leave(reader)
+    def start_loop(self) -> None:
+        self._parts.buffers.check_now()
 
-    def _next_window(self, task: Task, reader: LoaderReader) -> Report | None:
+    def end_loop(self) -> None:
+        self._spare = None
+
+    def windows_in(self, batches: int) -> int:
+        epoch, updates = self._position.finished, self._updater.updates
+        return self._accumulator.schedule._windows_in(batches, epoch, updates)
+
+    def next_window(self, task: Task, reader: LoaderReader) -> Report | None:
+        """None once no rank has a batch left."""
         start = self._position.before_window()
         policy = self._accumulator.policy(self._position.finished, self._updater.updates)
         budget = policy if isinstance(policy, Budget) and task.counts else None
@@ -120,7 +111,7 @@ class WindowRunner:
                 f"update() takes a window's batches, not a {type(batches).__name__}. For one "
                 "batch, pass [batch]."
             )
-        self._require_no_window()
+        self.require_no_window()
         start = RandomState(self._parts.parameters.devices_with_generators())
         reader = LoaderReader(batches, BatchHolder(), leaves_trail=False)
         try:
@@ -201,45 +192,53 @@ class WindowRunner:
         reader: LoaderReader | None = None,
         budget: Budget | None = None,
     ) -> Report:
+        parts, updater = self._parts, self._updater
+        with DeferredSignals(), parts.host.operating():
+            try:
+                with parts.ranks.together(meets=True):
+                    update = self._run_until_decided(task, held, plan, start, reader, budget)
+                    updater.prepare(update)
+                return updater.apply(update, self._position.finished)
+            finally:
+                self._prepare_ddp()
+
+    def _run_until_decided(
+        self,
+        task: Task,
+        held: list[HeldBatch],
+        plan: WindowPlan,
+        start: RandomState,
+        reader: LoaderReader | None,
+        budget: Budget | None,
+    ) -> Update:
         parts, accumulator, updater = self._parts, self._accumulator, self._updater
         position, limit = self._position, vars(self.split_limit).copy()
-        with DeferredSignals(), parts.host.operating():
-            with parts.ranks.in_lockstep():
-                passes = WindowPasses(
-                    parts, accumulator, task, held, self._spare, start.devices, budget
-                )
-            try:
-                self.is_running = True
-                with parts.ranks.in_lockstep():
-                    if reader is None or budget is None:
-                        error = passes.fill(plan)
-                    else:
-                        plan, error = self._fill_budget(passes, held, plan, reader, budget)
-                    is_uneven = plan.batches != plan.passes * parts.ranks.size
-                    update, sums = self._decide(passes, held, plan, error)
-            except BaseException:
-                if updater.unfinished is not None:
-                    updater.discard(updater.unfinished)
-                accumulator.discard()
-                passes.go_back()
-                parts.forget_passes()
-                start.restore()
-                vars(self.split_limit).update(limit)
-                self._prepare_ddp()
-                raise
-            finally:
-                self.is_running = False
-            accumulator.hand_over(sums)
-            position.after_window(len(held), from_loader=reader is not None)
-            position.is_uneven |= is_uneven and reader is not None
-            self.split_limit.after_window(passes.was_cut)
-            if update.skip:
-                passes.go_back(after_skip=True)
-            del passes
-            try:
-                return updater.apply(update, position.finished)
-            finally:
-                self._prepare_ddp()
+        passes = WindowPasses(parts, accumulator, task, held, self._spare, start.devices, budget)
+        try:
+            self.is_running = True
+            if reader is None or budget is None:
+                error = passes.fill(plan)
+            else:
+                plan, error = self._fill_budget(passes, held, plan, reader, budget)
+            update, sums = self._decide(passes, held, plan, error)
+        except BaseException:
+            if updater.unfinished is not None:
+                updater.discard(updater.unfinished)
+            accumulator.discard()
+            passes.go_back()
+            parts.forget_passes()
+            start.restore()
+            vars(self.split_limit).update(limit)
+            raise
+        finally:
+            self.is_running = False
+        accumulator.hand_over(sums)
+        position.after_window(len(held), from_loader=reader is not None)
+        position.is_uneven |= reader is not None and plan.batches != plan.passes * parts.ranks.size
+        self.split_limit.after_window(passes.was_cut)
+        if update.skip:
+            passes.go_back(after_skip=True)
+        return update
 
     def _decide(
         self,
@@ -289,10 +288,10 @@ class WindowRunner:
 
     def _probe(self, passes: WindowPasses, plan: WindowPlan) -> list[int]:
         ranks = self._parts.ranks
-        with ranks.together() if ranks.fsdp else announcing_failure(ranks):
+        with nullcontext() if ranks.fsdp else announcing_failure(ranks):
             return passes.bad_gradients(plan)
 
-    def _require_no_window(self) -> None:
+    def require_no_window(self) -> None:
         self._parts.require_open()
         if self._updater.unfinished is not None:
             with DeferredSignals():

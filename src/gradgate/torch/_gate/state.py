@@ -17,7 +17,7 @@ from gradgate._core import checks, engine, schema, skips
 from gradgate._core.schema import INTEGER, NUMBER, OrNone, Values
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.windows import Budget, FixedLength
-from gradgate.torch._gate import loaders, reader, reruns, splitting
+from gradgate.torch._gate import loaders, metrics, reader, reruns, splitting
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.checkpoint_keys import rank_key
 from gradgate.torch._gate.counting import ALIKE, Basis
@@ -81,6 +81,7 @@ _OPTIONAL_IN_WINDOW = {
     "idle": INTEGER,
     "everywhere": NUMBER,
     "buffers": Values(torch.Tensor),
+    "metrics": [metrics.SCHEMA],
 }
 _COUNTS_ALIKE: dict[str, Any] = {
     "basis": Basis.BATCHES.value,
@@ -234,6 +235,8 @@ class StateFormat:
             parts.ranks.check_place(saved["place"])
             if len(saved["weights"]) != len(saved["losses"]):
                 raise schema.damaged("its window has not as many losses as weights")
+            if any(not 0 <= t["pass"] < len(saved["weights"]) for t in saved.get("metrics", ())):
+                raise schema.damaged("its window has metrics of passes that it lacks")
             gradients = accumulator.store.unpacked(saved["gradients"])
         orders = {k: Order.loaded(local[k]) for k in ("order", "next_order") if local.get(k)}
         point = self._loaded_point(state, local)
@@ -282,6 +285,7 @@ class StateFormat:
         is_idle = isinstance(policy, Budget) and window.idle
         buffers = {name: then.clone() for name, then in parts.traces.of_window().items()}
         return {
+            **({"metrics": [t.stored() for t in window.metrics]} if window.metrics else {}),
             **({"buffers": buffers} if buffers else {}),
             **({} if is_plain else {"counts": counts}),
             **({"idle": window.idle, "everywhere": window.everywhere} if is_idle else {}),
@@ -327,6 +331,7 @@ class StateFormat:
             terms=[
                 LossTerm(position, 0, weight, loss) for position, (weight, loss) in rows if weight
             ],
+            metrics=list(map(metrics.MetricTerm.loaded, saved.get("metrics", ()))),
             dropped=dict.fromkeys(saved.get("dropped", ()), True),
             verdict=Verdict.FAILED if saved.get("failed") else Verdict.SOUND,
             awaits_step=saved["awaits_step"],

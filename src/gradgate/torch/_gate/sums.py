@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,10 @@ class Sums:
     def unscale(self, backend: ArrayBackend) -> Unscale | None:
         """What turns them into the true gradients, if they are scaled or not yet a mean."""
         return None
+
+    def loss(self) -> float:
+        """Over all ranks, once the questions are answered. It is NaN where it is unknown."""
+        return math.nan
 
     def report(self, outcome: Outcome) -> Report:
         """The rules' outcome, with what else is known of these gradients, such as the loss."""

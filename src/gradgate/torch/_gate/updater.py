@@ -7,7 +7,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -73,7 +72,7 @@ class Updater:
         rules_before, backend, pending = engine.snapshot(), gradients.kernels.backend, None
         keeps_skipped = self._parts is None or self._parts.skips.shows_gradients
         try:
-            with torch.no_grad(), NUMPY.quiet(), self._together():
+            with torch.no_grad(), NUMPY.quiet():
                 norms = gradients.kernels.measure(2)
                 agreement = self._ask(sums, norms)
                 waits_first = sums.waits and (backend is NUMPY or decide_from_norms(engine.rules))
@@ -85,6 +84,7 @@ class Updater:
                     self._check_answers(sums, values, agreement)
 
                 pending = PendingGradients(gradients, sums.unscale(backend), norms, keeps_skipped)
+                pending.loss = sums.loss
                 outcome = engine.decide(sums.names, pending)
                 if sums.waits and not waits_first:
                     asked = (to_backend(backend, each) for each in questions.tensors())
@@ -105,14 +105,17 @@ class Updater:
             raise
         return self.unfinished
 
+    def prepare(self, update: Update) -> None:
+        """All that comes before the step, with an update's last collectives. ``apply`` calls it."""
+        update.sums.deliver()
+        if self._parts is not None and not update.is_prepared:
+            self._before_step(self._parts, update)
+
     def apply(self, update: Update, epoch: int = 0) -> Report:
         """Step, or skip. An update whose step fails stays unfinished, to be applied again."""
         if update.torn is not None:
             raise RuntimeError(update.torn)
-        update.sums.deliver()
-        if self._parts is not None and not update.is_prepared:
-            with self._parts.ranks.together():
-                self._before_step(self._parts, update)
+        self.prepare(update)
         self._stepper.step(update)
         self.unfinished, self._last_report = None, update.report
         if self._parts is not None:
@@ -124,9 +127,6 @@ class Updater:
         self.engine.restore(update.rules_before)
         self.unfinished = None
         update.sums.clear()
-
-    def _together(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._parts is None else self._parts.ranks.together(meets=True)
 
     def _ask(self, sums: Sums, norms: Norms) -> Agreement | None:
         """Make the checks. What they need from a device joins the update's one wait."""

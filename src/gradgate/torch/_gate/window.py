@@ -13,6 +13,7 @@ import torch
 from gradgate._core.windows import WindowPolicy
 from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
 from gradgate.torch._gate.losses import loss_value
+from gradgate.torch._gate.metrics import Metrics, MetricTerm
 from gradgate.torch._gate.weighting import Weighting, Weights, sorted_keys
 
 
@@ -50,6 +51,7 @@ class Window:
     weights: list[float] = field(default_factory=list)
     """For each backward pass, that of its first loss."""
     terms: list[LossTerm] = field(default_factory=list)
+    metrics: list[MetricTerm] = field(default_factory=list)
     dropped: dict[int, bool] = field(default_factory=dict)
     """The positions that are left out, and for each whether its loss was not finite."""
     keys: list[Any] | None = None
@@ -117,6 +119,12 @@ class Window:
             self.excess = excess if self.excess is None else self.excess + excess
         self.keys, self.columns = self.keys or list(losses), max(self.columns, len(losses))
         return values
+
+    def note_metrics(self, metrics: Metrics, ratio: torch.Tensor | None) -> None:
+        """Those of the last pass."""
+        if self.weights[-1]:
+            index, factor = len(self.weights) - 1, 1.0 if ratio is None else ratio
+            self.metrics += [MetricTerm(name, index, x, factor) for name, x in metrics.items()]
 
     def note_pass(self, weight: float, is_last: bool, everywhere: float) -> None:
         """``everywhere`` is the window's weight on all ranks, with this micro-batch."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gradgate._core.record import Record
 from gradgate._core.report import Report, report_of
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import first_given
+from gradgate.torch._gate import metrics
 from gradgate.torch._gate.gradient_sums import GradientSums
 from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.weighting import sorted_keys
@@ -38,6 +39,7 @@ class Totals(NamedTuple):
     weighted_batches: Any
     dropped: Any
     kept: Any
+    new_metrics: Any
     # The ranks that have come to each verdict.
     failed: Any
     unproven: Any
@@ -54,7 +56,10 @@ class WindowSums(Sums):
     totals: Totals
     """As Python numbers, once the questions are answered."""
 
-    def __init__(self, window: Window, store: GradientSums, ranks: Ranks) -> None:
+    def __init__(
+        self, window: Window, store: GradientSums, ranks: Ranks, metric_names: list[str]
+    ) -> None:
+        """The metrics with these names, which all ranks know, are added up with the totals."""
         parameters = store.parameters
         super().__init__(parameters.names, parameters.tensors, store.current())
         self.window, self._store, self._ranks = window, store, ranks
@@ -74,6 +79,12 @@ class WindowSums(Sums):
         ours = [math.fsum(window.weights), divisor, divisor > 0, self.batches]
         ours += [self.batches * window.is_weighted, len(window.dropped)]
         ours.append(len({term.position for term in window.terms}))
+        self.metric_names = metric_names
+        self._new_names = list(
+            dict.fromkeys(t.name for t in window.metrics if t.name not in metric_names)
+        )
+        self._new_metrics, self._metrics = ask(self._metric_sums(self._new_names)), None
+        ours.append(len(self._new_names))
         ours += [window.verdict is verdict for verdict in _VERDICTS]
         self._totals, self._loss_sums, self._headroom = ask(ours), None, _HEADROOM
         if window.excess is not None and not ranks.groups:
@@ -89,8 +100,17 @@ class WindowSums(Sums):
             both.index_add_(0, places, backend.array(self._losses.value) * weights)
             if window.excess is not None:
                 both[columns] += backend.array(window.excess)
+            if metric_names:
+                both = torch.cat([both, backend.array(self._metric_sums(metric_names))])
             ranks.sum(both)
-            self._loss_sums, self._totals = ask(both[:columns]), ask(both[columns:])
+            parts = both.split([columns, len(ours), 2 * len(metric_names)])
+            self._loss_sums, self._totals = ask(parts[0]), ask(parts[1])
+            self._metrics = ask(parts[2]) if metric_names else None
+
+    def _metric_sums(self, names: list[str]) -> Any:
+        if not (terms := [term for term in self.window.metrics if term.name in names]):
+            return [0.0] * (2 * len(names))
+        return metrics.weighted_sums(terms, self.window.weights, names)
 
     def check_answers(self) -> bool:
         self.totals = totals = Totals._make(map(float, self._totals.value))
@@ -133,6 +153,8 @@ class WindowSums(Sums):
             failed=bool(totals.failed or (distrusted and not totals.dropped)),
         )
         self._add_losses(record, weights)
+        if totals.new_metrics or self._metrics is not None:
+            record.metrics = self._mean_metrics()
         record.loss_scale = None if window.scale is None else float(self._scale.value)
         if nothing or totals.failed or distrusted:  # the rules saw only a factor of inf
             record.norm = record.norm_after = math.nan if record.reason == "nonfinite" else 0.0
@@ -144,28 +166,46 @@ class WindowSums(Sums):
             self.lost = self.drops and self.drops / (self.drops + totals.kept)
         return report_of(record)
 
+    def loss(self) -> float:
+        means = self._mean_losses(self.window.weighting.totals(self.totals.weight))
+        return sum(means.values()) if means else math.nan
+
     def deliver(self) -> None:
         self._store.deliver()
 
     def clear(self) -> None:
         self._store.clear()
 
-    def _add_losses(self, record: Record, weights: Sequence[float]) -> None:
-        window, sums = self.window, [0.0] * self.window.columns
-        bad = {position for position, is_loss in window.dropped.items() if is_loss}
+    def _mean_metrics(self) -> dict[str, float]:
+        sums = metrics.by_name(self.metric_names, self._metrics.value) if self._metrics else {}
+        if self.totals.new_metrics:
+            new = metrics.by_name(self._new_names, self._new_metrics.value)
+            sums |= metrics.over_ranks(new, self._ranks.groups)
+        self.metric_names = list(sums) if self._ranks.groups else []
+        return {name: total / weight for name, (total, weight) in sums.items() if weight}
+
+    def _each_loss(self) -> Iterator[tuple[LossTerm, float]]:
         losses = self._losses.value
         losses = losses if isinstance(losses, list) else losses.ravel().tolist()
-        for term, loss in zip(window.terms, losses, strict=True):
+        return zip(self.window.terms, losses, strict=True)
+
+    def _mean_losses(self, weights: Sequence[float]) -> dict[int, float]:
+        """By column, for those that have any weight."""
+        sums = [0.0] * self.window.columns
+        for term, loss in self._each_loss():
             sums[term.column] += term.weight * self._headroom * loss
-            if not math.isfinite(loss):
-                bad.add(term.position)
         if self._loss_sums is not None:
             sums = self._loss_sums.value.tolist()
-        means = {
+        return {
             column: total / (weight * self._headroom)
             for column, total in enumerate(sums)
             if (weight := weights[column % len(weights)])  # there may be one for all losses
         }
+
+    def _add_losses(self, record: Record, weights: Sequence[float]) -> None:
+        window, means = self.window, self._mean_losses(weights)
+        bad = {position for position, is_loss in window.dropped.items() if is_loss}
+        bad.update(term.position for term, loss in self._each_loss() if not math.isfinite(loss))
         is_meant = window.is_weighted and not self.totals.dropped
         record.loss = sum(means.values()) if means else None if is_meant else math.nan
         record.nonfinite_batches = tuple(sorted(bad))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,8 @@ class CoverageCheck:
         self._warned = False
         self._unreached: list[torch.Tensor] | None = parameters.tensors
         """Those that have had no gradient yet, for as long as they are most."""
+        self._is_trained: dict[Any, bool] = {}
+        """For each of several losses, whether it has ever had a gradient."""
         self._held_elsewhere: set[int] = set()
         if any(map(_private.has_optimizer_in_backward, parameters.tensors)):
             raise ValueError(f"An optimizer {_IN_BACKWARD}")
@@ -58,6 +60,8 @@ class CoverageCheck:
 
     def check(self, grads: Sequence[torch.Tensor | None]) -> None:
         self._check_reach(grads)
+        if self._is_trained:
+            self._check_losses()
         if not self.samples or self._warned:
             return
         in_model, tensors = self._parameters.in_model(), self._parameters.tensors
@@ -86,6 +90,22 @@ class CoverageCheck:
                 f"No optimizer holds {listing(names)}, so these parameters get gradients but never "
                 f"train.{lost} Make the optimizer after the model is complete, or freeze them with "
                 "requires_grad_(False)."
+            )
+
+    def note_losses(self, losses: Mapping[Any, torch.Tensor], weights: Mapping[Any, float]) -> None:
+        """A loss may be a constant 0 for some batches, as a router's is where nothing is routed."""
+        for key, loss in losses.items():
+            if loss.requires_grad:
+                self._is_trained[key] = True
+            elif weights[key] and key not in self._is_trained and not (loss.is_cpu and loss == 0):
+                self._is_trained[key] = False
+
+    def _check_losses(self) -> None:
+        if constant := [key for key, is_trained in self._is_trained.items() if not is_trained]:
+            self._is_trained |= dict.fromkeys(constant, True)
+            warn(
+                f"loss_of returned {listing(constant)} with no gradient, yet it counts in "
+                "report.loss. If it is a metric, return (loss, metrics), with a dict of those."
             )
 
     def _check_reach(self, grads: Sequence[torch.Tensor | None]) -> None:

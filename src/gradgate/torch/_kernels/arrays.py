@@ -72,6 +72,9 @@ class TorchBackend(ArrayBackend):
     def can_defer(self) -> bool:
         return not (torch.compiler.is_compiling() or is_capturing(self.device))
 
+    def can_read(self) -> bool:
+        return self.device.type == "cpu" and not torch.compiler.is_compiling()
+
     def quiet(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 

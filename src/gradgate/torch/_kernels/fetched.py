@@ -23,8 +23,9 @@ from gradgate.torch._kernels.norms import FetchedNorms, PlainNorms
 
 
 def decide_from_norms(rules: Sequence[Rule]) -> bool:
-    """Whether the rules need only norms. Each of the others would wait again after a fetch."""
-    return not any(rule._writes for rule in rules)
+    """Whether to fetch the norms first. A rule that writes would then wait once more, which is
+    accepted only for the sake of a user's rule, since that may be plain Python."""
+    return not any(rule._writes for rule in rules) or any(rule._is_users for rule in rules)
 
 
 def fetched(
@@ -40,7 +41,9 @@ def fetched(
     """
     kernels, measured = gradients.kernels, {2.0: norms}
     if kernels.backend is not NUMPY:
-        for ord in sorted({getattr(rule, "ord", 2.0) for rule in rules} - {2.0}):
+        for ord in sorted(
+            {getattr(rule, "ord", 2.0) for rule in rules if not rule._is_users} - {2.0}
+        ):
             measured[ord] = kernels.measure(ord)
     columns = [column for each in measured.values() for column in _columns(each)]
     present, *values = _fetch([gradients.present, *columns, *extras], kernels.backend)

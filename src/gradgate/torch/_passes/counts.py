@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,15 @@ from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._passes import nodes
 from gradgate.torch._private import without_dispatch_modes
 
-_PASSES_THROUGH = nodes.RESHAPES | {"Neg", "Rsub"}
+_PASSES_THROUGH = nodes.RESHAPES | {
+    "Neg",
+    "Rsub",
+    "NanToNum",
+    "Clamp",
+    "ClampMin",
+    "ClampMax",
+    "Where",
+}
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
 _SELECTIONS = nodes.MASKS | {"Index", "MaskedSelect", "Slice", "Expand"}
 _MAX_DEPTH, _MAX_TERMS = 16, 4096
@@ -27,6 +36,10 @@ class Reduction(NamedTuple):
     """What their sum is divided by, or None for a plain sum. A tensor is not on the CPU."""
     is_zero: bool = False
     """Whether it is a sum times 0, which is the usual loss of a batch with no targets."""
+    is_divided: bool = False
+    """Whether it is a sum that the user has divided, perhaps in several steps."""
+    is_doubtful: bool = False
+    """Whether that may be a penalty's coefficient, and no count."""
 
 
 def reduction_of(loss: torch.Tensor) -> Reduction | None:
@@ -60,7 +73,7 @@ def _read(edge: tuple[Any, int], depth: int) -> Reduction | None:
     if kind in ("Mean", "Sum"):
         return _of_elements(node, kind, depth)
     if kind in ("Add", "Sub"):
-        return _of_terms(node, depth)
+        return _first_mean(_terms(node)[0], depth)
     if kind in ("Mul", "Div"):
         return _of_product(node, kind, depth)
     edges = [edge for edge in node.next_functions if edge[0] is not None]
@@ -90,19 +103,66 @@ def _of_elements(node: Any, kind: str, depth: int) -> Reduction | None:
         return None  # within the row of a batch that has only one
     if not shape and (inner := _read(node.next_functions[0], depth + 1)):
         return inner
-    elements = math.prod(shape)
-    return Reduction(node, elements, elements if kind == "Mean" else None)
+    elements, below = math.prod(shape), _first_input(node)
+    divisor = _as_count(nodes.saved(below, "other")) if _is_divided_by_number(below) else None
+    while nodes.kind(below) in nodes.RESHAPES | {"Mul", "Neg"} and len(nodes.inputs(below)) == 1:
+        below = _first_input(below)
+    if nodes.kind(below) == "Stack" and len(below.next_functions) == elements:
+        edges = list(below.next_functions)
+        return _of_list(edges, depth) if kind == "Mean" else _first_mean(edges, depth)
+    if nodes.kind(below) == "Mean" and 0 in (axes := nodes.reduced_axes(below)):
+        rows = math.prod(nodes.input_shape(below)[axis] for axis in axes)
+        return Reduction(below, rows * elements, rows * elements if kind == "Mean" else rows)
+    if kind == "Sum":
+        return Reduction(node, elements, divisor, is_divided=divisor is not None)
+    return Reduction(node, elements, elements)
 
 
-def _of_terms(node: Any, depth: int) -> Reduction | None:
-    """The first mean among the terms, or else the first sum if all are sums."""
+def _is_divided_by_number(node: Any) -> bool:
+    return nodes.kind(node) == "Div" and nodes.inputs(node) == [node.next_functions[0][0]]
+
+
+def _first_mean(edges: Sequence[Any], depth: int) -> Reduction | None:
+    """Among the terms of a sum. If none is a mean, and all are sums, the first of those."""
     terms = []
-    for edge in _terms(node)[0]:
+    for edge in edges:
         if edge[0] is not None:
             terms.append(term := _read(edge, depth + 1))
-            if term is not None and term.divisor is not None:
+            if term is not None and term.divisor is not None and not term.is_doubtful:
                 return term
-    return None if None in terms else next((t for t in terms if t and not t.is_zero), terms[0])
+    if not terms or None in terms:
+        return None
+    counted = (term for term in terms if term and not term.is_zero)
+    return min(counted, key=lambda term: term.divisor is None, default=terms[0])
+
+
+def _of_list(edges: Sequence[Any], depth: int) -> Reduction | None:
+    """The mean of a list of losses: one for each sample, or else for each head or step of time.
+
+    Samples have the same head and operator, and are not cut out along a later axis.
+    """
+    ends = [edge for edge in edges if edge[0] is not None]
+    first, last = (_read(edge, depth + 1) for edge in (ends[0], ends[-1]))
+    if first is not None and first.divisor is not None:
+        forms = [(name, id(head)) for name, head in map(form_of, (first, last or first))]
+        if forms[0] != forms[1] or last is None:
+            return first
+        if _is_cut_across_rows(first.node):
+            return first._replace(
+                divisor=first.divisor * len(edges), elements=first.elements * len(edges)
+            )
+    return Reduction(first.node if first else ends[0][0], len(edges), len(edges))
+
+
+def _is_cut_across_rows(node: Any) -> bool:
+    """Whether the indexing that leads up to a loss is all along later axes, as in ``x[:, t]``."""
+    found = False
+    for _ in range(_MAX_DEPTH):
+        if (node := _first_input(node)) is None or nodes.kind(node) == "AccumulateGrad":
+            break
+        if nodes.kind(node) in ("Select", "Unbind") and not (found := nodes.axis(node) != 0):
+            break
+    return found
 
 
 def _terms(node: Any) -> tuple[list[Any], bool]:
@@ -129,30 +189,34 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
     if kind == "Div" and nodes.kind(edge[0]) == "Add" and isinstance(number, float):
         terms_of_sum, starts_from_number = _terms(edge[0])
         if starts_from_number and len(terms_of_sum) == number:  # sum(losses) / len(losses)
-            return Reduction(edge[0], int(number), number)
+            return _of_list(terms_of_sum, depth)
     if (inner := _read(edge, depth + 1)) is None:
         return None
     if kind == "Mul":
         return _times(inner, number)
-    if inner.divisor is not None or inner.is_zero:
+    if inner.is_zero or (inner.divisor is not None and (number is None or not inner.is_divided)):
         return inner
     if number is None:
         return None
     is_empty = isinstance(number, float) and number <= 1 and _sums_nothing(inner)
-    return inner._replace(divisor=0.0 if is_empty else number)
+    return _divided(inner, 0.0 if is_empty else number)._replace(is_doubtful=False)
+
+
+def _divided(total: Reduction, number: Any) -> Reduction:
+    """Of ``sum / 2 / count`` either may be the count. Their product is in proportion to it."""
+    divisor = number if total.divisor is None else total.divisor * number
+    return total._replace(divisor=divisor, is_divided=True)
 
 
 def _times(inner: Reduction, factor: Any) -> Reduction:
-    if not isinstance(factor, float):
+    if inner.divisor is not None or not isinstance(factor, float):
         return inner
-    if inner.divisor is None:
-        if not factor:
-            return inner._replace(is_zero=True)
-        count = round(1 / factor)
-        is_mean = 1 < count == inner.elements and abs(count * factor - 1) < 1e-6
-        return inner._replace(divisor=float(count)) if is_mean else inner
-    is_a_sum_again = isinstance(inner.divisor, int | float) and factor == inner.divisor != 1
-    return inner._replace(divisor=None) if is_a_sum_again else inner
+    if not factor:
+        return inner._replace(is_zero=True)
+    count = round(1 / factor)
+    if not (1 <= count <= 2 * inner.elements and abs(count * factor - 1) < 1e-6):
+        return inner
+    return _divided(inner, float(count))._replace(is_doubtful=count != inner.elements)
 
 
 def _sums_nothing(total: Reduction) -> bool:

@@ -1,13 +1,19 @@
-"""Whether a pass that was run again has given the losses that it gave before."""
+"""What ``loss_of`` returns, and whether a pass that was run again has given the same."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 _ON_CPU, _ON_ACCELERATOR = 1e-5, 1e-3
 """Relative tolerances. An accelerator adds in no fixed order, and often rounds that to 16 bits."""
+
+
+def without_metrics(value: Any) -> tuple[Any, Any]:
+    """The loss or the dict of losses, and the metrics or None."""
+    return value if isinstance(value, tuple) and len(value) == 2 else (value, None)
 
 
 def are_same_losses(

@@ -51,6 +51,11 @@ def reduced_axes(node: Any) -> set[int]:
     return {(axis - (axis >> 63 << 64)) % max(count, 1) for axis in axes}
 
 
+def axis(node: Any) -> int:
+    """That along which a ``select`` or an ``unbind`` has cut."""
+    return int(node._saved_dim)
+
+
 def output_shape(node: Any, number: int) -> list[int]:
     return node._input_metadata[number].shape  # type: ignore[no-any-return]
 

@@ -18,7 +18,7 @@ def is_captured(parameters: Sequence[Tensor]) -> bool:
 
 
 def refuse_rules_with_state(rules: Sequence[Rule]) -> None:
-    if names := [type(rule).__name__ for rule in rules if rule._start(NUMPY, 0)]:
+    if names := [type(rule).__name__ for rule in rules if rule._is_users or rule._start(NUMPY, 0)]:
         raise RuntimeError(
             f"This step cannot be captured in a CUDA graph, since the state of {listing(names)} "
             "would not follow the replays. Give the rules to a gradgate.torch.Clipper with "

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import ranks, simulated
 from support.gates import DOUBLE, assert_same, sgd, sgd_gate
@@ -49,6 +49,25 @@ LOSSES = {
     "l1": lambda o, t, y: F.l1_loss(o, t),
     "bce": lambda o, t, y: F.binary_cross_entropy_with_logits(o, t.sigmoid()),
     "kl": lambda o, t, y: F.kl_div(o.log_softmax(1), t.softmax(1), reduction="batchmean"),
+    "distilled": lambda o, t, y: LOSSES["kl"](o / 2, t / 2, y) * 4,
+    "times a reciprocal": lambda o, t, y: 1 / len(o) * (o - t).square().sum(),
+    "halved first": lambda o, t, y: (o - t).square().sum() / 2 / len(o),
+    "divided first": lambda o, t, y: (
+        F.cross_entropy(o, y, reduction="none") / (y >= 0).sum()
+    ).sum(),
+    "rows first": lambda o, t, y: (o - t).square().mean(0).sum(),
+    "rows first, twice": lambda o, t, y: (o - t).square().mean(0).mean(),
+    "guarded": lambda o, t, y: F.cross_entropy(o, y).nan_to_num().clamp(max=99),
+    "penalty first": lambda o, t, y: 0.5 * (o.sum() * 0 + 1).sum() + F.mse_loss(o, t),
+    "heads": lambda o, t, y: sum([F.mse_loss(o, t), F.l1_loss(o, t)]) / 2,
+    "stacked heads": lambda o, t, y: torch.stack([F.mse_loss(o, t), o.abs().mean()]).sum(),
+    "steps of time": lambda o, t, y: torch.stack(
+        [F.mse_loss(o[:, i], t[:, i]) for i in range(3)]
+    ).mean(),
+    "loop of samples": lambda o, t, y: sum(map(F.mse_loss, o, t)) / len(o),
+    "stack of samples": lambda o, t, y: torch.stack(
+        [F.mse_loss(o[i], t[i]) for i in range(len(o))]
+    ).mean(),
     "two means": lambda o, t, y: 2 * F.mse_loss(o, t) - 0.1 * o.sum(1).tanh().mean(),
 }
 
@@ -69,7 +88,8 @@ def run(gate, way, window, loss_of):
 
 @pytest.mark.parametrize("way", ["train", "backward"])
 @pytest.mark.parametrize("name", LOSSES)
-@settings(max_examples=5)
+@settings(max_examples=3)
+@example(sizes=[4, 1, 2, 3, 16])
 @given(sizes=st.lists(st.integers(1, 33), min_size=2, max_size=5))
 def test_uneven_batches_equal_the_large_one(way, name, sizes):
     window, loss = labelled(sizes), LOSSES[name]

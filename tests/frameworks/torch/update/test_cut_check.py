@@ -68,6 +68,17 @@ def test_where_only_one_row_fits_two_are_checked_without_gradients():
         gate.update([batch], limited(contrastive, model, 1), split=True)
 
 
+def test_a_contrastive_loss_is_refused_even_if_two_rows_never_fit():
+    def loss_of(x):
+        if len(x) > 1:
+            raise torch.OutOfMemoryError
+        return contrastive(model, x)
+
+    model, gate, batch = set_up()
+    with pytest.raises(ValueError, match="one row alone has no loss"):
+        gate.update([batch], loss_of, split=True)
+
+
 def test_a_list_of_samples_is_refused():
     model, gate, _ = set_up()
     sequences = list(torch.randn(3, 8, 4, dtype=DOUBLE))
