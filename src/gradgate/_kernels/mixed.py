@@ -11,6 +11,8 @@ from gradgate._core.norms import Norms
 
 K = TypeVar("K", bound=Hashable)
 
+T = TypeVar("T")
+
 
 class PartKernels(Kernels, Protocol):
     """Kernels that can be a part of a ``MixedKernels``."""
@@ -25,11 +27,11 @@ class Part(NamedTuple):
     kernels: PartKernels
 
 
-def grouped(indices: Iterable[int], key: Callable[[int], K]) -> dict[K, tuple[int, ...]]:
-    """The indices grouped by ``key``, in their original order."""
-    groups: dict[K, list[int]] = {}
-    for index in indices:
-        groups.setdefault(key(index), []).append(index)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, tuple[T, ...]]:
+    """The items grouped by ``key``, in their original order."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return {kind: tuple(members) for kind, members in groups.items()}
 
 

@@ -40,6 +40,9 @@ class GateCallback(Callback):
         log_tensors_every: How many steps lie between the log's records of each tensor's norm.
         explain: Whether to run the batches of a skip or a drop again, for ``report.explanation``.
         health: Measure the run's health at every update of this many, or never if None.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Raises:
         ValueError: If an option is out of its range. ``fit`` raises it if the Trainer would also
@@ -70,6 +73,7 @@ class GateCallback(Callback):
         log_tensors_every: int = TENSORS_EVERY,
         explain: bool = False,
         health: int | None = None,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         options = Options(
             clip=clip,
@@ -83,6 +87,7 @@ class GateCallback(Callback):
             log_tensors_every=log_tensors_every,
             explain=explain,
             health=health,
+            rounding=rounding,
         )
         self._options = vars(options)  # a dict, since a pickle names only public classes
         self._report: Report | None = None

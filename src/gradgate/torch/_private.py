@@ -149,6 +149,26 @@ def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[s
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    """A wrapper may never have run the constructor of ``Optimizer``."""
+    is_hooked = getattr(type(optimizer).step, "hooked", False)
+    return is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def call_first_after_step(optimizer: Any, hook: Callable[..., None]) -> Any:
+    """As ``register_step_post_hook``, ahead of the hooks that are there."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    step = type(optimizer).step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    step(optimizer)
+
+
 def store_of(group: Any) -> Any:
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 

@@ -32,6 +32,9 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         log_tensors_every: How many steps lie between the log's records of each tensor's norm.
         explain: Whether to run the batches of a skip or a drop again, for ``report.explanation``.
         health: Measure the run's health at every update of this many, or never if None.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Raises:
         ValueError: If an option is out of its range. ``train`` raises it if the Trainer would also
@@ -57,6 +60,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         log_tensors_every: int = TENSORS_EVERY,
         explain: bool = False,
         health: int | None = None,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         options = Options(
             clip=clip,
@@ -68,6 +72,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
             log_tensors_every=log_tensors_every,
             explain=explain,
             health=health,
+            rounding=rounding,
         )
         # A dict, since a pickle names only public classes.
         self._options = {**vars(options), "clip": as_rules(options.clip)}

@@ -82,6 +82,7 @@ class TrainerRun:
             parts.engine,
             parts.skips,
             parts.health.noise,
+            parts.rounder,
             parts.parameters.outside,
         )
         self._outside = OutsideGradients(parts.parameters, trainer.accelerator)

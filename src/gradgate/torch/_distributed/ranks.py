@@ -49,6 +49,8 @@ class Ranks:
         self._ddp_wrappers = [w for w in found if isinstance(w.module, DistributedDataParallel)]
         others = [w for w in found if not isinstance(w.module, DistributedDataParallel)]
         self.fsdp, self.ddp = FSDPControl(model, others), DDPControl([], averages_itself=False)
+        self.flat_shard_groups = self.groups if self.fsdp.moves_gradients else []
+        """Those over which FSDP1 has cut the parameters, which do not say so themselves."""
         self.is_controlled = self.has_left_epoch = self._may_be_wrapped = False
         collectives.note_device(self.device)
 

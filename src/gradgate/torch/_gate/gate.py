@@ -109,13 +109,17 @@ class Gate:
             ``train`` or ``update``.
         health: Measure ``update_ratios``, ``batch_norms`` and ``noise_scale`` in every so many
             steps, starting with the first.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Raises:
         TypeError: If the optimizer needs a closure, as ``LBFGS`` does, or is Opacus'; or if the
             scheduler needs a metric, as ``ReduceLROnPlateau`` does. Use a ``Clipper`` inside the
             closure, and step such a scheduler yourself.
         ValueError: If an option is out of range, or float16 parameters come with a scaler, since
-            unscaling would round their small gradients to 0 again.
+            unscaling would round their small gradients to 0 again; or under Adam with a small
+            ``eps``, whose second moment would underflow.
 
     Examples:
         >>> import torch
@@ -148,6 +152,7 @@ class Gate:
         log_tensors_every: int = TENSORS_EVERY,
         explain: bool = False,
         health: int | None = None,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         options = Options(
             clip=clip,
@@ -161,6 +166,7 @@ class Gate:
             log_tensors_every=log_tensors_every,
             explain=explain,
             health=health,
+            rounding=rounding,
         )
         host = host_for(model, as_list(optimizer), as_list(scheduler))
         given = {"scaler": scaler, "scheduler": scheduler, "data_group": data_group}

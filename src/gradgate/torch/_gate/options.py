@@ -12,6 +12,7 @@ from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._rounding.rounder import checked_rounding
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Options:
     log_tensors_every: int = TENSORS_EVERY
     explain: bool = False
     health: int | None = None
+    rounding: str = "auto"
 
     def __post_init__(self) -> None:
         self.clip = list(as_rules(self.clip)) or None
@@ -39,6 +41,7 @@ class Options:
                 f"{self.accumulate_dtype!r}."
             )
         checks.choice("on_nonfinite", self.on_nonfinite, "skip", "raise", "drop")
+        checked_rounding(self.rounding)
         checks.choice("explain", self.explain, True, False)
         self.log_tensors_every = checks.integer("log_tensors_every", self.log_tensors_every, 1)
         for name, least in (("max_consecutive_skips", 0), ("health", 1)):

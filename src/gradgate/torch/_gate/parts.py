@@ -20,10 +20,10 @@ from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
 from gradgate.torch._guards.coverage import CoverageCheck
 from gradgate.torch._guards.health import HealthMonitor
-from gradgate.torch._guards.rounding import RoundingCheck
 from gradgate.torch._guards.traces import BufferTraces
 from gradgate.torch._hosts.base import Host
 from gradgate.torch._passes.snapshot import Snapshots
+from gradgate.torch._rounding.rounder import Rounder
 
 
 class Parts:
@@ -67,7 +67,9 @@ class Parts:
         self.buffers = BufferGuard(model, self.skips.log)
         self.traces = BufferTraces(self.buffers, parameters.tensors[0])
         self.snapshots = Snapshots(parameters, under_fsdp=bool(ranks.fsdp))
-        self.rounding = RoundingCheck(parameters)
+        self.rounder = Rounder(options.rounding)
+        for each in self.stepper.optimizers:
+            self.rounder.refuse_float16_moments(each, parameters.names.first, parameters.tensors)
         self.health = HealthMonitor(options.health, parameters, ranks, self.engine)
         self.explainer = (
             Explainer(parameters, ranks, host, self.snapshots, self.skips.log)

@@ -34,6 +34,7 @@ from gradgate.torch._guards import noise
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._rounding import rounder
 
 FORMAT, VERSION = "gradgate.Gate", 2
 
@@ -71,7 +72,7 @@ RANK_SCHEMA = {
     "split": splitting.SCHEMA,
 }
 # Keys that are there only where they are in use.
-_OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA}
+_OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA, "rounding": rounder.SCHEMA}
 _OPTIONAL_IN_WINDOW = {
     "failed": bool,
     "budget": NUMBER,
@@ -95,6 +96,7 @@ _OPTIONAL_IN_RANK = {
     "rewind": {"random": random_state.SCHEMA, "buffers": Values(torch.Tensor)},
     "rank": str,
     "uneven": bool,
+    "rounding": rounder.SCHEMA,
     "reruns": reruns.SCHEMA,
     "loader": [loaders.STATE_SCHEMA],
 }
@@ -145,6 +147,7 @@ class StateFormat:
             "rank": str(rank)
             if point.trail.last or point.random_state or point.loader_states or position.is_uneven
             else None,
+            "rounding": state.pop("rounding", None),
             "uneven": position.is_uneven or None,
             "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
         }
@@ -180,7 +183,8 @@ class StateFormat:
         ):  # its batches were another rank's
             local = {k: v for k, v in local.items() if k not in ("trail", "rewind")}
             local["loader"] = [each for each in local.get("loader", ()) if each["is_shared"]]
-        ours = {name: local[name] for name in ("window", "batches", "drops", "epochs")}
+        moved = ("window", "batches", "drops", "epochs", "rounding")
+        ours = {name: local[name] for name in moved if name in local}
         self.load_version_1({**state, **ours}, local)
         self._position.is_foreign = is_foreign and self._position.is_uneven
 
@@ -217,6 +221,7 @@ class StateFormat:
             "window": None if window is None else self._saved_window(window),
             **({"drops": drops} if drops else {}),
             **parts.health.noise.state(),
+            **parts.rounder.state(),
         }
 
     def load_version_1(self, state: Any, local: Mapping[str, Any] | None = None) -> None:
@@ -254,6 +259,7 @@ class StateFormat:
         self._position.is_uneven, self._position.is_foreign = local.get("uneven", False), False
         parts.skips.load(state["skips"])
         parts.health.noise.load(state)
+        parts.rounder.load(state)
         parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
         parts.buffers.start_afresh()
         parts.traces.start_afresh((saved or {}).get("buffers"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ from gradgate._core.engine import RuleEngine
 from gradgate._core.errors import listing
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
-from gradgate.torch._gate.progress import StepProgress
+from gradgate.torch._gate.progress import Damage, StepProgress
 from gradgate.torch._gate.update import Update
 from gradgate.torch._hosts.base import Host
+from gradgate.torch._rounding.steps import WideStep, without_gradients
 
 F = TypeVar("F", bound=Callable[..., Any])
+_NOTHING = nullcontext()
 
 
 class FactorTaker(torch.optim.Optimizer):
@@ -85,7 +87,7 @@ class OptimizerStepper:
             if not update.stepped_parameters:
                 self._step_one(index, update)
             else:  # it has failed before, and goes on with the parameters that are left
-                with _without_gradients(update.stepped_parameters):
+                with without_gradients(update.stepped_parameters):
                     if _has_gradients(self.optimizers[index]):
                         self._step_one(index, update)
             update.stepped.append(self.optimizers[index])
@@ -97,14 +99,17 @@ class OptimizerStepper:
         optimizer, progress = self.optimizers[index], self._progress[index]
         name, watched = type(optimizer).__name__, not isinstance(optimizer, FactorTaker)
         offer = [(optimizer, update)]
-        if watched:  # gradgate's own say themselves how far they came
+        wide, named = None, (update.step, update.sums.names.first, update.sums.parameters)
+        if watched:  # gradgate's own say themselves how far they came, and round by themselves
+            wide = update.rounder.plan(optimizer, *named) if update.rounder else None
             progress.start()
         token = _offered.set(offer)
         try:
-            self._host.step(self.given[index])
+            with wide.around_step() if wide else _NOTHING:
+                self._host.step(self.given[index])
         except BaseException:
             if watched:
-                stepped, half_stepped = progress.assess()
+                stepped, half_stepped = _damage(optimizer, progress, wide)
                 update.stepped_parameters += stepped
                 if half_stepped:
                     update.torn = torn(name, update, half_stepped)
@@ -113,12 +118,22 @@ class OptimizerStepper:
             _offered.reset(token)
         if watched:
             progress.finish()
+            if wide and update.rounder:
+                update.rounder.note(wide, *named)
         elif offer and update.factors is not None:
             update.torn = (
                 f"{name}.step was replaced by a function that did not call it, so the clip and the "
                 "loss scale were not applied. Call the original, and load the last checkpoint."
             )
             raise RuntimeError(update.torn)
+
+
+def _damage(optimizer: Any, progress: StepProgress, wide: WideStep | None) -> Damage:
+    if wide is None or not wide.has_begun:
+        return progress.assess()
+    left = {id(part.parameter) for part in wide.wide}.difference(map(id, wide.stepped))
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    return Damage([p for p in held if p.grad is not None and id(p) not in left], wide.half_stepped)
 
 
 def checked_schedulers(given: Any, host: Host) -> list[Any]:
@@ -144,19 +159,6 @@ def _has_gradients(optimizer: Any) -> bool:
 
 def _takes_update(optimizer: Any) -> bool:
     return isinstance(optimizer, FactorTaker) and hasattr(optimizer.step, "takes_update")
-
-
-@contextmanager
-def _without_gradients(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """An optimizer passes over a parameter that has no gradient."""
-    hidden = [(parameter, parameter.grad) for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, grad in hidden:
-            parameter.grad = grad
 
 
 def _checked_optimizer(optimizer: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from gradgate._core.arrays import Array
 from gradgate._core.report import Report
 from gradgate.torch._gate.sums import Sums
+from gradgate.torch._rounding.rounder import Rounder
 
 
 @dataclass(eq=False)
@@ -24,6 +25,9 @@ class Update:
     rules_before: tuple[Any, ...]
     """The rules' state before the decision, for ``Updater.discard``."""
 
+    rounder: Rounder | None = None
+    """A gate's, which takes the place of an optimizer's own."""
+
     # How far a step has come that may fail, and be tried again.
     is_prepared: bool = False
     stepped: list[Any] = field(default_factory=list)
@@ -32,6 +36,11 @@ class Update:
     """Those that the next optimizer had finished, if it has failed."""
     torn: str | None = None
     """Why the update can be neither finished nor taken back, if a failure has left it so."""
+
+    @property
+    def step(self) -> int:
+        """As the report's, which may still be on a device."""
+        return self.rules_before[0]  # type: ignore[no-any-return]
 
     @property
     def has_begun(self) -> bool:

@@ -97,7 +97,10 @@ class Updater:
                     skip = bool(skip)
                 if skip is not True and not (sums.in_place and self._stepper.takes_factors()):
                     pending.write()
-                self.unfinished = Update(sums, report, skip, pending.settle(), rules_before)
+                rounder = self._parts.rounder if self._parts else None
+                self.unfinished = Update(
+                    sums, report, skip, pending.settle(), rules_before, rounder
+                )
         except BaseException:
             engine.restore(rules_before)
             # After a write has begun, some gradients are unscaled or clipped and some are not.
@@ -141,7 +144,7 @@ class Updater:
         parts.coverage.check(sums.grads)
         parts.buffers.look(sums.questions)
         parts.snapshots.look(sums.questions)
-        parts.rounding.look(sums.grads, sums.questions)
+        parts.rounder.ask(sums.questions)
         return agreement
 
     def _check_answers(self, sums: Sums, values: list[Any], agreement: Agreement | None) -> None:
@@ -189,6 +192,7 @@ class Updater:
         with errors:
             parts.scale.update(report)
         with errors, parts.ranks.together():
+            parts.rounder.add_up_shards(parts.ranks.flat_shard_groups)
             parts.health.after_step(report._record())
         with errors:
             parts.write_log(report, sums.drops, epoch=epoch, **sums.facts)
@@ -198,8 +202,6 @@ class Updater:
             sums.clear()
         self.adopt_next_rules()
         if applied:
-            with errors:
-                parts.rounding.after_step()
             for scheduler in parts.schedulers:
                 with errors:
                     scheduler.step()

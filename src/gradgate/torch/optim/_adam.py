@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -64,6 +64,9 @@ class Adam(_Adaptive):
             groups together, and come before weight decay. With None nothing is clipped.
         kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
             to the next. It costs one more buffer of the weight's size.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Attributes:
         report: The ``Report`` of the last step, or None before the first.
@@ -99,6 +102,7 @@ class Adam(_Adaptive):
         decoupled_weight_decay: bool = False,
         clip: Clip = None,
         kahan: bool = False,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -114,7 +118,7 @@ class Adam(_Adaptive):
             "decoupled_weight_decay": decoupled_weight_decay,
             "kahan": kahan,
         }
-        super().__init__(params, defaults, clip)
+        super().__init__(params, defaults, clip, rounding)
 
 
 class AdamW(Adam):
@@ -145,6 +149,9 @@ class AdamW(Adam):
             groups together, and come before weight decay. With None nothing is clipped.
         kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
             to the next. It costs one more buffer of the weight's size.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Attributes:
         report: The ``Report`` of the last step, or None before the first.
@@ -179,6 +186,7 @@ class AdamW(Adam):
         fused: bool | None = None,
         clip: Clip = None,
         kahan: bool = False,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         super().__init__(
             params,
@@ -195,6 +203,7 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
             clip=clip,
             kahan=kahan,
+            rounding=rounding,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -227,6 +236,9 @@ class Lamb(_Adaptive):
             groups together, and come before weight decay. With None nothing is clipped.
         kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
             to the next. It costs one more buffer of the weight's size.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Attributes:
         report: The ``Report`` of the last step, or None before the first.
@@ -257,6 +269,7 @@ class Lamb(_Adaptive):
         always_adapt: bool = False,
         clip: Clip = None,
         kahan: bool = False,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -266,7 +279,7 @@ class Lamb(_Adaptive):
             "always_adapt": always_adapt,
             "kahan": kahan,
         }
-        super().__init__(params, defaults, clip)
+        super().__init__(params, defaults, clip, rounding)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

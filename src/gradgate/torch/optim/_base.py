@@ -18,12 +18,15 @@ from gradgate._core.errors import TooManySkipsError, listing
 from gradgate._core.names import Names
 from gradgate._core.signals import DeferredSignals
 from gradgate._rules.clip import Clip, as_rules
-from gradgate.torch._gate.stepper import FactorTaker, take_update, takes_update
+from gradgate.torch._gate.stepper import FactorTaker, take_update, takes_update, torn
+from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.update import Update
 from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gradients.collect import grads_of
-from gradgate.torch._guards.moments import check_moments
+from gradgate.torch._rounding import rounder
+from gradgate.torch._rounding.rounder import Rounder, checked_rounding
 from gradgate.torch.optim import _graphs, _jobs, _state
+from gradgate.torch.optim._factors import factors_by_id
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._layout import Layout
 from gradgate.torch.optim._options import Group, check_common
@@ -58,11 +61,11 @@ class Optimizer(FactorTaker):
     _needs: ClassVar[str]
     """An option by which the groups of a saved state show that they are of the right kind."""
     _layout: Layout | None = None
-    _checked_moments = False
     # A GradScaler then leaves `grad_scale` and `found_inf` here, and does not unscale or skip.
     _step_supports_amp_scaling = True
 
-    def __init__(self, params: ParamsT, defaults: Group, clip: Clip) -> None:
+    def __init__(self, params: ParamsT, defaults: Group, clip: Clip, rounding: str) -> None:
+        self._rounder = Rounder(checked_rounding(rounding))
         self._engine = RuleEngine(as_rules(clip))
         if self._engine.rules:
             _refuse_sharding_wrapper(type(self).__name__)
@@ -176,11 +179,29 @@ class Optimizer(FactorTaker):
             raise
 
     def _apply(self, layout: Layout, formulas: Sequence[Formula], update: Update) -> None:
-        jobs = _jobs.plan(self, layout, formulas, self._adapts, update)
-        if not self._checked_moments:
-            self._checked_moments = True
-            check_moments(self, update.names_of)
+        rounding = update.rounder or self._rounder
+        named = update.step, update.sums.names.first, update.sums.parameters
+        factors, run = partial(factors_by_id, update), partial(_step_stand_ins, update)
+        wide = rounding.plan(self, *named, factors, run)
+        if wide is not None:
+            wide.measure()
+        left_out = {id(part.parameter) for part in wide.wide} if wide else ()
+        jobs = _jobs.plan(self, layout, formulas, self._adapts, update, left_out)
         _jobs.run(self, layout.parameters, jobs, self._adapts, update)
+        if wide is None:
+            return
+        try:
+            for part in wide.wide:
+                if part.group["kahan"]:
+                    _state.compensation(part.parameter, self.state)
+            wide.step_pieces()
+        finally:
+            update.stepped_parameters += wide.stepped
+            if wide.half_stepped:
+                update.torn = torn(type(self).__name__, update, wide.half_stepped)
+        rounding.note(wide, *named)
+        if update.rounder is None:
+            rounding.add_up_shards(sends=True)
 
     def _check_layouts(self, names: Names, grads: Sequence[Tensor | None]) -> None:
         if self._takes_sparse:
@@ -218,17 +239,25 @@ class Optimizer(FactorTaker):
             self.param_groups[0][_KEY] = None
 
     def _saved_rules(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "version": _VERSION, **self._engine.state()}
+        return {
+            "format": _FORMAT,
+            "version": _VERSION,
+            **self._engine.state(),
+            **self._rounder.state(),
+        }
 
     def _load_rules(self, saved: Any) -> None:
         checks.stored(saved, _FORMAT, _VERSION, "step", "rules", "names")
+        schema.check(saved.get("rounding", {}), rounder.SCHEMA, "state['rounding']")
         self._engine.load(saved)
+        self._rounder.load(saved)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}clip: {list(self._engine.rules) or None}\n)"
 
     def __getstate__(self) -> dict[str, Any]:
         ours = {**self._saved_rules(), "clip": list(self._engine.rules)}
+        ours |= {} if self._rounder.mode == "auto" else {"mode": self._rounder.mode}
         return {**super().__getstate__(), _KEY: ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -236,9 +265,10 @@ class Optimizer(FactorTaker):
         state = dict(state)
         if _KEY in state:
             self._engine = RuleEngine(state[_KEY]["clip"])
+            self._rounder = Rounder(state[_KEY].get("mode", "auto"))
             self._load_rules(state.pop(_KEY))
         elif "_runner" in state:  # a pickle of gradgate 0.1
-            self._engine = state.pop("_runner")
+            self._engine, self._rounder = state.pop("_runner"), Rounder("auto")
         else:
             self._adopt(state)
         self._layout, self._skips = None, SkipWatch()
@@ -266,6 +296,16 @@ class Optimizer(FactorTaker):
                         raise schema.damaged("a parameter has moments but no 'step'")
         if (saved := loaded["param_groups"][0].pop(_KEY, None)) is not None:
             self._load_rules(saved)
+
+
+def _step_stand_ins(update: Update, double: Optimizer) -> None:
+    """``double`` holds float32 stand-ins, whose gradients have had their factors."""
+    layout = Layout.of(double.param_groups)
+    sums = Sums(layout.names, layout.parameters, [])
+    plain = Update(sums, update.report, update.skip, None, update.rules_before)
+    formulas = list(map(double._formula, double.param_groups))
+    jobs = _jobs.plan(double, layout, formulas, double._adapts, plain)
+    _jobs.run(double, layout.parameters, jobs, double._adapts, plain)
 
 
 def _refuse_sharding_wrapper(name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,20 @@ def factors_for(
     order = [0 if g is None else places[id(p)] for p, g in zip(parameters, grads, strict=True)]
     backend = backend_on(factors.device) if isinstance(factors, torch.Tensor) else NUMPY
     return entries(factors, order, backend)
+
+
+def factors_by_id(update: Update) -> dict[int, Any]:
+    """For each parameter whose factor may not be 1: a number, or a tensor on its device."""
+    parameters = update.sums.parameters
+    factors = factors_for(update, parameters, [parameter.grad for parameter in parameters])
+    if not isinstance(factors, torch.Tensor):
+        pairs = zip(parameters, np.broadcast_to(factors, len(parameters)).tolist(), strict=True)
+        return {id(parameter): factor for parameter, factor in pairs if factor != 1}
+    each = factors.float().expand(len(parameters)).unbind()
+    return {
+        id(p): x.to(p.device, non_blocking=not p.is_cpu)
+        for p, x in zip(parameters, each, strict=True)
+    }
 
 
 def _firsts(grads: Sequence[torch.Tensor | None]) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -33,6 +33,7 @@ def plan(
     formulas: Sequence[Formula],
     adapts: Callable[[Group], bool],
     update: Update,
+    left_out: Collection[int] = (),
 ) -> list[Job]:
     """Each part with its group and its factors. Any refusal comes here, before a write."""
     own = update.sums if isinstance(update.sums, OptimizerSums) else None  # None under a gate
@@ -41,6 +42,9 @@ def plan(
     all_grads = update.sums.grads if is_current else grads_of(layout.parameters)
     seen = None if own is None else own.seen
     all_factors = factors_for(update, layout.parameters, all_grads)
+    if left_out:  # these are the ids of parameters that are stepped in float32
+        pairs = zip(layout.parameters, all_grads, strict=True)
+        all_grads, seen = [None if id(p) in left_out else grad for p, grad in pairs], None
     names, may_skip = layout.names.first, update.skip is not False
     jobs, earlier = [], 0
     for group, formula, members, planner in zip(

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -40,6 +40,9 @@ class SGD(Optimizer):
             groups together, and come before weight decay. With None nothing is clipped.
         kahan: Whether to keep what rounding takes from the update of a 16-bit weight, and add it
             to the next. It costs one more buffer of the weight's size.
+        rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
+            from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
+            all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
 
     Attributes:
         report: The ``Report`` of the last step, or None before the first.
@@ -76,6 +79,7 @@ class SGD(Optimizer):
         fused: bool | None = None,
         clip: Clip = None,
         kahan: bool = False,
+        rounding: Literal["auto", "stochastic", "nearest"] = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -89,7 +93,7 @@ class SGD(Optimizer):
             "fused": fused,
             "kahan": kahan,
         }
-        super().__init__(params, defaults, clip)
+        super().__init__(params, defaults, clip, rounding)
 
     def _formula(self, group: Group) -> Momentum:
         numbers = (float(group[key]) for key in ("momentum", "dampening", "weight_decay"))

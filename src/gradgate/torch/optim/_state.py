@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgate.torch._rounding.pieces import COMPENSATION
 from gradgate.torch.optim import _graphs
 from gradgate.torch.optim._formulas import Formula
 from gradgate.torch.optim._rows import Rows
 
-COUNT, COMPENSATION = "step", "compensation"
+COUNT = "step"
 _IS_CPU = attrgetter("is_cpu")
 
 
@@ -44,7 +45,7 @@ def rows_of(
             _complete(parameter, entry, formula)
         columns = [list(map(itemgetter(key), states)) for key in keys]
     counts = columns.pop() if formula.counts else None
-    compensations = [_compensation(p, state) for p in parameters] if kahan else None
+    compensations = [compensation(p, state) for p in parameters] if kahan else None
     return Rows(parameters, grads, columns, compensations, counts)
 
 
@@ -72,7 +73,7 @@ def _complete(parameter: Tensor, state: dict[str, Any], formula: Formula) -> Non
             state[key] = _zeros(parameter)
 
 
-def _compensation(parameter: Tensor, state: Mapping[Tensor, dict[str, Any]]) -> Any:
+def compensation(parameter: Tensor, state: Mapping[Tensor, dict[str, Any]]) -> Any:
     if parameter.dtype.itemsize != 2:
         return None
     if COMPENSATION not in (entry := state[parameter]):

@@ -15,7 +15,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._check.events import Check, Step
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.program import names_of
-from gradgate.torch._guards.rounding import LOOK_EVERY, PERIOD, Watched, watch
+from gradgate.torch._check.unmoved import LOOK_EVERY, PERIOD, Watched, watch
 
 _MOST = 0.75
 
@@ -72,7 +72,7 @@ class UpdatesRoundedAway(Check):
             f"The 16-bit weights of {names} got gradients, "
             f"yet nine in ten of those sampled did not move in {stuck:,} of {updates:,} updates.",
             "keep the weights in float32, and compute under torch.autocast.",
-            "use gradgate.torch.optim with kahan=True.",
+            "nothing to do: it steps such weights in float32.",
         )
 
     def unchecked(self) -> str | None:

@@ -2,82 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradgate._core.errors import listing, warn
-from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._gradients.questions import Answer, Questions
 from gradgate.torch._gradients.sampling import spread_view
-from gradgate.torch._guards.moments import check_moments
+from gradgate.torch._rounding.steps import mends_itself
 
 LOOK_EVERY, PERIOD = 8, 40
-_CYCLE, _LOOKS = 1000, range(LOOK_EVERY, LOOK_EVERY + PERIOD + 1, LOOK_EVERY)
-"""In each cycle of updates, the weights are sampled before these. The last gives the verdict."""
 _ELEMENTS = 32
 _STUCK_SHARE = 0.9
 _WARM_UP = 1.5
 """A learning rate that has grown by more than this between the looks is still warming up."""
-_COMPENSATES = re.compile("kahan|compensat|master|stochastic")
-"""In the name of an option or a state, by which an optimizer keeps what is rounded away."""
-
-
-class RoundingCheck:
-    """Warns once of tensors whose sampled elements got gradients for 40 updates and never moved."""
-
-    def __init__(self, parameters: ParameterSet) -> None:
-        self._parameters = parameters
-        self._updates = 0
-        self._warned = False
-        self._watched: list[Watched] = []
-        self._verdicts: list[tuple[Watched, Answer]] = []
-
-    def look(self, sums: Sequence[torch.Tensor | None], questions: Questions) -> None:
-        self._verdicts = []
-        if self._warned or (place := self._updates % _CYCLE) not in _LOOKS:
-            return
-        grads = dict(zip(map(id, self._parameters.tensors), sums, strict=True))
-        if place == _LOOKS[0]:
-            self._watched = watch(self._parameters.optimizers, grads)
-            return
-        for watched in self._watched:
-            watched.look()
-            if place == _LOOKS[-1]:
-                self._verdicts.append((watched, questions.ask(watched.flags())))
-
-    def after_step(self) -> None:
-        self._updates += 1
-        for optimizer in self._parameters.optimizers if self._updates == 1 else ():
-            if not getattr(optimizer, "_checked_moments", False):  # gradgate's own check themselves
-                check_moments(optimizer, self._parameters.names_of)
-        if stuck := [p for watched, flags in self._verdicts for p in watched.stuck(flags.value)]:
-            self._warned = True
-            warn(
-                f"The updates of {listing(self._parameters.names_of(stuck))} are rounded away: "
-                f"these 16-bit weights have not moved in {PERIOD} updates. Use "
-                "gradgate.torch.optim with kahan=True, or keep the weights in float32 under "
-                "torch.autocast."
-            )
 
 
 def watch(optimizers: Sequence[Any], grads: Mapping[int, torch.Tensor | None]) -> list[Watched]:
     """Watch the 16-bit parameters that nothing compensates. ``grads`` is by their ``id``."""
     by_device: dict[torch.device, list[tuple[torch.Tensor, Any, torch.Tensor]]] = {}
     for optimizer in optimizers:
-        states = getattr(optimizer, "state", {})
         for group in optimizer.param_groups:
-            options = [key for key, value in group.items() if value is True]
             for p in group["params"]:
-                grad, state = grads.get(id(p)), states.get(p)
+                grad = grads.get(id(p))
                 if p.dtype.itemsize != 2 or grad is None or not _rate(group):
                     continue
-                keys = [*options, *(state if isinstance(state, dict) else ())]
                 views = spread_view(p, _ELEMENTS), spread_view(grad, _ELEMENTS)
-                if views[0] is None or views[1] is None or _COMPENSATES.search(str(keys)):
+                if views[0] is None or views[1] is None or mends_itself(optimizer, group, p):
                     continue
                 if len(views[0]) == len(views[1]):
                     by_device.setdefault(p.device, []).append((p, group, views[1]))
