@@ -114,7 +114,7 @@ def _two_norms(arrays: Sequence[Array]) -> tuple[Array, Array]:
 
     A ``cond`` for each leaf would be slow to compile. Leaves of similar size (within a factor of
     16) share one, so that a bias whose gradient is zero does not cause the matrices to be read
-    again.
+    again. A GPU waits for each ``cond``, so all are in a loop that sums in range never enter.
     """
     backend = current_backend()
     info = jnp.finfo(backend.dtype)
@@ -135,7 +135,9 @@ def _two_norms(arrays: Sequence[Array]) -> tuple[Array, Array]:
         plain == math.inf, 1 / shift, jnp.where(plain < underflow_bound, shift, 1.0)
     )
 
-    def remeasure(sums: Array, factor: Array) -> tuple[Array, None]:
+    def remeasure(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, pending = state
+        factor = jnp.min(jnp.where(pending, factors, math.inf))
         wanted, parts, start = factors == factor, [], 0
         for group in groups:
             group_slice = slice(start, start := start + len(group))
@@ -145,9 +147,9 @@ def _two_norms(arrays: Sequence[Array]) -> tuple[Array, Array]:
                     jnp.any(wanted[group_slice]), measure, partial(jnp.copy, sums[group_slice])
                 )
             )
-        return jnp.where(wanted, jnp.concatenate(parts), sums), None
+        return jnp.where(wanted, jnp.concatenate(parts), sums), pending & ~wanted
 
-    sums, _ = lax.scan(remeasure, plain, backend.array([1 / shift, shift]))
+    sums, _ = lax.while_loop(lambda state: jnp.any(state[1]), remeasure, (plain, factors != 1))
     inverse_order = np.argsort(order)
     norms = _as_norms(jnp.sqrt(sums)[inverse_order], 1 / factors[inverse_order])
     return norms.scale, norms.ratio

@@ -103,6 +103,23 @@ def test_any_dtype_and_shape(dtype):
     assert_elements(after, [g / 3 for g in before], dtype)
 
 
+def test_sums_in_range_read_one_predicate_whatever_the_sizes():
+    """A GPU waits for the predicate of each `cond` and `while`."""
+
+    def predicates(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in ("cond", "while"):
+                yield equation.primitive.name
+            else:
+                for value in equation.params.values():
+                    if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+                        yield from predicates(inner)
+
+    leaves, clipper = [jnp.ones(16**power) for power in range(3)], clip(1.0)
+    traced = jax.make_jaxpr(clipper.update)(leaves, clipper.init(leaves))
+    assert list(predicates(traced.jaxpr)) == ["while"]
+
+
 def test_a_long_sum_keeps_its_digits():
     _, seen = once(None, jnp.full(1 << 25, 0.1))
     assert seen.norm == close(float(np.float32(0.1)) * 2**12.5)
