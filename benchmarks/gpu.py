@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import torch
-from harness import header, machine, row
+from harness import header, machine, row, times
 
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = ("Check", "Portable", "Triton", "Peer", "Target", "Verdict")
@@ -47,21 +48,25 @@ def python(arguments: Sequence[object], device: str, seconds: float) -> str | No
     """Run Python with the checkout's gradgate. Returns what went wrong, if anything."""
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path[1:]]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "benchmarks"), *sys.path[1:]]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "GRADGATE_TEST_DEVICE": device,
         "TRITON_INTERPRET": str(int(device == "cpu")),
     }
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=sys.stderr) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=sys.stderr, start_new_session=True
+    ) as process:
         try:
             status = process.wait(seconds - GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)  # pytest then writes down what it has
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
-            process.kill()
             return "ran out of time"
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # with any ranks that it has started
+                os.killpg(process.pid, signal.SIGKILL)
     return f"exit status {status}" if status else None
 
 
@@ -89,12 +94,11 @@ def summary(name: str, results: Path, problem: str | None) -> Line:
 
 
 def script(function: str, name: str, device: str, folder: Path, seconds: float) -> list[Line]:
-    """One of gpu_parts.py. The lines that it finished are kept, whatever comes after them."""
+    """A ``module:function``. The lines that it finished are kept, whatever comes after them."""
     path = folder / "lines.jsonl"
     path.touch()
-    problem = python(
-        [ROOT / "benchmarks" / "gpu_parts.py", function, device, path], device, seconds
-    )
+    program = f"import gpu_kit; gpu_kit.run({function!r}, {device!r}, {str(path)!r})"
+    problem = python(["-c", program], device, seconds)
     lines = list(map(json.loads, path.read_text().splitlines()))
     return [*lines, failure(name, problem)] if problem else lines
 
@@ -103,23 +107,28 @@ def failure(name: str, problem: str) -> Line:
     return [name, "", "", "", "", f"FAILED: {problem}"]
 
 
+# The most important come first.
 PARTS = [
-    Part("Native kernels", 20, partial(script, "native")),
-    Part("Training", 50, partial(script, "training")),
-    Part("Steps", 50, partial(script, "steps")),
-    Part("Clips", 40, partial(script, "clips")),
-    Part("One rank", 40, partial(script, "one_rank")),
+    Part("Training", 45, partial(script, "gpu_parts:training")),
+    Part("CUDA graphs", 60, partial(script, "gpu_checks:graphs")),
+    Part("Two ranks", 55, partial(script, "gpu_checks:two_ranks")),
+    Part("Lack of memory", 15, partial(script, "gpu_checks:memory")),
+    Part("One rank", 25, partial(script, "gpu_parts:one_rank")),
+    Part("Clips", 35, partial(script, "gpu_parts:clips")),
+    Part("Steps", 40, partial(script, "gpu_parts:steps")),
+    Part("Explanations", 35, partial(script, "gpu_checks:explanations")),
+    Part("Native kernels", 10, partial(script, "gpu_parts:native")),
     Part(
         "Tests: no waits, CUDA graphs, streams, the fused steps",
-        70,
+        45,
         partial(
             tests, ["test_torch_waiting", "test_torch_waiting_graphs", "test_torch_optim_fused"]
         ),
     ),
     Part(
-        "Tests: conformance", 90, partial(tests, ["test_conformance", "test_conformance_adaptive"])
+        "Tests: conformance", 50, partial(tests, ["test_conformance", "test_conformance_adaptive"])
     ),
-    Part("Tests: Triton's tables, rounding and steps", 100, partial(tests, ["test_torch_triton"])),
+    Part("Tests: Triton's tables, rounding and steps", 50, partial(tests, ["test_torch_triton"])),
 ]
 
 
@@ -135,6 +144,25 @@ def run_all(parts: Sequence[Part], device: str) -> list[Line]:
             except (ValueError, ElementTree.ParseError):  # stopped in the middle of writing them
                 lines.append(failure(name, "its results are damaged"))
     return lines
+
+
+def faster_path(lines: Sequence[Line]) -> str:
+    """From the rows that have a time on both paths. Rows of one name share their times."""
+    ms = {
+        name: [float(cell.partition(" ms")[0].replace(",", "")) for cell in (portable, triton)]
+        for name, portable, triton, *_, verdict in lines
+        if verdict in ("met", "missed")
+    }
+    if not (ratios := [portable / triton for portable, triton in ms.values()]):
+        return "Nothing was timed on both paths, so neither is known to be the faster."
+    winner = "Triton's kernels"
+    if statistics.geometric_mean(ratios) <= 1:
+        winner, ratios = "PyTorch's operators", [1 / ratio for ratio in ratios]
+    return (
+        f"**{winner} are the faster path**: {times(statistics.geometric_mean(ratios))} the other's "
+        f"speed in the geometric mean of {len(ratios)} timings, which range from "
+        f"{times(min(ratios))} to {times(max(ratios))}."
+    )
 
 
 def version(package: str) -> str:
@@ -171,6 +199,7 @@ def main() -> int:
     header(*COLUMNS)
     for line in lines:
         row(*line)
+    print(f"\n{faster_path(lines)}")
     return int(any(line[-1].startswith("FAILED") for line in lines))
 
 

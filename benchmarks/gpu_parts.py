@@ -1,69 +1,23 @@
-"""The parts of gpu.py that are not tests. Each runs in a process of its own, and yields lines."""
+"""The parts of gpu.py that time gradgate, or train with it, on both kernel paths."""
 
 from __future__ import annotations
 
 import copy
-import json
 import os
-import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from harness import ADAPTERS, GPT2, TINY, Shapes, figure, in_turn, times
+from gpu_kit import PATHS, Line, Setting, Work, on_each_path, process_group
+from harness import Shapes, figure, in_turn, times
 from torch import nn
 
 import gradgate.torch as gg
 from gradgate._kernels.choice import choice
-
-PATHS = ("portable", "triton")
-Work = Callable[[], object]
-
-
-class Setting(NamedTuple):
-    device: str
-    models: Mapping[str, Shapes]
-    tiny: Shapes
-    seconds: float
-    """For each line that is timed."""
-    rounds: int
-    width: int
-    """Of the model that is trained."""
-    updates: int
-
-
-class Line(NamedTuple):
-    name: str
-    portable: str = ""
-    triton: str = ""
-    peer: str = ""
-    target: str = ""
-    verdict: str = ""
-
-
-SETTINGS = {
-    "cuda": Setting("cuda", {"GPT-2": GPT2, "400 × (8, 768)": ADAPTERS}, TINY, 0.5, 7, 256, 60),
-    "cpu": Setting("cpu", {"2 × (8, 8)": [(8, 8)] * 2}, TINY[:3], 0, 1, 4, 2),
-}
-
-
-def on_each_path(work: Callable[[], object]) -> dict[str, object]:
-    """The results on the paths that do not fail."""
-    results = {}
-    for path in PATHS:
-        os.environ["GRADGATE_KERNELS"] = path
-        try:
-            results[path] = work()
-        except Exception:
-            traceback.print_exc()
-    return results
 
 
 def wait(device: str) -> None:
@@ -131,6 +85,11 @@ def clips(setting: Setting) -> Iterator[Line]:
 
     for name, own, restore in each_model(setting):
         yield speed(f"Clip {name}", clip(own, restore, 1.0), "foreach")
+        # A consumer card has few float64 units, so there arithmetic may bound our sums.
+        grads, peer = [p.grad for p in own], "float32 sums"
+        peers = {peer: partial(nn.utils.get_total_norm, grads, foreach=True)}
+        ms = race(setting, partial(gg.get_total_norm, grads), peers, restore)
+        yield speed(f"Norm in float64, {name}", ms, peer, 0.9)
     ms = clip(*make_parameters(setting.tiny, setting.device), 1.0)
     yield speed(f"Clip {len(setting.tiny):,} small tensors", ms, "foreach", 5, "triton")
 
@@ -260,13 +219,8 @@ def one_rank(setting: Setting) -> Iterator[Line]:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    backend = "nccl" if setting.device == "cuda" else "gloo"
-    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
-        store = dist.FileStore(f"{folder}/store", 1)
-        dist.init_process_group(
-            backend, store=store, rank=0, world_size=1, timeout=timedelta(seconds=30)
-        )
+        backend = process_group(setting, folder, 0, 1)
         try:
             ddp = nn.parallel.DistributedDataParallel
             yield trained(setting, f"Train with DDP over {backend}", "gate", torch.float32, ddp)
@@ -296,10 +250,3 @@ def native(setting: Setting) -> Iterator[Line]:
         ends.append(torch.cat([p.detach().cpu() for p in own]))
     good = all(torch.allclose(end, ends[0], rtol=0, atol=1e-5) for end in ends)
     yield Line(name, choice().isa, target="equal steps", verdict="passed" if good else "FAILED")
-
-
-if __name__ == "__main__":
-    part, device, path = sys.argv[1:]
-    with Path(path).open("w", buffering=1) as file:  # line by line, in case the process is stopped
-        for line in globals()[part](SETTINGS[device]):
-            print(json.dumps(line), file=file)

@@ -26,10 +26,13 @@ def test_a_rehearsal_goes_through_every_part():
     output = run(sys.executable, "-S", SCRIPT, "--rehearse", PYTHONPATH=packages)
     assert "A rehearsal on the CPU" in output
     rows = [line[2:-2].split(" | ") for line in output.splitlines() if line.startswith("| ")][1:]
-    assert {row[-1] for row in rows} <= {"passed", "met", "missed"}
+    assert {row[-1] for row in rows} <= {"passed", "met", "missed", "skipped"}
     for word in ("Native", "Gate.step", "bfloat16", "scaler", "DDP", "FSDP2", "Clip", "Tests"):
         assert any(word in row[0] for row in rows), word
-    assert all(" ms, " in row[2] for row in rows if row[-1] != "passed")
+    for word in ("make_graphed", "reduce-overhead", "set_device", "leaves", "memory", "explain"):
+        assert any(word in row[0] and row[-1] == "passed" for row in rows), word
+    assert all(" ms, " in row[2] for row in rows if row[-1] in ("met", "missed"))
+    assert "are the faster path" in output
 
 
 @pytest.fixture
@@ -54,6 +57,16 @@ def test_it_goes_on_past_a_part_that_fails_or_hangs(gpu, monkeypatch):
     parts = [part("while True: pass", 1), part("raise SystemExit(3)", 60), part("pass", 60)]
     problems = [problem for _, problem in gpu.run_all(parts, "cpu")]
     assert problems == ["ran out of time", "exit status 3", None]
+
+
+def test_it_says_which_path_is_the_faster(gpu):
+    def said(*pairs):
+        lines = [[a, f"{a} ms, 1×", f"{b} ms, 1×", "", "", "met"] for a, b in pairs]
+        return gpu.faster_path([*lines, gpu.failure("Steps", "ran out of time")])
+
+    assert "Triton's kernels are the faster path**: 2.0×" in said(("8,000", "1,000"), ("1", "2"))
+    assert "PyTorch's operators are the faster path**: 3.0×" in said(("1", "3"))
+    assert "neither" in said()
 
 
 def test_a_skipped_test_is_counted_and_is_no_failure(gpu, tmp_path):
