@@ -115,8 +115,8 @@ def like_mps():
 def backends(*device_types):
     """Process groups serve these types of device: ``backends(DEVICE)`` is like NCCL alone.
 
-    Yields a list that gets the name and the device type of each collective. Only ``all_reduce``
-    and ``all_gather`` are simulated, which leaves out DDP and DTensor's own collectives.
+    Yields a list that gets the name and the device type of each collective. Only ``all_reduce``,
+    ``all_gather`` and ``gather`` are simulated, which leaves out DDP and DTensor's own collectives.
     """
     calls = []
 
@@ -132,7 +132,7 @@ def backends(*device_types):
 
     config = ",".join(f"{device_type}:gloo" for device_type in device_types)
     described = mock.patch.object(dist, "get_backend_config", return_value=config)
-    with described, served(dist.all_reduce), served(dist.all_gather):
+    with described, served(dist.all_reduce), served(dist.all_gather), served(dist.gather):
         yield calls
 
 
@@ -140,6 +140,7 @@ def backends(*device_types):
 def install():
     """Add the device to this process. Returns what must stay alive."""
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(DEVICE)
+    getattr(torch, DEVICE).get_amp_supported_dtype = lambda: [torch.float16]  # for checkpointing
     everything, operators = (
         torch.library.Library("_", "IMPL"),
         torch.library.Library("aten", "IMPL"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core import checks, schema
 from gradgate.lightning._gate import TrainerGate
+from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gate import state as gate_state
+from gradgate.torch._gradients.collectives import gather_on_first
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
 # Where the ranks have saved one mean, only the first has gradients.
@@ -28,9 +31,7 @@ MAX_BYTES = 2**31
 def of_this_rank(gate: TrainerGate) -> dict[str, Any]:
     """``windows`` holds this rank's open window alone, until it is ``gathered``."""
     saved = gate.save()
-    if (window := saved["window"]) is not None:
-        for packed in window["gradients"].values():
-            packed["values"] = packed["values"].cpu()
+    window = saved["window"]
     return {
         "format": _FORMAT,
         "version": _VERSION,
@@ -47,9 +48,10 @@ def of_all_ranks(gate: TrainerGate) -> dict[str, Any]:
         and isinstance(trainer.model, DistributedDataParallel)
         and trainer.world_size * _trained_bytes(trainer.model) > MAX_BYTES
     )
-    if shared:
-        gate.average_open_sums()
-    state = of_this_rank(gate)
+    with _together() if gate.has_window else nullcontext():
+        if shared:
+            gate.average_open_sums()
+        state = of_this_rank(gate)
     if shared and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None
     return gathered(state)
@@ -60,11 +62,11 @@ def gathered(state: dict[str, Any]) -> dict[str, Any]:
     windows = state["windows"]
     if len(windows) != 1 or not dist.is_initialized():
         return state
-    rank, size = windows[0]["place"]
+    _, size = windows[0]["place"]
     if size == 1 or size != dist.get_world_size():
         return state
-    every = [None] * size if rank == 0 else None
-    dist.gather_object(windows[0], every, dst=0)
+    with _together():
+        every = gather_on_first(windows[0], dist.group.WORLD)
     return {**state, "windows": every or windows}
 
 
@@ -89,6 +91,11 @@ def restore(gate: TrainerGate, state: Mapping[str, Any]) -> None:
             window = {**window, "gradients": windows[0]["gradients"]}
     gate.load({**state["gate"], "window": window})
     gate.host.updated_at = state["updated_at"]
+
+
+def _together() -> AbstractContextManager[None]:
+    """If a rank fails in the block, as for lack of memory, the others raise and do not wait."""
+    return Watch([dist.group.WORLD] if dist.is_initialized() else []).together()
 
 
 def _trained_bytes(model: torch.nn.Module) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import gradgate
 from gradgate.lightning import GateCallback, _checkpoint
+from gradgate.torch._distributed import watch
 
 pytestmark = pytest.mark.slow
 two = ranks.fixture(2)
@@ -205,3 +207,22 @@ def test_another_number_of_ranks_can_resume_only_between_windows(two, tmp_path):
     assert resume(2) == 3
     with pytest.raises(ValueError, match="open window of 2 ranks, and this run has 1"):
         resume(4)
+
+
+def _failing_to_save(rank, folder):
+    def save(module, index):
+        if rank == 1:
+            module.trainer.callbacks[0]._gate.save = mock.Mock(side_effect=MemoryError("no room"))
+        module.trainer.save_checkpoint(folder / "open.ckpt")
+
+    impatient = mock.patch.object(watch, "PATIENCE_SECONDS", 0.5)
+    with impatient, pytest.raises((RuntimeError, MemoryError), match="no room") as caught:
+        fit(rank, "ddp", after_batch=save)
+    return caught.typename
+
+
+def test_a_rank_that_cannot_save_its_open_window_does_not_leave_the_other_waiting(two, tmp_path):
+    try:
+        assert two.run(_failing_to_save, tmp_path) == ["RuntimeError", "MemoryError"]
+    finally:
+        two.stop()  # their group is broken

@@ -88,6 +88,31 @@ def gather_objects(value: Any, group: Any) -> list[Any]:
     ]
 
 
+def gather_on_first(value: Any, group: Any) -> list[Any] | None:
+    """Each rank's object on the group's first rank. A device holds one bucket of them at a time."""
+    torch.save(value, file := io.BytesIO())
+    ours = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    sizes = torch.cat(
+        _all_gather(ours.new_full((1,), len(ours), dtype=torch.int64), group)
+    ).tolist()
+    first = dist.get_global_rank(group, 0)
+    files = [io.BytesIO() for _ in sizes] if dist.get_rank() == first else None
+    step = min(max(sizes), _BUCKET_BYTES // len(sizes))
+    for start in range(0, max(sizes), step):
+        part = ours[start : start + step]
+        sent = _staged(torch.nn.functional.pad(part, (0, step - len(part))), group)
+        received = sent.new_empty(len(files or ()), step)
+        dist.gather(sent, list(received) or None, first, group)
+        for each, row, size in zip(files or (), received.numpy(force=True), sizes, strict=False):
+            each.write(row[: max(0, size - start)])
+    return files and [_load(files.pop(0)) for _ in sizes]
+
+
+def _load(file: io.BytesIO) -> Any:
+    file.seek(0)
+    return torch.load(file, "cpu", weights_only=False)
+
+
 def _gather_uneven(rows: torch.Tensor, group: Any) -> list[torch.Tensor]:
     counts = torch.cat(
         _all_gather(rows.new_full((1,), len(rows), dtype=torch.int64), group)

@@ -53,12 +53,12 @@ def whole_norms(parameters: Sequence[torch.Tensor], norms: Norms) -> Norms:
 
 
 def pack(gradient: torch.Tensor) -> dict[str, Any]:
-    """A copy of this rank's part, in a form that ``torch.load(weights_only=True)`` opens."""
+    """A CPU copy of this rank's part, in a form that ``torch.load(weights_only=True)`` opens."""
     placements = [
         getattr(p, "reduce_op", "same" if hasattr(p, "dim") else "replicate")
         for p in getattr(gradient, "placements", ())
     ]
-    return {"values": local(gradient.detach()).clone(), "placements": placements}
+    return {"values": local(gradient.detach()).to("cpu", copy=True), "placements": placements}
 
 
 def unpack(packed: Mapping[str, Any], parameter: Any, dtype: torch.dtype) -> torch.Tensor:

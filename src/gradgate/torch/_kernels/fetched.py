@@ -6,6 +6,7 @@ bits, and take the multi-tensor operators' fast path even if each tensor has its
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -109,6 +110,13 @@ class FetchedKernels:
 
     def _fetch_norms(self, norms: Norms) -> Norms:
         return Norms(NUMPY.xp, *_fetch([norms.scale, norms.ratio], self._kernels.backend))
+
+
+def fetch_single_norms(measured: Sequence[Norms]) -> list[float]:
+    """The values of norms that are each of one tensor, on any devices, in one wait."""
+    columns = list(map(_columns, measured))
+    values = iter(_fetch([column for each in columns for column in each], NUMPY))
+    return [math.prod(float(next(values)[0]) for _ in each) for each in columns]
 
 
 def _columns(norms: Norms) -> list[Array]:

@@ -12,6 +12,7 @@ import torch
 from gradgate._core.norms import Norms
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.dispatch import kernels_for
+from gradgate.torch._kernels.fetched import fetch_single_norms
 
 
 class GradientNorms:
@@ -42,7 +43,8 @@ class GradientNorms:
 
     def each(self) -> list[tuple[torch.Tensor, float]]:
         """In the order in which the pass reached them. A norm is finite if the elements are."""
-        return [(p, float(n.scale[0]) * float(n.ratio[0])) for p, n in self._measured]
+        values = fetch_single_norms([norms for _, norms in self._measured])
+        return [(p, value) for (p, _), value in zip(self._measured, values, strict=True)]
 
     def total(self) -> float:
         norms = [norm for _, norm in self.each()]

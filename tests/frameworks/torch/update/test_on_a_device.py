@@ -2,15 +2,18 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import counts, gate_counts, simulated
 from support.toy import batches, large_batch_step, loss_of, network
+from torch.utils._pytree import tree_leaves
 
 from gradgate import AGC, TensorNorm, Value, ZClip
 from gradgate.torch import Gate, optim
+from gradgate.torch._gradients import collectives
 
 one, two = simulated.fixture(), simulated.fixture(2)
 
@@ -66,6 +69,64 @@ def _bad_batch(rank, on_nonfinite):
 def test_buffers_survive_a_bad_batch(one):
     assert one.run(_bad_batch, "skip") == [(0.38, 2, 1)]
     assert one.run(_bad_batch, "drop") == [(0.542, 3, 0)]
+
+
+def _measured(rank, layers):
+    twin = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+    model, reports = copy.deepcopy(twin).to(simulated.DEVICE), []
+    for net, device in ((twin, "cpu"), (model, simulated.DEVICE)):
+        gate = Gate(net, torch.optim.SGD(net.parameters(), lr=0.1), health=1)
+        window = [torch.full((3, 2), float(i)).to(device) for i in range(4)]
+        with simulated.waits() as found:
+            reports.append(gate.update(window, lambda x, net=net: net(x).square().mean()))
+    assert reports[1].batch_norms == pytest.approx(reports[0].batch_norms, rel=1e-5)
+    return len(found)
+
+
+@pytest.mark.parametrize("layers", [1, 50])
+def test_a_measured_update_waits_once_for_each_micro_batch_and_three_times_more(one, layers):
+    assert one.run(_measured, layers) == [4 + 3]
+
+
+def _saved_in_mid_window(rank):
+    data, ends = list(map(on_device, batches([3, 5]))), []
+    start, state = network(), None
+    for window in (data, data[1:]):
+        model = copy.deepcopy(start).to(simulated.DEVICE)
+        gate = Gate(model, torch.optim.SGD(model.parameters(), lr=0.1), accumulate=2)
+        if state:
+            gate.load_state_dict(state)
+        for batch in window:
+            gate.backward(loss_of(model, batch))
+            gate.step()
+            state = state or gate.state_dict()
+        ends.append(model.cpu().state_dict())
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    return {leaf.device.type for leaf in tree_leaves(state) if torch.is_tensor(leaf)}
+
+
+def test_an_open_window_is_saved_with_no_copy_on_the_device(one):
+    assert one.run(_saved_in_mid_window) == [{"cpu"}]
+
+
+def _gathered_on_the_first(rank):
+    values, sizes = [torch.arange(3000.0 * each + 700) for each in range(2)], []
+
+    def gather(sent, received, *others):
+        sizes.append(sum(tensor.nbytes for tensor in received or ()))
+        return served(sent, received, *others)
+
+    collectives.note_device(torch.device(simulated.DEVICE, 0))
+    with simulated.backends(simulated.DEVICE), mock.patch.object(collectives, "_BUCKET_BYTES", 999):
+        served = dist.gather
+        with mock.patch.object(dist, "gather", gather):
+            every = collectives.gather_on_first(values[rank], dist.group.WORLD)
+    torch.testing.assert_close(every, None if rank else values, rtol=0, atol=0)
+    return max(sizes)
+
+
+def test_the_first_ranks_device_holds_one_bucket_of_what_it_gathers(two):
+    assert two.run(_gathered_on_the_first) == [998, 0]
 
 
 def _two_ranks(rank, only_device):
