@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +22,6 @@ from torch.utils import _python_dispatch
 from gradgate._core.support import TORCH
 
 BatchNorm = _BatchNorm
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes: Any = torch._C._DisableTorchDispatch
 _UNUSED_TAG, _AT_ONCE = 1 << 30, timedelta(milliseconds=1)
 
@@ -141,6 +141,27 @@ def has_accumulation_hook(parameter: torch.Tensor) -> bool:
 
 def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode that is also given higher-order operators, such as FlexAttention, each as a whole."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+            for operator in torch._ops._higher_order_ops.values():  # PyTorch 2.7 has only a table
+                operator.python_key_table.setdefault(type(self), partial(_dispatch, operator))
+
+
+def _dispatch(operator: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+
+def schema_arguments(operator: Any) -> Sequence[Any]:
+    """A higher-order operator declares none."""
+    return operator._schema.arguments if isinstance(operator, torch._ops.OpOverload) else ()
 
 
 def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gradgate.torch._private import TorchDispatchMode, schema_arguments
 
 __all__ = ["TorchDispatchMode"]
 
@@ -46,6 +48,10 @@ def tensors_among(values: Any) -> Iterator[torch.Tensor]:
             yield from tensors_among(value)
 
 
+def is_view(operator: Any) -> bool:
+    return getattr(operator, "is_view", False)
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The arguments whose elements the operator may change."""
     given = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(operator)]
@@ -54,11 +60,11 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 @cache
 def _written(operator: Any) -> list[tuple[int, str]]:
-    if torch.Tag.inplace_view in operator.tags:
+    if torch.Tag.inplace_view in getattr(operator, "tags", ()):
         return []
     return [
         (index, argument.name)
-        for index, argument in enumerate(operator._schema.arguments)
+        for index, argument in enumerate(schema_arguments(operator))
         # Batch norm does not declare that it writes to its statistics.
         if (argument.alias_info and argument.alias_info.is_write)
         or (argument.name.startswith("running_") and "backward" not in operator.name())
@@ -80,6 +86,30 @@ def storage_of(tensor: torch.Tensor) -> Any:
     """What a tensor and all its views have in common, or None if it has no plain memory."""
     values = values_of(tensor)
     return None if values is None else values.untyped_storage()
+
+
+@contextmanager
+def differentiating_score_mods() -> Iterator[None]:
+    """Only the compiler finds what FlexAttention's ``score_mod`` refers to, as a learned bias.
+
+    An eager pass would give that no gradient. So such a call is spelled out in plain operators.
+    """
+    from torch._higher_order_ops.flex_attention import math_attention
+    from torch.nn.attention import flex_attention
+
+    fused = vars(flex_attention)["flex_attention_hop"]
+
+    def attend(query: Any, key: Any, value: Any, score_mod: Any, *others: Any) -> Any:
+        with unwatched():
+            first = query.new_zeros((), dtype=torch.int32)
+            learns = score_mod(query.new_zeros(()), first, first, first, first).requires_grad
+        return (math_attention if learns else fused)(query, key, value, score_mod, *others)
+
+    vars(flex_attention)["flex_attention_hop"] = attend
+    try:
+        yield
+    finally:
+        vars(flex_attention)["flex_attention_hop"] = fused
 
 
 def to_device_of(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

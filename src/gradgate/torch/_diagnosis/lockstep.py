@@ -6,6 +6,7 @@ whenever one rank runs a pass, the others run their own pass of the same place i
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -86,7 +87,8 @@ class Lockstep:
         except OutOfStep:
             raise
         except Exception as error:
-            self.error = self.error or (error if notes else None)
+            if notes and self.error is None:
+                self.error = _without_frames(error)
 
     def _run(self, one: Pass, *how: Any) -> PassResult:
         try:
@@ -100,3 +102,10 @@ class Lockstep:
         for group in self._team.groups:
             messages = [each for part in gather_objects(messages, group) for each in part]
         return messages
+
+
+def _without_frames(error: Exception) -> Exception:
+    """The error, with its traceback as text. The frames would keep the pass's activations."""
+    text = "".join(traceback.format_exception(error))
+    error.__context__, error.__cause__ = None, RuntimeError(f"The pass failed here:\n{text}")
+    return error.with_traceback(None)

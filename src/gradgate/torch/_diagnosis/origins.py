@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -87,6 +87,8 @@ class OriginTracker(_private.TorchDispatchMode):
             if (storage := _private.storage_of(tensor)) is not None:
                 self._known.setdefault(storage, []).append((tensor, origin))
         self._origins: WeakKeyDictionary[Any, frozenset[Origin]] = WeakKeyDictionary()
+        self._statistics: WeakSet[Any] = WeakSet()
+        """What attention keeps for its backward pass. Its logsumexp is padded with inf."""
         self._read_as_number: frozenset[Origin] = frozenset()
         self._order = itertools.count(1)
         self.error: Exception | None = None
@@ -104,7 +106,8 @@ class OriginTracker(_private.TorchDispatchMode):
             return NotImplemented  # DTensor then calls the operator on this rank's parts
         try:
             self._sites.note(func, torch.is_grad_enabled() and any(t.requires_grad for t in given))
-            if watched := not (func.is_view or self.error or name_of(func) == "scalar_tensor"):
+            makes_nothing = _private.is_view(func) or name_of(func) == "scalar_tensor"
+            if watched := not (makes_nothing or self.error):
                 written = _private.written_by(func, args, kwargs)
                 if self._healed and func.namespace == "aten":
                     args = [self._heal(value, written) for value in args]
@@ -141,6 +144,10 @@ class OriginTracker(_private.TorchDispatchMode):
         outputs: Sequence[torch.Tensor],
     ) -> None:
         name = name_of(func)
+        if _is_attention(name) and "backward" in name:
+            read = [t for t in read if _private.storage_of(t) not in self._statistics]
+        elif _is_attention(name):
+            self._statistics |= set(map(_private.storage_of, outputs[1:])) - {None}
         if name == "local_scalar_dense" and (found := self._nonfinite(read)):
             self._read_as_number = found[0][1]
         elif "empty" in name or func.namespace in _COLLECTIVES:  # its values come later
@@ -221,8 +228,12 @@ class OriginTracker(_private.TorchDispatchMode):
         return value.nan_to_num_(**_HEALED) if in_place else value.nan_to_num(**_HEALED)
 
 
+def _is_attention(operator: str) -> bool:
+    return "attention" in operator or "attn" in operator
+
+
 def _takes_as_masks(operator: str, origins: Iterable[Origin]) -> bool:
     """Whether a -inf from these origins is meant here, so that a NaN is this operator's doing."""
-    if "softmax" in operator or "attention" in operator:
+    if "softmax" in operator or _is_attention(operator):
         return all(origin.is_constant or origin.held_by for origin in origins)
     return operator in ("mul", "sub") and all(origin.is_constant for origin in origins)

@@ -20,6 +20,7 @@ from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes import graphs
 from gradgate.torch._passes.fabric_guard import as_fabrics_own
 from gradgate.torch._passes.gradient_norms import GradientNorms
+from gradgate.torch._passes.one_thread import on_one_thread
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._passes.snapshot import Snapshot
 from gradgate.torch._private import fsdp2_gathered, without_accumulation_hooks
@@ -91,6 +92,8 @@ class Rerunner:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(as_fabrics_own())
+            stack.enter_context(on_one_thread())
+            stack.enter_context(_private.differentiating_score_mods())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             functions = [one.loss_of for one in self._passes]
             batches = [one.batch for one in self._passes]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from functools import cache
-from threading import local
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -32,24 +31,24 @@ class Site(NamedTuple):
 
 
 class SiteFinder:
-    """Reads sites off Python's stack, so that the model needs no hooks."""
+    """Reads sites off Python's stack, so that the model needs no hooks. It is for one thread."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._names = {id(module): plain_name(name) for name, module in model.named_modules()}
         self._by_node: dict[int, Site] = {}
-        self._thread = local()
+        self._last = _private.newest_node_number(), Site()
 
     def note(self, operator: Any, differentiable: bool) -> None:
         """Before every operator: give the autograd nodes made since the last one their sites."""
         newest = _private.newest_node_number()
-        seen, last = getattr(self._thread, "last", (newest - 1, Site()))
+        seen, last = self._last
         if newest == seen:
             return
         # A write to a view gets its nodes afterwards, so those belong to the operator before.
         self._by_node.update(dict.fromkeys(range(seen + 1, newest + 1), last))
         if differentiable or not torch.is_grad_enabled():  # the second, in an autograd.Function
             self._by_node[newest] = last = self.site(operator)._replace(backward=True)
-        self._thread.last = newest, last
+        self._last = newest, last
 
     def site(self, operator: Any) -> Site:
         module, where, in_engine = self._read_stack()
@@ -100,5 +99,7 @@ def plain_name(module_name: str) -> str:
 
 @cache
 def name_of(operator: Any) -> str:
-    name: str = operator.overloadpacket.__name__.strip("_").removeprefix("native_")
+    name: str = (
+        getattr(operator, "overloadpacket", operator).__name__.strip("_").removeprefix("native_")
+    )
     return _USUAL_NAMES.get(name, name)

@@ -84,7 +84,7 @@ class UndoLog(_private.TorchDispatchMode):
         if (generator := kwargs.get("generator")) is not None:
             self._steps.append(partial(generator.set_state, generator.get_state()))
         result = func(*args, **kwargs)
-        if not func.is_view:
+        if not _private.is_view(func):
             self._temporary.update(_storages(result) - _storages([*args, written]))
         return result
 

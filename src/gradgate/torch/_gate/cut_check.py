@@ -22,6 +22,7 @@ from gradgate.torch._gate.weighting import Weights
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.sampling import spread_view
 from gradgate.torch._passes.draws import PinnedDraws
+from gradgate.torch._passes.one_thread import on_one_thread
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private import BatchNorm
 
@@ -102,6 +103,7 @@ class CutCheck:
             try:
                 with (
                     torch.compiler.set_stance("force_eager"),
+                    on_one_thread(),
                     self._draws,
                     _fixed_statistics(model),
                 ):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 
-from gradgate.torch._private import TorchDispatchMode, arguments_by_name
+from gradgate.torch._private import TorchDispatchMode, arguments_by_name, schema_arguments
 
 _DROPOUT_RATES = ("dropout_p", "dropout")
 _NORMAL_DRAW = 0.5
@@ -26,13 +27,20 @@ class PinnedDraws(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()):
+        if _is_random(operator):
             result = _pinned(operator, arguments_by_name(operator, args, kwargs))
         else:
             result = operator(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.has_seen_16_bits |= result.itemsize < 4
         return result
+
+
+@cache
+def _is_random(operator: Any) -> bool:
+    """The backward operators of flash attention and cuDNN's RNNs take a rate, and have no tag."""
+    has_rate = any(argument.name in _DROPOUT_RATES for argument in schema_arguments(operator))
+    return has_rate or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
 
 
 def _pinned(operator: Any, given: dict[str, Any]) -> Any:
