@@ -370,7 +370,9 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
 
 
 def holders_of(storage: Any) -> int:
-    """The tensors that view a storage."""
+    """The tensors that view a storage. PyTorch 2.7 counts them only in its builds for GPUs."""
+    if not hasattr(torch._C, "_storage_Use_Count"):
+        return 1
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 

@@ -64,7 +64,7 @@ def test_it_says_which_path_is_the_faster(gpu):
         lines = [[a, f"{a} ms, 1×", f"{b} ms, 1×", "", "", "met"] for a, b in pairs]
         return gpu.faster_path([*lines, gpu.failure("Steps", "ran out of time")])
 
-    assert "Triton's kernels are the faster path**: 2.0×" in said(("8,000", "1,000"), ("1", "2"))
+    assert "Triton's kernels are the faster path**: 3.0×" in said(("18,000", "1,000"), ("1", "2"))
     assert "PyTorch's operators are the faster path**: 3.0×" in said(("1", "3"))
     assert "neither" in said()
 
