@@ -111,7 +111,7 @@ def demo_times(rounds: int = 400) -> None:
     (looped_model, looped), (held_model, held) = start(), start()
     checks = [0.0]
     parts = looped._parts
-    for guard in (looped._accumulator.store.monitor, parts.buffers, parts.coverage, parts.rounding):
+    for guard in (looped._accumulator.store.monitor, parts.buffers, parts.coverage, parts.traces):
         _time_calls(guard, checks)
 
     def loop(window: Sequence[Batch]) -> None:

@@ -65,14 +65,14 @@ def of_pytorch(shapes, dtype):
     return Step(lambda: _Everywhere.apply(*parameters).backward(), step)
 
 
-def of_gate(shapes, dtype, clip):
+def of_gate(shapes, dtype, clip, **options):
     model, optimizer = _start(shapes, dtype)
-    gate = Gate(model, optimizer, clip=clip)
+    gate = Gate(model, optimizer, clip=clip, **options)
 
     def prepare():
         parts = gate._parts  # each update is to be an ordinary one, with no sample
-        for check in (gate._accumulator.store.monitor, parts.coverage, parts.rounding):
-            check._windows = check._updates = 3
+        for check in (gate._accumulator.store.monitor, parts.coverage):
+            check._windows = 3
         gate.backward(_Everywhere.apply(*model))
 
     return Step(prepare, gate.step)

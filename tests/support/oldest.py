@@ -8,14 +8,17 @@ LEFT_OUT = {
         "*::test_each_replay_of_a_graph_*",
         "*::test_a_capture_that_*",
     ],
-    "PyTorch 2.7 cannot simulate a device": ["*_simulated.py", "*test_on_a_device*"],
+    "PyTorch 2.7 cannot simulate a device": [
+        *("*_simulated.py", "*test_on_a_device*", "*::test_no_collective_goes_by_*"),
+        *("*/update/*::*_add*_no_wait*", "*/test_own_rules.py::*_no_wait*"),
+    ],
+    "PyTorch 2.7 counts a storage's holders only in its CUDA build": ["*returns_a_static_buffer*"],
     "Tensor.grad_dtype came with PyTorch 2.10": [
         "*::test_float32_gradients_of_16_bit_weights*",
         "*::test_gradients_of_a_wider_dtype_than_their_parameter*",
     ],
     "FSDP2 can recover from a failed pass from PyTorch 2.13": [
         "*::test_fsdp2_trains_on_after_a_backward_pass_that_failed_*",
-        "*::test_under_fsdp_a_failure_on_one_rank_is_fatal",
         "*::test_an_error_is_raised_on_all_ranks_and_changes_nothing*ward-FSDP2?",
     ],
     "Transformers 4 cannot load an optimizer on several CPU ranks": [

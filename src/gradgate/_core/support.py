@@ -57,7 +57,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 _DISTRIBUTIONS = {"paddle": "paddlepaddle", "pytorch_lightning": "pytorch-lightning"}
 
-TORCH = Support("PyTorch", "torch", "2.7", "2.13")
+TORCH = Support("PyTorch", "torch", "2.7", "2.14")
 TRITON = Support("Triton", "triton", "3.6", "3.9")
 LIGHTNING = Support("Lightning", "lightning", "2.5", "2.6")
 TRANSFORMERS = Support("Transformers", "transformers", "4.57", "5.27")

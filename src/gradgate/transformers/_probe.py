@@ -15,7 +15,7 @@ import torch
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._passes.random_state import RandomState
-from gradgate.torch._private import fsdp2_gathered
+from gradgate.torch._private_ranks import fsdp2_gathered
 from gradgate.transformers._private import LossCall, averaging_tokens, window_of
 
 _HUGE = 2**50

@@ -6,7 +6,7 @@ import torch
 
 from gradgate.torch._gate.gradient_sums import LONG_WINDOW
 from gradgate.torch._gradients.parameters import ParameterSet
-from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 
 class WideSums:

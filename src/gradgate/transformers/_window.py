@@ -11,7 +11,7 @@ import torch
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
-from gradgate.torch._private import fsdp2_gathered
+from gradgate.torch._private_ranks import fsdp2_gathered
 from gradgate.transformers._private import LossCall
 from gradgate.transformers._sums import ClosedWindow, Totals
 from gradgate.transformers._weights import Run, Share, Weigher, as_it_is_now

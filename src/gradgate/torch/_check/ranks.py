@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.wrappers import living
-from gradgate.torch._private import store_of
+from gradgate.torch._private_ranks import store_of
 
 _MOST_SEARCHES = 8
 _JOIN_SECONDS, _FINISH_SECONDS = 10, 60

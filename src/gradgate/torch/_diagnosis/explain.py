@@ -15,7 +15,7 @@ from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._gradients import layout, wrappers
 from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes.random_state import RandomState
-from gradgate.torch._private import fsdp2_gathered, fsdp2_modules
+from gradgate.torch._private_ranks import fsdp2_gathered, fsdp2_modules
 
 T = TypeVar("T")
 

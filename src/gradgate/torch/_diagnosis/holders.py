@@ -12,7 +12,7 @@ from gradgate._core.names import without_wrappers
 from gradgate.torch._diagnosis.origins import Origin
 from gradgate.torch._diagnosis.sites import Site
 from gradgate.torch._passes.containers import Kind, kind_of, name_of, walk
-from gradgate.torch._private import fsdp2_gathered
+from gradgate.torch._private_ranks import fsdp2_gathered
 
 
 def known_tensors(model: torch.nn.Module, batch: Any) -> Iterator[tuple[torch.Tensor, Origin]]:

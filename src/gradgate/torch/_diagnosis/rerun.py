@@ -24,7 +24,8 @@ from gradgate.torch._passes.losses import without_metrics
 from gradgate.torch._passes.one_thread import on_one_thread
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._passes.snapshot import Snapshot
-from gradgate.torch._private import fsdp2_gathered, without_accumulation_hooks
+from gradgate.torch._private import without_accumulation_hooks
+from gradgate.torch._private_ranks import fsdp2_gathered
 
 
 class Pass(NamedTuple):

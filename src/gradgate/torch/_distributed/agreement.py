@@ -20,7 +20,7 @@ from gradgate.torch._gradients.questions import Questions
 from gradgate.torch._gradients.sampling import SAMPLE_EVERY, sample, spread_view
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import PLAIN
-from gradgate.torch._private import is_flat_shard
+from gradgate.torch._private_ranks import is_flat_shard
 
 _TOLERANCE = 1e-5
 """Replicas have the same bits, but unlike processors may round their norms differently."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gradgate.torch._private import DDPInternals, without_hooks
+from gradgate.torch._private import without_hooks
+from gradgate.torch._private_ranks import DDPInternals
 
 
 class DDPControl:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradgate.torch import _private
+from gradgate.torch import _private_ranks
 from gradgate.torch._gradients.collectives import all_reduce_sum
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.wrappers import Wrapper
@@ -22,7 +22,9 @@ class FSDPControl:
         self._model = model
         modules = {wrapper.module for wrapper in wrappers}
         units = (
-            [pair for pair in _private.fsdp2_units(model) if pair[0] in modules] if modules else []
+            [pair for pair in _private_ranks.fsdp2_units(model) if pair[0] in modules]
+            if modules
+            else []
         )
         self._units = [unit for _, unit in units]
         self._version1 = list(modules.difference(module for module, _ in units))
@@ -43,10 +45,12 @@ class FSDPControl:
     def in_backward(self, whole_window: bool) -> Iterator[None]:
         """Under HSDP the replicas are left out, unless this micro-batch is the whole window."""
         self._replicas_reduced = whole_window
-        units = [] if whole_window else [u for u in self._units if _private.hsdp_replica_group(u)]
-        with _private.without_replicas(units), ExitStack() as stack:
-            for unit in filter(_private.fsdp2_only_sums, self._units):
-                stack.enter_context(_private.dividing_sums(unit))
+        units = (
+            [] if whole_window else [u for u in self._units if _private_ranks.hsdp_replica_group(u)]
+        )
+        with _private_ranks.without_replicas(units), ExitStack() as stack:
+            for unit in filter(_private_ranks.fsdp2_only_sums, self._units):
+                stack.enter_context(_private_ranks.dividing_sums(unit))
             yield
 
     def forget_reduction(self) -> None:
@@ -56,15 +60,15 @@ class FSDPControl:
         """``sums`` are by the id of their parameters. Averaging twice would do no harm."""
         by_group: dict[Any, list[torch.Tensor]] = {}
         for unit in () if self._replicas_reduced else self._units:
-            if (group := _private.hsdp_replica_group(unit)) is not None:
-                totals = (sums.get(id(p), p.grad) for p in _private.fsdp2_shards(unit))
+            if (group := _private_ranks.hsdp_replica_group(unit)) is not None:
+                totals = (sums.get(id(p), p.grad) for p in _private_ranks.fsdp2_shards(unit))
                 by_group.setdefault(group, []).extend(local(t) for t in totals if t is not None)
         for group, tensors in by_group.items():
             all_reduce_sum(tensors, group, divisor=dist.get_world_size(group))
 
     def after_backward(self) -> None:
-        self.holds_gradients = any(map(_private.fsdp2_defers, self._units)) or any(
-            map(_private.fsdp1_defers, self._version1)
+        self.holds_gradients = any(map(_private_ranks.fsdp2_defers, self._units)) or any(
+            map(_private_ranks.fsdp1_defers, self._version1)
         )
 
     def check(self, ranks: int) -> None:
@@ -74,7 +78,7 @@ class FSDPControl:
                 "off for the last micro-batch. Remove no_sync(), set_requires_gradient_sync(False) "
                 "and set_requires_all_reduce(False) from the loop."
             )
-        for divisor in map(_private.fsdp2_divisor, self._units):
+        for divisor in map(_private_ranks.fsdp2_divisor, self._units):
             if divisor not in (None, ranks):
                 raise ValueError(
                     f"FSDP divides the sum of the ranks' gradients by {divisor}, and a gate needs "
@@ -84,15 +88,15 @@ class FSDPControl:
                 )
 
     def is_in_pass(self) -> bool:
-        return any(map(_private.fsdp_is_in_pass, [*self._units, *self._version1]))
+        return any(map(_private_ranks.fsdp_is_in_pass, [*self._units, *self._version1]))
 
     def recover(self) -> None:
         """After a pass that has failed on all ranks. Raises unless they can start a new window."""
         self.holds_gradients = False
-        if any(map(_private.fsdp1_is_in_backward, self._version1)):
+        if any(map(_private_ranks.fsdp1_is_in_backward, self._version1)):
             raise RuntimeError(
                 "FullyShardedDataParallel cannot recover from a backward pass that failed. Restart "
                 "from a checkpoint, or use fully_shard, which can."
             )
         if self._units:
-            _private.fsdp2_reset(self._model)
+            _private_ranks.fsdp2_reset(self._model)

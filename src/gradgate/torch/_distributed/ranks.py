@@ -20,7 +20,7 @@ from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._passes import graphs
-from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 _numbers = itertools.count(1)

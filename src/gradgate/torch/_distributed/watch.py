@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradgate.torch import _private
+from gradgate.torch import _private_ranks
 
 PATIENCE_SECONDS = 10.0
 """How long a rank may stay away from ranks that wait for it, or fail later than they do."""
@@ -61,14 +61,15 @@ class Channel:
             self.departures += 1
             self._away = self._away or (time.monotonic(), f"Rank {self._rank} left its gate {why}")
 
-    def give_up(self, why: str) -> None:
-        """Tell the other ranks, and make every collective on this group fail."""
+    def mark_broken(self, why: str) -> Any:
+        """Tell the other ranks. Returns the group, if it has yet to be cut."""
         with self._lock:
-            if self.broken is None and (group := self._group()) is not None:
-                self.broken = why
-                with suppress(RuntimeError):  # the store's host may be the rank that has gone
-                    self._store().compare_set(f"{self._prefix}/broken", "", why)
-                _private.cut_connections(group)
+            if self.broken is not None:
+                return None
+            self.broken = why
+            with suppress(RuntimeError):  # the store's host may be the rank that has gone
+                self._store().compare_set(f"{self._prefix}/broken", "", why)
+            return self._group()
 
     def reason_elsewhere(self) -> str | None:
         with suppress(RuntimeError):
@@ -87,11 +88,11 @@ class Channel:
         """This rank stays away meanwhile, so ranks that are stuck on it end the wait."""
         self.leave("early", for_good=False)
         if not self._meet("left", math.inf):
-            self.give_up(self.reason_elsewhere() or _fatal("The group's store has failed"))
+            _give_up([self], self.reason_elsewhere() or _fatal("The group's store has failed"))
 
     def _meet(self, cause: str, deadline: float) -> bool:
         self._meetings += 1
-        place = _private.count_of_collectives(self._group()) if cause == "failed" else ""
+        place = _private_ranks.count_of_collectives(self._group()) if cause == "failed" else ""
         key = f"{self._prefix}/met/{self._meetings}/{cause}/{place}"
         with suppress(RuntimeError):
             count, pause = self._store().add(key, 1), 0.001
@@ -103,8 +104,8 @@ class Channel:
             return bool(count >= self._size)
         return False
 
-    def tick(self) -> None:
-        """In the watching thread."""
+    def tick(self) -> str | None:
+        """In the watching thread. Returns why this rank waits in vain, if it does."""
         with self._lock:
             away = self._away
             if away and time.monotonic() - away[0] > PATIENCE_SECONDS:
@@ -113,21 +114,25 @@ class Channel:
                     self._store().add(key := f"{self._prefix}/left/{count}", 1)
                     self._notes.append(key)
         self.probes = [probe for probe in self.probes if probe()]
-        may_wait = self.waits or any(map(_ask, self.probes))
-        before, count = self._stuck_at, self.departures + 1
-        self._stuck_at = _private.count_of_collectives(self._group()) if may_wait else -1
+        may_wait, before, count = self.may_wait, self._stuck_at, self.departures + 1
+        self._stuck_at = _private_ranks.count_of_collectives(self._group()) if may_wait else -1
         if not may_wait or self._stuck_at != before or self.broken:
-            return
+            return None
         if why := self.reason_elsewhere():
-            self.give_up(why)
-        elif self._store().add(f"{self._prefix}/left/{count}", 0) > 0:
-            why = self._store().get(f"{self._prefix}/why/{count}").decode()
-            self.give_up(_fatal(f"{why}, and has not come back to the ranks that wait for it"))
+            return why
+        if self._store().add(f"{self._prefix}/left/{count}", 0) <= 0:
+            return None
+        why = self._store().get(f"{self._prefix}/why/{count}").decode()
+        return _fatal(f"{why}, and has not come back to the ranks that wait for it")
+
+    @property
+    def may_wait(self) -> bool:
+        return bool(self.waits or any(map(_ask, self.probes)))
 
     def _store(self) -> Any:
         if (group := self._group()) is None:
             raise RuntimeError("The process group has been destroyed.")
-        return _private.store_of(group)
+        return _private_ranks.store_of(group)
 
 
 class Watch:
@@ -202,12 +207,16 @@ class Watch:
         self.give_up(self._reason() or _fatal(f"{where}, but not all ranks failed there"))
 
     def give_up(self, why: str) -> None:
-        for channel in self._channels:
-            channel.give_up(why)
+        _give_up(self._channels, why)
 
     def _reason(self) -> str | None:
         reasons = (channel.broken or channel.reason_elsewhere() for channel in self._channels)
         return next(filter(None, reasons), None)
+
+
+def _give_up(channels: Sequence[Channel], why: str) -> None:
+    groups = [channel.mark_broken(why) for channel in channels]
+    _private_ranks.cut_connections([group for group in groups if group is not None])
 
 
 def _fatal(cause: str) -> str:
@@ -234,6 +243,10 @@ def _channel_of(group: Any) -> Channel:
 
 def _watch() -> None:
     while not _stop.wait(TICK_SECONDS):
-        for reference in _channels.keyrefs():
+        groups = [reference() for reference in _channels.keyrefs()]
+        channels = [_channels[group] for group in groups if group is not None]
+        del groups  # or a group that the program destroys would outlive it
+        for channel in channels:
             with suppress(Exception):  # its group or its store may have ended
-                _channels[reference()].tick()
+                if why := channel.tick():
+                    _give_up([each for each in channels if each.may_wait], why)

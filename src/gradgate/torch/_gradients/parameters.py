@@ -14,7 +14,7 @@ from gradgate._core.names import Names
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.collect import named_parameters
 from gradgate.torch._gradients.wrappers import refuse_deepspeed
-from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 _is_cpu = attrgetter("is_cpu")
 

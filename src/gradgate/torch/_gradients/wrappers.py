@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core.errors import listing
-from gradgate.torch._private import (
+from gradgate.torch._private_ranks import (
     DDPInternals,
     fsdp1_groups,
     fsdp2_shards,

@@ -17,7 +17,7 @@ from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards import noise
 from gradgate.torch._guards.ratios import WeightSample
 from gradgate.torch._passes.gradient_norms import GradientNorms
-from gradgate.torch._private import fsdp2_gathered, is_flat_shard
+from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 _UNKNOWN = -1.0
 

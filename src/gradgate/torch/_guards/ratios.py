@@ -13,7 +13,7 @@ from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._gradients.sampling import spread_view
-from gradgate.torch._private import is_flat_shard
+from gradgate.torch._private_ranks import is_flat_shard
 
 ELEMENTS = 8192
 """Of each tensor at most, which puts the ratio within about 2% where the changes are alike."""

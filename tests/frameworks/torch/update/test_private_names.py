@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch import Gate
-from gradgate.torch._private import fsdp2_units
+from gradgate.torch._private_ranks import fsdp2_units
 
 one = ranks.fixture(1)
 

@@ -150,7 +150,7 @@ def test_the_second_moment_decays_in_our_optimizer_without_a_gate(kahan):
             optimizer.zero_grad()
             model(1.0 if step < 100 else 0.05).backward()
             optimizer.step()
-        moments.append((model, optimizer.state[model.a]["exp_avg_sq"].float().sum()))
+        moments.append((model, optimizer.state[model.a]["exp_avg_sq"].float().sum().item()))
     assert moments[1][1] == pytest.approx(moments[0][1], rel=0.04)
     assert share(moments[1][0], moments[0][0]) == pytest.approx(1, abs=0.02 if kahan else 0.1)
     copied = pickle.loads(pickle.dumps(optimizer))
