@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 from support.pickles import FOLDER, frozen, old_and_new
-from support.programs import run_python
+from support.programs import ROOT, run_python
 
 import gradgate as g
 
@@ -41,6 +41,11 @@ def test_reports():
 def test_a_report_pickles_every_field():
     report = frozen("reports")[0]
     assert report.__reduce__()[2]["fields"].keys() == report.as_dict().keys()
+
+
+def test_a_report_of_version_3():
+    report = pickle.loads((ROOT / "tests/frozen/report-3.pickle").read_bytes())
+    assert (report.loss, report.metrics) == (0.0, {"accuracy": 0.5})
 
 
 def test_errors():

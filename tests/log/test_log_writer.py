@@ -13,7 +13,7 @@ from support.programs import ROOT, run_python
 
 from gradgate import Explanation, GlobalNorm, Log, read_log
 from gradgate._log.analysis import Analysis
-from gradgate._log.format import KEYS
+from gradgate._log.format import KEYS, LATER_KEYS
 from gradgate._log.reader import read
 from gradgate._log.writer import GateLog
 from gradgate.numpy import Clipper
@@ -71,10 +71,10 @@ def test_the_format_is_that_of_the_frozen_sample(log):
         lines = logs.strict(path)
         return [{k: type(v) if k in varying else v for k, v in line.items()} for line in lines]
 
-    ours = comparable(write_sample(log))
-    assert {line.pop("weighting") for line in ours if "norm" in line} == {"given"}  # a later key
-    assert ours == comparable(FROZEN / "log-2.jsonl")
-    assert {key for line in logs.strict(log)[1:] for key in line} == {*KEYS, "numbers"}
+    assert comparable(write_sample(log)) == comparable(FROZEN / "log-2.jsonl")
+    assert {key for line in logs.strict(log)[1:] for key in line} == {*KEYS, "numbers"} - {
+        "metrics"
+    }
     assert set(KEYS) >= set(logs.report().as_dict())
 
 

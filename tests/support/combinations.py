@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 import gradgate
 from gradgate.torch import Gate, optim
+from gradgate.torch._diagnosis import lockstep
+from gradgate.torch._gate import passes, window_sums
 from support.parallel import WRAPS, weights_of
 from support.toy import stored
 
@@ -378,9 +380,25 @@ def noting_collectives():
     def noting(name, function):
         return lambda *args, **kwargs: names.append(name) or function(*args, **kwargs)
 
+    def as_one(function):
+        """These stand for PyTorch's all_gather_object, whose own collectives were not recorded."""
+
+        def call(*arguments):
+            start, result = len(names), function(*arguments)
+            names[start:] = ["all_gather_object"] * (len(names) > start)
+            return result
+
+        return call
+
     with ExitStack() as stack:
         for name in ("all_reduce", "all_gather", "broadcast"):
             stack.enter_context(mock.patch.object(dist, name, noting(name, getattr(dist, name))))
+        for module, name in (
+            (lockstep, "gather_objects"),
+            (passes, "first_given"),
+            (window_sums, "first_given"),
+        ):
+            stack.enter_context(mock.patch.object(module, name, as_one(getattr(module, name))))
         yield names
 
 

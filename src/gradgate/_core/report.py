@@ -12,14 +12,14 @@ from gradgate._core.record import Record
 
 T = TypeVar("T")
 
-_FORMAT, _VERSION = "gradgate.Report", 2
-"""Of a pickle. Version 1 had no header, and gave the constructor the ``copy`` of a dict."""
+_FORMAT, _VERSION = "gradgate.Report", 3
+"""Of a pickle. Version 1 had no header, and gave the constructor the ``copy`` of a dict. Version 2
+lacks ``metrics``."""
 _PICKLED = (
     *("step", "norm", "norm_after", "clipped", "skipped", "reason", "tensor_norms", "nonfinite"),
     *("loss", "weight", "loss_scale", "nonfinite_batches", "dropped", "losses"),
-    *("explanation", "update_ratios", "batch_norms", "noise_scale"),
+    *("explanation", "update_ratios", "batch_norms", "noise_scale", "metrics"),
 )
-_PICKLED_IF_USED = ("metrics",)
 
 
 class _Field(Generic[T]):
@@ -124,7 +124,6 @@ class Report:
     def __reduce__(self) -> tuple[Any, ...]:
         record = self._record()
         fields = {name: getattr(record, name) for name in _PICKLED}
-        fields |= {name: value for name in _PICKLED_IF_USED if (value := getattr(record, name))}
         return Report, (dict,), {"format": _FORMAT, "version": _VERSION, "fields": fields}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

@@ -67,7 +67,7 @@ class Rule(ABC):  # noqa: B024  jsonargparse takes a dataclass's subclasses only
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._skips, cls._scales = cls.skip is not Rule.skip, cls.factor is not Rule.factor
-        homes = (getattr(each, "__module__", "") for each in (cls.start, cls.factor, cls.skip))
+        homes = (str(getattr(each, "__module__", "")) for each in (cls.start, cls.factor, cls.skip))
         cls._is_users = not all(home.startswith("gradgate.") for home in homes)
         if cls._skips or cls._scales or cls._writes:
             cls._factor_or_skip = Rule.start  # type: ignore[attr-defined]

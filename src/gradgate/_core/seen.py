@@ -30,9 +30,9 @@ class Seen:
         0 5.0 ('w',) [5.] nan
     """
 
-    def __init__(self, scope: RuleScope, names: tuple[str, ...]) -> None:
+    def __init__(self, _scope: RuleScope, _names: tuple[str, ...]) -> None:
         """The arguments are no part of the public interface."""
-        self._scope, self._names = scope, names
+        self._scope, self._names = _scope, _names
 
     @property
     def norm(self) -> Array:

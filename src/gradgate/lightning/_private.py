@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils import data
@@ -32,7 +33,9 @@ class TrainerInternals:
         require(self._epoch.manual_optimization, "optim_step_progress")
         self._automatic = self._epoch.automatic_optimization
         require(self._automatic, "run", "_training_step", "_skip_backward", "_optimizer_step")
-        require(self._automatic, "_on_before_zero_grad", "_optimizer_zero_grad")
+        require(
+            self._automatic, "_on_before_zero_grad", "_optimizer_zero_grad", "output_result_cls"
+        )
         require(trainer.strategy, "lr_scheduler_configs")
         scaling = package.plugins.MixedPrecision, package.plugins.FSDPPrecision
         if isinstance(trainer.precision_plugin, scaling):
@@ -97,7 +100,18 @@ class TrainerInternals:
         return bool(self._automatic._skip_backward)
 
     def training_step(self, arguments: Any) -> Any:
-        return self._automatic._training_step(arguments)
+        """With the loss as it was returned. Lightning's division by 1 would look like a count."""
+        kind = self._automatic.output_result_cls
+
+        def result_of(output: Any, *others: Any) -> Any:
+            result = kind.from_training_step_output(output, *others)
+            if result.closure_loss is not None:
+                result.closure_loss = output["loss"] if isinstance(output, Mapping) else output
+            return result
+
+        undivided = SimpleNamespace(from_training_step_output=result_of)
+        with replaced(self._automatic, "output_result_cls", undivided):
+            return self._automatic._training_step(arguments)
 
     def zero_grad(self, batch_index: int, optimizer: Any) -> None:
         self._automatic._on_before_zero_grad(optimizer)

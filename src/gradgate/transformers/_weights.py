@@ -135,7 +135,7 @@ class Weigher:
         weight: Any
         if reduction is not None and reduction.is_zero:
             weight, size, form = 0.0, reduction.elements, 0
-        elif reduction is not None and reduction.divisor is None:
+        elif reduction is not None and reduction.may_be_sum:
             weight, size, form = 1.0, 1, ALIKE
         elif reduction is not None:
             weight, size = reduction.divisor, reduction.elements

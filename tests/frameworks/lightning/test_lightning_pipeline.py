@@ -87,7 +87,7 @@ def test_batch_norm_gets_its_statistics_back():
     module = toy_module(training_step=lambda self, batch: self.toy(self.norm(batch).mean()))
     module.norm, good = torch.nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]])
     trainer(GateCallback(accumulate=2)).fit(module, Batches([good * math.nan, good, good, good]))
-    assert module.norm.running_mean.item() == pytest.approx(0.542)
+    assert module.norm.running_mean.item() == pytest.approx(0.38)  # without the skipped window
 
 
 def test_a_clip_in_a_hook_after_backward_gets_a_warning():

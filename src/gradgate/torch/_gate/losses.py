@@ -15,7 +15,7 @@ from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes.graphs import checked_loss
 
-METRIC_HINT = "If it is a metric, return (loss, metrics), with a dict of the metrics."
+_METRICS = "Metrics must be a dict of their own: return (loss, metrics)."
 
 
 def loss_value(loss: torch.Tensor, is_needed: bool = True) -> float | torch.Tensor:
@@ -98,7 +98,7 @@ def checked_losses(
             checked_loss(loss, needs_graph=False)
         except (TypeError, ValueError) as error:
             what = "the wrong thing" if key is None else f"the wrong thing under {key!r}"
-            hint = "" if key is None else f" {METRIC_HINT}"
+            hint = f" {_METRICS}" * (key is not None or isinstance(loss, tuple))
             raise type(error)(f"loss_of returned {what}. {error}{hint}") from None
     # One term may be constant for a batch, as a router's loss is where no layer routes.
     counted = [

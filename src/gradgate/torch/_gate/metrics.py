@@ -45,7 +45,7 @@ def checked_metrics(given: Any, losses: Collection[Any] = ()) -> Metrics:
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError(
             'The metrics must be a dict from names to numbers, such as {"accuracy": 0.5}, not '
-            f"this {type(given).__name__}. To train on several losses, return a dict of those."
+            f"this {type(given).__name__}."
         )
     for name in given:
         if name in KEYS or name in losses:

@@ -139,8 +139,8 @@ class GradientMonitor:
         if not self._told_of_zero_grad:
             self._told_of_zero_grad = True
             warn(
-                f"The gradients were cleared {when}, and the gate has put them back. Remove "
-                "zero_grad() from the loop. To leave a batch out, give it weight=0."
+                f"The gradients changed {when}: they were cleared, and the gate has put them "
+                "back. Remove zero_grad() from the loop. To leave a batch out, give it weight=0."
             )
 
     def _compare_sample(self) -> None:

@@ -41,6 +41,11 @@ class Reduction(NamedTuple):
     is_doubtful: bool = False
     """Whether that may be a penalty's coefficient, and no count."""
 
+    @property
+    def may_be_sum(self) -> bool:
+        """Also for one that is multiplied by 1 or by a half."""
+        return self.divisor is None or (self.is_doubtful and self.divisor in (1, 2))
+
 
 def reduction_of(loss: torch.Tensor) -> Reduction | None:
     """None if the graph does not show it. A sum of several means has that of the first."""
@@ -216,7 +221,7 @@ def _times(inner: Reduction, factor: Any) -> Reduction:
     count = round(1 / factor)
     if not (1 <= count <= 2 * inner.elements and abs(count * factor - 1) < 1e-6):
         return inner
-    return _divided(inner, float(count))._replace(is_doubtful=count != inner.elements)
+    return _divided(inner, float(count))._replace(is_doubtful=count != inner.elements or count == 1)
 
 
 def _sums_nothing(total: Reduction) -> bool:

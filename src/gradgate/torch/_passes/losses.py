@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ _ON_CPU, _ON_ACCELERATOR = 1e-5, 1e-3
 
 def without_metrics(value: Any) -> tuple[Any, Any]:
     """The loss or the dict of losses, and the metrics or None."""
-    return value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping | None)
+    return value if is_pair else (value, None)
 
 
 def are_same_losses(

@@ -98,7 +98,9 @@ def test_a_skip_is_not_blamed_on_a_nan_loss_whose_gradients_are_finite():
     model, gate = rig()
     window = [(x, torch.zeros(4, dtype=torch.long)) for x, _ in marked(batches([4, 4]), (1, 3))]
     window[0][1][:] = -100
-    report = gate.update(window, lambda b: torch.nn.functional.cross_entropy(model(b[0]), b[1]))
+    report = gate.update(
+        window, lambda b: torch.nn.functional.cross_entropy(model(b[0]), b[1]), weight=1
+    )
     assert report.nonfinite_batches == (0,)
     assert fields(report.explanation) == ("backward", 1, 0, (3,), "2", "sqrt")
 

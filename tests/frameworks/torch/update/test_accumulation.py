@@ -316,7 +316,8 @@ def test_a_loss_with_no_weight_adds_nothing():
 
 def test_losses_without_weights_count_equally_and_one_may_be_constant():
     model, gate, losses = two_heads()
-    report = gate.update([(1.0,), (3.0,)], lambda b: {**losses(b), "c": torch.tensor(1.0)})
+    with pytest.warns(UserWarning, match="If it is a metric"):
+        report = gate.update([(1.0,), (3.0,)], lambda b: {**losses(b), "c": torch.tensor(1.0)})
     assert ([p.item() for p in model.parameters()], report.loss) == ([-2, -2], 5)
 
 

@@ -204,7 +204,7 @@ def test_zero_grad_is_noticed_past_an_unused_parameter_and_after_a_load():
     gate.step()
     gate.load_state_dict(gate.state_dict())
     model.zero_grad()
-    with pytest.warns(UserWarning, match="cleared between two micro-batches"):
+    with pytest.warns(UserWarning, match="changed between two micro-batches"):
         gate.backward(model[1](1.0))
 
 

@@ -133,10 +133,8 @@ def test_the_log_has_every_decision(tmp_path):
 def test_an_update_with_no_gradient_at_all_is_logged(caplog):
     model = Toy()
     gate = Gate(model, sgd(model))
-    gate.backward(model(1.0))
-    model.zero_grad()
-    with pytest.warns(UserWarning, match=r"changed between backward\(\) and step"):
-        gate.step()
+    gate.backward(Toy()(1.0))  # of another model
+    gate.step()
     assert "had no gradient at all" in caplog.text
 
 
