@@ -75,8 +75,8 @@ struct PyTable : Table {
 }  // namespace gradgate
 
 NB_MODULE(_native, module) {
-  nb::set_leak_warnings(false);  // a table may outlive the module
   using namespace gradgate;
+  nb::set_leak_warnings(false);  // a table may outlive the module
 
   bind_steps(module);
 
