@@ -73,7 +73,7 @@ def test_the_format_is_that_of_the_frozen_sample(log):
 
     assert comparable(write_sample(log)) == comparable(FROZEN / "log-2.jsonl")
     assert {key for line in logs.strict(log)[1:] for key in line} == {*KEYS, "numbers"} - {
-        "metrics"
+        *LATER_KEYS
     }
     assert set(KEYS) >= set(logs.report().as_dict())
 

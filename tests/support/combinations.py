@@ -62,6 +62,11 @@ class Case:
     loader: str = "list"
     remembers: bool = False
     """Whether the model has a state that each pass changes."""
+    metrics: bool = False
+    own_rule: bool = False
+    """Whether a rule of the user's, with a state, follows the clip."""
+    to_updates: bool = False
+    """Whether `train` runs all epochs in one call, by `updates=`."""
 
 
 def draw(seed, wrap=None):
@@ -94,7 +99,18 @@ def draw(seed, wrap=None):
     if chance(0.4) and case.weights == "rows":
         case.weights, case.window = "loss", case.window * (1 + case.budget)
     case.remembers = held and case.capacity is None and chance(0.3)
+    case.metrics, case.own_rule = chance(0.3), chance(0.3)
+    case.to_updates = case.loop == "train" and not case.faults and chance(0.5)
     return case
+
+
+@dataclasses.dataclass(frozen=True)
+class Fading(gradgate.Rule):
+    def start(self):
+        return {"count": 0}
+
+    def factor(self, seen, state):
+        return 0.9 ** state["count"], {"count": state["count"] + 1}
 
 
 # The data and the model.
@@ -229,7 +245,7 @@ def is_dropped(case, fault):
 
 
 def reference(case):
-    """The final weights, and for each window its loss and norm, or None if it is skipped."""
+    """The final weights, and each window's loss, norm and metric, or None if it is skipped."""
     model = model_of(case, torch.float64)
     _, kind, options = OPTIMIZERS[case.optimizer]
     optimizer = kind(model.parameters(), **options)
@@ -262,9 +278,14 @@ def reference(case):
                 parameter.grad *= min(1, LIMIT / norm)
             elif case.clip == "value":
                 parameter.grad.clamp_(-BOUND, BOUND)
+            parameter.grad *= 0.9 ** sum(map(bool, results)) if case.own_rule else 1
         optimizer.step()
         scheduler.step()
-        results.append([loss.item(), norm])
+        shares = torch.tensor([weight["all"] for weight in weights], dtype=torch.float64)
+        means = torch.stack([batch["targets"].mean() for _, batch, _ in kept])
+        results.append(
+            [loss.item(), norm, *[(shares @ means / shares.sum()).item()] * case.metrics]
+        )
     return weights_of(model), results
 
 
@@ -289,7 +310,9 @@ class Process:
         self.gate = Gate(
             self.model,
             optimizer,
-            clip=CLIPS[case.clip],
+            clip=[*filter(None, [CLIPS[case.clip]]), Fading()]
+            if case.own_rule
+            else CLIPS[case.clip],
             accumulate=gradgate.Budget(case.window) if case.budget else case.window,
             scaler=scaler,
             scheduler=scheduler,
@@ -312,7 +335,8 @@ class Process:
         losses = losses_of(self.case, self.model, batch)
         if len(batch["inputs"]) > (self.case.capacity or math.inf):
             raise torch.OutOfMemoryError
-        return losses if self.case.several_losses else losses["all"]
+        loss = losses if self.case.several_losses else losses["all"]
+        return (loss, {"target": batch["targets"].mean()}) if self.case.metrics else loss
 
     def weight(self, batch):
         weights = weights_of_losses(self.case, batch)
@@ -329,13 +353,17 @@ class Process:
                 start = step % windows * case.window
                 batches = (b for i, b in enumerate(self.loader) if 0 <= i - start < case.window)
                 yield gate.update(batches, self.loss_of, **options)
+        if case.to_updates:
+            updates = len(windows_of(case)) * case.epochs
+            yield from gate.train(self.loader, self.loss_of, updates=updates, **options)
+            return
         for _ in range(gate.epochs, case.epochs) if case.loop == "train" else ():
             yield from gate.train(self.loader, self.loss_of, resume="skip", **options)
         for _ in range(gate.epochs, case.epochs) if case.loop == "backward" else ():
             for batch in gate.epoch(self.loader, resume="skip"):
-                gate.backward(
-                    self.loss_of(batch), weight=weight(batch) if callable(weight) else weight
-                )
+                loss, metrics = self.loss_of(batch) if case.metrics else (self.loss_of(batch), None)
+                size = weight(batch) if callable(weight) else weight
+                gate.backward(loss, weight=size, metrics=metrics)
                 yield gate.step()
 
 
@@ -363,7 +391,10 @@ def check(case, results):
     tolerance = 1e-10 if case.dtype == "float64" else 2e-5
     for result in results:
         assert result["weights"] == results[0]["weights"], case
-        found = [None if r["skipped"] else [r["loss"], r["norm"]] for r in result["reports"]]
+        found = [
+            None if r["skipped"] else [r["loss"], r["norm"], *r.get("metrics", {}).values()]
+            for r in result["reports"]
+        ]
         torch.testing.assert_close(
             [result["weights"], found],
             [weights, expected],

@@ -198,7 +198,6 @@ class Ranks:
         """The least and the greatest of the ranks' numbers of batches, with -1 for unknown."""
         if self.has_left_epoch and self.watch:  # or the others may be in a pass's collectives
             self.watch.wait_until_all_have_left()
-        self.has_left_epoch = False
         status = self.agree(Status(Phase.BATCH, batches=-1 if batches is None else batches))
         return status.batches.min(), status.batches.max()
 

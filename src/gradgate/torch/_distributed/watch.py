@@ -9,6 +9,7 @@ collective fail. Ranks that leave together ignore each other's notes. A healthy 
 from __future__ import annotations
 
 import atexit
+import logging
 import math
 import os
 import threading
@@ -249,4 +250,6 @@ def _watch() -> None:
         for channel in channels:
             with suppress(Exception):  # its group or its store may have ended
                 if why := channel.tick():
+                    # A collective in the user's own forward pass fails with the backend's words.
+                    logging.getLogger("gradgate").error(why)
                     _give_up([each for each in channels if each.may_wait], why)

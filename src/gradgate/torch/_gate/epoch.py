@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loop import Loop
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.reader import LoaderReader
 from gradgate.torch._hosts import accelerate
 
-RUNNING: WeakKeyDictionary[Generator[Any], Epoch] = WeakKeyDictionary()
+RUNNING: WeakKeyDictionary[Loop[Any], Epoch] = WeakKeyDictionary()
 """What ``gate.epoch`` has returned, for every gate. Two gates may share a loader."""
 _clock = count(1)
 
@@ -28,7 +29,7 @@ class Epoch:
         accelerate.check_loader(loader)
         self._position, self._ranks, self._loader, self._resume = position, ranks, loader, resume
         source = loaders.source_of(loader)
-        self._inner = RUNNING.get(source) if isinstance(source, Generator) else None
+        self._inner = RUNNING.get(source) if isinstance(source, Loop) else None
         """The epoch of another gate, if that is the loader."""
         if self._inner is not None:
             used = self._inner._position.used if self._inner._resume else 0
@@ -45,6 +46,7 @@ class Epoch:
         reader = position.reader(self._reader, self._loader, self._resume, inner is not None)
         if reader is not self._reader:
             self._start(reader)
+        ranks.has_left_epoch = False
         position.before_batch(opens_window)
         if not reader.has(1):
             position.left = None
@@ -67,16 +69,20 @@ class Epoch:
         """Before the first batch, and again once a state has been loaded."""
         return self._reader is None or self._reader.is_stale
 
-    def leave(self, is_early: bool) -> None:
-        if is_early and self._position.is_reading(self._reader):
+    def note_leaving(self) -> None:
+        if self._position.is_reading(self._reader):
             self._ranks.has_left_epoch = True
             self._ranks.leave()
+
+    def leave(self, is_early: bool) -> None:
+        if is_early:
+            self.note_leaving()
         self._position.leave(self._reader)
 
     def finish_zipped(self) -> None:
         """``zip`` stops with its first iterator. End the epochs that stand after this one in it."""
         for generator, other in list(RUNNING.items()):
-            if other._is_zipped_after(self) and not generator.gi_running:  # type: ignore[attr-defined]
+            if other._is_zipped_after(self) and not generator.is_running:
                 next(generator, None)
 
     def _is_zipped_after(self, first: Epoch) -> bool:

@@ -23,6 +23,7 @@ from gradgate.torch._distributed.status import Phase
 from gradgate.torch._gate import state
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.epoch import RUNNING, Epoch
+from gradgate.torch._gate.loop import Loop
 from gradgate.torch._gate.losses import check_options, checked_weight
 from gradgate.torch._gate.metrics import checked_metrics
 from gradgate.torch._gate.options import Options
@@ -397,7 +398,7 @@ class Gate:
         with self._parts.ranks.attending():
             loader = fabric.resumable(loader, self.epochs)
             epoch = Epoch(self._position, self._parts.ranks, loader, resume)
-        RUNNING[batches := self._batches_of(epoch)] = epoch
+        RUNNING[batches := Loop(self._batches_of(epoch), epoch.note_leaving)] = epoch
         return batches
 
     def backward(
@@ -694,6 +695,7 @@ class Gate:
                     self._settle()
                 parts.traces.mark(parts.buffers.latest, is_close=True)
                 yield epoch.batch()
+                parts.ranks.enter()
             self._finish_epoch()
         except BaseException as error:
             is_early = True

@@ -172,7 +172,7 @@ def _checked_optimizer(optimizer: Any) -> Any:
             "a gate can neither weigh nor check them. Use Opacus without a gate, with its "
             "BatchMemoryManager for accumulation."
         )
-    if needed := _required(optimizer.step):
+    if needed := _required(optimizer):
         raise TypeError(
             f"{type(optimizer).__name__}.step() needs {needed!r}, but a gate steps on gradients "
             "that are already summed and cannot compute them again. Call the optimizer yourself, "
@@ -186,7 +186,7 @@ def _checked_scheduler(scheduler: Any) -> Any:
         raise TypeError(
             f"Expected a scheduler or a list of them, not a {type(scheduler).__name__}."
         )
-    if needed := _required(scheduler.step):
+    if needed := _required(scheduler):
         raise TypeError(
             f"{type(scheduler).__name__}.step() needs {needed!r}, which the gate does not have. "
             f"Leave it out of scheduler=, and call scheduler.step({needed}) yourself."
@@ -194,11 +194,14 @@ def _checked_scheduler(scheduler: Any) -> Any:
     return scheduler
 
 
-def _required(method: Any) -> str | None:
-    """The name of an argument without which ``method`` cannot be called."""
+def _required(owner: Any) -> str | None:
+    """The name of an argument without which its ``step`` cannot be called."""
+    method = owner.step
+    # A scheduler wraps its optimizer's step in a function that still shows ``self``.
+    if inspect.isfunction(method) and hasattr(type(owner), "step"):
+        method = type(owner).step.__get__(owner)
     for argument in inspect.signature(method).parameters.values():
         variadic = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        # A scheduler wraps its optimizer's step in a function that still shows ``self``.
         if argument.default is argument.empty and not variadic and argument.name != "self":
             return argument.name
     return None

@@ -10,6 +10,7 @@ from gradgate._core.report import Report
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loop import Loop
 from gradgate.torch._gate.passes import Task
 from gradgate.torch._gate.plan import announcing_failure
 from gradgate.torch._gate.position import LoaderPosition
@@ -49,6 +50,7 @@ class TrainingLoop:
                     if (report := self._runner.next_window(task, self._open())) is not None:
                         was_empty = False
                         yield report
+                        ranks.enter()
                         continue
                     # After a resume, it may be that only some ranks have used any batch.
                     if self._updates and (was_empty or not (position.used or ranks.groups)):
@@ -59,13 +61,16 @@ class TrainingLoop:
                     was_empty = True
                 self._finish_if_at_end()
         except GeneratorExit:
-            if position.is_reading(self._reader):
-                ranks.leave()
+            self.note_leaving()
             raise
         finally:
             self._is_over = True
             self._runner.end_loop()
             position.leave(self._reader)
+
+    def note_leaving(self) -> None:
+        if self._position.is_reading(self._reader):
+            self._ranks.leave()
 
     def remaining(self) -> int:
         position, updates = self._position, self._updater.updates
@@ -113,20 +118,12 @@ class TrainingLoop:
         )
 
 
-class Reports(Generator[Report, None, None]):
+class Reports(Loop[Report]):
     """A generator with a length, for a progress bar."""
 
     def __init__(self, loop: TrainingLoop, task: Task) -> None:
-        self._loop, self._generator = loop, loop.run(task)
-
-    def __next__(self) -> Report:
-        return next(self._generator)
-
-    def send(self, value: None) -> Report:
-        return self._generator.send(value)
-
-    def throw(self, *error: Any) -> Report:
-        return self._generator.throw(*error)
+        super().__init__(loop.run(task), loop.note_leaving)
+        self._loop = loop
 
     def __len__(self) -> int:
         return self._loop.remaining()

@@ -93,7 +93,7 @@ class _Column(NamedTuple):
 
 
 class Piece:
-    """Nothing of the model or the optimizer changes until ``write_back``.
+    """It changes nothing of the model or the optimizer: ``prepare`` says what to write.
 
     Under an optimizer that treats each element by itself, the stand-ins are ``flat`` and local.
     """
@@ -193,7 +193,9 @@ class Piece:
             if COMPENSATION in entry:
                 wide, target = local(weight), part.of(entry[COMPENSATION])
                 nearest = wide.to(target.dtype)
-                writes.append((target, (wide - nearest).nan_to_num_(0, 0, 0).view(target.shape)))
+                rest = (wide - nearest).nan_to_num_(0, 0, 0).view(-1)
+                round_(rest, noise_for([len(rest)], [part.key], rest.device), target.dtype)
+                writes.append((target, rest.view(target.shape)))
                 wide.copy_(nearest)
         return writes
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -29,7 +30,8 @@ from gradgate.torch._rounding.steps import Reach, WideStep, mends_itself, reach_
 SCHEMA = Values(INTEGER)
 """For each tensor that loses its updates, the step from which it is stepped in float32."""
 
-_FIRST_LOOKS, _LOOK_EVERY = (8, 16), 24
+_FIRST_LOOKS, _LOOK_EVERY = (8, 15), 23
+"""A prime, so that tasks or heads that take turns are all seen in time."""
 _DELAY = 2
 """From a look to its effect, in steps. By then its figures have left the device with no wait."""
 _LEAST_KEPT = np.array([[0.9], [0.5]])
@@ -39,6 +41,7 @@ _WHOLE_BYTES, _WHOLE_COPIES = 256 << 20, 4
 _LEAST_FLOAT16_EPS = 1e-4
 """The root of float16's least number is 2.4e-4. A smaller eps cannot stand in for that."""
 _NOT_ARRIVED = -1
+_NARROW = torch.float16, torch.bfloat16
 _dtype = attrgetter("dtype")
 
 
@@ -69,6 +72,8 @@ class _Look:
             values = self.sums
         sums = np.array(values.tolist()).reshape(2, 2, -1)
         loses = (sums[:, 1] < _LEAST_KEPT * sums[:, 0]).any(0)
+        if loses.any():  # a tensor that had no gradient in this step goes with the others
+            loses |= ~sums[:, 0].any(0)
         return [name for name, flag in zip(self.names, loses, strict=True) if flag]
 
 
@@ -113,7 +118,7 @@ class Rounder:
         known = self._has_16_bits.get(id(optimizer))
         if known is None or known[0] is not parameters or looks:
             dtypes = set(map(_dtype, parameters))
-            known = parameters, not dtypes.isdisjoint((torch.float16, torch.bfloat16))
+            known = parameters, not dtypes.isdisjoint(_NARROW)
             if torch.float16 in dtypes:
                 self.refuse_float16_moments(optimizer, names, parameters)
             self._has_16_bits[id(optimizer)] = known
@@ -132,7 +137,11 @@ class Rounder:
             losing = [
                 found[id(p.parameter)] for p, flag in zip(parts, is_wide, strict=True) if flag
             ]
-            is_wide = [self._may_step_whole(optimizer, parts, losing, mode)] * len(parts)
+            # Its first step is its own, which shows in which dtypes it keeps its state.
+            has_begun = bool(step or optimizer.state)
+            is_wide = [has_begun and self._may_step_whole(optimizer, parts, losing, mode)] * len(
+                parts
+            )
             looks = False
         wide = [part for part, flag in zip(parts, is_wide, strict=True) if flag]
         watched = [part for part, flag in zip(parts, is_wide, strict=True) if looks and not flag]
@@ -243,7 +252,7 @@ class Rounder:
         state = [v for entry in entries for v in entry.values() if isinstance(v, Tensor)]
         elements = 2 * sum(sizes) + sum(local(value.detach()).numel() for value in state)
         fits = 4 * elements <= max(_WHOLE_BYTES, 4 * _WHOLE_COPIES * max(sizes))
-        can_stand_in = not _knows_them_elsewhere(optimizer, {id(part.parameter) for part in parts})
+        can_stand_in = not _knows_them_elsewhere(optimizer)
         if can_stand_in and (fits or mode == "stochastic"):
             return True
         if not self._has_warned:
@@ -267,7 +276,7 @@ class Rounder:
 
 def _is_plain_and_narrow(parameter: Tensor) -> bool:
     """Sparse gradients, and the tensors of a library for quantization, are left alone."""
-    if parameter.dtype not in (torch.float16, torch.bfloat16) or (grad := parameter.grad) is None:
+    if parameter.dtype not in _NARROW or (grad := parameter.grad) is None:
         return False
     return grad.layout == torch.strided and type(local(parameter.detach())) in PLAIN
 
@@ -284,17 +293,32 @@ def _has_float16_moment(entry: Any) -> bool:
     return getattr(moment, "dtype", None) == torch.float16
 
 
-def _knows_them_elsewhere(optimizer: Any, held: set[int]) -> bool:
-    """Whether it wraps another optimizer, or lists its parameters outside its groups and state."""
+def _knows_them_elsewhere(optimizer: Any) -> bool:
+    """Whether it wraps another optimizer, or has 16-bit tensors that no stand-in would replace.
+
+    Those are all but its groups' parameters and the direct entries of its state.
+    """
 
     def refers(value: Any, depth: int) -> bool:
-        if isinstance(value, dict | list | tuple | set) and depth:
+        if isinstance(value, Tensor):
+            return value.dtype in _NARROW
+        if value is optimizer or not depth:
+            return False
+        if isinstance(value, dict | list | tuple | set | deque):
             items = [*value, *value.values()] if isinstance(value, dict) else value
             return any(refers(item, depth - 1) for item in items)
-        return id(value) in held or (value is not optimizer and hasattr(value, "param_groups"))
+        return hasattr(value, "param_groups") or refers(getattr(value, "__dict__", ()), depth - 1)
 
-    others = [v for key, v in vars(optimizer).items() if key not in ("param_groups", "state")]
-    return refers(others, 4)
+    others = [
+        value
+        for key, value in vars(optimizer).items()
+        if key not in ("param_groups", "state") and not key.startswith("_optimizer_")  # its hooks
+    ]
+    others += [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+    for entry in optimizer.state.values():
+        values = entry.values() if isinstance(entry, dict) else [[entry]]
+        others += [value for value in values if not isinstance(value, Tensor)]
+    return refers(others, 8)
 
 
 def _refuse_capture(wide: Sequence[Part]) -> None:

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -67,6 +68,29 @@ def test_the_others_do_not_wait_for_a_rank_that_has_left(two, setup, way, how):
         assert "Rank 1 left its gate" in error
         assert ("disk full" in error) == (how == "hook")
         assert afterwards == error  # and no collective was started
+
+
+def _leaves_a_named_loop(rank, setup, way):
+    def run():
+        for index, batch in enumerate(loop):
+            if rank and index == 1:
+                raise OSError("disk full")
+            if way == "backward":
+                gate.backward(loss_of(model, batch))
+                gate.step()
+
+    with own_group() as group, mock.patch("logging.Logger.error") as logged:
+        (model, gate), data = wrapped(setup, network(DOUBLE), group), data_of(rank, 6)
+        loop = gate.epoch(data) if way == "backward" else gate.train(data, partial(loss_of, model))
+        return outcome(run), str(logged.call_args)
+
+
+@both_ways
+@pytest.mark.parametrize("setup", ["DDP", "FSDP2"])
+def test_a_loop_is_left_even_if_its_iterator_has_a_name(two, setup, way):
+    (error, logged), (own_error, _) = two.run(_leaves_a_named_loop, setup, way)
+    assert (error is not None, "Rank 1 left its gate" in logged) == (True, True)
+    assert "disk full" in own_error
 
 
 def _all_leave(rank, setup, way):

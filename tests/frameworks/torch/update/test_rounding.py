@@ -300,6 +300,57 @@ class Wrapping(Averaging):
         self.inner.step()
 
 
+class Keeping(torch.optim.Optimizer):
+    """Momentum, with a step whose first argument is not called self."""
+
+    def __init__(self, parameters, lr, where):
+        super().__init__(parameters, {"lr": lr})
+        self.where, self.kept = where, {}
+
+    @torch.no_grad()
+    def step(me, closure=None):
+        for i, p in enumerate(me.param_groups[0]["params"]):
+            zeros, target = (
+                torch.zeros_like(p),
+                me.kept.setdefault(i, p.data) if me.where == "alias" else p,
+            )
+            if me.where == "attribute":
+                mean = me.kept.setdefault(i, zeros)
+            elif me.where == "list":
+                (mean,) = me.state[p].setdefault("means", [zeros])
+            else:
+                mean = me.state[p].setdefault("mean", zeros.float())
+            target.sub_(mean.lerp_(p.grad.to(mean.dtype), 0.5) * me.defaults["lr"])
+
+
+@pytest.mark.parametrize("where", ["attribute", "list", "alias"])
+@pytest.mark.parametrize("rounding", ["auto", "stochastic"])
+def test_an_optimizer_with_tensors_of_its_own_gets_the_warning(where, rounding):
+    kind = partial(Keeping, where=where)
+    the_one_warning(lambda: trained(kind, 14, rounding=rounding), "Keep the weights in float32")
+
+
+def test_a_state_that_is_meant_to_be_float32_stays_so():
+    model = Weights()
+    optimizer = Keeping(model.parameters(), RATE, "float32")
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    list(
+        Gate(model, optimizer, scheduler=scheduler, rounding="stochastic").train([1.0] * 80, model)
+    )
+    assert optimizer.state[model.a]["mean"].dtype == torch.float32
+    reference = trained(partial(Keeping, where="float32"), 80, torch.float32)[0]
+    assert share(model, reference) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("heads", [2, 4, 23])
+@pytest.mark.parametrize("kind", ["AdamW", "our AdamW"])
+def test_heads_that_take_turns_are_all_mended(kind, heads):
+    model = nn.ModuleList(Weights() for _ in range(heads))
+    gate = Gate(model, KINDS[kind](model.parameters(), lr=5 * RATE))
+    list(gate.train(range(10 + heads), lambda i: model[i % heads](1.0)))
+    assert all(head.moved().any() for head in model)
+
+
 def test_an_optimizer_that_cannot_be_widened_gets_one_warning(monkeypatch):
     the_one_warning(lambda: trained(Wrapping, 30), "Keep the weights in float32")
     monkeypatch.setattr(rounder, "_WHOLE_BYTES", 0)
