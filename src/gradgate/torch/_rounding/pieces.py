@@ -193,9 +193,7 @@ class Piece:
             if COMPENSATION in entry:
                 wide, target = local(weight), part.of(entry[COMPENSATION])
                 nearest = wide.to(target.dtype)
-                rest = (wide - nearest).nan_to_num_(0, 0, 0).view(-1)
-                round_(rest, noise_for([len(rest)], [part.key], rest.device), target.dtype)
-                writes.append((target, rest.view(target.shape)))
+                writes.append((target, (wide - nearest).nan_to_num_(0, 0, 0).view(target.shape)))
                 wide.copy_(nearest)
         return writes
 

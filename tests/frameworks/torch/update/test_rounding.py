@@ -152,6 +152,9 @@ def test_the_second_moment_decays_in_our_optimizer_without_a_gate(kahan):
             optimizer.step()
         moments.append((model, optimizer.state[model.a]["exp_avg_sq"].float().sum().item()))
     assert moments[1][1] == pytest.approx(moments[0][1], rel=0.04)
+    if kahan:  # all weights move equally far, so their rounding does not average out
+        rest = torch.cat([optimizer.state[p]["compensation"] for p in model.parameters()])
+        model.moved = partial(torch.add, model.moved(), rest)
     assert share(moments[1][0], moments[0][0]) == pytest.approx(1, abs=0.02 if kahan else 0.1)
     copied = pickle.loads(pickle.dumps(optimizer))
     assert copied.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
