@@ -7,6 +7,7 @@ This module holds what all frameworks share. Each framework has a module of its 
 from gradgate._core import pickles as _pickles
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError
 from gradgate._core.explanation import Explanation
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.rule import Rule
 from gradgate._core.schedule import Schedule
@@ -34,6 +35,7 @@ __all__ = [
     "GlobalNorm",
     "Log",
     "NonFiniteGradientError",
+    "Recover",
     "Report",
     "Rule",
     "Schedule",

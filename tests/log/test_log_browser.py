@@ -287,3 +287,18 @@ def test_a_run_that_exploded_is_not_flattened_and_no_one_tensor_is_blamed(browse
         assert reader.page.locator(LOSS).evaluate("plot => plot.layout.yaxis.range[1]") < 3
         expect(reader.page.locator("#events")).to_contain_text("NaN or inf in 'b', 'a'")
         expect(reader.page.locator('[data-chart="batch_norms"]')).to_have_count(0)
+
+
+def test_peaks_and_norms_are_drawn_and_a_recovery_has_a_mark(browser, tmp_path):
+    def record(step):
+        back = {"skipped": True, "reason": "diverged", "recovered": 25, "lr_factor": 0.3}
+        peaks = {f"h.{i}:logits": 1 + step * i for i in range(9)}
+        grown = {"peaks": peaks, "weight_norms": {"w": 1 + step}}
+        return {"step": step, "norm": 1, **grown, **(back if step == 60 else {})}
+
+    path = logs.by_hand(tmp_path / "run.jsonl", map(record, range(100)))
+    with opened(browser, rendered(path)) as reader:
+        expect(reader.hover('[data-chart="peaks"]', 50)).to_contain_text("401")
+        expect(reader.hover('[data-chart="weight_norms"]', 50)).to_contain_text("51")
+        expect(reader.page.locator("#events")).to_contain_text("back to the weights of update 25")
+        expect(reader.page.locator("#events .recovery")).to_have_count(1)

@@ -280,3 +280,42 @@ def test_a_real_healthy_transformer_has_no_warning_and_a_slow_layer_has(path):
 
     assert train(3e-3) == []
     assert train(1e-12)[0].startswith("The weights of '2.weight', '2.bias' did not move")
+
+
+def test_a_loss_that_rises_slowly_and_then_explodes_is_dated_by_its_start(path):
+    def loss(i):
+        return (
+            3 - i / 7 if i <= 7 else 2 + 1.4 * (i - 7) / 23 if i <= 30 else 3.4 * 1.21 ** (i - 30)
+        )
+
+    (sentence,) = found(path, lambda i: {"loss": loss(i)}, 97)
+    assert 8 <= int(sentence.split()[6]) <= 15
+
+
+def test_growth_is_named_before_the_run_dies(path):
+    def fields(i):
+        peaks = {"a": 3 + i / 50, "a:logits": 20 * 1.07 ** max(i - 30, 0), "b:logits": 1 + i}
+        return {"peaks": peaks, "weight_norms": {"a.weight": 1.06**i, "b.weight": 1 + i / 9}}
+
+    logits, norm = sorted(found(path, fields))
+    assert logits.startswith("The logits in 'a' grew from 20 to 2,131 after update 40.")
+    assert norm.startswith("The norm of 'a.weight' grew from 1 to 320 after update 11.")
+
+
+def test_a_bias_that_starts_at_zero_has_not_grown(path):
+    def fields(i):
+        ratios = {"bias": 1 / i if i else "Infinity"}
+        return {"weight_norms": {"bias": 1e-6 * (1 + i) ** 2}, "update_ratios": ratios}
+
+    assert found(path, fields) == []
+
+
+def test_a_recovery_is_told_in_the_place_of_the_rise_that_it_ended(path):
+    def fields(i):
+        back = {"skipped": True, "reason": "diverged", "recovered": 25, "lr_factor": 0.3}
+        return {"loss": 9 if 60 <= i <= 90 else 1, **(back if i == 90 else {})}
+
+    assert found(path, fields) == [
+        "The weights went bad at update 90. The run went back to those of update 25, with 0.3 "
+        "times the learning rate."
+    ]

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Cause: TypeAlias = Literal["input", "weights", "forward", "backward", "spike", "transient"]
+Cause: TypeAlias = Literal[
+    "input", "weights", "diverged", "step", "empty", "forward", "backward", "spike", "transient"
+]
+OF_THE_WEIGHTS = ("weights", "diverged", "step")
+"""The causes for which no batch is to blame."""
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What running a bad batch again has shown. ``str()`` says it in one or two sentences.
+    """What running a bad batch again has shown. ``str()`` says it in a few sentences.
 
     ``gradgate.torch.explain`` returns one, and ``explain=True`` puts one in a report.
 
@@ -23,8 +27,10 @@ class Explanation:
     """
 
     cause: Cause
-    """``"input"``, ``"weights"``, ``"forward"``, ``"backward"``, ``"spike"``, or ``"transient"``
-    if it did not happen again."""
+    """``"input"`` or ``"weights"`` if these held NaN or inf; ``"diverged"`` if the weights have
+    grown until ordinary batches fail; ``"step"`` if the optimizer wrote NaN or inf; ``"empty"`` for
+    a mean of nothing; ``"forward"`` or ``"backward"`` if an operator made it; ``"spike"``; or
+    ``"transient"`` if it did not happen again."""
     batch: int | None = None
     """The micro-batch's position in its window, or None if no one of them is to blame."""
     rank: int | None = None

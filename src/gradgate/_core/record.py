@@ -35,6 +35,9 @@ class Record:
     batch_norms: tuple[float, ...] | None = None
     noise_scale: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    peaks: dict[str, float] | None = None
+    weight_norms: dict[str, float] | None = None
+    recovered: int | None = None
 
     def add_losses(self, mean: float | None, each: Sequence[float]) -> None:
         """The window's loss over all ranks, and that of each micro-batch on this one."""

@@ -14,11 +14,12 @@ T = TypeVar("T")
 
 _FORMAT, _VERSION = "gradgate.Report", 3
 """Of a pickle. Version 1 had no header, and gave the constructor the ``copy`` of a dict. Version 2
-lacks ``metrics``."""
+lacks the fields from ``metrics`` on."""
 _PICKLED = (
     *("step", "norm", "norm_after", "clipped", "skipped", "reason", "tensor_norms", "nonfinite"),
     *("loss", "weight", "loss_scale", "nonfinite_batches", "dropped", "losses"),
     *("explanation", "update_ratios", "batch_norms", "noise_scale", "metrics"),
+    *("peaks", "weight_norms", "recovered"),
 )
 
 
@@ -66,7 +67,8 @@ class Report:
     """Whether the update must not happen."""
     reason = _Field[str | None]()
     """Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` (a window of no
-    weight) or ``"failed"`` (a backward pass raised on some rank). More may come."""
+    weight), ``"failed"`` (a backward pass raised on some rank) or ``"diverged"`` (the run has gone
+    back to earlier weights). More may come."""
     tensor_norms = _Field[Mapping[str, float]]()
     """The 2-norm, before the rules, of each parameter that has a gradient."""
     nonfinite = _Field[tuple[str, ...]]()
@@ -88,13 +90,22 @@ class Report:
     """From a gate: each metric's mean over the kept batches of all ranks that have it, by the first
     loss's weights. It is empty if there are none."""
     explanation = _Field[Explanation | None]()
-    """With ``explain=True``: why this step was skipped or dropped a batch, if that was examined."""
+    """With ``explain=True``: why this step was skipped or dropped a batch, if that was examined.
+    A recovery has one too, as does a skip that ends a run with bad weights."""
     update_ratios = _Field[Mapping[str, float] | None]()
     """With ``health=``: the norm of each stored weight's change, over that of the weight."""
     batch_norms = _Field[tuple[float, ...] | None]()
     """With ``health=``: the norm of each micro-batch's own mean gradient, on this rank."""
     noise_scale = _Field[float | None]()
     """With ``health=``: the smoothed gradient noise scale, in units of ``weight``."""
+    peaks = _Field[Mapping[str, float] | None]()
+    """With ``health=``: the largest magnitude in each module's output, and under ``name:logits`` in
+    its attention's logits, for this rank's first micro-batch."""
+    weight_norms = _Field[Mapping[str, float] | None]()
+    """With ``health=``: the norm of each trained tensor, after the step."""
+    recovered = _Field[int | None]()
+    """With ``recover=``, if the run has gone back: the step that began with the weights that it
+    now has again."""
 
     def __init__(self, fetch: Callable[[], Record | dict[str, Any]]) -> None:
         """Reports are made by the library; ``fetch`` is no part of the public interface."""

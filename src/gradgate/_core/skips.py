@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradgate._core.errors import NonFiniteGradientError, TooManySkipsError, listing
+from gradgate._core.explanation import OF_THE_WEIGHTS
 from gradgate._core.report import Report
 from gradgate._core.schema import INTEGER
 
@@ -66,6 +67,22 @@ class SkipPolicy:
         """Whether a skip leaves the user a chance to look at its gradients."""
         return self._on_skip is not None or self._on_nonfinite == "raise"
 
+    def ends_run(self, report: Report) -> bool:
+        """Whether ``apply`` will raise for this skip."""
+        if not report.skipped or report.recovered is not None:
+            return False
+        if self._on_nonfinite == "raise" and _cause(report)[0] == "nonfinite":
+            return True
+        return self.is_at_limit
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether one more skip is too many."""
+        limit = self._max_in_a_row
+        return limit is not None and (
+            self._in_a_row >= limit or self._debt + 1 > max(limit, _LEAST_PATIENCE)
+        )
+
     def apply(self, report: Report, cause: str | None = None, lost: float = 0.0) -> None:
         """Act on a decision. Every rank has the same one, so all raise or none does.
 
@@ -73,6 +90,9 @@ class SkipPolicy:
         is the share of the window's micro-batches that were dropped.
         """
         record = report._record()
+        if record.recovered is not None:
+            self._count_recovery(report)
+            return
         if self._debt or lost or record.skipped:
             excess = (1.0 if record.skipped else lost) - _TOLERATED_LOSS
             self._debt = max(0.0, round(self._debt + excess / (1 - _TOLERATED_LOSS), 9))
@@ -93,13 +113,14 @@ class SkipPolicy:
             else:
                 self.log.warn("drop", f"{dropped}. {explanation}", always=True)
                 explanation = None
-        elif explanation is not None and not report.skipped:
+        elif explanation is not None and lost and not report.skipped:
             message = f"Step {report.step} dropped a micro-batch on another rank. {explanation}"
             self.log.warn("drop", message, always=True)
         if not report.skipped:
             self._in_a_row = 0
             if set(report.nonfinite_batches) - set(report.dropped):
-                self.log.warn("loss", f"Step {report.step} had finite gradients{_losses(report)}.")
+                message = f"Step {report.step} had finite gradients{_losses(report)}."
+                self.log.warn("loss", message if report.dropped else message + _explained(report))
             if not report.tensor_norms:
                 self.log.warn(
                     "idle",
@@ -117,9 +138,8 @@ class SkipPolicy:
             raise nonfinite_error(report)
         if self._max_in_a_row is not None and self._in_a_row > self._max_in_a_row:
             raise TooManySkipsError(
-                f"{self._in_a_row} updates in a row were skipped, the last because {why}. Look at "
-                "the data, and at the weights for NaN; or raise max_consecutive_skips."
-                + _explained(report)
+                f"{self._in_a_row} updates in a row were skipped, the last because {why}."
+                + _remedy(report, "raise max_consecutive_skips")
             )
         self._check_debt(report)
         if explanation is None:
@@ -135,13 +155,17 @@ class SkipPolicy:
         self.total, self._in_a_row = state["total"], state["in_a_row"]
         self._debt = float(state.get("debt", self._in_a_row))
 
+    def _count_recovery(self, report: Report) -> None:
+        self.total, self._in_a_row, self._debt = self.total + 1, 0, 0.0
+        if self._on_skip is not None:
+            self._on_skip(report)
+
     def _check_debt(self, report: Report) -> None:
         if self._max_in_a_row is not None and self._debt > max(self._max_in_a_row, _LEAST_PATIENCE):
             raise TooManySkipsError(
                 f"By step {report.step} the run has skipped or dropped more than "
                 f"{_TOLERATED_LOSS:.0%} of its batches for over {self._debt - 1:.0f} updates, so "
-                "it learns next to nothing. Look at the data, and at the weights for NaN; or pass "
-                f"max_consecutive_skips=None.{_explained(report)}"
+                f"it learns next to nothing.{_remedy(report, 'pass max_consecutive_skips=None')}"
             )
 
 
@@ -166,6 +190,12 @@ def is_overflow(report: Report) -> bool:
 
 def _explained(report: Report) -> str:
     return "" if report.explanation is None else f" {report.explanation}"
+
+
+def _remedy(report: Report, otherwise: str) -> str:
+    if (found := report.explanation) is not None and found.cause in OF_THE_WEIGHTS:
+        return f" {found}"
+    return f" Look at the data, and at the weights for NaN; or {otherwise}.{_explained(report)}"
 
 
 def _cause(report: Report) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate._log.run import Flags, Floats, Ints, Run
+from gradgate._log.run import Flags, Floats, Ints, Row, Run, Series
 from gradgate._log.spikes import SpikeDetector
 
 _RECENT_ROWS = 16  # at an event, a tensor's usual norm is the median of this many earlier records
@@ -24,6 +24,15 @@ class Rise(NamedTuple):
     """Its norm over its usual norm: inf if it usually has none, and 0 if it has none now."""
     shares: Floats
     """Its share of all that the tensors' squared norms rose by."""
+
+
+class Growth(NamedTuple):
+    """Of a peak or of a norm of weights, from its first record to its greatest finite one."""
+
+    name: str
+    series: Series
+    times: float
+    """0 for one that starts at 0, as a bias does."""
 
 
 class Analysis:
@@ -63,6 +72,22 @@ class Analysis:
         if not excess.any():
             return None
         return Rise(np.where(norms > 0, norms / usual, 0), excess / excess.sum())
+
+    def growth(self, key: str) -> list[Growth]:
+        """For ``"peaks"`` or ``"weight_norms"``, the most first."""
+        found = []
+        for (kind, name), series in self.run.series.items():
+            if kind == key and len(finite := series.values[np.isfinite(series.values)]):
+                moved = self.run.ratios.get(int(series.updates[0]))
+                is_new = key == "weight_norms" and moved is not None and self._was_zero(name, moved)
+                times = float(finite.max() / finite[0]) if finite[0] > 0 and not is_new else 0.0
+                found.append(Growth(name, series, times))
+        return sorted(found, key=lambda growth: -growth.times)
+
+    def _was_zero(self, name: str, ratios: Row) -> bool:
+        """A norm is taken after the step, but a tensor of zeros has then moved by inf."""
+        at_zero = ratios.tensors[np.isinf(ratios.values)]
+        return name in map(self.run.names.__getitem__, at_zero.tolist())
 
     @cached_property
     def usual(self) -> Floats:

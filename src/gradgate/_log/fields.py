@@ -101,12 +101,14 @@ _PLAIN: dict[str, type] = {**dict.fromkeys(_FLOATS, float), "clipped": bool, "sk
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(_FLOATS, _number),
     **dict.fromkeys(("clipped", "skipped"), _flag),
-    **dict.fromkeys(("epoch", "drops"), _count),
+    **dict.fromkeys(("epoch", "drops", "recovered"), _count),
     **dict.fromkeys(("reason", "explanation_text"), _text),
     **dict.fromkeys(("nonfinite", "rules"), _list_of(_text)),
     **dict.fromkeys(("nonfinite_batches", "dropped"), _list_of(_count)),
     **dict.fromkeys(("lrs", "batch_norms"), _list_of(_number)),
     **dict.fromkeys(("losses", "metrics", "tensor_norms", "update_ratios"), _named_numbers),
+    **dict.fromkeys(("peaks", "weight_norms"), _named_numbers),
+    "lr_factor": _number,
     **dict.fromkeys(("explanation", "versions"), _object),
     "numbers": _own_numbers,
 }

@@ -17,7 +17,7 @@ LONGEST_LINE = 16 * 2**20
 DEEPEST_LINE = 16
 """Levels of brackets. The records of this version have three."""
 
-LATER_KEYS = ("weighting", "metrics")
+LATER_KEYS = ("weighting", "metrics", "peaks", "weight_norms", "recovered", "lr_factor")
 """Keys that were added within this version. A user's number may still have such a name."""
 KEYS = (
     *("step", "time", "epoch", "lr", "lrs", "loss", "losses", "weight", "loss_scale"),
@@ -64,6 +64,9 @@ def fields_of(record: Record, drops: int, with_tensors: bool) -> dict[str, Any]:
         "noise_scale": record.noise_scale,
         "batch_norms": record.batch_norms,
         "update_ratios": record.update_ratios,
+        "peaks": record.peaks or None,
+        "weight_norms": record.weight_norms,
+        "recovered": record.recovered,
         "tensor_norms": record.tensor_norms if with_tensors else None,
     }
     return fields | {key: value for key, value in optional.items() if value is not None}

@@ -13,11 +13,21 @@ import numpy as np
 
 from gradgate._log.fields import is_addition
 from gradgate._log.lines import records
-from gradgate._log.run import Drop, Explained, Ints, LoggedSkip, Rollback, Row, Run, Series
+from gradgate._log.run import (
+    Drop,
+    Explained,
+    Ints,
+    LoggedSkip,
+    Recovered,
+    Rollback,
+    Row,
+    Run,
+    Series,
+)
 
 _PROGRESS_RECORDS = 2000
 _COLUMNS = ("norm", "norm_after", "loss", "loss_scale", "weight", "lr", "epoch", "time")
-_BY_UPDATE = ("skips", "drops", "explanations", "rows", "ratios", "batch_norms")
+_BY_UPDATE = ("skips", "drops", "explanations", "rows", "ratios", "batch_norms", "recoveries")
 _BY_UPDATE_AT_STARTS = ("rules", "versions")
 _ON_EVERY_LINE = frozenset(
     {*_COLUMNS, "step", "clipped", "skipped", "reason", "nonfinite", "nonfinite_batches"}
@@ -108,6 +118,10 @@ class _RunBuilder:
             self._add_series(update, "losses", losses.items())
         if metrics := get("metrics"):
             self._add_series(update, "numbers", metrics.items())
+        for key in ("peaks", "weight_norms"):
+            self._add_series(update, key, (get(key) or {}).items())
+        if (recovered := get("recovered")) is not None:
+            by_update["recoveries"][update] = Recovered(recovered, get("lr_factor") or 1.0)
         if lrs := get("lrs"):
             self._add_series(update, "lrs", ((f"group {i}", lr) for i, lr in enumerate(lrs)))
         if numbers := get("numbers"):

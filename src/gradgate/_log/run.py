@@ -50,6 +50,13 @@ class Explained(NamedTuple):
     fields: dict[str, Any]
 
 
+class Recovered(NamedTuple):
+    """The gate went back to the weights of ``step``, and now multiplies the rate by this."""
+
+    step: int
+    lr_factor: float
+
+
 class Rollback(NamedTuple):
     """The run went back to ``step`` after ``last_step``, which ended this many records."""
 
@@ -80,6 +87,7 @@ class Run:
     skips: dict[int, LoggedSkip]
     drops: dict[int, Drop]
     explanations: dict[int, Explained]
+    recoveries: dict[int, Recovered]
     rows: dict[int, Row]
     """The norms of the gradients."""
     ratios: dict[int, Row]

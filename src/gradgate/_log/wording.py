@@ -16,6 +16,7 @@ _REASONS = {
     "spike": "a spike",
     "empty": "a window of weight 0",
     "failed": "a failed backward pass",
+    "diverged": "a recovery",
 }
 
 

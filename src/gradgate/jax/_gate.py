@@ -189,17 +189,29 @@ class _Gate:
             state.clip, mean, params, force_skip=state.weight == 0, loss=extra.get("value")
         )
 
-        def step() -> tuple[Any, Any]:
+        def step() -> tuple[Any, Any, Array]:
             # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's
             # pass, where scaling outside it would write a copy of the gradients.
             clipped = cast_like(write(), dtypes)
             updates, inner = self._optimizer.update(clipped, state.inner, params, **extra)
-            return updates, cast_like(inner, state.inner)
+            is_finite = _starts_finite(updates)
+            kept = jax.tree.map(
+                lambda new, old: jnp.where(is_finite, new, old),
+                (updates, cast_like(inner, state.inner)),
+                (zero_updates(), state.inner),
+            )
+            return *kept, is_finite
 
         # The step must be the true branch. With the branches swapped, XLA copies the optimizer's
         # whole state before the cond, even if that state is donated.
-        applies = ~clip.last.skipped
-        updates, inner = lax.cond(applies, step, lambda: (zero_updates(), state.inner))
+        updates, inner, is_finite = lax.cond(
+            ~clip.last.skipped, step, lambda: (zero_updates(), state.inner, jnp.bool_(True))
+        )
+        last = clip.last
+        last = last._replace(
+            skipped=last.skipped | ~is_finite, nonfinite=last.nonfinite | ~is_finite
+        )
+        clip, applies = clip._replace(last=last), ~last.skipped
         return updates, state._replace(
             clip=clip, inner=inner, updates=state.updates + applies, last_weight=state.weight
         )
@@ -271,6 +283,14 @@ class _DroppingGate:
         closed = inner.batches == 0
         last_dropped = jnp.where(closed, dropped, state.last_dropped)
         return updates, DroppingState(inner, dropped & ~closed, last_dropped, state.drops + bad)
+
+
+def _starts_finite(updates: Any) -> Array:
+    """A learning rate that is NaN or inf shows in every element, so one of each leaf will do."""
+    leaves = [leaf for leaf in jax.tree.leaves(updates) if is_float(leaf) and jnp.size(leaf)]
+    bad = sum((~jnp.isfinite(leaf[(0,) * jnp.ndim(leaf)])).astype("int32") for leaf in leaves)
+    axes = tuple(varying_axes(bad))
+    return jnp.asarray((lax.psum(bad, axes) if axes else bad) == 0)
 
 
 def _widened(leaf: Any) -> Array:

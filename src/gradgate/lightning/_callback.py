@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
@@ -43,6 +44,8 @@ class GateCallback(Callback):
         rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
             from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
             all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
+        recover: True or a ``gradgate.Recover``: when the weights go bad, go back to a snapshot in
+            host memory, and lower the learning rate.
 
     Raises:
         ValueError: If an option is out of its range. ``fit`` raises it if the Trainer would also
@@ -74,6 +77,7 @@ class GateCallback(Callback):
         explain: bool = False,
         health: int | None = None,
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
+        recover: bool | Recover = False,
     ) -> None:
         options = Options(
             clip=clip,
@@ -88,6 +92,7 @@ class GateCallback(Callback):
             explain=explain,
             health=health,
             rounding=rounding,
+            recover=recover,
         )
         self._options = vars(options)  # a dict, since a pickle names only public classes
         self._report: Report | None = None

@@ -153,6 +153,8 @@ class TrainerGate(Gate):
     def _log(self, report: Report) -> None:
         values = {name: getattr(report, name) for name in _LOGGED}
         values.update(skips=self.skips, drops=self.drops if self._parts.skips.drops else None)
+        if self.recoveries or self._parts.recovery.is_on:
+            values.update(recoveries=self.recoveries, lr_factor=self.lr_factor)
         self.unlogged = {f"gate/{k}": float(v) for k, v in values.items() if v is not None}
         if report.skipped:  # the Trainer logs only with an update
             for logger in self.trainer.loggers:

@@ -92,6 +92,23 @@ def has_step_hooks(optimizer: Any) -> bool:
     return is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)
 
 
+def steps_as_shipped(optimizer: Any) -> bool:
+    """Whether its step is PyTorch's or gradgate's own, with nothing around it but a scheduler."""
+    own = vars(optimizer).get("step")
+    is_wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
+    module = str(getattr(getattr(type(optimizer), "step", None), "__module__", ""))
+    has_hooks = bool(vars(optimizer).get("_optimizer_step_post_hooks"))
+    return module.startswith(("torch.optim.", "gradgate.")) and not (is_wrapped or has_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        type(module).__name__ == "OptimizedModule"
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
 def call_first_after_step(optimizer: Any, hook: Callable[..., None]) -> Any:
     """As ``register_step_post_hook``, ahead of the hooks that are there."""
     handle = optimizer.register_step_post_hook(hook)

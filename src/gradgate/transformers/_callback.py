@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from transformers import TrainerCallback
 
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
@@ -35,6 +36,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
             from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
             all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
+        recover: True or a ``gradgate.Recover``: when the weights go bad, go back to a snapshot in
+            host memory, and lower the learning rate.
 
     Raises:
         ValueError: If an option is out of its range. ``train`` raises it if the Trainer would also
@@ -61,6 +64,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         explain: bool = False,
         health: int | None = None,
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
+        recover: bool | Recover = False,
     ) -> None:
         options = Options(
             clip=clip,
@@ -73,6 +77,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
             explain=explain,
             health=health,
             rounding=rounding,
+            recover=recover,
         )
         # A dict, since a pickle names only public classes.
         self._options = {**vars(options), "clip": as_rules(options.clip)}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from gradgate._core import checks, engine, schema, skips
 from gradgate._core.errors import warn
+from gradgate.torch._gate import recovery
+from gradgate.torch._gate.parts import Parts
 from gradgate.torch._guards import noise
 from gradgate.torch._rounding import rounder
 
@@ -19,28 +20,23 @@ _SCHEMA = {"clip": engine.STATE_SCHEMA, "skips": skips.STATE_SCHEMA}
 class StateKeeper:
     """Loads the state that the Trainer has resumed with, and keeps it up to date there."""
 
-    def __init__(
-        self,
-        state: Any,
-        rules: engine.RuleEngine,
-        policy: skips.SkipPolicy,
-        scale: noise.NoiseScale,
-        rounding: rounder.Rounder,
-        renamed: Mapping[str, str],
-    ) -> None:
-        """``renamed`` has the present names of tensors that may be stored under their positions."""
-        self._state, self._rules, self._policy, self._noise = state, rules, policy, scale
-        self._rounding = rounding
+    def __init__(self, state: Any, parts: Parts) -> None:
+        self._state, self._rules, self._policy = state, parts.engine, parts.skips
+        self._others = parts.health.noise, parts.rounder, parts.recovery
+        rules, renamed = parts.engine, parts.parameters.outside  # which may be stored by position
         if (stored := state.stateful_callbacks.get(_FORMAT)) is not None:
             checks.stored(stored, _FORMAT, _VERSION, *_SCHEMA)
             schema.check(stored, _SCHEMA)
             schema.check(stored.get("noise"), schema.OrNone(noise.SCHEMA), "state['noise']")
             schema.check(stored.get("rounding", {}), rounder.SCHEMA, "state['rounding']")
+            schema.check(
+                stored.get("recovery"), schema.OrNone(recovery.SCHEMA), "state['recovery']"
+            )
             names = [renamed.get(name, name) for name in stored["clip"]["names"]]
             rules.load({**stored["clip"], "names": names}, other_rules=True)
-            policy.load(stored["skips"])
-            scale.load(stored)
-            rounding.load(stored)
+            parts.skips.load(stored["skips"])
+            for other in self._others:
+                other.load(stored)
         elif state.global_step and rules.state()["rules"]:
             warn("The checkpoint was saved without a GateCallback, so the rules start afresh.")
         rules.step = state.global_step
@@ -52,6 +48,5 @@ class StateKeeper:
             "version": _VERSION,
             "clip": self._rules.state(),
             "skips": self._policy.state(),
-            **self._noise.state(),
-            **self._rounding.state(),
+            **{key: value for other in self._others for key, value in other.state().items()},
         }

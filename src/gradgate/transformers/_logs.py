@@ -6,14 +6,15 @@ import math
 from typing import Any
 
 from gradgate._core.report import Report
-from gradgate._core.skips import SkipPolicy, nearest_the_loss
+from gradgate._core.skips import nearest_the_loss
+from gradgate.torch._gate.parts import Parts
 
 
 class TrainerLogs:
     """Sums up the decisions since the Trainer last logged."""
 
-    def __init__(self, skips: SkipPolicy, filters_nan: bool) -> None:
-        self._skips, self._filters_nan = skips, filters_nan
+    def __init__(self, parts: Parts, filters_nan: bool) -> None:
+        self._skips, self._recovery, self._filters_nan = parts.skips, parts.recovery, filters_nan
         self._start_interval()
 
     def _start_interval(self) -> None:
@@ -46,6 +47,9 @@ class TrainerLogs:
             logs["gradgate/dropped"] = self._drops
         if last.loss_scale is not None:
             logs["gradgate/loss_scale"] = last.loss_scale
+        if self._recovery.count:
+            logs["gradgate/recoveries"] = self._recovery.count
+            logs["gradgate/lr_factor"] = self._recovery.lr_factor
         if self._noise_scale is not None:
             logs["gradgate/noise_scale"] = self._noise_scale
         if self._nonfinite:

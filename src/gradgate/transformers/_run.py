@@ -69,7 +69,7 @@ class TrainerRun:
             self._host,
             options,
             wrapped=trainer.model_wrapped,
-            alone=not (options.health or options.explain),
+            alone=not (options.health or options.explain or options.recover),
             named_elsewhere=partial(named_elsewhere, trainer, self._host.unwrap(trainer.optimizer)),
         )
         if parts.engine.rules and not options.clip:
@@ -77,18 +77,11 @@ class TrainerRun:
                 "The optimizer has clip= of its own, and would skip where the Trainer cannot "
                 "hold its schedule. Give the rules to GateCallback alone."
             )
-        self._checkpoint = StateKeeper(
-            trainer.state,
-            parts.engine,
-            parts.skips,
-            parts.health.noise,
-            parts.rounder,
-            parts.parameters.outside,
-        )
+        self._checkpoint = StateKeeper(trainer.state, parts)
         self._outside = OutsideGradients(parts.parameters, trainer.accelerator)
         parts.open_log()
         self._updater = Updater(parts.engine, parts.stepper, parts)
-        self._logs = TrainerLogs(parts.skips, trainer.args.logging_nan_inf_filter)
+        self._logs = TrainerLogs(parts, trainer.args.logging_nan_inf_filter)
         self._window = TrainerWindow(trainer, parts)
         self._own_limit = own_limit(trainer)
         self._awaits_loss = self._is_in_loss = self._is_stepping = self._has_corrected = False

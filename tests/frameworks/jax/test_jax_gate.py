@@ -380,3 +380,18 @@ def test_a_state_follows_its_rules_patterns(order):
             updates, saved = loading.update({"a": 50.0, "b": 50.0}, saved)
             assert (float(updates["a"]), float(updates["b"])) == close((-1, -50))
         assert list(report(saved).tensor_norms) == ["a", "b"]
+
+
+@pytest.mark.parametrize("rate", [math.nan, math.inf])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_rate_that_is_not_finite_never_reaches_the_weights(rate, accumulate):
+    inner = optax.adam(lambda count: jnp.where(count == 1, rate, 0.1))
+    optimizer, params = gate(inner, accumulate=accumulate), {"w": jnp.ones((2, 3))}
+    state, seen = optimizer.init(params), []
+    for _ in range(2):
+        for _ in range(accumulate):
+            updates, state = jax.jit(optimizer.update)({"w": jnp.ones((2, 3))}, state, params)
+            params = optax.apply_updates(params, updates)
+        seen.append((params, state.inner, state.updates))
+    assert jax.tree.all(jax.tree.map(np.array_equal, *seen))
+    assert (report(state).skipped, report(state).reason) == (True, "nonfinite")

@@ -12,6 +12,7 @@ from support.faults import Trap, fields
 from support.hf_trainers import IS_VERSION_4, alone, forget  # noqa: F401
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+from gradgate import Recover
 from gradgate.transformers import GateCallback
 
 two = ranks.fixture(2)
@@ -149,3 +150,32 @@ def test_the_noise_scale_goes_on_after_a_resume(tmp_path):
     rest, _ = train(tmp_path, llama(), data, {"health": 1}, str(tmp_path / "checkpoint-2"))
     assert whole[-1].noise_scale > 0
     assert [report.noise_scale for report in rest] == [report.noise_scale for report in whole[2:]]
+
+
+@pytest.mark.parametrize("own_limit", [0, 1.0])
+def test_it_goes_back_and_resumes_with_the_lower_rate(tmp_path, own_limit):
+    def run(resumes):
+        def after(report):
+            reports.append(report)
+            seen.append(model.lm_head.weight.detach().clone())
+            if report.step == 4:
+                model.model.norm.weight.data.fill_(math.nan)
+
+        model, reports, seen = llama(dropout=0.0), [], []
+        callback = GateCallback(recover=Recover(2), health=1, on_update=after, on_skip=after)
+        options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
+        options |= {"save_strategy": "steps", "save_steps": 6, "num_train_epochs": 2}
+        trainer = Counting(tmp_path, model, rows(), callback, max_grad_norm=own_limit, **options)
+        trainer.train(resumes)
+        return reports, seen, trainer.state.log_history
+
+    reports, seen, logs = run(None)
+    assert [report.recovered for report in reports] == [None] * 5 + [2, None, None]
+    assert torch.equal(seen[5], seen[1])
+    step = reports[6].tensor_norms["lm_head.weight"] * reports[6].norm_after / reports[6].norm
+    assert (seen[6] - seen[5]).norm().item() == pytest.approx(0.03 * step, rel=1e-3)
+    assert [entry["gradgate/lr_factor"] for entry in logs if "gradgate/recoveries" in entry] == [
+        0.3
+    ] * 3
+    assert reports[0].peaks["model.layers.0.self_attn:logits"] > 0
+    assert torch.equal(run(str(tmp_path / "checkpoint-6"))[1][-1], seen[-1])

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
+from gradgate._core.loss_course import LossCourse
 from gradgate._log.analysis import Analysis
+from gradgate._log.run import Floats, Ints
 from gradgate._log.wording import MAX_SENTENCES, RunFinding, count, figure, percent, shown_text
 
-_BLOCK_SIZES = (5, 200)  # the loss is judged by the medians of blocks, of a twentieth of the run
-_STAYED_BLOCKS = 3
-_STANDARD_ERRORS = 6  # of a block's median
-_OF_THE_LOSS, _OF_THE_DESCENT = 0.1, 0.02  # a rise is also above these shares
-_LARGE_JUMP = 0.95  # a quantile, which gives a scale to a loss that is not positive
+_LONGEST_COURSE = 2000  # a longer run's loss is judged by the medians of so many blocks
+_EXPLODED_END = 3  # so many last losses that have exploded need not stay up any longer
 _TREND_MIN_UPDATES = 5  # in each of the two tenths of the run that are compared
 _TREND_RISE, _TREND_FALL = 3, 10  # factors by which the median norm changed
 _OFTEN_ZERO = 0.1  # share of updates
@@ -23,38 +21,35 @@ _MIN_ZEROS, _CHANCE = 10, 1e-4  # a last stretch of zeros is this long, and this
 
 
 def _loss_rose(analysis: Analysis) -> Iterator[RunFinding]:
-    run = analysis.run
-    updates = np.flatnonzero(np.isfinite(run.loss) & ~analysis.skipped & (run.norm != 0))
-    size = int(np.clip(len(updates) // 20, *_BLOCK_SIZES))
-    updates = updates[len(updates) % size :]
-    if len(updates) <= _STAYED_BLOCKS * size:
+    """Since the last recovery."""
+    run, course = analysis.run, LossCourse()
+    is_known = np.isfinite(run.loss) & (run.norm != 0)
+    is_known[: max(run.recoveries, default=-1) + 1] = False
+    updates = np.flatnonzero(is_known)
+    size = len(updates) // _LONGEST_COURSE + 1
+    blocks = updates[len(updates) % size :].reshape(-1, size)
+    for index, loss in enumerate(np.median(run.loss[blocks], axis=1).tolist()):
+        course.add(index, loss)
+    if not (course.stays_up or (course.has_exploded and course.high >= _EXPLODED_END)):
         return
-    losses = run.loss[updates]
-    medians = np.median(losses.reshape(-1, size), axis=1)
-    best = float(medians.min())
-    # For normal noise, the median jump from one update to the next is 0.95 standard deviations,
-    # and the standard error of a median is 1.25 times that of a mean.
-    error = np.median(np.abs(np.diff(losses))) / 0.95 * 1.25 / math.sqrt(size)
-    # Rare rewards leave the median nearly still, while the loss that matters jumps far more.
-    jump = np.quantile(np.abs(np.diff(losses[: (medians.argmin() + 1) * size])), _LARGE_JUMP)
-    level = best + max(
-        _STANDARD_ERRORS * error,
-        _OF_THE_LOSS * max(abs(best), jump if best <= 0 else 0),
-        _OF_THE_DESCENT * (medians[0] - best),
-    )
-    first_high = int(np.flatnonzero(~(medians > level))[-1]) + 1
-    if len(medians) - first_high < _STAYED_BLOCKS:
-        return
-    # Within the two blocks at the boundary, take the split that parts low from high best.
-    start = (first_high - 1) * size
-    sides = np.where(losses[start : start + 2 * size] > level, 1, -1)
-    onset = int(updates[start + np.argmin(np.cumsum([0, *sides]))])
+    onset = _onset(run.loss, blocks, course)
     yield RunFinding(
         "problem",
         f"The loss rose at about update {run.steps[onset]} and stayed up: its running median was "
-        f"{figure(best)} at best, and is {figure(medians[-1])} at the end.",
+        f"{figure(min(course.best, course.first))} at best, and is {figure(course.present)} at the "
+        "end.",
         onset,
     )
+
+
+def _onset(losses: Floats, blocks: Ints, course: LossCourse) -> int:
+    """A slow rise began before it was high, and a sudden one somewhere within its block."""
+    excess, since = np.median(losses[blocks], axis=1) - course.best, course.since
+    while since and 2 * excess[since - 1] > excess[since] > 0:
+        since -= 1
+    near = blocks[max(since - 1, 0) : since + 1].ravel()
+    sides = np.where(losses[near] - course.best > excess[since] / 2, 1, -1)
+    return int(near[np.argmin(np.cumsum([0, *sides[:-1]]))])
 
 
 def _norm_trend(analysis: Analysis) -> Iterator[RunFinding]:

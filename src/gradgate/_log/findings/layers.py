@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradgate._log.analysis import Analysis
+from gradgate._log.analysis import Analysis, Growth
 from gradgate._log.run import Floats, Ints
 from gradgate._log.wording import MAX_SENTENCES, RunFinding, figure, percent, some_names
 
@@ -17,6 +17,8 @@ _DOMINANT_SHARE = 0.8  # of the squared norm
 _DOMINANT_MIN_TENSORS = 8  # among fewer tensors, a dominant one is no surprise
 _RECENT_RATIOS = 64  # records of the update ratios
 _FAR_MORE, _FAR_LESS = 20, 1000  # a norm's weights, which start at 1, move 50 times less anyway
+_GREW, _GREW_MANIFOLD = 10, 100  # times the first record: for logits, and for anything else
+_LOGITS, _LARGE_LOGITS = ":logits", 1000  # runs fail above 10,000: Wortsman, arXiv 2309.14322
 
 
 def _idle_tensors(analysis: Analysis) -> Iterator[RunFinding]:
@@ -109,6 +111,38 @@ def _movement(analysis: Analysis) -> Iterator[RunFinding]:
             )
 
 
+def _growth(analysis: Analysis) -> Iterator[RunFinding]:
+    """Logits that are large already; and anything that has grown manifold and is still growing."""
+    for key in ("peaks", "weight_norms"):
+        grown = [each for each in analysis.growth(key) if _is_alarming(each)]
+        for name, (updates, values), _ in sorted(grown, key=lambda g: not g.name.endswith(_LOGITS))[
+            :1
+        ]:
+            is_finite = np.isfinite(values)
+            updates, values = updates[is_finite], values[is_finite]
+            start = int(updates[np.flatnonzero(values < 2 * values[0])[-1]])
+            module = some_names([name.removesuffix(_LOGITS)])
+            subject = "The logits in" if name.endswith(_LOGITS) else "The output of"
+            more = f", and {len(grown) - 1:,} more grew too" * (len(grown) > 1)
+            yield RunFinding(
+                "warning",
+                f"{subject if key == 'peaks' else 'The norm of'} {module} grew from "
+                f"{figure(values[0])} to {figure(values[-1])} after update "
+                f"{analysis.run.steps[start]}{more}. Such growth often ends in NaN: consider a "
+                "lower learning rate.",
+                start,
+            )
+
+
+def _is_alarming(growth: Growth) -> bool:
+    if growth.times < _GREW:
+        return False
+    values = growth.series.values[np.isfinite(growth.series.values)]
+    if growth.name.endswith(_LOGITS):
+        return bool(values[-1] > max(_LARGE_LOGITS, _GREW * values[0]))
+    return bool(values[-1] > max(_GREW_MANIFOLD * values[0], 2 * values[len(values) // 2]))
+
+
 def _peers_median(names: list[str], values: Floats) -> Floats:
     """For each tensor, the median of its kind, or NaN if there are too few of that.
 
@@ -134,4 +168,4 @@ def _verb(names: list[str], one: str, several: str) -> str:
     return one if len(names) == 1 else several
 
 
-FINDERS = (_idle_tensors, _movement, _dominant)
+FINDERS = (_idle_tensors, _movement, _growth, _dominant)

@@ -95,7 +95,8 @@ def _skips(analysis: Analysis) -> Iterator[RunFinding]:
             "as is usual in float16."
         )
         yield RunFinding("note", sentence, min(routine))
-    skips = {update: skip for update, skip in run.skips.items() if update not in routine}
+    told = routine | run.recoveries.keys()
+    skips = {update: skip for update, skip in run.skips.items() if update not in told}
     reasons = Counter(skip.reason for skip in skips.values())
     for reason, number in reasons.most_common(MAX_SENTENCES):
         update = next(update for update, skip in skips.items() if skip.reason == reason)
@@ -178,6 +179,19 @@ def _drops(analysis: Analysis) -> Iterator[RunFinding]:
     )
 
 
+def _recoveries(analysis: Analysis) -> Iterator[RunFinding]:
+    run = analysis.run
+    if run.recoveries:
+        update, last = next(reversed(run.recoveries.items()))
+        times = f" {len(run.recoveries):,} times, last" * (len(run.recoveries) > 1)
+        yield RunFinding(
+            "warning",
+            f"The weights went bad{times} at update {run.steps[update]}. The run went back to "
+            f"those of update {last.step}, with {figure(last.lr_factor)} times the learning rate.",
+            update,
+        )
+
+
 def _explanations(analysis: Analysis) -> Iterator[RunFinding]:
     """Each one, or if there are many, the first of each kind."""
     run, kinds = analysis.run, defaultdict(list)
@@ -205,7 +219,9 @@ def explanation_text(explained: Explained) -> str:
 def what_happened(analysis: Analysis, update: int) -> str:
     """A few words for an update that is a spike, was skipped, or dropped batches."""
     run, parts = analysis.run, []
-    if skip := run.skips.get(update):
+    if recovered := run.recoveries.get(update):
+        parts.append(f"went back to the weights of update {recovered.step}")
+    elif skip := run.skips.get(update):
         parts.append(f"skipped for {why(skip.reason)}")
     elif update in analysis.spikes:
         parts.append("spike, clipped" if run.clipped[update] else "spike, not clipped")
@@ -214,4 +230,4 @@ def what_happened(analysis: Analysis, update: int) -> str:
     return "; ".join(parts) or "explained"
 
 
-FINDERS = (_clips, _spikes, _skips, _loss_scale, _drops, _explanations)
+FINDERS = (_clips, _spikes, _skips, _loss_scale, _drops, _recoveries, _explanations)

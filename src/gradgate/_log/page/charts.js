@@ -5,6 +5,8 @@ const TITLES = {
   norm: "Gradient norm",
   losses: "Each loss",
   lr: "Learning rate",
+  peaks: "Peaks that grew most",
+  weight_norms: "Weights' norms that grew most",
   noise_scale: "Noise scale",
   batch_norms: "Micro-batches' norms",
   clipped: "Updates clipped, %",
@@ -14,7 +16,7 @@ const TITLES = {
   seconds: "Seconds per update",
 };
 const MAIN_CHARTS = ["loss", "norm"];
-const LOGARITHMIC = ["norm", "batch_norms", "loss_scale"];
+const LOGARITHMIC = ["norm", "batch_norms", "loss_scale", "peaks", "weight_norms"];
 const DASHES = [["solid", "━"], ["dot", "┈"], ["dash", "╌"], ["dashdot", "╍"]];
 const MIN_TREND_POINTS = 15;
 const LAST_POINTS = 9; // their median is where a line ends

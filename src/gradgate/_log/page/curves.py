@@ -15,6 +15,7 @@ from gradgate._log.wording import shown
 MOST_NAMED_CURVES = 48
 """Of each kind whose names are the user's: numbers, losses and parameter groups."""
 
+_MOST_GROWN = 4  # of the peaks, and of the weights' norms: one for each kind of dash
 _MAIN_CHARTS = ("loss", "norm")
 _MAIN_WEIGHT = 5  # their lines get this many times the points of another
 _TREND_BLOCKS, _MIN_BLOCK = 150, 5
@@ -110,6 +111,9 @@ def _all(analysis: Analysis) -> Iterator[_Curve]:
         yield _Curve("lr", name, series)
     for name, series in named("numbers"):
         yield _Curve(f"numbers.{name}", name, series, has_trend=True)
+    for key in ("peaks", "weight_norms"):
+        for growth in analysis.growth(key)[:_MOST_GROWN]:
+            yield _Curve(key, shown(growth.name) or "the model", growth.series)
     for _, series in named("noise_scale"):
         yield _Curve("noise_scale", "noise scale", series)
     if any(len(norms) > 1 for norms in run.batch_norms.values()):

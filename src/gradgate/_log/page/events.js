@@ -4,6 +4,7 @@ const MARKS = {
   spike: { symbol: "triangle-up", sign: "▲" },
   skip: { symbol: "x", sign: "✖" },
   drop: { symbol: "diamond", sign: "◆" },
+  recovery: { symbol: "triangle-left", sign: "◀" },
 };
 const TABLE_ROWS = 200;
 const MARK_SPACING = 5; // in pixels

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Container
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from gradgate._log.analysis import Analysis
 from gradgate._log.findings.updates import explanation_text, nonfinite, spread, what_happened
 from gradgate._log.page.curves import rounded
+from gradgate._log.run import Run
 from gradgate._log.wording import figure, percent, shown, shown_text
 
 _BYTES_PER_MARK = 40
@@ -28,7 +30,7 @@ def events(analysis: Analysis, budget: int) -> dict[str, Any]:
     marks = [
         [
             int(run.steps[update]),
-            "skip" if update in run.skips else "drop" if update in run.drops else "spike",
+            _kind(run, update),
             labels.setdefault(what_happened(analysis, update), len(labels)),
             rounded(run.norm[update]),
             rounded(analysis.spikes.get(update, math.nan)),
@@ -45,12 +47,21 @@ def events(analysis: Analysis, budget: int) -> dict[str, Any]:
     return {"marks": marks, "labels": list(labels), "details": details, "total": len(ranked)}
 
 
+def _kind(run: Run, update: int) -> str:
+    kinds: dict[str, Container[int]] = {
+        "recovery": run.recoveries,
+        "skip": run.skips,
+        "drop": run.drops,
+    }
+    return next((kind for kind, updates in kinds.items() if update in updates), "spike")
+
+
 def _by_priority(analysis: Analysis) -> list[int]:
-    """In turn: the explained updates, the greatest spikes, the first skips and the first drops."""
+    """The recoveries. Then in turn the explained updates, spikes by size, skips and drops."""
     run = analysis.run
     spikes = sorted(analysis.spikes, key=analysis.spikes.__getitem__, reverse=True)
     in_turn = chain.from_iterable(zip_longest(run.explanations, spikes, run.skips, run.drops))
-    return [update for update in dict.fromkeys(in_turn) if update is not None]
+    return [update for update in dict.fromkeys([*run.recoveries, *in_turn]) if update is not None]
 
 
 def _spread_over_the_run(analysis: Analysis, ranked: list[int], most: int) -> list[int]:

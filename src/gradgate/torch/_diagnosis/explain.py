@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from gradgate._core.explanation import Explanation
+from gradgate._core.names import without_wrappers
+from gradgate.torch._diagnosis.history import RunHistory
 from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import Team
+from gradgate.torch._diagnosis.raising import WithoutCollectives
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
+from gradgate.torch._diagnosis.weights import Weights
 from gradgate.torch._gradients import layout, wrappers
 from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes.random_state import RandomState
@@ -33,13 +38,14 @@ def explain(
 
     Args:
         model: The model that ``loss_of`` runs, in any wrappers that it has. It gives the names.
-        loss_of: A function from a batch to its loss, or to a dict of losses. It is called up to 25
+        loss_of: A function from a batch to its loss, or to a dict of losses. It is called up to 30
             times. Moving the batch to the device and autocast belong in it.
         batch: Anything that ``loss_of`` takes. Its rows are the first axis of its tensors, in any
             containers; or its graphs; or the samples in its lists, as for a detection model.
 
     Returns:
-        The explanation, or None if the loss and all gradients are finite.
+        The explanation, or None if the loss and all gradients are finite. An error in ``loss_of``
+        that a NaN has set off is explained too.
 
     Raises:
         TypeError: If ``model`` is no module, or ``loss_of`` does not return a loss.
@@ -61,14 +67,28 @@ def explain(
     refuse_flat_shards(model)
     shards = fsdp2_gathered(model)
     parameters = [shards.get(p, p) for p in model.parameters()]
+    names = [without_wrappers(name) for name, _ in model.named_parameters()]
+    weights = Weights(names, parameters, RunHistory())
     team = _team(model, parameters)
     one = Pass(None, batch, loss_of, RandomState(devices_with_generators(parameters)))
     with Rerunner(model, None, [one], communicates=bool(team.groups)) as rerunner:
-        investigation = Investigation(rerunner, [one], team)
+        investigation = Investigation(rerunner, [one], team, weights)
         explanation = investigation.nonfinite()
     if explanation is None and not investigation.lockstep.is_complete:
         raise investigation.lockstep.error or RuntimeError("loss_of raised on another rank.")
     return explanation
+
+
+@contextmanager
+def investigating_alone(
+    model: torch.nn.Module, one: Pass, weights: Weights
+) -> Iterator[Investigation]:
+    """For a pass that has raised on this rank, while the others go on with their windows.
+
+    It runs no backward pass, which DDP would take for the one that it is waiting for.
+    """
+    with Rerunner(model, None, [one], runs_backward=False) as rerunner, WithoutCollectives():
+        yield Investigation(rerunner, [one], Team(), weights)
 
 
 def refuse_flat_shards(model: torch.nn.Module) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradgate._core.names import without_wrappers
-from gradgate.torch._diagnosis.origins import Origin
+from gradgate.torch._diagnosis.origins import Origin, worst_value
 from gradgate.torch._diagnosis.sites import Site
 from gradgate.torch._passes.containers import Kind, kind_of, name_of, walk
 from gradgate.torch._private_ranks import fsdp2_gathered
@@ -40,6 +40,14 @@ def nonfinite_rows(batch: Any, name: str | None) -> list[int]:
     if not tensor.ndim or tensor.layout != torch.strided:
         return []
     return (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+
+
+def holds_nan(batch: Any) -> bool:
+    """Or inf. -inf is mostly a mask."""
+    return any(
+        worst_value(x) in ("NaN", "inf") if torch.is_tensor(x) else not np.all(x < np.inf)
+        for _, x in _parts(batch)
+    )
 
 
 def has_graphs(batch: Any) -> bool:

@@ -22,6 +22,10 @@ from gradgate.torch._diagnosis.sites import Site, SiteFinder, name_of
 
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
 _COLLECTIVES = {"c10d", "_c10d_functional"}
+_HAVE_POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"}
+_HAVE_POLES |= {"acos", "asin", "atanh", "xlogy", "logit"}
+_LEAST_FLOAT16 = 2.0**-25
+"""Anything smaller is rounded to 0."""
 _HEALED = {"nan": 0.5, "posinf": 1e4, "neginf": -1e4}
 
 
@@ -51,6 +55,10 @@ class Origin:
     masks: frozenset[Origin] = field(default=frozenset(), compare=False)
     """If it made NaN of a -inf that was meant, the origins of that."""
     order: int = field(default=0, compare=False)
+    at_pole: bool = field(default=False, compare=False)
+    """Whether its operator makes inf of a 0 in any dtype, so that this need be no overflow."""
+    lost_eps: float | None = field(default=None, compare=False)
+    """A number that was to keep its argument from 0, and that is 0 itself in float16."""
 
 
 def worst_value(tensor: torch.Tensor) -> str | None:
@@ -90,6 +98,9 @@ class OriginTracker(_private.TorchDispatchMode):
         self._statistics: WeakSet[Any] = WeakSet()
         """What attention keeps for its backward pass. Its logsumexp is padded with inf."""
         self._read_as_number: frozenset[Origin] = frozenset()
+        self._lost_eps: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+        self.latest: frozenset[Origin] = frozenset()
+        """Those of the last result that held NaN or inf."""
         self._order = itertools.count(1)
         self.error: Exception | None = None
         """Raised inside the pass, it would leave other ranks waiting."""
@@ -148,6 +159,10 @@ class OriginTracker(_private.TorchDispatchMode):
             read = [t for t in read if _private.storage_of(t) not in self._statistics]
         elif _is_attention(name):
             self._statistics |= set(map(_private.storage_of, outputs[1:])) - {None}
+        if name in ("add", "clamp", "clamp_min", "sqrt") and outputs[0].dtype == torch.float16:
+            tiny = [x for x in args if isinstance(x, float) and 0 < x < _LEAST_FLOAT16]
+            if eps := (tiny[0] if tiny else self._eps_of(args)):
+                self._lost_eps[_private.storage_of(outputs[0])] = eps
         if name == "local_scalar_dense" and (found := self._nonfinite(read)):
             self._read_as_number = found[0][1]
         elif "empty" in name or func.namespace in _COLLECTIVES:  # its values come later
@@ -163,7 +178,12 @@ class OriginTracker(_private.TorchDispatchMode):
         elif bad := [(tensor, value) for tensor in outputs if (value := worst_value(tensor))]:
             inputs = before + self._nonfinite(read)
             for tensor, value in bad:
-                self._add(tensor, self._derive(func, args, inputs, value, tensor.dtype))
+                self._add(tensor, origins := self._derive(func, args, inputs, value, tensor.dtype))
+                self.latest = self.latest if value == "-inf" else origins
+
+    def _eps_of(self, args: Sequence[Any]) -> float | None:
+        storages = filter(None, map(_private.storage_of, _private.tensors_among(args)))
+        return next(filter(None, map(self._lost_eps.get, storages)), None)
 
     def _derive(
         self,
@@ -189,7 +209,12 @@ class OriginTracker(_private.TorchDispatchMode):
         doubt = (
             Doubt.OFTEN if inherited or (value == "-inf" and not site.backward) else Doubt.SELDOM
         )
-        return inherited | {Origin(site, None, None, value, dtype, doubt, constant, masks, order)}
+        is_root = name_of(func) == "pow" and isinstance(args[1], int | float) and args[1] < 1
+        at_pole = is_root or name_of(func) in _HAVE_POLES
+        facts = value, dtype, doubt, constant, masks, order, at_pole
+        return inherited | {
+            Origin(site, None, None, *facts, self._eps_of(args) if at_pole else None)
+        }
 
     def _lookup(self, tensor: torch.Tensor, value: str) -> frozenset[Origin]:
         """Of a tensor that is not finite. Empty for a constant, such as ``torch.tensor(nan)``."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -12,12 +13,13 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from gradgate.torch._diagnosis import _private
+from gradgate.torch._diagnosis import _private, raising
 from gradgate.torch._diagnosis.origins import Origin, OriginTracker, worst_value
 from gradgate.torch._diagnosis.undo import UndoLog
-from gradgate.torch._gradients.dtensors import whole
+from gradgate.torch._gradients.dtensors import local, whole
 from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes import graphs
+from gradgate.torch._passes.counts import reduction_of
 from gradgate.torch._passes.fabric_guard import as_fabrics_own
 from gradgate.torch._passes.gradient_norms import GradientNorms
 from gradgate.torch._passes.losses import without_metrics
@@ -53,6 +55,10 @@ class PassResult(NamedTuple):
     origins: frozenset[Origin]
     """If the pass was tracked: of what is not finite in the loss, or else in the first gradient."""
     losses: Sequence[float]
+    is_empty: bool = False
+    """Whether the loss is NaN because it is a mean of nothing."""
+    error: Exception | None = None
+    """What ``loss_of`` has raised, if a NaN may have set that off."""
 
     @property
     def norm(self) -> float:
@@ -70,6 +76,7 @@ class Rerunner:
         hosts: Sequence[object] = (),
         communicates: bool = False,
         judges_loss: bool = True,
+        runs_backward: bool = True,
     ) -> None:
         """The gradients of ``trained`` are judged, or by default those of all parameters.
 
@@ -77,11 +84,14 @@ class Rerunner:
         ``judges_loss`` only the gradients decide, as they do for a skip: a mean over no labels is
         NaN, and does no harm.
         """
-        self._judges_loss = judges_loss
+        self._judges_loss, self._runs_backward = judges_loss, runs_backward
         self.model, self._trained, self._communicates = model, trained, communicates
         self._parameters = list(dict.fromkeys([*model.parameters(), *(trained or ())]))
         gathered = fsdp2_gathered(model)
         self._parameters += gathered.values()
+        self._is_sharded = bool(gathered) or any(
+            hasattr(p, "device_mesh") for p in self._parameters
+        )
         self.undo = UndoLog(model, hosts, left_alone=gathered, under_fsdp=bool(gathered))
         self._passes = passes
         self._exits = ExitStack()
@@ -122,6 +132,20 @@ class Rerunner:
         with self.undo:
             snapshot.restore(records)
 
+    @contextmanager
+    def scaled(self, factors: Sequence[tuple[torch.Tensor, float]]) -> Iterator[None]:
+        """Multiply some parameters for the length of the block. All ranks must."""
+        moment = self.undo.mark((), None)
+        try:
+            with torch.no_grad():
+                tensors = [(local(parameter).data, factor) for parameter, factor in factors]
+            with self.undo:
+                for tensor, factor in tensors:
+                    tensor.mul_(factor)
+            yield
+        finally:
+            self.undo.rewind(moment)
+
     def run(
         self,
         one: Pass,
@@ -145,7 +169,13 @@ class Rerunner:
                 self.undo.rewind(moment)
 
     def _forward_and_backward(self, one: Pass, tracker: OriginTracker | None) -> PassResult:
-        value, _ = without_metrics(one.loss_of(one.batch))
+        try:
+            value, _ = without_metrics(one.loss_of(one.batch))
+        except Exception as error:
+            with _private.unwatched():
+                if self._is_sharded or not raising.may_come_from_nan(error):
+                    raise
+                return PassResult(True, False, [], _origins_of(error, tracker), (), error=error)
         losses = dict(value) if isinstance(value, Mapping) else {None: value}
         for loss in losses.values():
             graphs.checked_loss(loss, needs_graph=False)
@@ -153,8 +183,9 @@ class Rerunner:
         with _private.unwatched():
             bad = [losses[key] for key in shares if worst_value(losses[key])]
         origins = [tracker.origins_of(loss) for loss in bad[:1]] if tracker else []
+        is_empty = any(map(_is_mean_of_nothing, bad[:1]))
         norms = _Norms(tracker, origins)
-        if not (bad and self._judges_loss) or self._communicates:
+        if (self._runs_backward and not (bad and self._judges_loss)) or self._communicates:
             counted = [(losses[k], share) for k, share in shares.items() if losses[k].requires_grad]
             silent = [loss for key, loss in losses.items() if key not in shares]
             with self._watching(list(losses.values()), norms):
@@ -169,7 +200,7 @@ class Rerunner:
                 x for x, key in zip(values, sorted(losses, key=str), strict=True) if key in shares
             ]
         is_bad = bool(bad and self._judges_loss) or not all(math.isfinite(n) for _, n in each)
-        return PassResult(is_bad, not bad, each, next(iter(origins), frozenset()), values)
+        return PassResult(is_bad, not bad, each, next(iter(origins), frozenset()), values, is_empty)
 
     @contextmanager
     def _watching(self, losses: Sequence[torch.Tensor], norms: GradientNorms) -> Iterator[None]:
@@ -204,6 +235,22 @@ class _Norms(GradientNorms):
             super().measure(parameter, grad)
             if self._tracker and grad is not None and not self._origins and worst_value(grad):
                 self._origins.append(self._tracker.origins_of(grad))
+
+
+def _origins_of(error: Exception, tracker: OriginTracker | None) -> frozenset[Origin]:
+    """Of the NaN that is nearest to where it was raised. It then lets go of the activations."""
+    found: frozenset[Origin] = frozenset()
+    if tracker is not None:
+        tensors = filter(torch.is_tensor, raising.nonfinite_in(error))
+        found = next(filter(None, map(tracker.origins_of, tensors)), tracker.latest)
+    traceback.clear_frames(error.__traceback__)
+    return found
+
+
+def _is_mean_of_nothing(loss: torch.Tensor) -> bool:
+    with _private.unwatched():
+        reduction = reduction_of(loss)
+        return reduction is not None and reduction.divisor is not None and not reduction.divisor
 
 
 def _set_forward(module: torch.nn.Module, own: Any) -> None:

@@ -13,19 +13,6 @@ from gradgate.torch._diagnosis.origins import Doubt, Origin
 from gradgate.torch._diagnosis.sites import Site
 
 _MOST_ROWS_SHOWN = 8
-_HAVE_POLES = {
-    "div",
-    "reciprocal",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "acos",
-    "asin",
-}
-"""These make inf in any dtype."""
 
 
 class Culprit(NamedTuple):
@@ -78,23 +65,48 @@ def nonfinite(
         return culprit.explanation("weights", text, site)
     if origin.doubt == Doubt.UNSEEN:
         text = (
-            f"{culprit.says('get')} NaN or inf from {_place(site)}. That memory was never written, "
+            f"{culprit.says('get')} NaN or inf from {place(site)}. That memory was never written, "
             "or was filled by another rank or by a kernel that PyTorch cannot look into."
         )
         return culprit.explanation(cause, text, site)
     phase = "backward" if site.backward else "forward"
-    text = f"{culprit.says('make')} {value} in the {phase} pass of {_place(site)}."
+    text = f"{culprit.says('make')} {value} in the {phase} pass of {place(site)}."
     if loss_is_finite and not site.backward:
         text += " The loss does not show it, but the backward pass multiplies by it."
     elif origin.masks:
         mask = min(origin.masks, key=lambda each: each.order)
-        source = f"`{mask.name}`" if mask.name else _place(mask.site)
+        source = f"`{mask.name}`" if mask.name else place(mask.site)
         text += f" The -inf that leads to it comes from {source}."
-    elif value != "NaN" and origin.dtype == torch.float16 and site.operator not in _HAVE_POLES:
+    elif origin.lost_eps:
+        text += f" Its epsilon of {origin.lost_eps:g} is 0 in float16. Use 1e-4, or float32."
+    elif value != "NaN" and origin.dtype == torch.float16 and not origin.at_pole:
         text += " That is in float16, which ends at 65504."
     elif culprit.rows is None:
         text += " No rows could be singled out."
     return culprit.explanation(cause, text, site)
+
+
+def empty(culprit: Culprit) -> Explanation:
+    subject = "The window holds" if culprit == Culprit() else culprit.says("hold")
+    text = (
+        f"{subject} nothing that counts, so the loss is a mean of nothing, which is NaN. Look for "
+        "labels that are all ignored or masked, as after truncation."
+    )
+    return culprit.explanation("empty", text)
+
+
+def table_rows(culprit: Culprit, module: str, ids: set[int], origin: Origin) -> Explanation:
+    """``ids`` are the rows of an embedding that hold NaN or inf, or that are 0 and lead to it."""
+    rows = f"Row{'s' * (len(ids) > 1)} {listing(sorted(ids))} of the embedding `{module}`"
+    if origin.held_by:
+        text = f"{rows} {'hold' if len(ids) > 1 else 'holds'} {origin.value}."
+        remedy = "Initialise it, or load an earlier checkpoint."
+    else:
+        text = f"{rows} {'are' if len(ids) > 1 else 'is'} all 0, which makes {origin.value} in "
+        text += f"{place(origin.site)}."
+        remedy = "Initialise it, or add an epsilon there."
+    text += f" {culprit.says('use')} it. {remedy}"
+    return culprit.explanation("weights", text, origin.site._replace(module=module))
 
 
 def overflowing_sum(name: str, dtype: torch.dtype) -> Explanation:
@@ -141,7 +153,7 @@ def spike(culprit: Culprit, times: float | None, alike: int) -> Explanation:
     return culprit.explanation("spike", text)
 
 
-def _place(site: Site) -> str:
+def place(site: Site) -> str:
     inside = {None: "outside any module", "": "in the model's own `forward`"}
     operator = "a cast (`to`)" if site.operator == "to" else f"`{site.operator}`"
     text = f"{operator}, {inside.get(site.module, f'in `{site.module}`')}"

@@ -12,10 +12,12 @@ import torch
 from gradgate._core.explanation import Explanation
 from gradgate._core.report import Report
 from gradgate._core.skips import RateLimitedLog, is_overflow
+from gradgate.torch._diagnosis import wording
 from gradgate.torch._diagnosis.explain import refuse_flat_shards
 from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import OutOfStep, Team
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
+from gradgate.torch._diagnosis.weights import Weights
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gradients.parameters import ParameterSet
@@ -80,12 +82,25 @@ class Explainer:
     def forget(self) -> None:
         self._snapshot, self._passes = None, {}
 
-    def explain(self, report: Report, drops: int) -> Explanation | None:
-        """Call this for every update. It returns None for a healthy one, or over the limit."""
-        explanation, is_bad = None, drops or report.reason in ("nonfinite", "spike")
-        if is_bad and self._allowance >= 1 and self._is_repeatable:
+    def explain(
+        self, report: Report, drops: int, weights: Callable[[], Weights], is_last: bool
+    ) -> Explanation | None:
+        """Call this for every update. It returns None for a healthy one, or over the limit.
+
+        The one that ``is_last`` in the run is explained whatever the limit.
+        """
+        has_bad_loss = not math.isfinite(report.loss or 0.0)
+        if has_bad_loss and report.reason == "empty":
+            return wording.empty(wording.Culprit())
+        is_bad = (
+            drops
+            or report.reason in ("nonfinite", "spike")
+            or (has_bad_loss and not report.skipped)
+        )
+        explanation = None
+        if is_bad and (self._allowance >= 1 or is_last) and self._is_repeatable:
             try:
-                explanation = self._explain(report, bool(drops))
+                explanation = self._explain(report, bool(drops) or not report.skipped, weights())
             except OutOfStep:
                 raise
             except Exception as error:
@@ -99,7 +114,8 @@ class Explainer:
         """For good, since each further pass would move a state that cannot be put back."""
         self._is_repeatable = False
 
-    def _explain(self, report: Report, has_drops: bool) -> Explanation | None:
+    def _explain(self, report: Report, has_drops: bool, weights: Weights) -> Explanation | None:
+        """Where it ``has_drops``, or was applied all the same, a loss that is not finite counts."""
         ranks, snapshot = self._ranks, self._snapshot
         groups = [*ranks.groups, *ranks.model_groups]
         team = Team(groups, ranks.place[0], ranks.size, bool(ranks.model_groups), self._recover)
@@ -115,7 +131,7 @@ class Explainer:
         with rerunner:
             if snapshot is not None:
                 rerunner.go_back_to(snapshot, self.restores_records)
-            investigation = Investigation(rerunner, passes, team)
+            investigation = Investigation(rerunner, passes, team, weights)
             with self._host.silenced():
                 explanation = _investigate(investigation, passes, report, has_drops)
         if not investigation.is_repeatable:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradgate._core import checks
 from gradgate._core.chain import RuleChain
 from gradgate._core.errors import warn
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._core.signals import DeferredSignals
@@ -108,11 +109,13 @@ class Gate:
         log_tensors_every: How many steps apart a line has every tensor's norm.
         explain: Whether to run a bad step again, and give ``report.explanation``. It needs
             ``train`` or ``update``.
-        health: Measure ``update_ratios``, ``batch_norms`` and ``noise_scale`` in every so many
-            steps, starting with the first.
+        health: Measure ``update_ratios``, ``weight_norms``, ``peaks``, ``batch_norms`` and
+            ``noise_scale`` in every so many steps, starting with the first.
         rounding: For 16-bit weights. With ``"auto"``, a tensor that loses much of its updates is
             from then on stepped in float32 and rounded stochastically. ``"stochastic"`` does so for
             all from the start, and ``"nearest"`` leaves the rounding to the optimizer.
+        recover: True or a ``gradgate.Recover``: when the weights go bad, go back to a snapshot in
+            host memory, and lower the learning rate.
 
     Raises:
         TypeError: If the optimizer needs a closure, as ``LBFGS`` does, or is Opacus'; or if the
@@ -154,6 +157,7 @@ class Gate:
         explain: bool = False,
         health: int | None = None,
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
+        recover: bool | Recover = False,
     ) -> None:
         options = Options(
             clip=clip,
@@ -168,6 +172,7 @@ class Gate:
             explain=explain,
             health=health,
             rounding=rounding,
+            recover=recover,
         )
         host = host_for(model, as_list(optimizer), as_list(scheduler))
         given = {"scaler": scaler, "scheduler": scheduler, "data_group": data_group}
@@ -234,6 +239,16 @@ class Gate:
     def drops(self) -> int:
         """The micro-batches dropped so far, over all ranks."""
         return self._updater.drops
+
+    @property
+    def recoveries(self) -> int:
+        """How often the run has gone back to earlier weights."""
+        return self._parts.recovery.count
+
+    @property
+    def lr_factor(self) -> float:
+        """What recoveries have multiplied the learning rate by. No scheduler sees it."""
+        return self._parts.recovery.lr_factor
 
     @property
     def batches(self) -> int:
@@ -324,7 +339,8 @@ class Gate:
 
         Each batch is backpropagated with its exact share of the window. An error from ``loss_of``
         or ``weight`` passes through, and leaves the weights, gradients, buffers and random state as
-        they were. Only trained weights that the forward pass itself writes may stay written.
+        they were. Only trained weights that the forward pass itself writes may stay written. If a
+        NaN has set the error off, it gets the explanation as a note, or the batch is dropped.
 
         Args:
             batches: This rank's. Every rank must call this, with ``[]`` where it has none.
@@ -718,10 +734,12 @@ class Gate:
         return self._accumulator.policy(self._position.finished, self._updater.updates)
 
     def _settle(self) -> None:
-        """Adopt rules that were waiting, and tell DDP whether the next batch closes a window."""
+        """Adopt rules that were waiting, and make ready for the user's next forward pass."""
         updater = self._updater
         if updater.next_rules is not None and not (self._accumulator.window or updater.unfinished):
             updater.adopt_next_rules()
+        if self._parts.options.health and not (self._accumulator.window or self._parts.closed):
+            self._parts.health.before_forward(again=False)
         if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
             position = self._position
             is_last = position.left == 1 and position.in_hand == position.used

@@ -61,7 +61,7 @@ class LossScale:
         bad_data = report.reason == "nonfinite" and (
             report.loss is None or not math.isfinite(report.loss)
         )
-        if bad_data or report.reason in ("empty", "failed"):
+        if bad_data or report.reason in ("empty", "failed", "diverged"):
             self.hold()
             return
         stand_in.grad = torch.full_like(
@@ -71,6 +71,11 @@ class LossScale:
         self._scaler.unscale_(optimizer)
         self._scaler.update()
         self._check_for_underflow(report)
+
+    def go_back_to(self, scale: float | None) -> None:
+        """A run that diverges drives the scale down, and it would take long to grow again."""
+        if scale is not None and self._scaler is not None:
+            self._scaler.update(torch.full_like(self.current(), scale))  # type: ignore[arg-type]
 
     def hold(self) -> None:
         """Keep the scale, and have the scaler forget any gradients that a host had it unscale."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gradgate._core import checks
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
@@ -31,6 +32,7 @@ class Options:
     explain: bool = False
     health: int | None = None
     rounding: str = "auto"
+    recover: bool | Recover = False
 
     def __post_init__(self) -> None:
         self.clip = list(as_rules(self.clip)) or None
@@ -43,6 +45,10 @@ class Options:
         checks.choice("on_nonfinite", self.on_nonfinite, "skip", "raise", "drop")
         checked_rounding(self.rounding)
         checks.choice("explain", self.explain, True, False)
+        if not isinstance(self.recover, bool | Recover):
+            raise TypeError(
+                f"recover must be True, False or a gradgate.Recover, not {self.recover!r}."
+            )
         self.log_tensors_every = checks.integer("log_tensors_every", self.log_tensors_every, 1)
         for name, least in (("max_consecutive_skips", 0), ("health", 1)):
             if (value := getattr(self, name)) is not None:

@@ -7,14 +7,19 @@ from typing import Any
 
 import torch
 
+from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import GateLog
 from gradgate._rules.clip import as_rules
+from gradgate.torch._diagnosis.history import RunHistory
+from gradgate.torch._diagnosis.weights import Weights
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.explainer import Explainer
 from gradgate.torch._gate.loss_scale import LossScale
 from gradgate.torch._gate.options import Options
+from gradgate.torch._gate.rates import rates_of
+from gradgate.torch._gate.recovery import Recovery
 from gradgate.torch._gate.stepper import OptimizerStepper, checked_schedulers
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
@@ -71,6 +76,9 @@ class Parts:
         for each in self.stepper.optimizers:
             self.rounder.refuse_float16_moments(each, parameters.names.first, parameters.tensors)
         self.health = HealthMonitor(options.health, parameters, ranks, self.engine)
+        self.history = RunHistory(ranks.groups)
+        recover = Recover() if options.recover is True else options.recover or None
+        self.recovery = Recovery(recover, parameters, self.engine, ranks, self.history)
         self.explainer = (
             Explainer(parameters, ranks, host, self.snapshots, self.skips.log)
             if options.explain
@@ -89,17 +97,27 @@ class Parts:
         if self._log is None:
             return
         if self._leads:
-            groups = (group for each in self.stepper.optimizers for group in each.param_groups)
-            rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+            factor = self.recovery.lr_factor
+            rates = [rate * factor for rate in rates_of(self.stepper.optimizers)]
             facts |= {
+                "lr_factor": None if factor == 1 else factor,
                 "lr": rates[0] if rates else None,
                 "lrs": rates if len(set(rates)) > 1 else None,
                 "rules": self.engine.rules,
             }
         self._log.write(report, drops, **facts)
 
+    def weights(self) -> Weights:
+        parameters = self.parameters
+        return Weights(
+            parameters.names.first, parameters.tensors, self.history, parameters.optimizers
+        )
+
     def before_forward(self, opens_window: bool) -> None:
         """For a host that runs the model. A skip or a drop takes the buffers back to here."""
+        if opens_window:
+            self.recovery.before_window()
+            self.health.before_forward()
         if opens_window or self.skips.drops:
             self.traces.mark(self.buffers.copy(), is_close=True)
 
@@ -114,6 +132,7 @@ class Parts:
         if not self.closed:
             self.closed = True
             self.ranks.ddp.restore()
+            self.health.stop_watching()
             self.forget_passes()
             if self._log is not None:
                 self._log.close()

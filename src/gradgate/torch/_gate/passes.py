@@ -7,11 +7,15 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from gradgate._core.windows import Budget, FixedLength
+from gradgate.torch._diagnosis.explain import investigating_alone
+from gradgate.torch._diagnosis.holders import holds_nan
+from gradgate.torch._diagnosis.raising import may_come_from_nan
 from gradgate.torch._diagnosis.rerun import Pass
 from gradgate.torch._distributed.status import first_given, gather
 from gradgate.torch._gate.accumulator import Accumulator
@@ -102,6 +106,9 @@ class WindowPasses:
         self._keys: list[Any] | None = None
         self._turn: _Turn | None = None
         self._random_state_after: RandomState | None = None
+        self._raised: set[int] = set()
+        """The batches in which a NaN has set off an error, until they are dropped."""
+        parts.recovery.before_window()
         self._has_run = self._has_filled = self.was_cut = False
 
     def fill(self, plan: WindowPlan, goes_on: bool = False) -> Exception | None:
@@ -120,7 +127,7 @@ class WindowPasses:
             while True:
                 window = self._in_memory(lambda: self._run_batches(plan), goes_on)
                 goes_on = False
-                window.verdict = self._check.verdict()
+                window.verdict = Verdict.RAISED if self._raised else self._check.verdict()
                 # With split the passes need no other rank, so this one can prove them alone.
                 if window.verdict is not Verdict.UNPROVEN or not self._task.splitter.enabled:
                     break
@@ -137,7 +144,8 @@ class WindowPasses:
 
     def to_drop(self, bad_losses: Sequence[int]) -> Sequence[int]:
         """A NaN that a pass has left in the model's state makes the later batches look bad too."""
-        bad_losses = [position for position in bad_losses if not self._held[position].is_dropped]
+        every, self._raised = sorted({*bad_losses, *self._raised}), set()
+        bad_losses = [position for position in every if not self._held[position].is_dropped]
         is_carried = len(bad_losses) > 1 and self.snapshot.has_changed(records=True)
         return bad_losses[:1] if is_carried else bad_losses
 
@@ -241,13 +249,20 @@ class WindowPasses:
             explainer.start_window(self.snapshot, keep=window.dropped)
             explainer.shares_are_weights = task.counts
             explainer.restores_records = task.reruns.restore_records
+        if is_new:
+            parts.health.before_forward()
         for turn in self._turns(plan):
             position, piece, index, pieces, is_last = turn
             parts.ranks.ddp.set_sync(is_last)
             may_drop = drops_at_once and position is not None and len(pieces) == 1
             before = parts.snapshots.take(task.loss_of, aside=True) if may_drop else None
             random_state = None if explainer is None else self._random_state(position, index)
-            losses, metrics = self._forward(piece)
+            try:
+                losses, metrics = self._forward(piece)
+            except Exception as error:
+                if not self._is_bad_batch(error, turn):
+                    raise
+                continue
             window.columns = max(window.columns, len(losses))
             weights = counted = self._weights(losses, piece)
             count = self._count(losses, piece, plan.passes)
@@ -277,6 +292,32 @@ class WindowPasses:
                 explainer.keep(one._replace(first_row=piece.first_row))
         self._passes_made = plan.passes
         return window
+
+    def _is_bad_batch(self, error: Exception, turn: _Turn) -> bool:
+        """Whether the window goes on without it. Otherwise the error may have gained a note."""
+        parts, position, piece = self._parts, turn.position, turn.piece
+        parts.health.stop_watching()
+        if position is None or parts.ranks.passes_meet or not may_come_from_nan(error):
+            return False
+        random_state = self._random_state(position, turn.number)
+        one = Pass(
+            position, piece.batch, self._task.loss_of, random_state, first_row=piece.first_row
+        )
+        goes_on = parts.skips.drops or (parts.recovery.is_on and not holds_nan(piece.batch))
+        explanation, is_set_off = None, False
+        with (
+            suppress(Exception),
+            investigating_alone(parts.ranks.model, one, parts.weights()) as case,
+        ):
+            is_set_off = case.is_set_off_by_nan(0)
+            explanation = case.nonfinite() if is_set_off and not goes_on else None
+        if explanation is not None:  # as add_note does, from Python 3.11
+            error.__notes__ = [*getattr(error, "__notes__", ()), f"gradgate: {explanation}"]
+        if is_set_off and goes_on:
+            self._raised.add(position)
+            if parts.explainer is not None:
+                parts.explainer.keep(one)
+        return is_set_off and goes_on
 
     def _count(self, losses: dict[Any, Any], piece: Piece, passes: int) -> Count | None:
         if not self._task.counts:

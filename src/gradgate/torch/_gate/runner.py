@@ -233,6 +233,7 @@ class WindowRunner:
         finally:
             self.is_running = False
         accumulator.hand_over(sums)
+        sums.held = [batch.value for batch in held]
         position.after_window(len(held), from_loader=reader is not None)
         position.is_uneven |= reader is not None and plan.batches != plan.passes * parts.ranks.size
         self.split_limit.after_window(passes.was_cut)
@@ -262,16 +263,17 @@ class WindowRunner:
                 if parts.explainer is not None and not self.reruns.are_possible:
                     parts.explainer.give_up()
                 return update, sums
-            may_drop &= bool(totals.weight)
+            may_drop &= bool(totals.weight or totals.raised)
             has_bad_loss = may_drop and not math.isfinite(report.loss or 0.0)
             has_bad_gradients = may_drop and may_probe and report.reason == "nonfinite"
-            if not (totals.unproven or has_bad_loss or has_bad_gradients):
+            is_unproven = totals.unproven and not totals.raised
+            if not (is_unproven or has_bad_loss or has_bad_gradients):
                 return update, sums
 
             updater.discard(update)
             accumulator.discard()
             parts.ranks.ddp.rebuild_buckets()
-            if totals.unproven:
+            if is_unproven:
                 error = passes.fill(plan)
                 continue
             if has_bad_loss:

@@ -17,7 +17,7 @@ from gradgate._core import checks, engine, schema, skips
 from gradgate._core.schema import INTEGER, NUMBER, OrNone, Values
 from gradgate._core.signals import DeferredSignals
 from gradgate._core.windows import Budget, FixedLength
-from gradgate.torch._gate import loaders, metrics, reader, reruns, splitting
+from gradgate.torch._gate import loaders, metrics, reader, recovery, reruns, splitting
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.checkpoint_keys import rank_key
 from gradgate.torch._gate.counting import ALIKE, Basis
@@ -72,7 +72,12 @@ RANK_SCHEMA = {
     "split": splitting.SCHEMA,
 }
 # Keys that are there only where they are in use.
-_OPTIONAL: dict[str, Any] = {"drops": INTEGER, "noise": noise.SCHEMA, "rounding": rounder.SCHEMA}
+_OPTIONAL: dict[str, Any] = {
+    "drops": INTEGER,
+    "noise": noise.SCHEMA,
+    "rounding": rounder.SCHEMA,
+    "recovery": recovery.SCHEMA,
+}
 _OPTIONAL_IN_WINDOW = {
     "failed": bool,
     "budget": NUMBER,
@@ -97,6 +102,7 @@ _OPTIONAL_IN_RANK = {
     "rank": str,
     "uneven": bool,
     "rounding": rounder.SCHEMA,
+    "recovery": recovery.SCHEMA,
     "reruns": reruns.SCHEMA,
     "loader": [loaders.STATE_SCHEMA],
 }
@@ -148,6 +154,7 @@ class StateFormat:
             if point.trail.last or point.random_state or point.loader_states or position.is_uneven
             else None,
             "rounding": state.pop("rounding", None),
+            "recovery": state.pop("recovery", None),
             "uneven": position.is_uneven or None,
             "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
         }
@@ -183,7 +190,7 @@ class StateFormat:
         ):  # its batches were another rank's
             local = {k: v for k, v in local.items() if k not in ("trail", "rewind")}
             local["loader"] = [each for each in local.get("loader", ()) if each["is_shared"]]
-        moved = ("window", "batches", "drops", "epochs", "rounding")
+        moved = ("window", "batches", "drops", "epochs", "rounding", "recovery")
         ours = {name: local[name] for name in moved if name in local}
         self.load_version_1({**state, **ours}, local)
         self._position.is_foreign = is_foreign and self._position.is_uneven
@@ -222,6 +229,7 @@ class StateFormat:
             **({"drops": drops} if drops else {}),
             **parts.health.noise.state(),
             **parts.rounder.state(),
+            **parts.recovery.state(),
         }
 
     def load_version_1(self, state: Any, local: Mapping[str, Any] | None = None) -> None:
@@ -260,6 +268,8 @@ class StateFormat:
         parts.skips.load(state["skips"])
         parts.health.noise.load(state)
         parts.rounder.load(state)
+        parts.recovery.load(state)
+        parts.health.stop_watching()
         parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
         parts.buffers.start_afresh()
         parts.traces.start_afresh((saved or {}).get("buffers"))

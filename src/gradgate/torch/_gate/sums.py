@@ -14,6 +14,7 @@ from gradgate._core.interface import Gradients
 from gradgate._core.names import Names
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report
+from gradgate.torch._diagnosis.holders import holds_nan
 from gradgate.torch._gradients.questions import Questions
 
 
@@ -38,6 +39,8 @@ class Sums:
     """The wording of a skip's cause, where the report does not show it."""
     facts: Mapping[str, Any] = {}
     """For the log, beside the report."""
+    held: Sequence[Any] = ()
+    """The batches themselves, where the gate has run them."""
     is_spoiled = False
     """Set if a decision has failed, and these gradients can no longer make an update."""
 
@@ -62,6 +65,10 @@ class Sums:
     def report(self, outcome: Outcome) -> Report:
         """The rules' outcome, with what else is known of these gradients, such as the loss."""
         raise NotImplementedError
+
+    def batches_hold_nan(self) -> bool:
+        """On this rank, as far as is known. This may wait."""
+        return any(map(holds_nan, self.held))
 
     def deliver(self) -> None:
         """Put the gradients into ``.grad``, if they are kept elsewhere."""

@@ -22,6 +22,7 @@ from gradgate._core.skips import is_overflow
 from gradgate._kernels.native import NativeKernels
 from gradgate.torch._distributed.agreement import Agreement
 from gradgate.torch._distributed.status import Phase, Status
+from gradgate.torch._gate import rates
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.update import Update
@@ -55,6 +56,7 @@ class Updater:
         self.next_rules: Sequence[Rule] | None = None
         """Rules that were set in the middle of a window, and hold from the next."""
         self._last_report: Report | None = None
+        self._rates: rates.Asked = []
         self._warned_of_weights = self._told_ranks = False
 
     @property
@@ -119,7 +121,11 @@ class Updater:
         if update.torn is not None:
             raise RuntimeError(update.torn)
         self.prepare(update)
-        self._stepper.step(update)
+        if self._parts is None or (factor := self._parts.recovery.lr_factor) == 1:
+            self._stepper.step(update)
+        else:
+            with rates.multiplied(self._parts.stepper.optimizers, factor):
+                self._stepper.step(update)
         self.unfinished, self._last_report = None, update.report
         if self._parts is not None:
             self._after_step(self._parts, update, epoch)
@@ -145,6 +151,7 @@ class Updater:
         parts.buffers.look(sums.questions)
         parts.snapshots.look(sums.questions)
         parts.rounder.ask(sums.questions)
+        self._rates = rates.check_rates(parts.stepper.optimizers, sums.questions)
         return agreement
 
     def _check_answers(self, sums: Sums, values: list[Any], agreement: Agreement | None) -> None:
@@ -152,6 +159,7 @@ class Updater:
         if (parts := self._parts) is None:
             return
         sums.questions.answer(values)
+        rates.check_answers(self._rates)
         sums.is_spoiled = True  # until the checks have passed
         succeeded = sums.check_answers()
         if agreement is not None and succeeded:
@@ -175,14 +183,34 @@ class Updater:
         parts.buffers.before_step(record.reason == "nonfinite" or bool(record.nonfinite_batches))
         parts.ranks.before_step()
         parts.health.before_step(record)
+        parts.history.before_step(record, update.sums.names.first, update.sums.parameters)
+        if record.peaks:
+            parts.history.note_peaks(record.step, record.peaks)
+        ends_run = record.skipped and parts.skips.ends_run(report)
         if parts.explainer is not None:
-            record.explanation = parts.explainer.explain(report, update.sums.drops)
+            drops = update.sums.drops
+            record.explanation = parts.explainer.explain(report, drops, parts.weights, ends_run)
+        if parts.recovery.is_on and not (ends_run and parts.options.on_nonfinite == "raise"):
+            self._go_back_if_need_be(parts, update, ends_run)
+        if ends_run and record.reason == "nonfinite" and record.explanation is None:
+            record.explanation = parts.weights().explain(update.sums.batches_hold_nan())
         parts.host.before_step(report)
+
+    def _go_back_if_need_be(self, parts: Parts, update: Update, ends_run: bool) -> None:
+        record, recovery, weights = update.report._record(), parts.recovery, parts.weights()
+        recovery.before_window(update.rules_before)
+        if why := recovery.why_go_back(record, update.sums, weights, ends_run):
+            update.skip = True
+            parts.scale.go_back_to(recovery.go_back(record, why, weights))
+            parts.buffers.start_afresh()
+            parts.traces.start_afresh()
 
     def _after_step(self, parts: Parts, update: Update, epoch: int) -> None:
         """The weights have changed by now, so an error in one line must not stop the later ones."""
         report, sums, applied = update.report, update.sums, not update.skip
         self.updates += applied
+        if applied:
+            parts.history.after_step(sums.parameters)
         self.drops += sums.drops
         self._told_ranks = False
         parts.buffers.end_window()
@@ -198,6 +226,9 @@ class Updater:
             parts.write_log(report, sums.drops, epoch=epoch, **sums.facts)
         with errors:
             parts.skips.apply(report, sums.why_skipped, sums.lost)  # on_skip sees the gradients
+        if report.skipped and report.recovered is not None:
+            with errors:
+                parts.recovery.announce(report, parts.skips.log)
         if applied or not errors:  # after a skip that raises, they stay for a post-mortem
             sums.clear()
         self.adopt_next_rules()
@@ -208,6 +239,9 @@ class Updater:
             if parts.options.on_update is not None:  # last, so that a state saved in it is whole
                 with errors:
                     parts.options.on_update(report)
+            if parts.recovery.is_on:
+                with errors:
+                    parts.recovery.after_update(report._record())
         parts.traces.end_window(may_have_changed=parts.options.on_update is not None)
         errors.raise_it()
 

@@ -33,6 +33,8 @@ class Verdict(Enum):
     SOUND = auto()
     FAILED = auto()
     """A pass has raised."""
+    RAISED = auto()
+    """A NaN has set off an error in ``loss_of``, and that batch has been left out."""
     UNPROVEN = auto()
     """They were a rerun, and must be run once more to show that reruns can be trusted."""
     INCOMPLETE = auto()

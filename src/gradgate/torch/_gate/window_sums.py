@@ -42,12 +42,19 @@ class Totals(NamedTuple):
     new_metrics: Any
     # The ranks that have come to each verdict.
     failed: Any
+    raised: Any
     unproven: Any
     incomplete: Any
     unrepeatable: Any
 
 
-_VERDICTS = (Verdict.FAILED, Verdict.UNPROVEN, Verdict.INCOMPLETE, Verdict.UNREPEATABLE)
+_VERDICTS = (
+    Verdict.FAILED,
+    Verdict.RAISED,
+    Verdict.UNPROVEN,
+    Verdict.INCOMPLETE,
+    Verdict.UNREPEATABLE,
+)
 
 
 class WindowSums(Sums):
@@ -136,7 +143,7 @@ class WindowSums(Sums):
         mean_divisor = totals.divisors / totals.ranks_with_divisor
         factor = self.window.weighting.correction(totals.weight, mean_divisor) / scale
         # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
-        has_failed = totals.failed + totals.incomplete + totals.unrepeatable
+        has_failed = totals.failed + totals.raised + totals.incomplete + totals.unrepeatable
         is_mixed = totals.weighted_batches * (totals.batches - totals.weighted_batches)
         usable = (factor <= _FLOAT32_MAX) & (has_failed + is_mixed == 0)
         return self._store.unscale(backend.xp.where(usable, factor, math.inf), backend)
@@ -148,18 +155,25 @@ class WindowSums(Sums):
         nothing, distrusted = not any(weights), bool(totals.incomplete or totals.unrepeatable)
         record = outcome.record(
             weight=totals.weight,
-            empty=nothing and not totals.dropped,
-            overflowed=nothing or distrusted,  # there was a NaN, which could not be left out
+            empty=nothing and not (totals.dropped or totals.raised),
+            overflowed=nothing
+            or distrusted
+            or bool(totals.raised),  # there was a NaN, which could not be left out
             failed=bool(totals.failed or (distrusted and not totals.dropped)),
         )
         self._add_losses(record, weights)
         if totals.new_metrics or self._metrics is not None:
             record.metrics = self._mean_metrics()
         record.loss_scale = None if window.scale is None else float(self._scale.value)
-        if nothing or totals.failed or distrusted:  # the rules saw only a factor of inf
+        if (
+            nothing or totals.failed or totals.raised or distrusted
+        ):  # the rules saw only a factor of inf
             record.norm = record.norm_after = math.nan if record.reason == "nonfinite" else 0.0
             record.nonfinite, record.tensor_norms = (), {}
-        if distrusted:
+        if totals.raised:
+            record.loss, record.losses = math.nan, None
+            self.why_skipped = "a NaN set off an error in loss_of"
+        elif distrusted:
             record.loss, record.losses, self.why_skipped = math.nan, None, _why_distrusted(totals)
         else:
             record.dropped, self.drops = tuple(sorted(window.dropped)), int(totals.dropped)

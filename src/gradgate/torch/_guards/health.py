@@ -17,6 +17,7 @@ from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards import noise
 from gradgate.torch._guards.ratios import WeightSample
 from gradgate.torch._passes.gradient_norms import GradientNorms
+from gradgate.torch._passes.peaks import PeakWatch
 from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 _UNKNOWN = -1.0
@@ -43,11 +44,20 @@ class HealthMonitor:
         self._passes: list[_Measured] = []
         self._has_one_mean = True
         self._sample: WeightSample | None = None
+        self._peaks = PeakWatch(parameters.model)
 
     @property
     def is_due(self) -> bool:
         """Whether the window that is being filled is to be measured."""
         return self._every is not None and self._engine.step % self._every == 0
+
+    def before_forward(self, again: bool = True) -> None:
+        """Before a window's first forward pass. Unless ``again``, that may have run already."""
+        if self.is_due and (again or not self._peaks.is_started):
+            self._peaks.start()
+
+    def stop_watching(self) -> None:
+        self._peaks.stop()
 
     def start_window(self) -> None:
         self._passes, self._has_one_mean = [], True
@@ -71,6 +81,7 @@ class HealthMonitor:
         self, position: int, weight: float, shares: Sequence[float], scale: torch.Tensor | None
     ) -> Iterator[None]:
         """Around a backward pass that multiplies each loss by its share, and all by ``scale``."""
+        self._peaks.stop()
         trained = set(self._parameters.tensors)
         wholes = {
             p: whole for whole, p in fsdp2_gathered(self._ranks.model).items() if p in trained
@@ -92,6 +103,8 @@ class HealthMonitor:
     def before_step(self, record: Record) -> None:
         if self._every is None or record.step % self._every:
             return
+        self._peaks.stop()
+        record.peaks = self._peaks.peaks()
         passes = [each for each in self._passes if each.position not in record.dropped]
         positions = sorted([*(each.position for each in passes), *record.dropped])
         is_whole = all(each.norm != _UNKNOWN for each in passes)
@@ -106,7 +119,7 @@ class HealthMonitor:
         sample, self._sample = self._sample, None
         self.start_window()
         if sample is not None:
-            record.update_ratios = sample.ratios()
+            record.update_ratios, record.weight_norms = sample.ratios_and_norms()
 
     def _noise_scale(
         self, passes: Sequence[_Measured], is_whole: bool, norm: float

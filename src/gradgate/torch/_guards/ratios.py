@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradgate.torch._distributed.status import gather
-from gradgate.torch._gradients import layout
+from gradgate.torch._distributed import tensor_sums
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._gradients.sampling import spread_view
-from gradgate.torch._private_ranks import is_flat_shard
 
 ELEMENTS = 8192
 """Of each tensor at most, which puts the ratio within about 2% where the changes are alike."""
@@ -27,29 +25,27 @@ class WeightSample:
         pairs = zip(parameters.names.first, parameters.tensors, strict=True)
         self._named = {name: p for name, p in pairs if p.requires_grad}
         tensors = list(self._named.values())
-        meshes = {p.device_mesh: None for p in tensors if isinstance(p, layout.dtensor_type())}
-        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
-        groups += data_groups if any(map(is_flat_shard, tensors)) else ()
-        self._groups = list(dict.fromkeys(groups))
+        self._groups = tensor_sums.shard_groups(tensors, data_groups)
         tables = torch.nn.Embedding | torch.nn.EmbeddingBag
         weights = {id(m.weight) for m in parameters.model.modules() if isinstance(m, tables)}
         self._busy = [_busy_rows(p) if id(p) in weights else None for p in tensors]
         self._before = self._take()
 
-    def ratios(self) -> dict[str, float]:
+    def ratios_and_norms(self) -> tuple[dict[str, float], dict[str, float]]:
         """After the step. A tensor of zeros has the ratio inf if it has moved, and else 0."""
-        squares = np.zeros((2, len(self._named)))
+        squares, tensors = np.zeros((3, len(self._named))), list(self._named.values())
         for index, (pairs, later) in enumerate(zip(self._before, self._take(), strict=True)):
             for (before, stands_for), (after, _) in zip(pairs, later, strict=False):
                 if before.shape == after.shape:
                     change = after - before
                     sums = np.vdot(change, change).real, np.vdot(before, before).real
-                    squares[:, index] += np.multiply(sums, stands_for)
-        if self._groups:  # replicas count several times, above and below the line alike
-            squares = gather(squares.ravel().tolist(), self._groups).sum(0).reshape(2, -1)
+                    squares[:2, index] += np.multiply(sums, stands_for)
         with np.errstate(all="ignore"):
+            squares[2] = tensor_sums.on_host(tensor_sums.local_norms(tensors)) ** 2
+            squares = tensor_sums.summed(squares, tensors, self._groups)
             ratios = np.where(squares[0] == 0, 0.0, np.sqrt(squares[0] / squares[1]))
-        return dict(zip(self._named, ratios.tolist(), strict=True))
+        names, norms = list(self._named), np.sqrt(squares[2]).tolist()
+        return dict(zip(names, ratios.tolist(), strict=True)), dict(zip(names, norms, strict=True))
 
     def _take(self) -> list[list[tuple[Any, float]]]:
         """For each tensor its samples, each with the elements that one of its own stands for."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 
 from gradgate._kernels.mixed import grouped
 
-_form, _nbytes = attrgetter("shape", "dtype", "device"), attrgetter("nbytes")
+_form, _nbytes = attrgetter("shape", "dtype"), attrgetter("nbytes")
 _JOINED_BYTES = 1 << 16
 """A larger tensor is copied by itself."""
 
@@ -58,6 +59,34 @@ class Copier:
             return Copies(self._groups, [_join(group.tensors) for group in self._groups])
 
 
+class HostCopier:
+    """Copies into host memory, which it takes ahead of time and uses again for each copy."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Any, list[torch.Tensor]] = defaultdict(list)
+
+    def reserve(self, tensors: Sequence[torch.Tensor]) -> None:
+        try:
+            for form, alike in grouped(tensors, _form).items():
+                # The system would give out the pages of torch.empty only when they are used.
+                missing = alike[len(self._memory[form]) :]
+                self._memory[form] += [
+                    torch.zeros(form[0], dtype=form[1], device="cpu") for _ in missing
+                ]
+        except (RuntimeError, MemoryError) as error:
+            size = sum(map(_nbytes, tensors)) / 1e9
+            raise MemoryError(
+                f"There is no host memory for two snapshots of {size:.3g} GB each, which recover= "
+                "keeps. Free some, or leave recover= out."
+            ) from error
+
+    def copy(self, tensors: Sequence[torch.Tensor]) -> Copies:
+        self.reserve(tensors)
+        free = {form: iter(blocks) for form, blocks in self._memory.items()}
+        copies = [next(free[_form(each)]).copy_(each.detach()) for each in tensors]
+        return Copies([_Group([i], [], [each.shape]) for i, each in enumerate(copies)], copies)
+
+
 def put_back(tensor: torch.Tensor, values: torch.Tensor, has_moved: bool = False) -> None:
     """Autograd is not told of the write, since a graph that is yet to be used may hold the tensor.
 
@@ -65,7 +94,7 @@ def put_back(tensor: torch.Tensor, values: torch.Tensor, has_moved: bool = False
     """
     with torch.inference_mode(tensor.is_inference()):
         if has_moved or _form(tensor) != _form(values):
-            tensor.data = values.clone()
+            tensor.data = values.to(tensor.device, copy=True)
         else:
             # An expanded tensor has each element only once, and refuses to be written whole.
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())

@@ -22,7 +22,7 @@ from gradgate.torch._gradients.sampling import is_sampled, spread_view
 from gradgate.torch._kernels.dispatch import kernels_for
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._passes.batch import are_equal
-from gradgate.torch._passes.copies import Copier, put_back
+from gradgate.torch._passes.copies import Copier, HostCopier, put_back
 from gradgate.torch._passes.reachable import Reachable
 
 SMALL_BUFFERS_BYTES = 4 << 20
@@ -49,12 +49,17 @@ class _Selection(NamedTuple):
 class _Watched:
     """Copies of the chosen tensors, and ways to notice a write to the others."""
 
-    def __init__(self, selection: _Selection, copier: Copier, takes_checksums: bool) -> None:
+    def __init__(
+        self, selection: _Selection, copier: Copier | HostCopier, takes_checksums: bool
+    ) -> None:
         self.keys, self.tensors, self._chosen = selection
         self._versions = list(map(_version, self.tensors))
         self._addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         self._copies = copier.copy(list(map(self.tensors.__getitem__, self._chosen)))
         self._sums = _checksums(self.tensors) if takes_checksums and self.tensors else None
+
+    def values(self) -> list[torch.Tensor]:
+        return self._copies.values()
 
     def restore(self) -> None:
         for index, values in zip(self._chosen, self._copies.values(), strict=True):
@@ -94,6 +99,19 @@ class Snapshot:
     def __init__(self, reachable: Reachable, trained: Sequence[torch.Tensor]) -> None:
         self.reachable, self._trained = reachable, trained
         self.watched: list[_Watched] = []
+
+    @classmethod
+    def of(cls, root: Any, copier: HostCopier) -> Snapshot:
+        """Of all containers and tensors in ``root``, however large."""
+        snapshot, tensors = cls(Reachable(), ()), arrays_in(root)
+        snapshot.reachable.add_batch(root)
+        everything = _Selection([None] * len(tensors), tensors, list(range(len(tensors))))
+        snapshot.watched.append(_Watched(everything, copier, takes_checksums=False))
+        return snapshot
+
+    def values(self) -> list[torch.Tensor]:
+        """The copies, in the order in which their tensors were found."""
+        return [values for watched in self.watched for values in watched.values()]
 
     def restore(self, records: bool = False) -> None:
         """``records`` also takes back the lists and numbers that ``loss_of`` refers to."""
@@ -229,6 +247,12 @@ class Snapshots:
                     cache.selection = None
             else:
                 self.is_full = True
+
+
+def arrays_in(root: Any) -> list[torch.Tensor]:
+    """Those that ``Snapshot.of`` copies."""
+    found = [(None, each) for each in Reachable().add_batch(root)]
+    return [tensor for _, tensor in _watchable(found)]
 
 
 def _watchable(keyed: Keyed) -> list[tuple[Hashable, torch.Tensor]]:

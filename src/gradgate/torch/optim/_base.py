@@ -18,6 +18,7 @@ from gradgate._core.errors import TooManySkipsError, listing
 from gradgate._core.names import Names
 from gradgate._core.signals import DeferredSignals
 from gradgate._rules.clip import Clip, as_rules
+from gradgate.torch._gate.rates import check_rates
 from gradgate.torch._gate.stepper import FactorTaker, take_update, takes_update, torn
 from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.update import Update
@@ -151,6 +152,7 @@ class Optimizer(FactorTaker):
             return loss
         if captured := _graphs.is_captured(layout.parameters):
             _graphs.refuse_rules_with_state(self._engine.rules)
+        check_rates([self])
         scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
         updater = Updater(self._engine, stepper)
         with DeferredSignals():
