@@ -56,7 +56,7 @@ stress: .venv/ready
 	.venv/bin/pip install -q -r requirements/stress.txt
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
-BENCHMARKS ?= torch_clip gate update rounding torch_optim counts optim_counts rules ranks scaling log check jax_clip paddle_clip
+BENCHMARKS ?= torch_clip gate update rounding recovery torch_optim counts optim_counts rules ranks scaling log check jax_clip paddle_clip
 LEGACY_BENCHMARKS ?= megengine_clip mxnet_clip
 bench: .venv/ready $(LEGACY)
 	set -e; for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py; done

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,7 @@ def update_times(rounds: int = 9) -> None:
 def micro_batch_times(windows: int = 1500) -> None:
     """The gate holds 148 parameters. The loss has one, so that the backward pass hides nothing."""
     model = torch.nn.ParameterList(torch.zeros(4) for _ in GPT2)
+    warnings.filterwarnings("ignore", ".* trained tensors have had no gradient")
     header("Micro-batch that closes no window", "By hand, µs", "Gate, µs", "Added, µs")
     for name, scaled in (("no scaler", False), ("with a scaler", True)):
         scaler = torch.amp.GradScaler("cpu", enabled=scaled)
@@ -142,6 +144,7 @@ def health_times(rounds: int = 300, every: int = 20) -> None:
         "plain": {},
         "health": {"health": 1},
         "explain": {"explain": True},
+        "recover": {"recover": True},
     }.items():
         torch.manual_seed(0)
         model = TinyTransformer()
@@ -152,10 +155,21 @@ def health_times(rounds: int = 300, every: int = 20) -> None:
             window, start = data[index * WINDOW : (index + 1) * WINDOW], time.perf_counter()
             gate.update(window, loss_of, weight=lambda batch: batch.tokens)
             seconds.append(time.perf_counter() - start)
-    plain, health, explain = (statistics.fmean(seconds[5:]) for *_, seconds in runs.values())
-    header("The demo's update, ms", "A measured one", f"`health={every}`", "`explain=True`")
+    plain, health, *others = (statistics.fmean(seconds[5:]) for *_, seconds in runs.values())
+    header(
+        "The demo's update, ms",
+        "A measured one",
+        f"`health={every}`",
+        "`explain=True`",
+        "`recover=True`",
+    )
     more = health / plain - 1
-    row(1000 * plain, f"{more:+.1%}", f"{more / every:+.2%}", f"{explain / plain - 1:+.1%}")
+    row(
+        1000 * plain,
+        f"{more:+.1%}",
+        f"{more / every:+.2%}",
+        *(f"{each / plain - 1:+.1%}" for each in others),
+    )
 
 
 def _time_calls(guard: object, seconds: list[float]) -> None:

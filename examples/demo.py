@@ -1,4 +1,7 @@
-"""Train a small transformer twice on the same faulty batches: by hand, and through a Gate."""
+"""Train a small transformer twice on the same faulty batches: by hand, and through a Gate.
+
+Last comes a run that diverges by itself, is explained, and is saved.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import demo_divergence
 import torch
 from demo_faults import Lines, Model, plant, tokens_in, with_features
 from tiny_transformer import as_batch, read_text, uneven_batches
@@ -32,7 +36,7 @@ def start() -> tuple[Model, torch.optim.Optimizer]:
 def by_hand(data: Sequence[Lines]) -> tuple[Model, list[float]]:
     model, optimizer = start()
     norms = []
-    for index, batch in enumerate(tqdm(data, "by hand", unit="batch")):
+    for index, batch in enumerate(tqdm(data, "by hand", unit="batch", disable=None)):
         (model.loss(batch) / WINDOW).backward()
         if (index + 1) % WINDOW == 0:
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), LIMIT).item())
@@ -57,7 +61,7 @@ def through_a_gate(data: Sequence[Lines], log: Path) -> tuple[Model, list[gradga
             log=fresh_log,
         ) as gate,
     ):
-        batches = tqdm(data, "with Gate", unit="batch")
+        batches = tqdm(data, "with Gate", unit="batch", disable=None)
         return model, list(gate.train(batches, model.loss, weight=tokens_in))
 
 
@@ -107,6 +111,8 @@ def main() -> None:
             print(f"  Step {report.step} {action}. {report.explanation}")
     print(flush=True)
     subprocess.run([sys.executable, "-m", "gradgate", "report", log, "-o", page], check=True)
+    print()
+    demo_divergence.show(*read_text())
 
 
 if __name__ == "__main__":

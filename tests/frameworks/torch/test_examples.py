@@ -23,6 +23,9 @@ def test_the_demo(tmp_path):
     assert re.search(r"^by hand +nan", output, re.MULTILINE)
     assert float(re.search(r"^with Gate +(\S+)", output, re.MULTILINE)[1]) < untrained - 1
     assert (tmp_path / "report.html").stat().st_size > 0
+    assert "The weights have diverged" in output
+    lost, saved = map(float, re.findall(r"Its held-out loss is (\S+)\.(?:\s|$)", output))
+    assert (lost < 5, saved < 3) == (False, True)
 
 
 def test_accumulation_on_distilgpt2_matches_the_large_batch():

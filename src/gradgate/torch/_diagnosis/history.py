@@ -44,7 +44,7 @@ class Condition(NamedTuple):
     born_broken: set[str]
     """Those that were so in the first sample."""
     grown: list[Grown]
-    """The most first."""
+    """The most first, and those that started at 0 last."""
 
 
 class _Sample(NamedTuple):
@@ -133,7 +133,8 @@ class RunHistory:
                 if now >= least * usual:
                     since = max((step for step, x in past if x < 2 * usual), default=None)
                     grown.append(Grown(name, parameter, before, now, now / usual, since))
-        return Condition(broken, born_broken, sorted(grown, key=lambda each: -each.times))
+        grown.sort(key=lambda each: (not each.before, -each.times))
+        return Condition(broken, born_broken, grown)
 
     def _whole_norms(
         self, samples: Sequence[_Sample], names: Sequence[str], parameters: Sequence[torch.Tensor]

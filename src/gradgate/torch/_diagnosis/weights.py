@@ -128,7 +128,7 @@ class Weights:
         if first_peaks is not None:
             yield from _grown_peak(first_peaks[1], peaks, f"at step {first_peaks[0]}")
         elif shrunk_peaks is not None:
-            yield from _grown_peak(shrunk_peaks, peaks, "with the weights at their earlier size")
+            yield from _grown_peak(shrunk_peaks, peaks, "with the weights scaled back")
         if not course.is_calm:
             yield (
                 f"The loss rose from {_figure(min(course.best, course.first))} to "
@@ -176,7 +176,7 @@ def _grown_peak(before: Peaks, now: Peaks, when: str) -> Iterator[str]:
     subject = "The output of" if module == name else "The logits in"
     end = _figure(now[name]) if math.isfinite(now[name]) else "an overflow"
     where = f"`{module}`" if module else "the model"
-    yield f"{subject} {where} grew from {_figure(before[name])}, {when}, to {end}."
+    yield f"{subject} {where} grew from {_figure(before[name])} ({when}) to {end}."
 
 
 def _is_nonfinite(value: Any) -> bool:
