@@ -1,6 +1,6 @@
 """What `recover=True` saves, beside other remedies, and whether it leaves healthy runs alone.
 
-`python benchmarks/recovery.py [lost] [healthy] [--seeds 1 2 3]` takes about twenty minutes.
+`python benchmarks/recovery.py [lost] [healthy] [--seeds 4 5 6]` takes about twenty minutes.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def healthy(seeds: Sequence[int]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["lost", "healthy"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5, 6])
     arguments = parser.parse_args()
     logging.getLogger("gradgate").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

@@ -54,9 +54,9 @@ class LossCourse:
         else:
             self._learn(loss)
 
-    def anew(self, accepts: bool) -> LossCourse:
-        """A course without the best loss. If it ``accepts`` the present one, that is usual."""
-        return LossCourse(self.first, max(self.size, abs(self.present) if accepts else 0.0))
+    def anew(self) -> LossCourse:
+        """A course for which the present loss is a usual one."""
+        return LossCourse(self.first, max(self.size, abs(self.present)))
 
     @property
     def is_calm(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -45,6 +46,11 @@ class Condition(NamedTuple):
     """Those that were so in the first sample."""
     grown: list[Grown]
     """The most first, and those that started at 0 last."""
+
+    @property
+    def has_broken(self) -> bool:
+        """Whether any tensor has become so in training."""
+        return bool(self.broken.keys() - self.born_broken)
 
 
 class _Sample(NamedTuple):
@@ -98,23 +104,24 @@ class RunHistory:
         """Of an update that was applied."""
         self._versions = list(map(_version, parameters))
 
-    def go_back_to(self, step: int) -> None:
-        """The weights are again those that this step met."""
+    def go_back_to(self, step: int, course: LossCourse) -> None:
+        """The weights are again those that this step met, when the loss had taken that course."""
         self._samples[1:] = [sample for sample in self._samples[1:] if sample.step <= step]
-        self.course, self._versions = self.course.anew(accepts=False), None
+        self.course, self._versions = copy.deepcopy(course), None
+        self.last_peaks = {}
 
     def step_wrote_last(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Whether nothing is known to have written to the weights since the optimizer did."""
         return self._versions == list(map(_version, parameters))
 
     def examine(
-        self, names: Sequence[str], parameters: Sequence[torch.Tensor], start: int = 0
+        self, names: Sequence[str], parameters: Sequence[torch.Tensor], start: int | None = None
     ) -> Condition:
         """Growth is measured from the last sample at or before ``start``, or else the first.
 
         This waits, and is a collective where the weights are sharded.
         """
-        latest = max(sum(sample.step <= start for sample in self._samples) - 1, 0)
+        latest = max(sum(sample.step <= (start or 0) for sample in self._samples) - 1, 0)
         samples = [*self._samples[:1], *self._samples[latest:], _sample(0, names, parameters)]
         norms = self._whole_norms(samples, names, parameters)
         broken, born_broken, grown = {}, set(), []
@@ -127,7 +134,7 @@ class RunHistory:
             elif now > 0:
                 past = [(s.step, x) for s, x in zip(samples[1:], then[1:], strict=False) if x >= 0]
                 # A run that was resumed may have begun to diverge before its first sample.
-                is_known = bool(past) and bool(start or not past[0][0])
+                is_known = bool(past) and (start is not None or not past[0][0])
                 before, root = past[0][1] if past else now, math.sqrt(parameter.numel())
                 usual = max(before if is_known else min(before, _LARGE * root), _SMALL * root)
                 if now >= least * usual:

@@ -28,6 +28,7 @@ from gradgate.torch._passes.rows import count_rows, rows_of, take_rows
 
 T = TypeVar("T")
 
+_MEANS = ("mean", "nll_loss")
 _MOST_TRIALS = 3
 """Tracked passes that tell harmful origins from harmless ones."""
 _STANDS_OUT = 3.0
@@ -202,7 +203,9 @@ class Investigation:
                 outcome = self._tracked(index, frozenset())
             origin, repeats = self._harmful(index, outcome.origins), outcome.is_bad
         doubt = len(Doubt) if origin is None else origin.doubt
-        return doubt, self._team.rank, origin, repeats, self._outcomes[index].is_empty
+        # A mean makes NaN of finite numbers only if there are none.
+        is_empty = origin is not None and origin.site.operator in _MEANS and origin.value == "NaN"
+        return doubt, self._team.rank, origin, repeats, is_empty or self._outcomes[index].is_empty
 
     def _may_be_the_weights(self, origin: Origin | None) -> bool:
         """A division by 0 is the operator's fault, unless the loss shows that the run is lost."""

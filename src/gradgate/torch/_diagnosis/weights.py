@@ -29,11 +29,14 @@ class Weights:
         parameters: Sequence[torch.Tensor],
         history: RunHistory,
         optimizers: Sequence[Any] = (),
+        recovers: bool = False,
     ) -> None:
+        """A run that ``recovers`` by itself needs no advice on that."""
+        self._recovers = recovers
         self._names, self._parameters, self._optimizers = names, parameters, optimizers
         self.history = history
 
-    def examine(self, start: int = 0) -> Condition:
+    def examine(self, start: int | None = None) -> Condition:
         return self.history.examine(self._names, self._parameters, start)
 
     def explain(self, batches_hold_nan: bool) -> Explanation | None:
@@ -79,7 +82,8 @@ class Weights:
                 "gone bad in training: then load an earlier checkpoint."
             )
         else:
-            text = f"{holds}, so no batch is to blame. Load an earlier checkpoint."
+            text = f"{holds}, so no batch is to blame."
+            text += "" if self._recovers else " Load an earlier checkpoint."
         return Culprit().explanation("weights", text, site)
 
     def diverged(
@@ -100,13 +104,17 @@ class Weights:
         if origin is not None:
             limit = ", past float16's 65,504" if origin.dtype == torch.float16 else ""
             sentences.append(f"The first {origin.value} is in {place(origin.site)}{limit}.")
-        rates = [g["lr"] for o in self._optimizers for g in o.param_groups if g.get("lr")]
-        remedy = "Lower the learning rate" + (f", now {float(max(rates)):.3g}," if rates else "")
-        remedy += " and go back to earlier weights, as recover=True does."
+        remedy = ""
+        if not self._recovers:
+            rates = [g["lr"] for o in self._optimizers for g in o.param_groups if g.get("lr")]
+            now = f", now {float(max(rates)):.3g}," if rates else ""
+            remedy = f"Lower the learning rate{now} and go back, as recover=True does."
         if any("logits" in sentence for sentence in sentences):
             remedy += " A norm on the queries and keys keeps logits small."
         site = origin.site if origin else Site(grown[0].name.rpartition(".")[0])
-        return Culprit().explanation("diverged", " ".join([*sentences, remedy]), site)
+        return Culprit().explanation(
+            "diverged", " ".join([*sentences, remedy.strip()]).strip(), site
+        )
 
     def _describe(
         self, grown: Sequence[Grown], peaks: Peaks, shrunk_peaks: Peaks | None = None

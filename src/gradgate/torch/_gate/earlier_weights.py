@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gradgate._core.engine import RuleEngine
+from gradgate._core.loss_course import LossCourse
 from gradgate.torch._distributed.tensor_sums import values_here
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._passes.copies import HostCopier
@@ -35,6 +37,7 @@ class EarlierWeights:
     step: int
     """The first that met these weights."""
     loss_scale: float | None
+    course: LossCourse
 
     def __init__(self, parameters: ParameterSet, engine: RuleEngine, also: Sequence[Any]) -> None:
         self._parameters, self._engine, self._also = parameters, engine, also
@@ -44,8 +47,11 @@ class EarlierWeights:
         """Take the memory for all that there is so far."""
         self._copier.reserve(arrays_in(self._contents()))
 
-    def take(self, step: int, rules: tuple[Any, ...], loss_scale: float | None) -> None:
+    def take(
+        self, step: int, rules: tuple[Any, ...], loss_scale: float | None, course: LossCourse
+    ) -> None:
         """``rules`` is a snapshot of the engine."""
+        self.course = copy.deepcopy(course)
         self.step, self.loss_scale, self._rules = step, loss_scale, (self._engine.rules, rules)
         self._taken, self._groups = self._contents(), self._groups_with_state()
         self._snapshot = Snapshot.of(self._taken, self._copier)

@@ -110,7 +110,11 @@ class Parts:
     def weights(self) -> Weights:
         parameters = self.parameters
         return Weights(
-            parameters.names.first, parameters.tensors, self.history, parameters.optimizers
+            parameters.names.first,
+            parameters.tensors,
+            self.history,
+            parameters.optimizers,
+            self.recovery.is_on,
         )
 
     def before_forward(self, opens_window: bool) -> None:

@@ -48,6 +48,17 @@ def _not_finite(optimizer: Any, rate: float) -> ValueError:
     )
 
 
+def require_rates(optimizers: Sequence[Any]) -> None:
+    for optimizer in optimizers:
+        has_none = any(group.get("lr") is None for group in optimizer.param_groups)
+        if has_none or isinstance(optimizer, torch.optim.Rprop):
+            raise ValueError(
+                f"{type(optimizer).__name__} chooses its own step sizes here, so recover= could "
+                "not lower them. Give it a learning rate, or only go back, with "
+                "recover=gradgate.Recover(lr_factor=1)."
+            )
+
+
 @contextmanager
 def multiplied(optimizers: Sequence[Any], factor: float) -> Iterator[None]:
     """The rates are multiplied only within a step, so no scheduler or checkpoint sees that."""

@@ -241,7 +241,7 @@ class Updater:
                     parts.options.on_update(report)
             if parts.recovery.is_on:
                 with errors:
-                    parts.recovery.after_update(report._record())
+                    parts.recovery.after_update(report._record(), parts.weights)
         parts.traces.end_window(may_have_changed=parts.options.on_update is not None)
         errors.raise_it()
 

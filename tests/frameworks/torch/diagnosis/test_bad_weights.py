@@ -248,6 +248,7 @@ def test_labels_that_are_all_ignored(weight, how):
     gate = Gate(model, torch.optim.SGD(model.parameters()), explain=True, on_nonfinite=how)
     assert gate.update([batch], loss, weight=weight).explanation.cause == "empty"
     assert explain(model, loss, batch).cause == "empty"
+    assert explain(model, lambda b: model(b[0]).mean() + loss(b), batch).cause == "empty"
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,74 @@ def test_bad_batches_alone_lead_to_no_recovery():
     assert run.gate.recoveries == 0
 
 
+def test_bad_batches_that_the_gate_cannot_see_do_not_lower_the_rate():
+    run, bad = Run(), (torch.full((2, 6), math.nan, dtype=DOUBLE), DATA[0][1][:2])
+    run.train([*DATA[:12], *[bad] * 45, *DATA[:2]], "backward")
+    assert (run.gate.recoveries, run.gate.lr_factor) == (2, 1)
+
+
+def regression(model=None, rate=0.01, **options):
+    torch.manual_seed(0)
+    model = model or Regression()
+    gate = Gate(model, optimizer := torch.optim.Adam(model.parameters(), rate), **options)
+    return model, optimizer, gate, list(PROBLEMS["autoencoder"].batches(0, 400))
+
+
+def test_a_layer_that_starts_at_zero_is_no_sign():
+    model, _, gate, data = regression(recover=True, rate=0.03)
+    nn.init.zeros_(model.layers[-1].bias)
+    nn.init.zeros_(model.layers[-1].weight)
+    for step, rows in enumerate(data[:50]):
+        gate.backward(model(rows + 9) * (math.nan if 40 <= step < 45 else 1))
+        gate.step()
+    assert gate.recoveries == 0
+
+
+def test_it_goes_back_again_where_one_lower_rate_is_not_enough():
+    model, optimizer, gate, data = regression(recover=True)
+    before = list(gate.train(data[:150], model))[-1].loss
+    optimizer.param_groups[0]["lr"] *= 100
+    reports = list(gate.train(data[150:], model))
+    steps = [report.recovered for report in reports if report.skipped]
+    assert (steps[0], reports[-1].loss < 2 * before) == (steps[1], True)
+
+
+def test_a_deliberate_reset_is_not_undone():
+    model, _, gate, data = regression(recover=True)
+    for report in gate.train(data, model):
+        if report.step % 150 == 149:
+            for layer in model.layers[2::2]:
+                layer.reset_parameters()
+    assert gate.recoveries == 0
+
+
+def test_a_lazy_module():
+    model = nn.LazyLinear(1)
+    gate = Gate(model, torch.optim.SGD(model.parameters(), 0.1), recover=True)
+    gate.update(DATA[:1], loss := lambda batch: model(batch[0].float()).square().mean())
+    model.weight.data.fill_(math.nan)
+    assert gate.update(DATA[:1], loss).recovered == 0
+    assert model.weight.isfinite().all()
+
+
+def test_a_nan_that_no_batch_meets_is_not_trusted():
+    model = nn.Embedding(2, 1)
+    gate = Gate(model, torch.optim.SGD(model.parameters(), 0.1), recover=Recover(5))
+    for report in gate.train(
+        torch.zeros(30, 1, dtype=torch.int64), lambda i: model(i).square().mean()
+    ):
+        if report.step == 12:
+            model.weight.data[1] = math.nan
+    assert (gate.recoveries, model.weight.isfinite().all()) == (1, True)
+
+
+def test_an_optimizer_without_a_rate_to_lower_is_refused():
+    model = network()
+    with pytest.raises(ValueError, match="Rprop chooses its own step sizes"):
+        Gate(model, torch.optim.Rprop(model.parameters()), recover=True)
+    Gate(model, torch.optim.Rprop(model.parameters()), recover=Recover(lr_factor=1))
+
+
 @pytest.mark.parametrize("limit", [100, 4])
 def test_it_gives_up_with_good_weights_in_the_model(limit):
     run = Run(recover=Recover(5, tries=2), max_consecutive_skips=limit)
