@@ -113,6 +113,7 @@ PARTS = [
     Part("CUDA graphs", 60, partial(script, "gpu_checks:graphs")),
     Part("Two ranks", 55, partial(script, "gpu_checks:two_ranks")),
     Part("Lack of memory", 15, partial(script, "gpu_checks:memory")),
+    Part("16-bit weights and a recovery", 15, partial(script, "gpu_checks:weights")),
     Part("One rank", 25, partial(script, "gpu_parts:one_rank")),
     Part("Clips", 35, partial(script, "gpu_parts:clips")),
     Part("Steps", 40, partial(script, "gpu_parts:steps")),
@@ -126,9 +127,9 @@ PARTS = [
         ),
     ),
     Part(
-        "Tests: conformance", 50, partial(tests, ["test_conformance", "test_conformance_adaptive"])
+        "Tests: conformance", 45, partial(tests, ["test_conformance", "test_conformance_adaptive"])
     ),
-    Part("Tests: Triton's tables, rounding and steps", 50, partial(tests, ["test_torch_triton"])),
+    Part("Tests: Triton's tables, rounding and steps", 40, partial(tests, ["test_torch_triton"])),
 ]
 
 

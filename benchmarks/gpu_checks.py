@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.utils import parameters_to_vector
 from torch.utils.checkpoint import checkpoint
 
+import gradgate
 import gradgate.torch as gg
 from gradgate.torch._distributed import watch
 from gradgate.torch._private import has_cuda_graph_trees
@@ -96,6 +97,30 @@ def graphs(setting: Setting) -> Iterator[Line]:
     for name, capture in {"make_graphed_callables": graphed, "reduce-overhead": compiled}.items():
         for way in ("backward", "train"):
             yield checked(f"`{name}` under `{way}`", SAME_UPDATE, partial(check, capture, way))
+
+
+def weights(setting: Setting) -> Iterator[Line]:
+    def rounding() -> str:
+        model = nn.LayerNorm(4096, bias=False, device=setting.device, dtype=torch.bfloat16)
+        gate = gg.Gate(model, torch.optim.Adam(model.parameters(), lr=1e-3, fused=True))
+        list(gate.train(range(60), lambda _: model.weight.float().mean()))
+        moved = 1 - model.weight.float().mean().item()
+        assert abs(moved - 0.05) < 0.003, f"they moved by {moved:.4f}"
+        return f"moved by {moved:.4f}"
+
+    def recovery() -> str:
+        model, batches = network(setting.device), random(setting.device, 6, 8, 16)
+        compare = expectation(model, batches[:2])
+        optimizer, recover = torch.optim.SGD(model.parameters(), lr=0.1), gradgate.Recover(2)
+        gate = gg.Gate(model, optimizer, clip=1.0, recover=recover, health=1)
+        for report in gate.train(batches, partial(loss_of, model)):
+            if report.step == 4:
+                next(model.parameters()).data.fill_(torch.nan)
+        assert (report.recovered, len(report.peaks or ())) == (2, 4), report
+        return compare()
+
+    yield checked("`rounding`", "50 of 60 updates of 0.001", rounding)
+    yield checked("`recover`, with `health`", SAME_UPDATE, recovery)
 
 
 def memory(setting: Setting) -> Iterator[Line]:

@@ -67,6 +67,8 @@ class Case:
     """Whether a rule of the user's, with a state, follows the clip."""
     to_updates: bool = False
     """Whether `train` runs all epochs in one call, by `updates=`."""
+    recover: bool = False
+    """No run here has bad weights, so it must change nothing."""
 
 
 def draw(seed, wrap=None):
@@ -101,6 +103,7 @@ def draw(seed, wrap=None):
     case.remembers = held and case.capacity is None and chance(0.3)
     case.metrics, case.own_rule = chance(0.3), chance(0.3)
     case.to_updates = case.loop == "train" and not case.faults and chance(0.5)
+    case.recover = chance(0.3)
     return case
 
 
@@ -321,6 +324,7 @@ class Process:
             on_update=self.reports.append,
             explain=case.explain,
             health=case.health,
+            recover=case.recover and gradgate.Recover(every=2),
         )
         self.loader = LOADERS[case.loader](data_of(case, rank, dtype))
         self.parts = [self.model, optimizer, scheduler, scaler, self.gate]
