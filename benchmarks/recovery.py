@@ -1,6 +1,6 @@
 """What `recover=True` saves, beside other remedies, and whether it leaves healthy runs alone.
 
-`python benchmarks/recovery.py [lost] [healthy] [--seeds 4 5 6]` takes about twenty minutes.
+`python benchmarks/recovery.py [lost] [healthy] [--seeds 4 5 6]` takes about ten minutes.
 """
 
 from __future__ import annotations

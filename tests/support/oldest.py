@@ -11,6 +11,7 @@ LEFT_OUT = {
     "PyTorch 2.7 cannot simulate a device": [
         *("*_simulated.py", "*test_on_a_device*", "*::test_no_collective_goes_by_*"),
         *("*/update/*::*_add*_no_wait*", "*/test_own_rules.py::*_no_wait*"),
+        *("*::test_a_rate_on_a_device_*", "*::test_the_waits_do_not_grow_*"),
     ],
     "PyTorch 2.7 counts a storage's holders only in its CUDA build": ["*returns_a_static_buffer*"],
     "Tensor.grad_dtype came with PyTorch 2.10": [

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import Team
 from gradgate.torch._diagnosis.raising import WithoutCollectives
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
+from gradgate.torch._diagnosis.trials import Trials
 from gradgate.torch._diagnosis.weights import Weights
 from gradgate.torch._gradients import layout, wrappers
 from gradgate.torch._gradients.parameters import devices_with_generators
@@ -72,23 +73,32 @@ def explain(
     team = _team(model, parameters)
     one = Pass(None, batch, loss_of, RandomState(devices_with_generators(parameters)))
     with Rerunner(model, None, [one], communicates=bool(team.groups)) as rerunner:
-        investigation = Investigation(rerunner, [one], team, weights)
+        investigation = Investigation(Trials(rerunner, [one], team), weights)
         explanation = investigation.nonfinite()
     if explanation is None and not investigation.lockstep.is_complete:
         raise investigation.lockstep.error or RuntimeError("loss_of raised on another rank.")
     return explanation
 
 
-@contextmanager
-def investigating_alone(
-    model: torch.nn.Module, one: Pass, weights: Weights
-) -> Iterator[Investigation]:
-    """For a pass that has raised on this rank, while the others go on with their windows.
+def examine_error(
+    error: Exception, model: torch.nn.Module, one: Pass, weights: Weights, adds_note: bool
+) -> bool:
+    """Whether a NaN has set off this error of a pass. One rank may call this alone.
 
     It runs no backward pass, which DDP would take for the one that it is waiting for.
     """
-    with Rerunner(model, None, [one], runs_backward=False) as rerunner, WithoutCollectives():
-        yield Investigation(rerunner, [one], Team(), weights)
+    is_set_off = False
+    with (
+        suppress(Exception),
+        Rerunner(model, None, [one], runs_backward=False) as rerunner,
+        WithoutCollectives(),
+    ):
+        investigation = Investigation(Trials(rerunner, [one], Team()), weights)
+        is_set_off = investigation.is_set_off_by_nan(0)
+        if is_set_off and adds_note and (explanation := investigation.nonfinite()):
+            # As add_note does, from Python 3.11.
+            error.__notes__ = [*getattr(error, "__notes__", ()), f"gradgate: {explanation}"]
+    return is_set_off
 
 
 def refuse_flat_shards(model: torch.nn.Module) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from gradgate.torch._diagnosis.explain import refuse_flat_shards
 from gradgate.torch._diagnosis.investigation import Investigation
 from gradgate.torch._diagnosis.lockstep import OutOfStep, Team
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
+from gradgate.torch._diagnosis.spikes import explain_spike
+from gradgate.torch._diagnosis.trials import Trials
 from gradgate.torch._diagnosis.weights import Weights
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.losses import loss_value
@@ -131,9 +133,9 @@ class Explainer:
         with rerunner:
             if snapshot is not None:
                 rerunner.go_back_to(snapshot, self.restores_records)
-            investigation = Investigation(rerunner, passes, team, weights)
+            investigation = Investigation(trials := Trials(rerunner, passes, team), weights)
             with self._host.silenced():
-                explanation = _investigate(investigation, passes, report, has_drops)
+                explanation = _investigate(investigation, trials, report, has_drops)
         if not investigation.is_repeatable:
             self.give_up()
         if (error := investigation.lockstep.error) is not None:
@@ -167,16 +169,17 @@ class Explainer:
 
 
 def _investigate(
-    investigation: Investigation, passes: Sequence[Pass], report: Report, has_drops: bool
+    investigation: Investigation, trials: Trials, report: Report, has_drops: bool
 ) -> Explanation | None:
     if (has_drops or report.reason != "spike") and (found := investigation.nonfinite()):
         return found
     # A window that was resumed in its middle lacks its first passes, which may have the fault.
+    passes = trials.passes
     starts = investigation.lockstep.together(lambda: passes[0].position if passes else None)
     if set(starts) - {None} != {0}:
         return None
     if report.reason == "spike" and not has_drops:
-        return investigation.spike(report.norm)
+        return explain_spike(trials, report.norm)
     if is_overflow(report) and not has_drops:
         return None
     return investigation.no_repeat(min(report.dropped + report.nonfinite_batches, default=None))

@@ -7,13 +7,12 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from gradgate._core.windows import Budget, FixedLength
-from gradgate.torch._diagnosis.explain import investigating_alone
+from gradgate.torch._diagnosis.explain import examine_error
 from gradgate.torch._diagnosis.holders import holds_nan
 from gradgate.torch._diagnosis.raising import may_come_from_nan
 from gradgate.torch._diagnosis.rerun import Pass
@@ -304,15 +303,7 @@ class WindowPasses:
             position, piece.batch, self._task.loss_of, random_state, first_row=piece.first_row
         )
         goes_on = parts.skips.drops or (parts.recovery.is_on and not holds_nan(piece.batch))
-        explanation, is_set_off = None, False
-        with (
-            suppress(Exception),
-            investigating_alone(parts.ranks.model, one, parts.weights()) as case,
-        ):
-            is_set_off = case.is_set_off_by_nan(0)
-            explanation = case.nonfinite() if is_set_off and not goes_on else None
-        if explanation is not None:  # as add_note does, from Python 3.11
-            error.__notes__ = [*getattr(error, "__notes__", ()), f"gradgate: {explanation}"]
+        is_set_off = examine_error(error, parts.ranks.model, one, parts.weights(), not goes_on)
         if is_set_off and goes_on:
             self._raised.add(position)
             if parts.explainer is not None:
