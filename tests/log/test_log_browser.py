@@ -2,6 +2,8 @@
 
 import math
 import os
+import random
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -10,9 +12,10 @@ from playwright.sync_api import expect, sync_playwright
 from support import logs
 from support.logs import ODD_NAMES
 
-from gradgate import Explanation, Log
+from gradgate import Explanation, Log, read_log
 from gradgate._cli import main
 from gradgate._log import command
+from gradgate._log.page import summary
 from gradgate._log.page.document import page as page_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
@@ -302,3 +305,121 @@ def test_peaks_and_norms_are_drawn_and_a_recovery_has_a_mark(browser, tmp_path):
         expect(reader.hover('[data-chart="weight_norms"]', 50)).to_contain_text("51")
         expect(reader.page.locator("#events")).to_contain_text("back to the weights of update 25")
         expect(reader.page.locator("#events .recovery")).to_have_count(1)
+
+
+def noisy(path, count, seed):
+    dice = random.Random(seed)
+
+    def record(step):
+        fields = {"step": step, "norm": dice.uniform(1, 1.5), "loss": dice.uniform(2, 3)}
+        bad = {"norm": "NaN", "loss": "NaN", "skipped": True, "reason": "nonfinite"}
+        return fields | (bad if step % 97 == 50 else {"drops": 1} if step % 97 == 53 else {})
+
+    return logs.by_hand(path, map(record, range(count)))
+
+
+TOOLTIPS = """async (plot) => {
+  const area = plot.querySelector(".nsewdrag"), box = area.getBoundingClientRect(), found = [];
+  for (let share = 0.004; share < 1; share += 0.0165) {
+    const place = { clientX: box.left + share * box.width, clientY: box.top + 50, bubbles: true };
+    area.dispatchEvent(new MouseEvent("mousemove", place));
+    await new Promise((resume) => setTimeout(resume, 55));
+    const rows = [...plot.querySelectorAll(".hoverlayer text")].flatMap((text) =>
+      text.querySelector(".line") ? [...text.querySelectorAll(".line")] : [text]);
+    found.push(rows.map((row) => row.textContent.replaceAll("\\u200b", "")));
+  }
+  return found;
+}"""
+
+
+@pytest.mark.parametrize(
+    ("counts", "points", "zoom"),
+    [((4000,), None, None), ((4000, 2500), None, [2460, 2520]), ((4000, 2500), 2000, None)],
+    ids=["one run", "two runs, zoomed", "two runs, thinned"],
+)
+def test_every_tooltip_is_in_the_log(browser, tmp_path, monkeypatch, counts, points, zoom):
+    paths = [noisy(tmp_path / f"{i}.jsonl", count, i) for i, count in enumerate(counts)]
+    records, seen = [read_log(path) for path in paths], set()
+    monkeypatch.setattr(summary, "_POINTS", points or summary._POINTS)
+    with opened(browser, rendered(*paths)) as reader:
+        reader.page.evaluate("range => zoomTo(range)", zoom)
+        reader.wait()
+        reader.place(NORM, 0)
+        tooltips = [
+            *reader.page.locator(LOSS).evaluate(TOOLTIPS),
+            *reader.page.locator(NORM).evaluate(TOOLTIPS),
+        ]
+    for title, *rows in tooltips:
+        for row in rows:
+            run, rest = re.fullmatch(r"(?:. )?(?:(\d)\.jsonl, )?(.*)", row).groups()
+            found = re.fullmatch(r"(loss|norm): (.+?)(?: at update (.+))?", rest)
+            record = records[int(run or 0)][int(((found and found[3]) or title).replace(",", ""))]
+            if found is None:
+                assert record["drops" if "dropped" in rest else "skipped"]
+            else:
+                value = math.nan if found[2] == "not finite" else float(found[2])
+                assert value == pytest.approx(record[found[1]], rel=1e-4, nan_ok=True)
+            seen.add("event" if not found else "elsewhere" if found[3] else math.isnan(value))
+    assert seen >= {False, *[True, "event"] * bool(zoom), *["elsewhere"] * bool(points)}
+
+
+def test_what_is_not_finite_is_shown_so(browser, tmp_path):
+    def record(step):
+        bad = {"norm": "NaN", "skipped": True, "reason": "nonfinite", "tensor_norms": {}}
+        numbers = {"accuracy": "NaN" if step == 2000 else step % 7}
+        usual = {"step": step, "norm": 1, "tensor_norms": {"w": 1}, "numbers": numbers}
+        return usual | (bad if step == 1000 else {})
+
+    path = logs.by_hand(tmp_path / "run.jsonl", map(record, range(4000)))
+    with opened(browser, rendered(path)) as reader:
+        expect(
+            reader.page.locator('[data-chart="numbers.accuracy"] .trace').first.locator(".js-line")
+        ).to_have_count(2)
+        expect(reader.hover_row("w", 1000)).to_contain_text("NaN or inf")
+
+
+def test_the_card_has_both_reasons_and_the_heat_maps_figure_and_hides_no_mark(browser, tmp_path):
+    def record(step):
+        norm = 3000 if step == 60 else 1 + 3 * (step < 40)
+        dropped = {"drops": 1, "explanation": {"cause": "input"}, "explanation_text": "A bad row."}
+        return {"step": step, "norm": norm, "tensor_norms": {"w": norm}} | (
+            dropped if step == 60 else {}
+        )
+
+    path = logs.by_hand(tmp_path / "run.jsonl", map(record, range(70)))
+    with opened(browser, rendered(path), viewport={"width": 1200, "height": 560}) as reader:
+        reader.page.mouse.click(*reader.place(NORM, 60, 0.1))
+        card = reader.page.locator("#detail")
+        expect(card).to_contain_text("A bad row. The norm rose, led by 'w'.")
+        plot = reader.page.locator(NORM).bounding_box()
+        assert plot["y"] + plot["height"] <= card.bounding_box()["y"] + 1
+        expect(card).to_contain_text("w 750×")
+        reader.page.keyboard.press("Escape")
+        expect(reader.hover_row("w", 60)).to_contain_text("750× its usual")
+
+
+def test_a_live_page_keeps_its_places_follows_the_end_and_says_when_it_is_stale(browser, tmp_path):
+    def write(count):
+        runs = [
+            command._summary(noisy(tmp_path / f"{i}.jsonl", count, i), name, 2)
+            for i, name in enumerate(names)
+        ]
+        output.write_text(page_of(runs, watching=True), "utf-8")
+
+    output, names = tmp_path / "live.html", ["a/long/name/" * 12 + end for end in "xy"]
+    write(3000)
+    with opened(browser, output, fake_clock=True) as reader:
+        page, table = reader.page, reader.page.locator(".scroll:has(#events)")
+        assert page.locator("header .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+        page.evaluate("zoomTo([1000, 3000])")
+        reader.wait()
+        page.locator("summary").first.click()
+        table.evaluate("box => box.scrollTop = 200")
+        write(3100)
+        with page.expect_navigation():
+            page.clock.fast_forward(300_000)
+        reader.wait()
+        assert reader.range(LOSS) == [1099.5, 3099.5]
+        assert page.locator("details").evaluate_all("all => all.map(d => d.open)") == [True, False]
+        assert table.evaluate("box => box.scrollTop") == 200
+        expect(page.locator("#live")).to_contain_text("nothing new for")

@@ -319,3 +319,18 @@ def test_a_recovery_is_told_in_the_place_of_the_rise_that_it_ended(path):
         "The weights went bad at update 90. The run went back to those of update 25, with 0.3 "
         "times the learning rate."
     ]
+
+
+@pytest.mark.parametrize(
+    ("loss", "sentence"),
+    [
+        (lambda i: 0.2 + 19.8 * (i >= 80), "The loss rose at about update 80 and stayed up"),
+        (
+            lambda i: 0.2 if i < 290 else "Infinity",
+            "The loss has been NaN or inf since update 290.",
+        ),
+    ],
+)
+def test_a_loss_that_jumps(path, loss, sentence):
+    (first,) = found(path, lambda i: {"loss": loss(i)}, 300)
+    assert first.startswith(sentence)

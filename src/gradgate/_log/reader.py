@@ -87,6 +87,8 @@ class _RunBuilder:
         for key, column in self._columns.items():
             value = record.get(key)
             column.append(math.nan if value is None else value)
+            if value != value:
+                self._add_series(update, "nan", [(key, math.nan)])
         self._clipped.append(record.get("clipped") or False)
         if record.get("skipped"):
             skip = LoggedSkip(record["reason"], tuple(record.get("nonfinite") or ()))
@@ -131,6 +133,7 @@ class _RunBuilder:
         for name, value in numbers.items():
             if name in self._columns:
                 self._columns[name][update] = value
+                self._add_series(update, "nan", [(name, value)] * math.isnan(value))
             else:
                 self._add_series(update, "numbers", [(name, value)])
 

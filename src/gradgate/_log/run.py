@@ -83,7 +83,8 @@ class Run:
     time: Floats
     clipped: Flags
     series: dict[tuple[str, str], Series]
-    """By the record's key and a name within it, such as ``("numbers", "accuracy")``."""
+    """By the record's key and a name within it, such as ``("numbers", "accuracy")``. Under
+    ``"nan"`` are the updates at which a column was recorded as NaN."""
     skips: dict[int, LoggedSkip]
     drops: dict[int, Drop]
     explanations: dict[int, Explained]
@@ -112,6 +113,14 @@ class Run:
     def norms_at(self, updates: Sequence[int] | Ints) -> Floats:
         """Updates by tensors, with 0 for an absent gradient."""
         return self.matrix([self.rows[update] for update in updates])
+
+    def recorded(self, key: str) -> Series:
+        """A column where the log has it, be that as NaN."""
+        values = getattr(self, key)
+        is_known = ~np.isnan(values)
+        if (given := self.series.get(("nan", key))) is not None:
+            is_known[given.updates] = True
+        return Series(np.flatnonzero(is_known), values[is_known])
 
     @property
     def span(self) -> int:

@@ -42,6 +42,15 @@ def _loss_rose(analysis: Analysis) -> Iterator[RunFinding]:
     )
 
 
+def _loss_ended(analysis: Analysis) -> Iterator[RunFinding]:
+    updates, losses = analysis.run.recorded("loss")
+    since = int(finite[-1]) + 1 if len(finite := np.flatnonzero(np.isfinite(losses))) else 0
+    if len(losses) - since >= _EXPLODED_END:
+        update = int(updates[since])
+        sentence = f"The loss has been NaN or inf since update {analysis.run.steps[update]}."
+        yield RunFinding("problem", sentence, update)
+
+
 def _onset(losses: Floats, blocks: Ints, course: LossCourse) -> int:
     """A slow rise began before it was high, and a sudden one somewhere within its block."""
     excess, since = np.median(losses[blocks], axis=1) - course.best, course.since
@@ -133,4 +142,13 @@ def _gaps(analysis: Analysis) -> Iterator[RunFinding]:
         yield RunFinding("note", sentence, before)
 
 
-FINDERS = (_loss_rose, _norm_trend, _zero_gradients, _zero_rate, _rollbacks, _changed_rules, _gaps)
+FINDERS = (
+    _loss_rose,
+    _loss_ended,
+    _norm_trend,
+    _zero_gradients,
+    _zero_rate,
+    _rollbacks,
+    _changed_rules,
+    _gaps,
+)

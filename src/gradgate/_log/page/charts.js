@@ -34,7 +34,8 @@ function makeCharts() {
     for (const curve of run.curves) {
       if (!charts.has(curve.chart)) charts.set(curve.chart, { id: curve.chart, lines: [] });
       const trend = curve.trend && decoded(curve.trend);
-      charts.get(curve.chart).lines.push({ run, name: curve.name, ...decoded(curve), trend });
+      const { name, thinned } = curve;
+      charts.get(curve.chart).lines.push({ run, name, thinned, ...decoded(curve), trend });
     }
   });
   if (!charts.has("norm")) charts.set("norm", { id: "norm", lines: [] }); // it holds the marks
@@ -64,7 +65,7 @@ function isLogarithmic({ id, lines }) {
   return view.logarithmic[id] ?? (LOGARITHMIC.includes(id) && positive());
 }
 
-// The points in view and one beyond each end, thinned to the extremes of each of `columns`.
+// The points in view and one beyond each end, thinned to the extremes and a gap for each of `columns`.
 function inView({ x, y }, columns) {
   const [low, high] = visibleRange();
   const start = Math.max(0, bisect(x, low) - 1);
@@ -73,13 +74,14 @@ function inView({ x, y }, columns) {
   if (size <= 2) return { x: x.slice(start, end), y: y.slice(start, end) };
   const kept = new Set([start]);
   for (let first = start; first < end; first += size) {
-    let [least, greatest] = [first, first];
+    let [least, greatest, gap] = [first, first, null];
     for (let i = first; i < Math.min(first + size, end); i++) {
+      if (y[i] === null) gap ??= i;
       if (y[i] === null) continue;
       if (y[least] === null || y[i] < y[least]) least = i;
       if (y[greatest] === null || y[i] > y[greatest]) greatest = i;
     }
-    kept.add(Math.min(least, greatest)).add(Math.max(least, greatest));
+    for (const i of [least, greatest, gap ?? least].sort((a, b) => a - b)) kept.add(i);
   }
   const positions = [...kept.add(end - 1)];
   return { x: positions.map((i) => x[i]), y: positions.map((i) => y[i]) };
@@ -101,7 +103,6 @@ function lineTraces(chart, line, logarithmic) {
   const points = inView(line, chart.plot.clientWidth / 2);
   const trend = line.trend && inView(line.trend, Infinity);
   const hasTrend = trend && trend.x.length >= MIN_TREND_POINTS;
-  const label = [runs.length > 1 && line.run.name, line.name].filter(Boolean).join(", ");
   const y = logarithmic ? points.y.map((value) => (value > 0 ? value : null)) : points.y;
   const traces = [
     {
@@ -110,7 +111,8 @@ function lineTraces(chart, line, logarithmic) {
       mode: "lines",
       line: { color: lineColor, dash, width: hasTrend ? 1 : 1.4, simplify: false },
       opacity: hasTrend ? 0.35 : 1,
-      hovertemplate: `${plain(label)}: <b>%{y:.5~g}</b><extra></extra>`,
+      hoverinfo: "skip",
+      meta: "values",
     },
   ];
   // Few points get a dot each, as does one between two gaps, which has no line to show it.
@@ -173,7 +175,8 @@ function drawChart(chart) {
   // The norm is drawn last, so that what the rules left shows only where it differs.
   if (chart.id === "norm") shown.reverse();
   const traces = shown.flatMap((line) => lineTraces(chart, line, logarithmic));
-  const range = valueRange(chart, traces.filter((trace) => trace.hovertemplate), logarithmic);
+  const values = traces.filter((trace) => trace.meta === "values");
+  const range = valueRange(chart, values, logarithmic);
   const marks = chart.id === "norm" ? placeMarks(chart.plot, range, logarithmic) : [];
   chart.button.ariaPressed = logarithmic;
   drawKey(chart, Object.keys(MARKS).filter((kind) => marks.some((mark) => mark.kind === kind)));
@@ -205,7 +208,10 @@ function drawChart(chart) {
     }
   }
   chart.marks = marks;
-  drawPlot(chart.plot, [...traces, ...markTraces(marks)], layout, (click) => {
+  const middle = (range[0] + range[1]) / 2;
+  if (chart.id === "norm") shown.reverse();
+  const tooltips = tooltipTrace(chart, shown, values.flatMap(({ x }) => x), logarithmic ? 10 ** middle : middle);
+  drawPlot(chart.plot, [...traces, ...markTraces(marks), tooltips], layout, (click) => {
     chooseNear(chart.plot, click, chart.id === "norm" ? chart.marks : eventsInView(visibleRuns()));
   });
 }

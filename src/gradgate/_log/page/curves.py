@@ -58,7 +58,7 @@ def _shares(found: list[_Curve], points: int) -> list[int]:
 
 
 def envelope(values: Floats, most: int) -> Ints:
-    """At most about ``most`` positions: the ends, and the least and greatest of each stretch."""
+    """At most about ``most`` positions: the ends, and each stretch's extremes and first gap."""
     if len(values) <= most:
         return np.arange(len(values))
     size = math.ceil(2 * len(values) / max(most, 2))
@@ -66,7 +66,9 @@ def envelope(values: Floats, most: int) -> Ints:
     finite, starts = np.isfinite(padded), np.arange(0, len(values), size)
     least = starts + np.where(finite, padded, np.inf).argmin(axis=1)
     greatest = starts + np.where(finite, padded, -np.inf).argmax(axis=1)
-    return np.unique(np.concatenate([[0, len(values) - 1], least, greatest]))
+    is_gap = ~np.isfinite(values)
+    gaps = np.flatnonzero(is_gap)[np.unique(np.flatnonzero(is_gap) // size, return_index=True)[1]]
+    return np.unique(np.concatenate([[0, len(values) - 1], least, greatest, gaps]))
 
 
 def rounded(value: float) -> float | None:
@@ -99,14 +101,14 @@ def _all(analysis: Analysis) -> Iterator[_Curve]:
         found = [(shown(name), series) for (k, name), series in run.series.items() if k == key]
         return found[:MOST_NAMED_CURVES]
 
-    yield _Curve("loss", "loss", known(run.loss), has_trend=True)
+    yield _Curve("loss", "loss", run.recorded("loss"), has_trend=True)
     yield _Curve("norm", "norm", Series(every, run.norm))
     if run.clipped.any():
         after = np.where(analysis.skipped, np.nan, run.norm_after)
         yield _Curve("norm", "after the rules", Series(every, after))
     for name, series in named("losses"):
         yield _Curve("losses", name, series)
-    yield _Curve("lr", "group 0" if named("lrs") else "lr", known(run.lr))
+    yield _Curve("lr", "group 0" if named("lrs") else "lr", run.recorded("lr"))
     for name, series in named("lrs")[1:]:
         yield _Curve("lr", name, series)
     for name, series in named("numbers"):

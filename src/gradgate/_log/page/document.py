@@ -7,6 +7,7 @@ import hashlib
 import html
 import json
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -17,14 +18,14 @@ from plotly.offline import get_plotlyjs
 from gradgate._log.page.summary import Summary
 from gradgate._log.wording import count, percent
 
-_SCRIPTS = ("shared.js", "charts.js", "heat.js", "events.js", "main.js")
+_SCRIPTS = ("shared.js", "charts.js", "tooltips.js", "heat.js", "events.js", "main.js")
 _COLORS = 8  # that page.css has for runs
 
 
 def page(runs: Sequence[Summary], watching: bool = False) -> str:
     """A page that is ``watching`` loads itself again now and then."""
     plotly, own = get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))
-    data = {"runs": [run.data for run in runs], "watching": watching}
+    data = {"runs": [run.data for run in runs], "watching": watching, "written": time.time()}
     return Template(_asset("page.html")).substitute(
         scripts=" ".join(map(_hash, (plotly, own))),
         title=html.escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),

@@ -16,6 +16,7 @@ for (const run of runs) {
   run.marks = marks.map(([step, kind, label, norm, ratio], rank) => {
     return { run, rank, step, kind, what: labels[label], norm, ratio, detail: details[rank] };
   });
+  run.markAt = new Map(run.marks.map((mark) => [mark.step, mark]));
 }
 
 function eventsInView(chosenRuns) {
@@ -55,8 +56,7 @@ function markTraces(marks) {
       name: kind,
       x: own.map((mark) => mark.step),
       y: own.map((mark) => mark.y),
-      text: own.map((mark) => plain(mark.what)),
-      hovertemplate: "%{text}<extra></extra>",
+      hoverinfo: "skip",
       mode: "markers",
       marker: { symbol, color: colors, size: own.length > 60 ? 7 : 11, line: { color: css("paper"), width: 1 } },
     };
@@ -84,12 +84,21 @@ function choose(run, step) {
   if (run.heat) view.heatRun = run.index;
   const half = (high - low) / 2;
   zoomTo(step < low || step > high ? [step - half, step + half] : view.range);
+  uncoverMarks();
+}
+
+// The card lies at the foot of the window. If the chart with the marks is under it, scroll that out.
+function uncoverMarks() {
+  const card = byId("detail");
+  const plot = charts.find(({ id }) => id === "norm").plot.getBoundingClientRect();
+  const overlap = plot.bottom - card.getBoundingClientRect().top;
+  if (!card.hidden && plot.top < innerHeight && overlap > 0) scrollBy(0, overlap);
 }
 
 function drawDetail() {
   const card = byId("detail");
   const run = runs[view.selected?.run];
-  const event = run?.marks.find(({ step }) => step === view.selected.step);
+  const event = run?.markAt.get(view.selected.step);
   card.hidden = !event;
   if (!event) return;
   const [low, high] = visibleRange();

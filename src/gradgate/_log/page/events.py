@@ -96,7 +96,10 @@ def _detail(analysis: Analysis, update: int) -> dict[str, Any]:
     if update in run.skips and len(run.skips[update].nonfinite) > 1:
         detail["summary"] = f"NaN or inf {nonfinite(analysis, update)[0]}."
     if explained := run.explanations.get(update):
-        detail["summary"] = explanation_text(explained)
+        # Where a batch was dropped and the rest was a spike, the explanation is of the drop alone.
+        is_both = update in analysis.spikes and explained.fields.get("cause") != "spike"
+        spike = detail.get("summary", "The norm was a spike.") if is_both else ""
+        detail["summary"] = f"{explanation_text(explained)} {spike}".strip()
         for key in ("cause", "batch", "rank", "rows", "module", "operator", "where"):
             if (value := explained.fields.get(key)) is not None:
                 items = value if isinstance(value, list) else [value]
@@ -115,15 +118,16 @@ def _tensors(analysis: Analysis, update: int) -> list[list[str]]:
         return []
     # Those that add most to the norm, and the one that rose most, which may be small.
     by_share = np.argsort(-rise.shares, kind="stable")[: _MAX_TENSORS - 1].tolist()
+    ratios = run.norms_at([update])[0] / analysis.usual  # as the heat map has them
     return [
-        [shown(run.names[i]), f"{_times(rise.ratios[i])}, {percent(rise.shares[i])} of the rise"]
+        [shown(run.names[i]), f"{_times(ratios[i])}, {percent(rise.shares[i])} of the rise"]
         for i in dict.fromkeys([*by_share, int(rise.ratios.argmax())])
         if rise.ratios[i] > _MIN_RISE
     ]
 
 
 def _times(ratio: float) -> str:
-    return f"{figure(ratio)}×" if ratio < math.inf else "from 0"
+    return f"{figure(float(f'{ratio:.2g}'))}×" if ratio < math.inf else "from 0"
 
 
 def _few(items: list[str], separator: str = ", ") -> str:

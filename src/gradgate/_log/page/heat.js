@@ -20,6 +20,7 @@ const HEAT_KINDS = {
 };
 const ROW_HEIGHT = TOUCH ? 24 : 17;
 const FIRST_ROWS = 26; // modules start unfolded as far as this many rows allow
+const LEAST_HEIGHT = 80; // Plotly leaves out a tooltip that is higher than its plot
 const COLUMN_PIXELS = 3;
 const MOST_CELLS = 40000;
 
@@ -135,7 +136,7 @@ function heatTraces(run, kind, rows, columns) {
     const shade = (value) => clamp(Math.log10(kind === "norms" ? value / node.usual : value), ...range);
     const words = (value) => {
       if (value === 0 || value === Infinity) return value ? nonfinite : zero;
-      if (kind === "norms") return `norm ${figure(value, 2)}, ${figure(value / node.usual, 2)}× its usual`;
+      if (kind === "norms") return `norm ${figure(value, 2)}, ${figure(Number((value / node.usual).toPrecision(2)))}× its usual`;
       return `${node.tensors.length > 1 ? "median " : ""}update ÷ weights ${figure(value, 2)}`;
     };
     const name = `<b>${plain(node.path)}</b>`;
@@ -200,11 +201,12 @@ function drawHeat() {
   drawHeatControls(run, kind, rows);
 
   const plot = byId("heat-plot");
-  plot.style.height = `${rows.length * ROW_HEIGHT + MARGIN.b}px`;
+  const foot = Math.max(MARGIN.b, LEAST_HEIGHT - rows.length * ROW_HEIGHT);
+  plot.style.height = `${rows.length * ROW_HEIGHT + foot}px`;
   const most = Math.min(plot.clientWidth / COLUMN_PIXELS, MOST_CELLS / rows.length);
   const columns = heatColumns(run.heat.maps[kind], run, most);
   const layout = baseLayout(plot, 0);
-  layout.margin.t = 0;
+  Object.assign(layout.margin, { t: 0, b: foot });
   layout.xaxis.showgrid = false;
   layout.yaxis = { range: [rows.length, 0], fixedrange: true, visible: false };
   const traces = columns.length ? heatTraces(run, kind, rows, columns) : [];

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradgate._log.analysis import Analysis
 from gradgate._log.page.curves import rounded
-from gradgate._log.run import Floats, Row
+from gradgate._log.run import Floats, Row, Run
 from gradgate._log.wording import shown
 
 _MAX_COLUMNS = 3000
@@ -59,6 +59,7 @@ def _columns(
         values = run.matrix([rows[update] for update in members], absent=-np.inf)
         absent = np.isneginf(values)
         values = np.where(values < np.inf, np.clip(values, 0, _HUGE), np.inf)
+        values[[is_norms and _has_only_bad_batches(run, update) for update in members]] = np.inf
         peaks = is_event[members] if is_norms else np.zeros(len(members), bool)
         if is_norms:
             peaks = peaks | np.isinf(values).any(axis=1)
@@ -70,6 +71,12 @@ def _columns(
         if peaks.any():
             greatest = members[peaks][np.argmax(run.norm[members[peaks]])]  # a NaN is greatest
             yield int(greatest), True, values[peaks].max(axis=0)
+
+
+def _has_only_bad_batches(run: Run, update: int) -> bool:
+    """They were all dropped, so the record lists no tensor."""
+    skip = run.skips.get(update)
+    return skip is not None and skip.reason == "nonfinite" and not len(run.rows[update].tensors)
 
 
 def _codes(matrix: Floats) -> Any:

@@ -2,6 +2,7 @@
 
 const MIN_SPAN = 4; // updates
 const RELOAD_SECONDS = 10;
+const STALE_SECONDS = 120;
 
 const charts = makeCharts();
 let drawing = 0;
@@ -94,17 +95,39 @@ function keepUpToDate() {
   for (const type of ["pointermove", "pointerdown", "keydown", "scroll"]) {
     addEventListener(type, () => (lastUse = Date.now()), { capture: true, passive: true });
   }
+  const showAge = () => {
+    const seconds = Date.now() / 1000 - written;
+    const isStale = byId("live").classList.toggle("stale", seconds > STALE_SECONDS);
+    byId("live").textContent = isStale ? `nothing new for ${grouped(Math.floor(seconds / 60))} minutes` : "live";
+  };
+  showAge();
   setInterval(() => {
+    showAge();
     if (document.hidden || Date.now() - lastUse < 1000 * RELOAD_SECONDS) return;
-    history.replaceState({ view, scrollY }, "");
+    history.replaceState({ view, scrollY, ...placesToKeep() }, "");
     location.reload();
   }, 1000);
 }
 
+const folds = () => [...byId("findings").querySelectorAll("details")];
+const table = () => byId("events").parentElement;
+const placesToKeep = () => ({ end: WHOLE[1], open: folds().map(({ open }) => open), tableTop: table().scrollTop });
+
+// A zoomed view that showed the end of the run moves on with it.
+function takeUp({ view: chosen, end, open }) {
+  Object.assign(view, chosen);
+  if (view.range?.[1] >= end - 0.5) view.range = view.range.map((step) => step + WHOLE[1] - end);
+  if (view.range && (view.range[0] < WHOLE[0] || view.range[1] > WHOLE[1])) view.range = null;
+  folds().forEach((fold, index) => (fold.open = open[index] ?? fold.open));
+}
+
 const kept = history.state;
 if (kept) history.replaceState(null, "");
-Object.assign(view, kept?.view);
-if (view.range && (view.range[0] < WHOLE[0] || view.range[1] > WHOLE[1])) view.range = null;
+if (kept) takeUp(kept);
 addControls();
-draw().then(() => kept && scrollTo(0, kept.scrollY));
+draw().then(() => {
+  if (!kept) return;
+  table().scrollTop = kept.tableTop;
+  scrollTo(0, kept.scrollY);
+});
 if (watching) keepUpToDate();

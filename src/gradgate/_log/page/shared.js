@@ -2,7 +2,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { runs, watching } = JSON.parse(byId("data").textContent);
+const { runs, watching, written } = JSON.parse(byId("data").textContent);
 const COLORS = 8;
 const WHOLE = [
   Math.min(...runs.map((run) => run.range[0])) - 0.5,

@@ -74,7 +74,7 @@ def _facts(analysis: Analysis) -> dict[str, str]:
         facts["versions"] = shown_text(", ".join(f"{k} {v}" for k, v in versions.items()))
     if run.names:
         facts["tensors"] = f"{len(run.names):,}, with their norms in {len(run.rows):,} records"
-    kinds = Counter(key for key, _ in run.series)
+    kinds = Counter(key for key, _ in run.series if key in ("numbers", "losses", "lrs"))
     if beyond := sum(max(0, number - MOST_NAMED_CURVES) for number in kinds.values()):
         facts["not drawn"] = f"{beyond:,} more series, which gradgate.read_log returns"
     return facts
