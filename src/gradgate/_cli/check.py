@@ -7,42 +7,47 @@ import dataclasses
 import json
 import os
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
-from gradgate._cli import script
+from gradgate._cli.commands import runnable
 from gradgate._log.outputs import FINDINGS, NEW_LOG, Kind, Output
 from gradgate._log.writer import Log
 
 if TYPE_CHECKING:
-    from gradgate.torch._check.session import Session
+    from gradgate._launch.launcher import Outcome
 
-_CLEAN, _FOUND, _FAILED = 0, 1, 2
+_CLEAN, _FAILED = 0, 2
+_NOTHING_SEEN = """gradgate check: no process was seen to import PyTorch, so nothing was checked.
+  A command that sets PYTHONPATH must keep what is in it, as in PYTHONPATH=.:$PYTHONPATH."""
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "check",
         help="run a PyTorch script, and find the silent bugs in its training loop",
-        usage="%(prog)s [--json FILE] [--log FILE] [--updates N] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a PyTorch script as python would, and find the silent bugs in its loop.",
-        epilog="The exit status is 0 with no finding, 1 with some, and 2 if the script failed or "
-        "never stepped.",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]",
+        description="Run a PyTorch script, or any command that starts one, and find the silent "
+        "bugs in its loop. All the processes that it starts are watched.",
+        epilog="The exit status is 0 with no finding, 1 with some, and 2 if the command failed "
+        "or never stepped.",
     )
     add = parser.add_argument
     findings, log = partial(_output, "--json", FINDINGS), partial(_output, "--log", NEW_LOG)
     add("--json", type=findings, metavar="FILE", help="write the findings to this file")
     add("--log", type=log, metavar="FILE", help="write a log for `gradgate report`")
-    add("--updates", type=_positive, metavar="N", help="end the script after N updates")
+    add("--updates", type=_positive, metavar="N", help="end all processes after N updates")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("command", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
+    add(
+        "command", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments"
+    )
     parser.set_defaults(run=partial(_run, parser))
 
 
 def _output(option: str, kind: Kind, text: str) -> Output:
-    return Output(Path(text).absolute(), option, kind)  # the script may change its directory
+    return Output(Path(text).absolute(), option, kind)  # a process may change its directory
 
 
 def _positive(text: str) -> int:
@@ -52,71 +57,53 @@ def _positive(text: str) -> int:
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command:
-        parser.error("name a script, or a module after -m.")
-    if not (arguments.is_module or os.path.exists(command[0])):
-        parser.error(f"there is no file {command[0]!r}. Name the script itself, without `python`.")
-    # Every rank checks, so that none starts the script and waits for one that has refused.
-    inputs: list[str | Path] = [word for word in command if os.path.isfile(word)]
-    for output in filter(None, (arguments.json, arguments.log)):
-        try:
+    from gradgate._launch.launcher import launch  # which needs the [torch] extra
+
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        parser.error("name a script, a module after -m, or a command after --.")
+    # Under `torchrun -m gradgate check`, each rank has a command of its own, and rank 0's prints.
+    is_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    leads = not is_rank or os.environ["RANK"] == "0"
+    log = str(arguments.log.path) if arguments.log and leads else None
+    try:
+        command = runnable(words, arguments.is_module)
+        # Every rank checks, so that none starts the script and waits for one that has refused.
+        inputs: list[str | Path] = [word for word in words if os.path.isfile(word)]
+        for output in filter(None, (arguments.json, arguments.log)):
             output.check(inputs)
-        except OSError as error:
-            parser.error(str(error))
-        inputs.append(output.path)
-    leads = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
-    sessions: list[Session] = []
+            inputs.append(output.path)
+        if log is not None and not arguments.log.path.is_fifo() and not arguments.log.stream():
+            Log(log).close()
+        settings = {"updates": arguments.updates, "log": log, "is_rank": is_rank}
+        outcome = launch(command, "gradgate.torch._check.session:Observer", settings)
+    except (OSError, RuntimeError, ValueError) as error:
+        parser.error(str(error))
+    status = _FAILED if outcome.status else _CLEAN
+    if leads:  # a launcher would answer another rank's bad status by killing the one that prints
+        status = max(status, _report(outcome, arguments.json))
+    return status if outcome.interrupted_by is None else 128 + outcome.interrupted_by
 
-    def start() -> None:
-        from gradgate.torch._check.session import Session
 
-        sessions.append(Session(log, arguments.updates, script.Stopped))
-        sessions[0].__enter__()
+def _report(outcome: Outcome, json_file: Output | None) -> int:
+    findings: Any = []
+    if outcome.observers:
+        from gradgate.torch._check import verdict
+        from gradgate.torch._check.findings import Findings
 
-    stdout = sys.stdout  # the script may put something else there
-    process, succeeded, interrupted = os.getpid(), False, False
-    with ExitStack() as stack:
+        verdict.fill(findings := Findings(), [each for saved in outcome.results for each in saved])
+    lines = [str(findings) if outcome.observers else _NOTHING_SEEN]
+    lines += [f"  Not checked: {each}. Install this gradgate there." for each in outcome.unwatched]
+    if outcome.status and outcome.interrupted_by is None:
+        how = f"signal {-outcome.status}" if outcome.status < 0 else f"status {outcome.status}"
+        lines.append(f"  The command failed, with {how}.")
+    status = _FAILED if not (outcome.observers and findings.updates) else int(bool(findings))
+    if json_file is not None:
         try:
-            log = stack.enter_context(Log(arguments.log.path)) if arguments.log and leads else None
-        except (OSError, RuntimeError, ValueError) as error:
-            parser.error(str(error))
-        # PyTorch reads OMP_NUM_THREADS and the like as it is imported, and scripts set them first.
-        with script.after_import("torch", start):
-            try:
-                succeeded = script.run(command[0], command[1:], arguments.is_module)
-            except KeyboardInterrupt:
-                interrupted = True
-        if os.getpid() != process:  # a child that the script forked
-            return _CLEAN if succeeded else _FAILED
-        for session in sessions:
-            leads = leads and session.ranks.rank == 0
-            session.finish(waits=succeeded and leads)
-    findings = sessions[0].findings if sessions else None
-    if leads:
-        never = "gradgate check: the script never imported PyTorch, so nothing was checked."
-        _say(f"\n{never if findings is None else findings}", stdout)
-        if arguments.json:
-            listed = list(map(dataclasses.asdict, findings or ()))
-            try:
-                arguments.json.write(json.dumps(listed, indent=2) + "\n")
-            except OSError as error:
-                print(f"gradgate check: {error}", file=sys.stderr)
-                succeeded = False
-    if interrupted:
-        raise KeyboardInterrupt
-    if not leads:  # a launcher would answer a rank's bad status by killing the one that prints
-        return _CLEAN if succeeded else _FAILED
-    if not succeeded or findings is None or not findings.updates:
-        return _FAILED
-    return _FOUND if findings else _CLEAN
-
-
-def _say(text: str, stdout: TextIO) -> None:
-    """The script may have closed the stream, or detached its buffer to wrap it anew."""
-    with suppress(AttributeError, OSError, ValueError):
-        sys.stdout.flush()  # its own last lines come first
-    for stream in (stdout, sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            print(text, file=stream, flush=True)
-            return
+            json_file.write(json.dumps(list(map(dataclasses.asdict, findings)), indent=2) + "\n")
+        except OSError as error:
+            print(f"gradgate check: {error}", file=sys.stderr)
+            status = _FAILED
+    with suppress(BrokenPipeError):
+        print("", *lines, sep="\n", flush=True)
+    return status

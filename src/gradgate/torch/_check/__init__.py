@@ -1,7 +1,7 @@
-"""Watching a loop that has no gate, for the faults that a gate would prevent.
+"""Finding the silent bugs in a training loop.
 
-``Watcher`` turns PyTorch's calls into the events of ``events.py``, and keeps a ``Ledger`` of what
-is in each ``.grad``. Each file in ``checks/`` judges those events for one code.
+Each file in ``checks/`` judges the events of ``_watch`` for one code. A ``Session`` gives one
+process's result, and ``verdict`` makes one list of the results of all.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def check() -> AbstractContextManager[Findings]:
     Returns:
         A context manager. It gives a list, which is filled when the block ends. Each finding has
         a ``code``, a ``message`` with the evidence and the remedy, and ``where``, a ``file:line``.
-        Printing the list also says which checks could not be made.
+        Printing the list also says what was seen, and what was not checked.
 
     Examples:
         >>> import torch, gradgate.torch
@@ -33,6 +33,6 @@ def check() -> AbstractContextManager[Findings]:
         >>> [finding.code for finding in findings]
         ['stale-gradients']
     """
-    from gradgate.torch._check.session import Session  # which brings in PyTorch's compiler
+    from gradgate.torch._check.session import Block  # which few programs need
 
-    return Session()
+    return Block()

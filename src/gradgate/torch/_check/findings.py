@@ -11,7 +11,7 @@ _WIDTH = 96
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault of a loop. The lines of ``message`` are the evidence and the two remedies."""
+    """One fault of a loop. The lines of ``message`` are the evidence and the remedies."""
 
     code: str
     message: str
@@ -23,17 +23,22 @@ class Finding:
 
 
 class Findings(list[Finding]):
-    """The findings, at most one for each code. Printed, it also says what was not checked."""
+    """The findings, at most one for each code. Printed, it says what was seen and checked."""
 
     def __init__(self) -> None:
         super().__init__()
         self.updates = 0
+        self.seen: list[str] = []
+        """The lines that describe the loop."""
         self.unchecked: dict[str, str] = {}
         """The reason, for each code that could not be checked."""
 
     def __str__(self) -> str:
         found = counted(len(self), "finding") if self else "no findings"
         summary = [f"gradgate check: {found} in {counted(self.updates, 'update')}."]
+        if not (self or self.updates):
+            summary = ["gradgate check: nothing was checked."]
+        summary += map(_wrapped, self.seen)
         codes_by_reason: dict[str, list[str]] = {}
         for code, reason in self.unchecked.items():
             codes_by_reason.setdefault(reason, []).append(code)

@@ -1,112 +1,105 @@
-"""One run under the checker, from putting the hooks in to the findings."""
+"""One process under the checker, in a ``with`` block or under the command."""
 
 from __future__ import annotations
 
-import os
-import threading
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import astuple
 from typing import Any
 
-import torch
-
-from gradgate._core.errors import listing
+from gradgate._launch.child import Channel
 from gradgate._log.writer import Log
-from gradgate.torch._check.checks import LOCAL_CHECKS, ReplicasDiffer
-from gradgate.torch._check.events import Check, Step
-from gradgate.torch._check.findings import Finding, Findings
-from gradgate.torch._check.hooks import Hooks
+from gradgate.torch._check import verdict
+from gradgate.torch._check.checks import CHECKS
+from gradgate.torch._check.findings import Findings
 from gradgate.torch._check.log import StepLog
-from gradgate.torch._check.ranks import Exchange
-from gradgate.torch._check.watcher import Watcher
-from gradgate.torch._guards.coverage import parameters_of
+from gradgate.torch._check.summary import Summary
+from gradgate.torch._check.trainers import Trainers
+from gradgate.torch._watch.events import Backward, Listener, Step
+from gradgate.torch._watch.watch import Watch, failure
+
+_MOST_TRACES = 4
+_UPDATES_BY_HAND = 2
+"""After so many, the user is told that nothing can be checked."""
 
 
-class Session:
-    """``stop`` is raised into the program after ``updates`` updates. Only rank 0 writes ``log``."""
+class Session(Listener):
+    """Hands each event to all checks. Only rank 0 writes the ``log`` that it is given."""
 
-    def __init__(
-        self,
-        log: Log | None = None,
-        updates: int | None = None,
-        stop: type[BaseException] = SystemExit,
-    ) -> None:
-        self.findings, self.ranks = Findings(), Exchange()
-        self._most_updates, self._stop = updates, stop
-        self._log = None if log is None else StepLog(log)
-        self._watcher = Watcher(self._notify, self._guard, measures_clips=log is not None)
-        self._replicas = ReplicasDiffer(self._watcher.wrappers)
-        self._checks: list[Check] = [*(kind() for kind in LOCAL_CHECKS), self._replicas]
+    def __init__(self, log: Callable[[], StepLog] | None = None) -> None:
+        self._watch = Watch(self, measures_clips=log is not None)
+        self._watcher = self._watch.watcher
+        self._checks = [kind(self._watcher) for kind in CHECKS]
+        self._summary, self._trainers = Summary(), Trainers()
+        self._parts = {check.code: check for check in self._checks} | {
+            "the summary": self._summary,
+            "the trainer's lines": self._trainers,
+        }
+        self._open_log = log
+        self._log: StepLog | None = None
         self._failed: dict[str, str] = {}
-        self._gave_up: str | None = None
-        self._process, self._thread = os.getpid(), threading.current_thread()
-        self._has_begun = False
-        self._stack = ExitStack()
+        self._traces = 0
 
-    def __enter__(self) -> Findings:
-        self._stack.callback(self._watcher.close)
-        try:
-            Hooks(self._watcher, self._guard, self._may_stop).install(self._stack)
-        except Exception as error:
-            self._gave_up = _failure(error)
-        return self.findings
+    def hear(self, event: str, *arguments: Any) -> None:
+        for name, part in self._parts.items():
+            self._attempt(name, getattr(part, event), *arguments)
+        super().hear(event, *arguments)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.finish(waits=kind is None)
+    def after_backward(self, backward: Backward, slots: Any) -> None:
+        self._trace_if_wanted()
 
-    def finish(self, waits: bool) -> None:
-        """Put everything back, and fill in the findings. ``waits`` is for the other ranks'."""
-        self._stack.close()
-        findings, counter = self.findings, self._watcher.counter
-        findings.updates = counter.applied
+    def after_step(self, step: Step) -> None:
+        self._trace_if_wanted()
+        self.after_skip(step)
+
+    def after_skip(self, step: Step) -> None:
+        if self._open_log is not None and self._watcher.job.rank == 0:
+            self._log = self._log or self._attempt("the log", self._open_log)
+            if self._log is not None:
+                self._attempt("the log", self._log.add, step)
+
+    def after_update_by_hand(self, updates: int) -> None:
+        if updates == _UPDATES_BY_HAND and self._watcher.job.rank == 0:
+            print(f"gradgate check: {verdict.NO_OPTIMIZER}.", file=sys.stderr, flush=True)
+
+    def _trace_if_wanted(self) -> None:
+        if any(check.wants_lines for check in self._checks):
+            for check in self._checks:
+                check.wants_lines = False
+            if self._traces < _MOST_TRACES:
+                self._traces += 1
+                self._watcher.trace_forward()
+
+    def _close(self) -> None:
+        self._watch.close()
         if self._log is not None:
             self._attempt("the log", self._log.flush)
-        own = [self._attempt(c.code, c.finding, counter.decided) for c in self._checks]
-        results = {
-            "findings": [astuple(finding) for finding in own if finding is not None],
-            "replicas": self._attempt(self._replicas.code, self._replicas.samples) or {},
-        }
-        shared = self.ranks.share(results, waits)
-        by_code: dict[str, Finding] = {}
-        for rank, each in shared.items():
-            for code, message, where in each["findings"]:
-                prefix = f"On rank {rank}: " if rank else ""
-                by_code.setdefault(code, Finding(code, prefix + message, where))
-        findings += by_code.values()
-        samples = {rank: each["replicas"] for rank, each in shared.items()}
-        if differ := self._attempt(self._replicas.code, self._replicas.compare, samples):
-            findings.append(differ)
-        self._note_unchecked([rank for rank in range(self.ranks.size) if rank not in shared])
 
-    def _note_unchecked(self, silent_ranks: list[int]) -> None:
-        unchecked, found = self.findings.unchecked, {finding.code for finding in self.findings}
-        if self._gave_up is not None:
-            unchecked["the rest of the run"] = self._gave_up
-            return
-        if not self.findings.updates:
-            unchecked["anything"] = (
-                "every step was skipped"
-                if self._watcher.steps
-                else "no torch.optim.Optimizer stepped in this process"
-            )
-            return
+    def _result(self) -> dict[str, Any]:
+        """All that ``verdict`` needs of this process, as JSON."""
+        watcher, findings, unchecked, shared = self._watcher, [], {}, {}
         for check in self._checks:
-            if check.code not in found and (reason := self._attempt(check.code, check.unchecked)):
+            if finding := self._attempt(check.code, check.finding, watcher.counter.decided):
+                findings.append(astuple(finding))
+            elif reason := self._attempt(check.code, check.unchecked):
                 unchecked[check.code] = reason
-        unchecked.update(self._failed)
-        if silent_ranks:
-            unchecked[f"rank {listing(silent_ranks)}"] = "no results came from there"
-
-    def _notify(self, event: str, *arguments: Any) -> None:
-        self.ranks.join()
-        if isinstance(step := arguments[0], Step):
-            if self._log is not None and self.ranks.rank == 0:
-                self._attempt("the log", self._log.add, step)
-            if step.skipped:
-                return
-        for check in self._checks:
-            self._attempt(check.code, getattr(check, event), *arguments)
+            if watcher.job.size > 1:
+                shared[check.code] = self._attempt(check.code, check.shared)
+        return {
+            "job": watcher.job.name,
+            "rank": watcher.job.rank,
+            "size": watcher.job.size,
+            "groups": sorted(watcher.wrappers.groups),
+            "updates": watcher.counter.applied,
+            "decided": watcher.counter.decided,
+            "by_hand": watcher.by_hand.updates >= _UPDATES_BY_HAND,
+            "findings": findings,
+            "shared": shared,
+            "seen": self._attempt("the summary", self._summary.facts),
+            "trainers": self._trainers.calls,
+            "unchecked": unchecked | self._failed,
+            "gave_up": self._watch.gave_up,
+        }
 
     def _attempt(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A part that fails is left out from then on, and the others go on."""
@@ -114,46 +107,77 @@ class Session:
             try:
                 return function(*arguments)
             except Exception as error:
-                self._failed[part] = _failure(error)
+                self._failed[part] = failure(error)
         return None
 
-    def _guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run the watcher's code. After any failure it has lost track, so it watches no more."""
-        if self._gave_up is not None or os.getpid() != self._process:
-            return None
-        try:
-            self._gave_up = self._obstacle()
-            if self._gave_up is None:
-                with torch.no_grad():
-                    return function(*arguments)
-        except Exception as error:
-            self._gave_up = _failure(error)
-        self._watcher.close()
-        return None
 
-    def _obstacle(self) -> str | None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return "a CUDA graph was captured, and its replays cannot be watched"
-        thread = threading.current_thread()
-        # A device's backward pass runs on a thread of PyTorch's, which Python calls a dummy.
-        if thread is not self._thread and not thread.name.startswith("Dummy"):
-            if self._has_begun and self._thread.is_alive():
-                return "several threads train"
-            self._thread = thread
-        self._has_begun = True
-        return None
+class Block(Session):
+    """``with gradgate.torch.check()``. The ranks give each other their results at its end."""
 
-    def _may_stop(self, optimizer: Any) -> None:
-        """Before a step, stop if it would start another update. After one, if that is whole."""
-        counter = self._watcher.counter
-        if self._most_updates is not None and counter.applied >= self._most_updates:
-            parameters = parameters_of(optimizer)
-            if counter.is_whole if optimizer is None else counter.starts_another(parameters):
-                raise self._stop
-        if self._gave_up is not None and optimizer is not None:  # the watcher counts no more
-            counter.count(parameters_of(optimizer), skipped=False)
+    def __enter__(self) -> Findings:
+        self._findings = Findings()
+        self._watch.start()
+        return self._findings
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close()
+        results = self._watcher.job.share(self._result(), waits=kind is None)
+        verdict.fill(self._findings, list(results.values()))
 
 
-def _failure(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"the checker failed with {type(error).__name__}: {first_line}"
+class Observer(Session):
+    """``gradgate check``, in one of the command's processes. It saves a list of results.
+
+    If each rank has a command of its own, rank 0 collects the others' results for its command.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._settings = channel, channel.settings
+        super().__init__(self._new_log if self._settings["log"] else None)
+        self._earlier: list[Any] | None = None
+        """The results of the jobs that had ended when this process began to train."""
+        self._is_finished = False
+        self._watch.start()
+
+    def after_backward(self, backward: Backward, slots: Any) -> None:
+        super().after_backward(backward, slots)
+        if backward.number == 1:
+            self._channel.save([self._result()])
+
+    def between_updates(self, updates: int) -> None:
+        most = self._settings["updates"]
+        if most is not None and updates and self._before("updates") + updates >= most:
+            self._finish(has_failed=False)
+            self._channel.stop(1 if self._settings["is_rank"] else self._watcher.job.local_size)
+        if not self._is_finished:
+            self._channel.save_now_and_then(lambda: [self._result()])
+
+    def finish(self) -> None:
+        self._finish(has_failed=hasattr(sys, "last_value"))
+        self._watch.close()
+
+    def abandon(self) -> None:
+        self._watch.close()
+
+    def _finish(self, has_failed: bool) -> None:
+        """The hooks stay, so that a script which swallows the stop meets it again."""
+        watcher = self._watcher
+        if self._is_finished or not (watcher.has_trained or self._watch.gave_up):
+            return
+        self._is_finished = True
+        if self._log is not None:
+            self._attempt("the log", self._log.flush)
+        results = [self._result()]
+        if self._settings["is_rank"]:
+            waits = watcher.job.rank == 0 and not has_failed
+            results = list(watcher.job.share(results[0], waits).values())
+        self._channel.save(results)
+
+    def _before(self, count: str) -> int:
+        if self._earlier is None:
+            results = [result for saved in self._channel.earlier() for result in saved]
+            self._earlier = [each for each in results if each["job"] != self._watcher.job.name]
+        return verdict.total(self._earlier, count)
+
+    def _new_log(self) -> StepLog:
+        return StepLog(Log(self._settings["log"]), self._before("decided"))

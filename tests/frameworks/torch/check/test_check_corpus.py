@@ -20,7 +20,7 @@ LINES = {
     "clip-per-micro-batch": ("clip_grad",),
     "stale-gradients": ("step(",),
     "lost-gradients": ("zero_", "grad = None", "backward("),
-    "uneven-weights": ("backward(", "trainer.fit("),
+    "uneven-weights": ("backward(", "accumulate_grad_batches"),
     "untrained-parameters": ("step(",),
     "replicas-differ": ("step(",),
     "updates-rounded-away": ("step(",),

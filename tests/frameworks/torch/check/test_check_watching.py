@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import pickle
+import runpy
 import sys
 import threading
 import tracemalloc
@@ -16,12 +17,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.corpus import LOOPS, findings_of, kit
-from support.programs import run_python
+from support.programs import ROOT, run_python
 from torch import nn
 from torch.optim import optimizer as hooks
 
 import gradgate.torch
 from gradgate.torch import check
+from gradgate.torch._watch import private
 
 
 def train(model, optimizer, data, window=1, loss_of=kit.loss_of, clears=True):
@@ -43,6 +45,7 @@ def state_of_torch():
     scaler = torch.amp.GradScaler
     functions = [torch.autograd.backward, torch.utils.swap_tensors, scaler.scale, scaler.step]
     functions += [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, scaler.unscale_]
+    functions += [nn.Module.train, torch.optim.Optimizer.__init__, private.NEXT_BATCH]
     functions = [inspect.unwrap(f) for f in (*functions, gradgate.torch.clip_grad_norm_)]
     return (
         [
@@ -154,7 +157,7 @@ def test_a_finished_model_is_freed(dtype):
 
 @pytest.mark.parametrize("clears", [True, False])
 def test_memory_stays_flat(clears, monkeypatch):
-    monkeypatch.setattr("gradgate.torch._check.ledger.LONGEST_WINDOW", 8)
+    monkeypatch.setattr("gradgate.torch._watch.ledger.LONGEST_WINDOW", 8)
     model, optimizer = kit.start()
     data, sizes = kit.batches(kit.UNEVEN * 4), []
     ours = [tracemalloc.Filter(True, "*/gradgate/*")]
@@ -199,7 +202,7 @@ def test_a_check_that_fails_leaves_the_others_and_the_run(monkeypatch):
 )
 def test_a_watcher_that_fails_leaves_the_run(monkeypatch, part):
     before, (_, expected) = state_of_torch(), findings_of("scaler_skips")
-    monkeypatch.setattr(f"gradgate.torch._check.{part}", fail)
+    monkeypatch.setattr(f"gradgate.torch._watch.{part}", fail)
     findings, model = findings_of("scaler_skips")
     assert torch.equal(model[0].weight, expected[0].weight)
     assert findings == []
@@ -226,9 +229,8 @@ def test_the_summary_says_what_was_not_checked():
         train(*kit.start(), kit.batches(kit.UNEVEN), 4, unknown)
     assert findings == []
     assert "Not checked: uneven-weights (a loss that is not recognised" in str(findings)
-    assert str(findings_of("plain")[0]) == "gradgate check: no findings in 12 updates."
-    assert "no call of" in str(findings_of("growing_window")[0])
-    assert "stale-gradients, lost-gradients" in str(findings_of("master_weights")[0])
+    assert findings_of("plain")[0].unchecked == {}
+    assert findings_of("growing_window")[0].unchecked == {}
     with check() as findings:
         pass
     assert "no torch.optim.Optimizer stepped" in str(findings)
@@ -410,3 +412,15 @@ def test_compiled_loops_keep_their_graphs(part, clears):
 def test_importing_the_name_does_not_import_the_checker():
     program = "import sys, gradgate.torch; print('torch._dynamo' in sys.modules)"
     assert run_python(program) == "False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # the hosts' advice on workers, devices and the like
+@pytest.mark.parametrize("name", ["accelerate_loop", "lightning_trainer", "transformers_trainer"])
+def test_our_own_examples_get_no_finding(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name])
+    with check() as findings:
+        runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert (findings, findings.unchecked) == ([], {})
+    assert findings.updates

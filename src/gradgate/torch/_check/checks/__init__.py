@@ -1,5 +1,6 @@
 """A file for each code. Each says what it takes for proof, and which right loops look alike."""
 
+from gradgate.torch._check.base import Check
 from gradgate.torch._check.checks.clip_after_step import ClipAfterStep
 from gradgate.torch._check.checks.clip_per_micro_batch import ClipPerMicroBatch
 from gradgate.torch._check.checks.clip_while_scaled import ClipWhileScaled
@@ -11,9 +12,7 @@ from gradgate.torch._check.checks.uneven_weights import UnevenWeights
 from gradgate.torch._check.checks.untrained_parameters import UntrainedParameters
 from gradgate.torch._check.checks.updates_rounded_away import UpdatesRoundedAway
 
-__all__ = ["LOCAL_CHECKS", "ReplicasDiffer"]
-
-LOCAL_CHECKS = (
+CHECKS: tuple[type[Check], ...] = (
     NonfiniteApplied,
     ClipAfterStep,
     ClipWhileScaled,
@@ -23,5 +22,6 @@ LOCAL_CHECKS = (
     UnevenWeights,
     UntrainedParameters,
     UpdatesRoundedAway,
+    ReplicasDiffer,
 )
-"""Those that need no other rank, in the order in which their findings are shown."""
+"""In the order in which their findings are shown."""

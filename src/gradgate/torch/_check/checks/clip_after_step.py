@@ -7,31 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradgate.torch._check.events import Check, Clip, Slot, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, short
+from gradgate.torch._watch.events import Clip, Slot, Step
+from gradgate.torch._watch.watcher import Watcher
 
 
-class ClipCheck(Check):
-    """One that has something to judge only if a clip was given parameters."""
+class ClipAfterStep(Check):
+    code, topic = "clip-after-step", "clip"
 
-    _seen = False
-    _empty_at: str | None = None
-
-    def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
-        self._seen = True
-        if not slots:
-            self._empty_at = clip.where
-
-    def unchecked(self) -> str | None:
-        if self._empty_at:
-            return f"the clip at {short(self._empty_at)} got no parameters, so it did nothing"
-        return None if self._seen else "no call of clip_grad_norm_ or clip_grad_value_ was seen"
-
-
-class ClipAfterStep(ClipCheck):
-    code = "clip-after-step"
-
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._tally = Tally()
         self._update = 0
         self._greatest = self._limit = 0.0
@@ -41,7 +26,6 @@ class ClipAfterStep(ClipCheck):
         self._update = step.update
 
     def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
-        super().after_clip(clip, slots)
         stepped = [slot for slot in slots if slot.was_clipped is not None]
         if not stepped or any(slot.was_clipped for slot in stepped):
             return

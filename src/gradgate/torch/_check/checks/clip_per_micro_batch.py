@@ -6,15 +6,16 @@ One that clips a first loss before it adds a second does so at another line, and
 
 from __future__ import annotations
 
-from gradgate.torch._check.checks.clip_after_step import ClipCheck
-from gradgate.torch._check.events import Clip, Slot, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._watch.events import Clip, Slot, Step
+from gradgate.torch._watch.watcher import Watcher
 
 
-class ClipPerMicroBatch(ClipCheck):
-    code = "clip-per-micro-batch"
+class ClipPerMicroBatch(Check):
+    code, topic = "clip-per-micro-batch", "clip"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._tally = Tally()
         self._early = self._changed = 0
 

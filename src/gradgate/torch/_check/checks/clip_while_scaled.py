@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import math
 
-from gradgate.torch._check.checks.clip_after_step import ClipCheck
-from gradgate.torch._check.events import Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding
+from gradgate.torch._watch.events import Step
+from gradgate.torch._watch.watcher import Watcher
 
 
-class ClipWhileScaled(ClipCheck):
-    code = "clip-while-scaled"
+class ClipWhileScaled(Check):
+    code, topic = "clip-while-scaled", "clip"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._tally = Tally()
         self._limit = self._scale = 0.0
 

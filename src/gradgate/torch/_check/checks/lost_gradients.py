@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradgate.torch._check.checks.stale_gradients import NO_BACKWARD
-from gradgate.torch._check.events import Backward, Check, Slot, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, counted, short
 from gradgate.torch._guards.coverage import held_by_any_optimizer
+from gradgate.torch._watch.events import Backward, Slot, Step
+from gradgate.torch._watch.watcher import Watcher
 
 _MOST_SITES = 256
 _NEARLY_ALL = 0.9
@@ -44,11 +45,10 @@ class _Site:
 class LostGradients(Check):
     code = "lost-gradients"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._sites: dict[tuple[int, int], _Site] = {}
         self._steps: Counter[int] = Counter()
         self._will_step: weakref.WeakKeyDictionary[Slot, bool] = weakref.WeakKeyDictionary()
-        self._seen = self._in_doubt = False
 
     def after_step(self, step: Step) -> None:
         owner = id(next(iter(step.slots.values()), None))
@@ -56,7 +56,6 @@ class LostGradients(Check):
             return
         cleared = {each for slot in step.slots for each in slot.cleared}.difference(step.window)
         self._steps[owner] += bool(cleared or step.window)
-        self._seen = self._seen or bool(cleared or step.window)
         used = _by_site(step.window)
         for (site, where), passes in used.items():
             self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
@@ -81,7 +80,6 @@ class LostGradients(Check):
         if not (len(kept) == 1 and len(passes) + 1 in divisors and not step.edited):
             if any(each.read for each in passes):  # then the rest were given up with it
                 return []
-            self._in_doubt = self._in_doubt or any(each.opaque for each in unused)
             unused = [each for each in unused if not each.opaque]
         holders = [slot for slot in step.others if not set(unused).isdisjoint(slot.passes)]
         if new := [slot for slot in holders if slot not in self._will_step]:
@@ -102,11 +100,6 @@ class LostGradients(Check):
                     "nothing is cleared by hand, and epoch() applies a short last window.",
                 )
         return None
-
-    def unchecked(self) -> str | None:
-        if self._in_doubt:
-            return "a pass that was cleared may have been for a hook, or for an input's gradient"
-        return None if self._seen else NO_BACKWARD
 
 
 def _by_site(passes: Iterable[Backward]) -> dict[tuple[int, str], list[Backward]]:

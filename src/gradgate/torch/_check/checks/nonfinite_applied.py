@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Check, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding
-from gradgate.torch._check.program import names_of
 from gradgate.torch._gradients.dtensors import local
+from gradgate.torch._watch.events import Step
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 _HALF_UNDERFLOW = 2.0**-25
 """The greatest number that float16 rounds to zero."""
@@ -23,7 +25,7 @@ _HALF_UNDERFLOW = 2.0**-25
 class NonfiniteApplied(Check):
     code = "nonfinite-applied"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._tally = Tally()
         self._evidence = ""
         self._at_risk: dict[int, float] = {}

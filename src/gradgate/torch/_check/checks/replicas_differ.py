@@ -19,15 +19,15 @@ import torch
 import torch.distributed as dist
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Check
+from gradgate.torch._check.base import Check, Pair
 from gradgate.torch._check.findings import Finding, counted
-from gradgate.torch._check.places import here
-from gradgate.torch._check.program import names_of
-from gradgate.torch._check.ranks import Wrappers
 from gradgate.torch._distributed.agreement import apart, is_whole, magnitudes
 from gradgate.torch._distributed.status import checksum
 from gradgate.torch._gradients import layout
 from gradgate.torch._guards.coverage import parameters_of
+from gradgate.torch._watch.places import here
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 _RECENT = 512
 _MOST_SETS = 16
@@ -68,15 +68,13 @@ class _Copies:
 class ReplicasDiffer(Check):
     code = "replicas-differ"
 
-    def __init__(self, wrappers: Wrappers) -> None:
-        self._wrappers = wrappers
+    def __init__(self, watcher: Watcher) -> None:
+        self._wrappers = watcher.wrappers
         self._copies: dict[tuple[int, ...], tuple[str, _Copies]] = {}
-        self._distributed = self._compared = False
 
     def before_step(self, optimizer: Any) -> None:
         if not (layout.running() and dist.get_world_size() > 1):
             return
-        self._distributed = True
         loose = {id(p): p for p in parameters_of(optimizer)}
         for wrapper in self._wrappers:
             inside = dict(wrapper.module.named_parameters())
@@ -100,23 +98,17 @@ class ReplicasDiffer(Check):
         if (copies := self._copies[key][1]).optimizer() is optimizer:
             copies.sample(parameters)
 
-    def samples(self) -> dict[str, Any]:
+    def shared(self) -> dict[str, Any]:
         return {label: copies.as_dict() for label, copies in self._copies.values()}
 
-    def finding(self, updates: int) -> Finding | None:
-        return None  # one rank cannot tell
+    @classmethod
+    def compare(cls, pair: Pair) -> Finding | None:
+        labels = (label for label in pair.first if label in pair.second)
+        found = (cls._compare(pair.first[each], pair.second[each], pair.ranks) for each in labels)
+        return next(filter(None, found), None)
 
-    def compare(self, samples: dict[int, dict[str, Any]]) -> Finding | None:
-        """Each rank's sets against those of the first rank that has them."""
-        first: dict[str, tuple[int, Any]] = {}
-        for rank, sets in samples.items():
-            for label, theirs in sets.items():
-                base, ours = first.setdefault(label, (rank, theirs))
-                if base != rank and (found := self._compare(ours, theirs, f"{base} and {rank}")):
-                    return found
-        return None
-
-    def _compare(self, ours: Any, theirs: Any, ranks: str) -> Finding | None:
+    @classmethod
+    def _compare(cls, ours: Any, theirs: Any, ranks: str) -> Finding | None:
         left, right = dict(ours["rows"]), dict(theirs["rows"])
         steps = sorted(left.keys() & right.keys())
         differ = {step: _differ(left[step], right[step]) for step in steps}
@@ -126,7 +118,6 @@ class ReplicasDiffer(Check):
         averaged = ours["history"] and ours["history"] == theirs["history"]
         if not (ours["in_ddp"] or averaged) and ours["settings"] != theirs["settings"]:
             return None
-        self._compared = self._compared or len(steps) > 1
         if not differ[last := steps[-1]].any():
             return None
         began = next(step for step in steps if differ[step].any())
@@ -150,18 +141,13 @@ class ReplicasDiffer(Check):
                     "the gradients were equal, so set the learning rate, step the scheduler, load "
                     "the optimizer's state and edit the weights alike on every rank."
                 )
-        return self._found(
+        return cls._found(
             ours["where"],
             f"Ranks {ranks} had different weights {since}. Before update {last:,}, {len(names):,} "
             f"of {counted(len(ours['names']), 'tensor')} differed: {listing(names, 3)}.",
             fix,
             "it averages what DDP has not, and compares the ranks in each update.",
         )
-
-    def unchecked(self) -> str | None:
-        if self._distributed and not self._compared:
-            return "no weights were seen to be whole copies on several ranks for two updates"
-        return None
 
 
 def _settings(optimizer: Any) -> str:

@@ -9,25 +9,23 @@ from __future__ import annotations
 import torch
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Backward, Check, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, short
-from gradgate.torch._check.program import names_of
-
-NO_BACKWARD = "the gradients did not come straight from backward()"
+from gradgate.torch._watch.events import Backward, Step
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 
 class StaleGradients(Check):
     code = "stale-gradients"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._repeated, self._leaked = Tally(), Tally()
         self._names: list[str] = []
         self._source = ""
-        self._seen = False
 
     def after_step(self, step: Step) -> None:
         key = id(step.optimizer)
-        self._seen = self._seen or any(slot.passes for slot in step.slots)
         stale = {
             slot: p
             for slot, p in step.slots.items()
@@ -55,9 +53,6 @@ class StaleGradients(Check):
         else:
             return None
         return self._found(tally.where, evidence, fix, "each window starts from zero.")
-
-    def unchecked(self) -> str | None:
-        return None if self._seen else NO_BACKWARD
 
 
 def _trains(step: Step, parameter: torch.Tensor) -> bool:

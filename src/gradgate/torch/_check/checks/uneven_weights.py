@@ -10,10 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradgate.torch._check.checks.stale_gradients import NO_BACKWARD
-from gradgate.torch._check.events import SAME_SHARE, Backward, Check, Step, Tally, Term
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, counted, short
-from gradgate.torch._check.ledger import LONGEST_WINDOW
+from gradgate.torch._watch.events import SAME_SHARE, Backward, Step, Term
+from gradgate.torch._watch.ledger import LONGEST_WINDOW
+from gradgate.torch._watch.watcher import Watcher
 
 _UNEVEN = 1.1
 """The least ratio of two counts that is worth a finding."""
@@ -54,20 +55,18 @@ class _Means:
 
 
 class UnevenWeights(Check):
-    code = "uneven-weights"
+    code, topic = "uneven-weights", "window"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._means: dict[tuple[int, ...], _Means] = {}
         self._lengths: dict[tuple[int, int], dict[int, Tally]] = {}
         """For some parameters and a divisor, the windows of each length that were divided by it."""
         self._unchecked: str | None = None
-        self._seen = False
 
     def after_step(self, step: Step) -> None:
         window = step.window
         if not window or window[-1].used_by:
             return
-        self._seen = True
         if len(window) >= LONGEST_WINDOW:
             self._unchecked = f"a window has {LONGEST_WINDOW} micro-batches or more"
             return
@@ -86,9 +85,6 @@ class UnevenWeights(Check):
 
     def _judge(self, step: Step, key: tuple[int, int], passes: list[Backward], whole: bool) -> None:
         where, terms = passes[0].place.where, [_main_terms(each) for each in passes]
-        if passes[0].place.in_gate:
-            self._unchecked = "a Gate weighs the micro-batches, by what weight= tells it"
-            return
         if not terms[0]:
             self._unchecked = f"a loss that is not recognised, at {short(where)}"
             return
@@ -134,7 +130,7 @@ class UnevenWeights(Check):
         )
 
     def unchecked(self) -> str | None:
-        return self._unchecked if self._seen else NO_BACKWARD
+        return self._unchecked
 
 
 def _main_terms(backward: Backward) -> list[Term]:

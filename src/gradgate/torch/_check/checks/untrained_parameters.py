@@ -13,12 +13,14 @@ from dataclasses import dataclass
 import torch
 
 from gradgate._core.errors import listing
-from gradgate.torch._check import private
-from gradgate.torch._check.events import Check, Slot, Step
+from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding, counted
-from gradgate.torch._check.program import nameless, owners
 from gradgate.torch._gradients.sampling import is_sampled, spread_view
 from gradgate.torch._guards.coverage import held_by_any_optimizer
+from gradgate.torch._watch import private
+from gradgate.torch._watch.events import Slot, Step
+from gradgate.torch._watch.program import nameless, owners
+from gradgate.torch._watch.watcher import Watcher
 
 _ELEMENTS, _LOOK_EVERY = 64, 4
 
@@ -35,9 +37,9 @@ class _Suspect:
 
 
 class UntrainedParameters(Check):
-    code = "untrained-parameters"
+    code, topic = "untrained-parameters", "optimizer"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._suspects: dict[Slot, _Suspect] = {}
         self._innocent: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._orphans: list[list[int]] = []

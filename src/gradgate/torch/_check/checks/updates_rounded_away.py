@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Check, Step
+from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding
-from gradgate.torch._check.program import names_of
 from gradgate.torch._check.unmoved import LOOK_EVERY, PERIOD, Watched, watch
+from gradgate.torch._watch.events import Step
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 _MOST = 0.75
 
@@ -27,9 +29,9 @@ class _Period:
 
 
 class UpdatesRoundedAway(Check):
-    code = "updates-rounded-away"
+    code, topic = "updates-rounded-away", "precision"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._periods: weakref.WeakKeyDictionary[Any, _Period] = weakref.WeakKeyDictionary()
         self._names: dict[int, str] = {}
         self._judged: Counter[int] = Counter()

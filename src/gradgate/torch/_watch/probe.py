@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import dis
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import Any
 
 import torch
 
-from gradgate.torch._check.places import here
+from gradgate.torch._watch.places import here
 
 _GRAD: Any = torch.Tensor.grad
 
@@ -32,15 +32,15 @@ class Probe:
     def arm(self) -> None:
         self.read, self.cleared_at = False, None
         _armed.append(self)
-        torch.nn.Parameter.grad = _WATCHED  # type: ignore[assignment]
+        torch.nn.Parameter.grad = _watched()  # type: ignore[assignment]
 
     def disarm(self) -> None:
-        _armed[:] = [probe for probe in _armed if probe is not self]
-        if not _armed and vars(torch.nn.Parameter).get("grad") is _WATCHED:
-            del torch.nn.Parameter.grad
+        if self in _armed:
+            _armed[:] = [probe for probe in _armed if probe is not self]
+            if not _armed:
+                del torch.nn.Parameter.grad
 
 
-@torch.compiler.disable
 def _get(parameter: torch.Tensor) -> Any:
     frame = sys._getframe(1)  # which may be the wrapper that keeps the compiler out
     if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
@@ -55,14 +55,17 @@ def _get(parameter: torch.Tensor) -> Any:
     return _GRAD.__get__(parameter)
 
 
-@torch.compiler.disable
 def _set(parameter: torch.Tensor, grad: Any) -> None:
     if grad is None:
         _note_clearing()
     _GRAD.__set__(parameter, grad)
 
 
-_WATCHED = property(_get, _set, lambda parameter: _set(parameter, None))
+@cache
+def _watched() -> property:
+    """Made on first use, as ``disable`` imports the compiler."""
+    getter, setter = map(torch.compiler.disable, (_get, _set))
+    return property(getter, setter, lambda parameter: setter(parameter, None))
 
 
 def _note_clearing() -> None:

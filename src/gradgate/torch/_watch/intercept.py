@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from gradgate.torch._check import private
+FORWARDING_FILE = "<gradgate>"
 
 
 @contextmanager
-def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[None]:
+def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[list[Any]]:
     """Turn each ``function(...)`` into ``around(original, ...)``, with its arguments by position.
 
     The function's code is exchanged, and not its name in some module. That reaches a caller who
     imported it earlier, and leaves nothing with one who imports it meanwhile.
 
     Where ``torch.compile`` traces a call, it gets the original, so that the graph is the one that
-    it would have been. Such a call is not seen.
+    it would have been. Such a call is not seen. The block gets the functions that the compiler
+    must be told to pass over.
     """
     target = inspect.unwrap(function)
     code, namespace = target.__code__, target.__globals__
@@ -35,8 +36,7 @@ def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Ite
     name = f"_gradgate_check_{id(call)}"
     target.__code__, namespace[name] = _forwarding(target, name), call
     try:
-        private.never_compile(target, call, around)
-        yield
+        yield [target, call, around]
     finally:
         target.__code__ = code
         del namespace[name]
@@ -51,5 +51,5 @@ def _forwarding(function: Any, callee: str) -> CodeType:
     bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
     passed = ", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare)
     source = f"def {function.__name__}{inspect.Signature(bare)}: return {callee}({passed})"
-    module = compile(source, "<gradgate check>", "exec")
+    module = compile(source, FORWARDING_FILE, "exec")
     return next(each for each in module.co_consts if isinstance(each, CodeType))

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
-from gradgate.torch._check.events import Term
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._passes.nodes import (
     BY_CLASS,
@@ -26,17 +26,20 @@ from gradgate.torch._passes.nodes import (
     is_mean,
     kind,
 )
+from gradgate.torch._watch.events import Term
+from gradgate.torch._watch.places import line_of
 
 SCALE_KEY = "gradgate loss scale"
 """In the metadata of the node by which a ``GradScaler`` has multiplied a loss."""
 
 _ARITHMETIC = RESHAPES | {"Add", "Sub", "Mul", "Div", "Neg", "Stack", "_DDPSink"}
+_FACTORS = RESHAPES | {"Mul", "Div", "Neg"}
 _MOST_TERMS = 16
 _IMAGE_AXES = 4
 
 
-def walk(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
-    """The leaves, nearest to the loss first, and whether a module's backward hook is on the way."""
+def walk(roots: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor], bool]:
+    """The nodes and the leaves, nearest to the loss first, and whether a module is hooked."""
     leaves = [root for root in roots if root.grad_fn is None and root.requires_grad]
     nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen, hooked = set(nodes), False
@@ -49,17 +52,23 @@ def walk(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
-    return leaves, hooked
+    return nodes, leaves, hooked
 
 
 class LossReader:
     """Hooks the reductions at the top of a graph, and measures the gradient that passes them."""
 
-    def __init__(self, roots: Sequence[torch.Tensor], guard: Callable[..., Any]) -> None:
-        self.scale = 1.0
+    def __init__(
+        self, roots: Sequence[torch.Tensor], guard: Callable[..., Any], seed: float
+    ) -> None:
+        """All is measured relative to ``seed``, with which a gate starts the pass."""
+        self.scale = self.factor = 1.0
+        self._seed = seed
         self._guard, self._hooks = guard, ExitStack()
         self._terms: list[Term | None] = []
         nodes: list[Any] = [r.grad_fn for r in roots if r.grad_fn is not None and r.numel() == 1]
+        if len(nodes) == len(roots) == 1:
+            self._hook_factor(nodes[0], roots[0].output_nr)
         seen = set(nodes)
         for node in nodes:
             self.scale = node.metadata.get(SCALE_KEY, self.scale)
@@ -76,11 +85,25 @@ class LossReader:
                 self._hook(node, _of_mean, named=False)
             elif reduces_all:
                 self._hook_sum(node)
+        if not self._terms:  # a batch of one number, whose mean was passed over above
+            for node in islice((each for each in nodes if each.name() == "MeanBackward0"), 1):
+                self._hook(node, _of_mean, named=False)
 
     def close(self) -> list[Term]:
         """Remove the hooks, and give the terms that the pass has run."""
         self._hooks.close()
         return [term for term in self._terms if term is not None and term.targets]
+
+    def _hook_factor(self, node: Any, output: int) -> None:
+        while kind(node) in _FACTORS and len(inputs(node)) == 1:
+            node, output = next(edge for edge in node.next_functions if edge[0] is not None)
+
+        def note(grads: Any) -> None:
+            if grads[output] is not None and grads[output].numel() == 1:
+                self.factor = float(local(grads[output].detach()).abs()) / self.scale / self._seed
+
+        if kind(node) != "AccumulateGrad":
+            self._hooks.enter_context(node.register_prehook(partial(self._guard, note)))
 
     def _hook_sum(self, node: Any) -> None:
         """A sum's targets are what its mask lets through, so measure below the mask."""
@@ -93,7 +116,7 @@ class LossReader:
 
     def _hook(self, node: Any, measure: Callable[..., tuple[int, float]], named: bool) -> None:
         if len(self._terms) < _MOST_TERMS:
-            term = partial(Term, kind(node), named)
+            term = partial(Term, kind(node), named, where=line_of(node))
             note = partial(
                 self._guard, self._note, len(self._terms), measure, term, _by_pixel(node)
             )
@@ -108,7 +131,7 @@ class LossReader:
             count, share = measure(local(grads[0].detach()), local(arriving[0].detach()))
             if by_pixel and count:
                 count = len(local(grads[0]))
-            self._terms[index] = term(count, share / self.scale)
+            self._terms[index] = term(count, share / self.scale / self._seed)
 
 
 def _by_class(leaving: torch.Tensor, arriving: torch.Tensor) -> tuple[int, float]:

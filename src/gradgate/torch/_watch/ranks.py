@@ -1,20 +1,25 @@
-"""What the checker needs of a distributed run. It runs no collective, so it cannot hang one."""
+"""What a watcher needs of a distributed run. It runs no collective, so it cannot hang one."""
 
 from __future__ import annotations
 
 import json
+import os
+import sys
 import time
+import uuid
 import weakref
 from collections.abc import Iterator
-from itertools import count
+from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.wrappers import living
-from gradgate.torch._private_ranks import store_of
+from gradgate.torch._private_ranks import fsdp1_groups, fsdp2_units, store_of
 
 _MOST_SEARCHES = 8
 _JOIN_SECONDS, _FINISH_SECONDS = 10, 60
@@ -29,6 +34,8 @@ class Wrappers:
     def __init__(self) -> None:
         self._found: weakref.WeakSet[Any] = weakref.WeakSet()
         self._searches = 0
+        self.groups: set[tuple[int, ...]] = set()
+        """The ranks over which DDP or FSDP averages, for each of their process groups."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._found)
@@ -37,19 +44,47 @@ class Wrappers:
         """Called when new parameters turn up, which some programs make in every step."""
         if layout.running() and self._searches < _MOST_SEARCHES:
             self._searches += 1
-            found = living(torch.nn.parallel.DistributedDataParallel)
-            self._found.update(module for module in found if hasattr(module, "reducer"))
+            for module in living(torch.nn.Module):
+                if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+                    self._found.add(module)
+                self.groups.update(tuple(dist.get_process_group_ranks(g)) for g in _groups(module))
 
     def any_unsynced(self) -> bool:
         return any(not module.require_backward_grad_sync for module in self._found)
 
 
-class Exchange:
-    """Each rank leaves its results in the process group's store, which outlives the group."""
+def _groups(module: Any) -> list[Any]:
+    """A wrapper that is garbage may have a group that was destroyed."""
+    fsdp, groups = sys.modules.get("torch.distributed.fsdp"), []
+    if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+        groups = [module.process_group]
+    elif fsdp and isinstance(module, fsdp.FullyShardedDataParallel) and hasattr(module, "_handle"):
+        groups = fsdp1_groups(module)
+    elif fsdp and isinstance(module, fsdp.FSDPModule):
+        for _, unit in islice(fsdp2_units(module), 1):
+            groups = unit.mesh_info.mesh.get_all_groups()
+    return list(filter(_is_running, groups))
+
+
+def _is_running(group: Any) -> bool:
+    with suppress(KeyError, ValueError):
+        return bool(dist.get_process_group_ranks(group))
+    return False
+
+
+class Job:
+    """This process among its ranks. They meet in the process group's store, which outlives it."""
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
+        self.name = uuid.uuid4().hex
+        """The same on all ranks, and on no other process."""
         self._store: Any = None
+
+    @property
+    def local_size(self) -> int:
+        """The ranks on this machine."""
+        return min(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
 
     def join(self) -> None:
         if self._store is None and layout.running() and dist.get_world_size() > 1:
@@ -58,6 +93,7 @@ class Exchange:
                 f"gradgate.check.{next(_sessions)}", store_of(dist.group.WORLD)
             )
             self._store.set(f"joined {self.rank}", "")
+            self.name = self._store.compare_set("name", "", self.name).decode()
 
     def share(self, results: Any, waits: bool) -> dict[int, Any]:
         """The results of each rank that has some in time. Rank 0 may host the store, and go."""

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from gradgate._kernels.mixed import grouped
-from gradgate.torch._check import private
-from gradgate.torch._check.events import Backward, Slot, Step
 from gradgate.torch._gradients.sampling import spread_view
+from gradgate.torch._watch import private
+from gradgate.torch._watch.events import Backward, Slot, Step
 
 LONGEST_WINDOW = 256
 """The passes that a slot remembers, so that memory stays flat where nothing is ever cleared."""
@@ -100,7 +100,7 @@ class Ledger:
             slot.was_clipped = bool(slot.clips) if step.norms.get(slot) else None
             slot.stepped_at = step.where if slot in step.norms else slot.stepped_at
             slot.cleared, slot.clips, slot.edited = [], [], False
-            slot.stepped_after = passes
+            slot.stepped_after, slot.edited_after_clip = passes, False
 
     def _look(self) -> list[tuple[Slot, tuple[int, int] | None, bytes]]:
         """Each living slot with its gradient's stamp and sample."""
@@ -156,7 +156,7 @@ def _follow(slot: Slot, stamp: tuple[int, int] | None, sample: bytes) -> None:
         in_place = stamp is not None and slot.stamp is not None and stamp[0] == slot.stamp[0]
         if not (slot.fresh and in_place and _derived(slot.sample, sample)):
             slot.passes = slot.fresh
-        slot.edited, slot.scale = True, 1.0
+        slot.edited, slot.edited_after_clip, slot.scale = True, bool(slot.clips), 1.0
 
 
 def _drop(slot: Slot) -> None:

@@ -1,4 +1,4 @@
-"""What the watcher sees a loop do, and the interface of the checks that judge it."""
+"""What the watcher sees a loop do, and the interface of those who listen."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from gradgate.torch._check.findings import Finding, counted, short
-from gradgate.torch._check.places import Place
+from gradgate._core.report import Report
+from gradgate._core.rule import Rule
+from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.dispatch import kernels_for
+from gradgate.torch._watch.places import Place
 
 SAME_SHARE = 0.01
 """The relative difference of two shares that rounding to 16 bits can explain."""
@@ -29,6 +31,8 @@ class Term(NamedTuple):
     targets: int
     share: float
     """The sum of their weights in the gradient, less the loss scale: 1/4 for ``mean / 4``."""
+    where: str | None = None
+    """The line that computed it, if its forward pass was traced."""
 
     @property
     def divisor(self) -> int | None:
@@ -38,12 +42,31 @@ class Term(NamedTuple):
 
 
 @dataclass(eq=False)
+class Epoch:
+    """One run through a ``DataLoader``."""
+
+    dataset: int
+    """Its ``id``."""
+    rows: int
+    """The dataset's length, or 0 if that is unknown."""
+    shuffler: str | None
+    """The class of its sampler, if that is meant to shuffle."""
+    batch_size: int = 0
+    first_rows: list[int] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Backward:
     """One backward pass."""
 
     place: Place
     terms: list[Term] = field(default_factory=list)
+    factor: float = 1.0
+    """What the whole loss was multiplied by last, less the loss scale."""
     loss: float | None = None
+    epoch: Epoch | None = None
+    """That of the last batch which any loader gave before it."""
+    batches_before: int = 0
     scale: float = 1.0
     """That of the ``GradScaler`` which scaled the loss."""
     unsynced: bool = False
@@ -72,6 +95,7 @@ class Clip:
     after: Backward | None
     """The last pass before it."""
     changed: bool = False
+    is_by_value: bool = False
     tensor_norms: dict[Slot, float] = field(default_factory=dict)
     """Unscaled and from before the clip. Only a log has them measured."""
 
@@ -94,6 +118,7 @@ class Slot:
         self.scale = 1.0
         self.edited = False
         """Whether the program has changed it by hand since its last step."""
+        self.edited_after_clip = False
         self.reweighted = False
         """Whether it did so between two passes, as for a running mean."""
         self.received = 0
@@ -108,6 +133,17 @@ class Slot:
     def fresh(self) -> list[Backward]:
         """The passes that have come since its last step."""
         return [each for each in self.passes if each.number > self.stepped_after]
+
+
+class Decision(NamedTuple):
+    """What a gate, a callback or one of gradgate's optimizers made of the gradients."""
+
+    report: Report
+    rules: Sequence[Rule]
+    batches: int = 0
+    """The window's micro-batches on this rank, under a gate or a callback."""
+    weights: Sequence[float] | None = None
+    """Under a gate, each one's share of the window's mean, times the number of ranks."""
 
 
 @dataclass(eq=False)
@@ -125,6 +161,9 @@ class Step:
     others: Sequence[Slot]
     """All that are known, these included."""
     skipped: bool = False
+    decision: Decision | None = None
+    made_after: int = 0
+    """The number of passes that had been made when the optimizer was."""
 
     @cached_property
     def window(self) -> list[Backward]:
@@ -142,56 +181,57 @@ class Step:
         return any(slot.reweighted for slot in self.slots)
 
 
-class Check:
-    """Judges the events for one code. A subclass overrides the calls that it needs."""
+class Listener:
+    """What a ``Watch`` tells of. A subclass overrides the calls that it needs.
 
-    code: ClassVar[str]
+    They come under ``no_grad``, except for the first three, which may also be on another thread.
+    """
+
+    def after_batch(self, epoch: Epoch, batch: Any) -> None:
+        """A ``DataLoader`` has given a batch."""
+
+    def before_mode(self, module: torch.nn.Module, training: bool) -> None:
+        """The program is calling this module's ``train`` or ``eval``."""
+
+    def before_wrapper(self, inputs: Any) -> None:
+        """``DistributedDataParallel`` is called with these."""
+
+    def before_backward(self, backward: Backward, nodes: Sequence[Any]) -> None:
+        """With all nodes of its graph, nearest to the loss first. Its terms are not yet known."""
+
+    def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
+        """With the slots of its leaves."""
+
+    def before_clip(self, slots: dict[Slot, torch.Tensor]) -> None:
+        """A clipping function is about to run on these."""
 
     def after_clip(self, clip: Clip, slots: Sequence[Slot]) -> None:
         """A clip has run on these, and is not yet noted in them."""
 
+    def before_decision(self, sums: Sums) -> None:
+        """A gate or a callback is about to unscale and clip these."""
+
     def before_step(self, optimizer: Any) -> None:
-        """No weight has changed yet."""
+        """No weight has changed yet. A closure has yet to run, and a wrapper comes here too."""
+
+    def at_gradients(self, optimizer: Any, slots: dict[Slot, torch.Tensor]) -> None:
+        """The gradients are as the optimizer will get them. A line search comes here many times."""
 
     def after_step(self, step: Step) -> None:
-        """An optimizer has stepped. A skipped step does not come here."""
+        """An optimizer has stepped."""
 
-    def finding(self, updates: int) -> Finding | None:
-        """The verdict at the end of a run of so many updates."""
-        raise NotImplementedError
+    def after_skip(self, step: Step) -> None:
+        """A scaler, a gate or the optimizer itself has left a step out."""
 
-    def unchecked(self) -> str | None:
-        """Why the run gave this check nothing, or not everything, to judge."""
-        return None
+    def after_update_by_hand(self, updates: int) -> None:
+        """The loop goes on and on, and no ``torch.optim.Optimizer`` has stepped."""
 
-    def _found(self, where: str, evidence: str, fix: str, with_gate: str) -> Finding:
-        return Finding(self.code, f"{evidence}\nFix: {fix}\nWith a Gate: {with_gate}", where)
+    def between_updates(self, updates: int) -> None:
+        """So many are whole, and the next has not begun to step. Raise here to end the program."""
 
-
-class Tally:
-    """In how many updates a fault occurred, and at which lines."""
-
-    def __init__(self) -> None:
-        self.updates, self.first, self._last = 0, 0, -1
-        self._places: dict[str, None] = {}
-
-    def add(self, update: int, where: str) -> None:
-        self.updates += update != self._last
-        self.first, self._last = self.first or update, update
-        self._places[where] = None
-
-    def __bool__(self) -> bool:
-        return bool(self.updates)
-
-    @property
-    def where(self) -> str:
-        return next(iter(self._places))
-
-    def of(self, updates: int) -> str:
-        """Such as "in 3 of 20 updates"."""
-        others = ", ".join(map(short, list(self._places)[1:4]))
-        also = f" (also at {others})" if others else ""
-        return f"in {self.updates:,} of {counted(max(updates, self.updates), 'update')}{also}"
+    def hear(self, event: str, *arguments: Any) -> None:
+        """Each call above but the last comes through here, by its name."""
+        getattr(self, event)(*arguments)
 
 
 @torch.no_grad()

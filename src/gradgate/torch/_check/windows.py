@@ -1,0 +1,50 @@
+"""What several checks read off a step's window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradgate.torch._watch.events import SAME_SHARE, Backward, Step, Term
+
+_UNEVEN = 1.1
+"""The least ratio of two counts that is worth a finding."""
+
+
+def main_terms(backward: Backward) -> list[Term]:
+    """Beside one of PyTorch's losses, a bare mean is likely a regulariser."""
+    return [term for term in backward.terms if term.named] or backward.terms
+
+
+def by_loss(step: Step) -> dict[tuple[int, int], list[Backward]]:
+    """Passes from different lines, through different heads or of different operators are apart."""
+    unsynced = any(each.unsynced for each in step.window)
+    groups: dict[tuple[int, int], list[Backward]] = {}
+    for each in step.window:
+        site = 0 if unsynced else each.place.site
+        kinds = tuple(term.kind for term in main_terms(each))
+        groups.setdefault((hash((site, kinds)), each.nearest), []).append(each)
+    return groups
+
+
+def is_rescaled(step: Step) -> bool:
+    """Whether the program or a callback has changed the sums after the passes."""
+    if (decision := step.decision) is not None and decision.batches:
+        return decision.weights is None
+    return step.edited
+
+
+def alike(shares: Sequence[float]) -> bool:
+    finite = all(0 < share < math.inf for share in shares)
+    return finite and max(shares) <= min(shares) * (1 + SAME_SHARE)
+
+
+def uneven(counts: Sequence[int]) -> bool:
+    return max(counts) >= _UNEVEN * min(counts)
+
+
+def rate_of(optimizer: Any) -> float | None:
+    """The greatest of its groups' learning rates."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return None if not rates or any(rate is None for rate in rates) else max(map(float, rates))
