@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from check_corpus.kit import (
     UNEVEN,
     Batch,
-    batches,
+    dataset,
     loop,
     loss_of,
     mlp,
@@ -23,7 +23,7 @@ from check_corpus.kit import (
 
 
 def _loader(batch_count: int) -> DataLoader:
-    return DataLoader(TensorDataset(*batches([8 * batch_count])[0]), 8)
+    return DataLoader(dataset(8 * batch_count), 8)
 
 
 def _lightning(
@@ -80,7 +80,13 @@ def lightning_clips_in_training_step() -> Any:
     return _lightning(4, clips=True)
 
 
-def _accelerate(batch_count: int, clips_always: bool = False, clears_first: bool = False) -> Any:
+def _accelerate(
+    batch_count: int,
+    clips_always: bool = False,
+    clears_first: bool = False,
+    divisor: int = 1,
+    clipped: Any = None,
+) -> Any:
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
@@ -90,9 +96,9 @@ def _accelerate(batch_count: int, clips_always: bool = False, clears_first: bool
             with accelerator.accumulate(model):
                 if clears_first:
                     optimizer.zero_grad()
-                accelerator.backward(loss_of(model, batch))
+                accelerator.backward(loss_of(model, batch) / divisor)
                 if clips_always or accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                    accelerator.clip_grad_norm_(clipped or model.parameters(), 0.1)
                 optimizer.step()
                 optimizer.zero_grad()
     return model
@@ -131,28 +137,81 @@ def _llama() -> tuple[nn.Module, list[dict[str, Tensor]]]:
     return model, [{"input_ids": ids, "labels": ids.masked_fill(pad, -100)} for ids, pad in rows]
 
 
-@loop()
-def transformers_trainer() -> Any:
-    """The Transformers Trainer, with uneven tokens, a short window and checkpointing"""
+def _trainer(model: Any, data: Any, callbacks: Any = (), **options: Any) -> Any:
     from transformers import PrinterCallback, Trainer, TrainingArguments
 
-    model, data = _llama()
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
             use_cpu=True,
             per_device_train_batch_size=1,
             gradient_accumulation_steps=4,
-            gradient_checkpointing=True,
-            num_train_epochs=2,
             save_strategy="no",
             disable_tqdm=True,
             report_to="none",
+            **{"num_train_epochs": 1, **options},
         )
-        trainer = Trainer(model, arguments, train_dataset=data)
+        trainer = Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks))
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return model
+
+
+@loop()
+def transformers_trainer() -> Any:
+    """The Transformers Trainer, with uneven tokens, a short window and checkpointing"""
+    return _trainer(*_llama(), gradient_checkpointing=True, num_train_epochs=2)
+
+
+def _bert() -> tuple[nn.Module, list[dict[str, Tensor]]]:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model = BertForSequenceClassification(BertConfig(vocab_size=64, num_hidden_layers=1, **sizes))
+    return model, [{"input_ids": torch.randint(64, (6,)), "labels": n % 2} for n in range(12)]
+
+
+@loop("window-scale")
+def transformers_bert() -> Any:
+    """Stock Transformers, with BERT's classifier and `gradient_accumulation_steps=4`"""
+    return _trainer(*_bert())
+
+
+@loop()
+def transformers_bert_with_the_callback() -> Any:
+    """The same with `GateCallback`"""
+    from gradgate.transformers import GateCallback
+
+    return _trainer(*_bert(), [GateCallback(clip=1.0)], max_grad_norm=0)
+
+
+@loop("labels-shifted-twice")
+def transformers_shifted_labels() -> Any:
+    """A Llama with a frozen embedding gets labels that its dataset has shifted"""
+    model, _ = _llama()
+    model.get_input_embeddings().requires_grad_(False)
+    rows = torch.randint(512, (12, 21))
+    return _trainer(model, [{"input_ids": row[:-1], "labels": row[1:]} for row in rows])
+
+
+@loop("window-scale")
+def accelerate_divides_too() -> Any:
+    """The loss is divided by the window, and `accelerator.backward` does so again"""
+    return _accelerate(8, divisor=4)
+
+
+@loop("clip-of-nothing")
+def accelerate_used_up_iterator() -> Any:
+    """Accelerate's clip gets the iterator that the optimizer has used up"""
+    return _accelerate(8, clipped=iter(()))
+
+
+@loop()
+def lightning_with_the_callback() -> Any:
+    """Lightning with `GateCallback`: 10 batches, and windows of 4"""
+    from gradgate.lightning import GateCallback
+
+    return _lightning(10, callbacks=[GateCallback(clip=0.1, accumulate=4)])
 
 
 @loop("uneven-weights", report="huggingface/transformers 24725")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 
 import gradgate.torch
 
@@ -87,3 +88,18 @@ def gan() -> tuple[nn.Module, nn.Module, Any, Any]:
 
 def judged(logits: Tensor, label: float) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
+
+
+def fit(model: Any, losses: Iterable[Tensor], optimizer: Any = None, window: int = 1) -> Any:
+    """A plain loop over losses that are computed as it asks for them, and not divided."""
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), 0.01)
+    for index, loss in enumerate(losses, start=1):
+        loss.backward()
+        if index % window == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def dataset(rows: int) -> TensorDataset:
+    return TensorDataset(*batches([rows])[0])

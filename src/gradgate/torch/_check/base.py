@@ -26,8 +26,10 @@ class Check(Listener):
     code: ClassVar[str]
     topic: ClassVar[str | None] = None
     """Which of a trainer's arguments its finding is about: a key in ``trainers.py``."""
+    explained_by: ClassVar[tuple[str, ...]] = ()
+    """Codes whose finding makes this one needless."""
     wants_lines = False
-    """Set to have the next forward pass traced, so that its nodes know their lines."""
+    """While it is set, a few forward passes are traced, so that their nodes know their lines."""
 
     def __init__(self, watcher: Watcher) -> None:
         """Most checks need only the events."""

@@ -18,7 +18,6 @@ from gradgate.torch._check.trainers import Trainers
 from gradgate.torch._watch.events import Backward, Listener, Step
 from gradgate.torch._watch.watch import Watch, failure
 
-_MOST_TRACES = 4
 _UPDATES_BY_HAND = 2
 """After so many, the user is told that nothing can be checked."""
 
@@ -38,7 +37,6 @@ class Session(Listener):
         self._open_log = log
         self._log: StepLog | None = None
         self._failed: dict[str, str] = {}
-        self._traces = 0
 
     def hear(self, event: str, *arguments: Any) -> None:
         for name, part in self._parts.items():
@@ -64,11 +62,7 @@ class Session(Listener):
 
     def _trace_if_wanted(self) -> None:
         if any(check.wants_lines for check in self._checks):
-            for check in self._checks:
-                check.wants_lines = False
-            if self._traces < _MOST_TRACES:
-                self._traces += 1
-                self._watcher.trace_forward()
+            self._watcher.trace_forward()
 
     def _close(self) -> None:
         self._watch.close()

@@ -33,7 +33,9 @@ def fill(findings: Findings, results: Sequence[Any]) -> None:
         for finding in _findings_of(job, findings.unchecked):
             topic = next(check.topic for check in CHECKS if check.code == finding.code)
             by_code.setdefault(finding.code, trainers.relocated(finding, topic, calls))
-    findings += [by_code[check.code] for check in CHECKS if check.code in by_code]
+    for check in CHECKS:
+        if check.code in by_code and by_code.keys().isdisjoint(check.explained_by):
+            findings.append(by_code[check.code])
     if findings.updates:
         longest = max(_jobs(results), key=lambda job: job[0]["updates"])
         findings.seen = summary.lines(longest[0]["seen"], longest[0]["size"])

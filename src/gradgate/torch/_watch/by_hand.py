@@ -8,6 +8,7 @@ import torch
 
 from gradgate.torch._gradients.sampling import sample
 from gradgate.torch._guards.coverage import held_by_any_optimizer
+from gradgate.torch._watch.program import has_values
 
 _ELEMENTS = 16
 _STEPLESS_PASSES = 1024
@@ -30,7 +31,8 @@ class UpdatesByHand:
         return has_updated
 
     def _have_moved(self, leaves: Sequence[torch.Tensor]) -> bool:
-        if self._has_optimizer or (now := sample(leaves, _ELEMENTS)) is None:
+        leaves = [] if self._has_optimizer else list(filter(has_values, leaves))
+        if not leaves or (now := sample(leaves, _ELEMENTS)) is None:
             return False
         key, now = (id(leaves[0]), len(leaves)), now.cpu()
         before, self._samples[key] = self._samples.get(key), now

@@ -144,6 +144,8 @@ class Decision(NamedTuple):
     """The window's micro-batches on this rank, under a gate or a callback."""
     weights: Sequence[float] | None = None
     """Under a gate, each one's share of the window's mean, times the number of ranks."""
+    rounds: bool = False
+    """Whether a gate or a callback sees to it that 16-bit weights take their updates."""
 
 
 @dataclass(eq=False)

@@ -141,7 +141,7 @@ class Hooks:
             result = original(given, limit, *rest)
         finally:
             self._in_clip = False
-        norm = rest[0] if original.__name__ == "clip_grads_with_norm_" else result
+        norm = rest[0] if original.__name__.endswith("with_norm_") else result
         self._guard(self._watcher.end_clip, clip, parameters, norm)
         return result
 
@@ -257,10 +257,11 @@ class Hooks:
 
 def _decision_of(updater: Updater, update: Update) -> Decision:
     sums, report, weights = update.sums, update.report, None
+    rounds = update.rounder is not None and update.rounder.mode != "nearest"
     if isinstance(sums, WindowSums) and updater._parts is not None:
         unit = updater._parts.ranks.size / (report.weight or math.inf)
         weights = [weight * unit for weight in sums.window.weights]
-    return Decision(report, updater.engine.rules, sums.batches, weights)
+    return Decision(report, updater.engine.rules, sums.batches, weights, rounds)
 
 
 def _listed(given: Any) -> list[torch.Tensor]:

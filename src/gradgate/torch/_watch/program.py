@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gradgate.torch._gradients.wrappers import living
+from gradgate.torch._kernels.memory import PLAIN
 
 
 class Owner(NamedTuple):
@@ -15,6 +16,7 @@ class Owner(NamedTuple):
     """The parameter's, in the largest model that has it."""
     training: bool
     """Whether the module that holds it is in training mode."""
+    model: torch.nn.Module
 
 
 def owners(parameters: Iterable[torch.Tensor]) -> dict[int, Owner]:
@@ -27,7 +29,7 @@ def owners(parameters: Iterable[torch.Tensor]) -> dict[int, Owner]:
         for prefix, module in model.named_modules():
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 if id(parameter) in wanted and id(parameter) not in found:
-                    found[id(parameter)] = Owner(name, module.training)
+                    found[id(parameter)] = Owner(name, module.training, model)
     return found
 
 
@@ -35,6 +37,12 @@ def names_of(parameters: Iterable[torch.Tensor]) -> list[str]:
     listed = list(parameters)
     known = owners(listed)
     return [known[id(p)].name if id(p) in known else nameless(p) for p in listed]
+
+
+def has_values(leaf: torch.Tensor) -> bool:
+    """FSDP frees the memory of its leaves between their uses."""
+    is_plain = type(leaf) in PLAIN and leaf.layout == torch.strided and not leaf.is_meta
+    return is_plain and leaf.untyped_storage().nbytes() >= leaf.nbytes
 
 
 def nameless(parameter: torch.Tensor) -> str:

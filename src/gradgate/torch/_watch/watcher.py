@@ -30,6 +30,7 @@ from gradgate.torch._watch.probe import Probe
 from gradgate.torch._watch.ranks import Job, Wrappers
 from gradgate.torch._watch.updates import UpdateCounter
 
+_MOST_TRACES = 6
 _NO_LIMIT = 1e6
 """A clip to this or more is a way to measure the norm."""
 
@@ -41,7 +42,7 @@ class Watcher:
         self.ledger, self.counter, self.wrappers = Ledger(), UpdateCounter(), Wrappers()
         self.job, self.by_hand, self._loaders = Job(), UpdatesByHand(), Loaders()
         self.notify, self._measures_clips = listener.hear, measures_clips
-        self._is_tracing = False
+        self._is_tracing, self._traces = False, 0
         self._made_after: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._probe = Probe()
         self._waiting: set[Backward] = set()
@@ -73,7 +74,8 @@ class Watcher:
 
     def trace_forward(self) -> None:
         """Until the next backward pass, each node keeps the stack that made it. That is slow."""
-        if not torch.is_anomaly_enabled():
+        if self._traces < _MOST_TRACES and not torch.is_anomaly_enabled():
+            self._traces += 1
             torch.set_anomaly_enabled(True, False)
             self._is_tracing = True
 

@@ -24,6 +24,15 @@ LINES = {
     "untrained-parameters": ("step(",),
     "replicas-differ": ("step(",),
     "updates-rounded-away": ("step(",),
+    "no-gradient": ("step(",),
+    "window-scale": ("backward(", "loss_fct("),
+    "clip-of-nothing": ("clip_grad",),
+    "eval-mode": (".eval()",),
+    "schedule-pace": ("step(",),
+    "same-data": ("backward(",),
+    "softmax-twice": ("softmax(", "sigmoid("),
+    "labels-shifted-twice": ("cross_entropy(", "loss_function("),
+    "loss-broadcast": ("model(x)",),
 }
 
 
@@ -41,15 +50,15 @@ def verify(_, name):
         own_warnings = {str(warning.message) for warning in caught}
         findings, trained = findings_of(name)
     assert tuple(finding.code for finding in findings) == LOOPS[name].codes, str(findings)
-    assert "failed" not in str(findings)
+    assert not torch.is_anomaly_enabled()
+    assert "failed" not in str(findings), str(findings)
     assert bits(trained) == unwatched
     assert {str(warning.message) for warning in caught} == own_warnings
     for finding in findings:
         file, _, number = finding.where.rpartition(":")
-        assert "check_corpus" in file
+        assert "check_corpus" in file or "/transformers/models/" in file
         assert any(word in linecache.getline(file, int(number)) for word in LINES[finding.code])
         assert "\nFix: " in finding.message
-        assert "\nWith a Gate: " in finding.message
     return findings.updates
 
 

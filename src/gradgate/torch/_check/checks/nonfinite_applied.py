@@ -1,11 +1,13 @@
 """A step on NaN or inf. It must have reached the weights, as some optimizers guard themselves.
 
-Or a step that makes them itself, as Adam does where float16 rounds its ``eps`` to zero.
+Or a step that makes them itself, as Adam does where float16 rounds its ``eps`` to zero. Weights
+that held them from the start are named as the cause.
 """
 
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._gradients.dtensors import local
-from gradgate.torch._watch.events import Step
+from gradgate.torch._watch.events import Slot, Step
 from gradgate.torch._watch.program import names_of
 from gradgate.torch._watch.watcher import Watcher
 
@@ -30,7 +32,10 @@ class NonfiniteApplied(Check):
         self._evidence = ""
         self._at_risk: dict[int, float] = {}
         """The ``eps`` of each finite parameter in whose type it is zero, by ``id``."""
-        self._underflow: Finding | None = None
+        self._cause: Finding | None = None
+        """One that lies before the gradients."""
+        self._has_looked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._bad_at_start: list[torch.Tensor] = []
 
     def before_step(self, optimizer: Any) -> None:
         self._at_risk = {
@@ -41,9 +46,35 @@ class NonfiniteApplied(Check):
             if p.dtype == torch.float16 and _is_finite(p)
         }
 
+    def at_gradients(self, optimizer: Any, slots: dict[Slot, torch.Tensor]) -> None:
+        self._bad_at_start += self._spoiled_before(optimizer, slots)
+
+    def after_skip(self, step: Step) -> None:
+        self._blame_start(step, self._spoiled_before(step.optimizer, step.slots))
+
+    def _spoiled_before(
+        self, optimizer: Any, slots: dict[Slot, torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Before an optimizer's first step, unless an earlier step is known to be at fault."""
+        if self._tally or self._cause or optimizer in self._has_looked:
+            return []
+        self._has_looked.add(optimizer)
+        return [p for p in slots.values() if not _is_finite(p)]
+
+    def _blame_start(self, step: Step, spoiled: list[torch.Tensor]) -> None:
+        if spoiled and not all(map(math.isfinite, step.norms.values())):
+            self._cause = self._found(
+                step.where,
+                f"The weights of {listing(names_of(spoiled), 3)} held NaN or inf from the start, "
+                "before any step.",
+                "initialise them, as torch.empty does not, or load a checkpoint that is finite.",
+            )
+
     def after_step(self, step: Step) -> None:
-        if not (self._tally or self._underflow) and all(map(math.isfinite, step.norms.values())):
-            self._underflow = self._made_by(step)
+        spoiled, self._bad_at_start = self._bad_at_start, []
+        self._blame_start(step, spoiled)
+        if not (self._tally or self._cause) and all(map(math.isfinite, step.norms.values())):
+            self._cause = self._made_by(step)
         suspects = [step.slots[s] for s, norm in step.norms.items() if not math.isfinite(norm)]
         ruined = (p for p in suspects if not _is_finite(p))
         if (first := next(ruined, None)) is None:
@@ -72,8 +103,8 @@ class NonfiniteApplied(Check):
         )
 
     def finding(self, updates: int) -> Finding | None:
-        if self._underflow or not (tally := self._tally):
-            return self._underflow
+        if self._cause or not (tally := self._tally):
+            return self._cause
         return self._found(
             tally.where,
             f"The optimizer stepped on NaN or inf {tally.of(updates)}, first in update "

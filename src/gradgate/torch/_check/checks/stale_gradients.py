@@ -23,6 +23,7 @@ class StaleGradients(Check):
         self._repeated, self._leaked = Tally(), Tally()
         self._names: list[str] = []
         self._source = ""
+        self._early: Finding | None = None
 
     def after_step(self, step: Step) -> None:
         key = id(step.optimizer)
@@ -38,6 +39,14 @@ class StaleGradients(Check):
         elif (leaked := _leaked(step)) is not None:
             self._leaked.add(step.update, step.where)
             self._source = leaked.place.where
+        elif self._early is None and (early := _from_before(step)) is not None:
+            self._early = self._found(
+                step.where,
+                f"The optimizer's first step also used the backward pass at "
+                f"{short(early.place.where)}, from before the optimizer was made.",
+                "call optimizer.zero_grad() before the loop.",
+                "each window starts from zero.",
+            )
 
     def finding(self, updates: int) -> Finding | None:
         if tally := self._repeated:
@@ -51,7 +60,7 @@ class StaleGradients(Check):
             )
             fix = "call this optimizer's zero_grad() just before its own backward()."
         else:
-            return None
+            return self._early
         return self._found(tally.where, evidence, fix, "each window starts from zero.")
 
 
@@ -59,6 +68,17 @@ def _trains(step: Step, parameter: torch.Tensor) -> bool:
     """A rate of 0 is a way to freeze a group."""
     groups = [group for group in step.optimizer.param_groups if group.get("lr", 1) == 0]
     return not any(parameter is other for group in groups for other in group["params"])
+
+
+def _from_before(step: Step) -> Backward | None:
+    """A loop that makes a new optimizer for each step has no pass after making it."""
+    if step.window and step.window[0].number <= step.made_after < step.window[-1].number:
+        first, later = (
+            step.window[0],
+            {each.place.site for each in step.window if each.number > step.made_after},
+        )
+        return None if first.place.site in later else first
+    return None
 
 
 def _leaked(step: Step) -> Backward | None:

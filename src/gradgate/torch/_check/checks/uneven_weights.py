@@ -1,23 +1,29 @@
 """Targets that weigh unequally: a mean of means, or a short window that is divided as a full one.
 
 Only those two patterns count, as other weights may be meant. Passes from different lines, through
-different heads or of different operators are different losses, and are not compared.
+different heads or of different operators are different losses, and are not compared. Ranks
+that each take their own mean are a mean of means too.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from gradgate.torch._check.base import Check, Tally
+import numpy as np
+
+from gradgate.torch._check.base import Check, Pair, Tally
 from gradgate.torch._check.findings import Finding, counted, short
-from gradgate.torch._watch.events import SAME_SHARE, Backward, Step, Term
+from gradgate.torch._check.windows import alike, by_loss, is_rescaled, main_terms, uneven
+from gradgate.torch._watch.events import Backward, Slot, Step, Term
 from gradgate.torch._watch.ledger import LONGEST_WINDOW
 from gradgate.torch._watch.watcher import Watcher
 
-_UNEVEN = 1.1
-"""The least ratio of two counts that is worth a finding."""
+_KEPT = 64
+"""The updates that the ranks compare."""
+_FIX = "multiply each mean by its count of targets, over the total of the window and all ranks."
+_WITH_GATE = "leave weight= out, or pass that count as weight=."
 _MOST_SITES = 256
 
 
@@ -38,10 +44,10 @@ class _Means:
         counts = [term.targets for term in terms]
         least, most = min(counts), max(counts)
         self.windows += 1
-        if most < _UNEVEN * least:
+        if not uneven(counts):
             return
         self.unequal += 1
-        if _alike([term.share for term in terms]):
+        if alike([term.share for term in terms]):
             self.uneven.add(update, where)
             self.one_smaller += counts.count(most) == len(counts) - 1
             if most / least > self.worst[1] / self.worst[0]:
@@ -62,6 +68,52 @@ class UnevenWeights(Check):
         self._lengths: dict[tuple[int, int], dict[int, Tally]] = {}
         """For some parameters and a divisor, the windows of each length that were divided by it."""
         self._unchecked: str | None = None
+        self._job = watcher.job
+        self._updates: list[dict[str, Any]] = []
+        self._own: tuple[Slot, bytes] | None = None
+        """A sample of one gradient, as the last pass has left it."""
+
+    def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
+        if self._job.size > 1 and len(self._updates) < _KEPT and slots:
+            slot = max(slots, key=lambda slot: len(slot.sample))
+            self._own = slot, slot.sample
+
+    def _note_for_ranks(self, step: Step) -> None:
+        if self._own is None or len(self._updates) == _KEPT:
+            return
+        terms = [term for each in step.window for term in main_terms(each)[:1]]
+        if terms and not (
+            is_rescaled(step) and step.decision is not None and step.decision.batches
+        ):
+            samples = (self._own[1], self._own[0].sample) if is_rescaled(step) else (b"", b"")
+            own, used = (np.frombuffer(sample).tolist() for sample in samples)
+            targets, share = sum(t.targets for t in terms), sum(t.share for t in terms)
+            facts = {"update": step.update, "where": step.window[0].place.where}
+            term = [terms[0].kind, terms[0].named, targets, share]
+            self._updates.append(
+                {**facts, "term": term, "edited": is_rescaled(step), "own": own, "used": used}
+            )
+
+    def shared(self) -> Any:
+        return self._updates
+
+    @classmethod
+    def compare(cls, pair: Pair) -> Finding | None:
+        means, others = _Means(), {(each["update"], each["term"][0]): each for each in pair.second}
+        for ours in pair.first:
+            if (theirs := others.get((ours["update"], ours["term"][0]))) is None:
+                continue
+            if _were_averaged_alike(ours, theirs) if ours["edited"] else pair.are_wrapped:
+                terms = [Term(*each["term"]) for each in (ours, theirs)]
+                means.add(terms, ours["update"], ours["where"])
+        if not means.is_fault:
+            return None
+        evidence = (
+            f"Ranks {pair.ranks} each took the mean of their own targets, which so weighed up to "
+            f"{_ratio(means)} times differently {means.uneven.of(means.windows)}: means over "
+            f"{means.worst[0]:,} and {means.worst[1]:,}."
+        )
+        return cls._found(means.uneven.where, evidence, _FIX, _WITH_GATE)
 
     def after_step(self, step: Step) -> None:
         window = step.window
@@ -73,26 +125,27 @@ class UnevenWeights(Check):
         # A window that was given up in part, for a bad batch, is short on purpose.
         sites = {each.place.site for each in window}
         cut = any(each.place.site in sites for slot in step.slots for each in slot.cleared)
-        unsynced = any(each.unsynced for each in window)
-        groups: dict[tuple[int, int], list[Backward]] = {}
-        for each in window:
-            site = 0 if unsynced else each.place.site
-            kinds = tuple(term.kind for term in _main_terms(each))
-            groups.setdefault((hash((site, kinds)), each.nearest), []).append(each)
+        groups = by_loss(step)
+        if len(groups) == 1:
+            self._note_for_ranks(step)
         for key, passes in groups.items():
             if len(self._means) + len(self._lengths) < _MOST_SITES:
                 self._judge(step, key, passes, whole=len(groups) == 1 and not cut)
 
     def _judge(self, step: Step, key: tuple[int, int], passes: list[Backward], whole: bool) -> None:
-        where, terms = passes[0].place.where, [_main_terms(each) for each in passes]
+        where, terms = passes[0].place.where, [main_terms(each) for each in passes]
         if not terms[0]:
-            self._unchecked = f"a loss that is not recognised, at {short(where)}"
+            if len(passes) > 1 and not passes[0].place.in_gate:
+                self._unchecked = (
+                    f"a loss that is not recognised, at {short(where)}: if it is compiled, check "
+                    "once without torch.compile"
+                )
             return
         for index, column in enumerate(zip(*terms, strict=True)):
-            if len(passes) > 1 and not step.reweighted:
+            if len(passes) > 1 and (passes[0].place.in_gate or not step.reweighted):
                 self._means.setdefault((*key, index), _Means()).add(column, step.update, where)
             shares = [term.share for term in column]
-            if whole and not step.edited and _alike(shares) and (divisor := column[0].divisor):
+            if whole and not is_rescaled(step) and alike(shares) and (divisor := column[0].divisor):
                 lengths = self._lengths.setdefault((key[1], divisor), {})
                 lengths.setdefault(len(passes), Tally()).add(step.update, where)
 
@@ -101,10 +154,9 @@ class UnevenWeights(Check):
         if faults := [means for means in self._means.values() if means.is_fault]:
             means = max(faults, key=lambda means: means.worst[1] / means.worst[0])
             least, most = means.worst
-            ratio = round(most / least, 1 if most < 10 * least else 0)
             places.append(means.uneven.where)
             evidence.append(
-                f"Targets weighed up to {ratio:g} times differently {means.uneven.of(updates)}: "
+                f"Targets weighed up to {_ratio(means)} times differently {means.uneven.of(updates)}: "
                 f"means over {least:,} and {most:,}."
             )
         for (_, divisor), lengths in self._lengths.items():
@@ -122,22 +174,22 @@ class UnevenWeights(Check):
                 break
         if not evidence:
             return None
-        return self._found(
-            places[0],
-            " ".join(evidence),
-            "multiply each mean by its count of targets, over the window's total.",
-            "pass that count as weight=.",
-        )
+        return self._found(places[0], " ".join(evidence), _FIX, _WITH_GATE)
 
     def unchecked(self) -> str | None:
         return self._unchecked
 
 
-def _main_terms(backward: Backward) -> list[Term]:
-    """Beside one of PyTorch's losses, a bare mean is likely a regulariser."""
-    return [term for term in backward.terms if term.named] or backward.terms
+def _ratio(means: _Means) -> str:
+    least, most = means.worst
+    return f"{round(most / least, 1 if most < 10 * least else 0):g}"
 
 
-def _alike(shares: Sequence[float]) -> bool:
-    finite = all(0 < share < math.inf for share in shares)
-    return finite and max(shares) <= min(shares) * (1 + SAME_SHARE)
+def _were_averaged_alike(ours: Any, theirs: Any) -> bool:
+    """By hand: whether the step's gradient is a multiple of the sum of these two ranks' own."""
+    if not (len(ours["own"]) == len(theirs["own"]) == len(ours["used"]) > 1):
+        return False
+    total, used = np.add(ours["own"], theirs["own"]), np.array(ours["used"])
+    with np.errstate(all="ignore"):
+        cosine = total @ used / np.linalg.norm(total) / np.linalg.norm(used)
+    return bool(ours["used"] == theirs["used"] and cosine > 1 - 1e-6)

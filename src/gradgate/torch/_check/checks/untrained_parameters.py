@@ -1,28 +1,33 @@
 """Parameters that get gradients and never train, or that only their optimizer still holds.
 
 A parameter is trained if it moves, by whatever means. A module in ``eval()`` mode, such as a
-teacher or a perceptual loss, is meant to stay as it is.
+teacher or a perceptual loss, is meant to stay as it is. So is a copy of a model that trains, such
+as a target network, which may be brought up to date only now and then.
 """
 
 from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from gradgate._core.errors import listing
+from gradgate._kernels.mixed import grouped
 from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding, counted
 from gradgate.torch._gradients.sampling import is_sampled, spread_view
 from gradgate.torch._guards.coverage import held_by_any_optimizer
 from gradgate.torch._watch import private
-from gradgate.torch._watch.events import Slot, Step
-from gradgate.torch._watch.program import nameless, owners
+from gradgate.torch._watch.events import Backward, Slot, Step
+from gradgate.torch._watch.program import has_values, nameless, owners
 from gradgate.torch._watch.watcher import Watcher
 
 _ELEMENTS, _LOOK_EVERY = 64, 4
+_REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "Mean", "Sum")
 
 
 @dataclass
@@ -45,13 +50,21 @@ class UntrainedParameters(Check):
         self._orphans: list[list[int]] = []
         """The shapes of what only an optimizer holds."""
         self._where, self._update = "", 0
-        self._any_gradient = False
+        self._starts: weakref.WeakKeyDictionary[Slot, torch.Tensor | None]
+        self._starts = weakref.WeakKeyDictionary()
+        """A sample of each parameter, from its first backward pass."""
+        self._ledger = watcher.ledger
+
+    def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            if slot.received == 1 and isinstance(p := slot.parameter(), torch.nn.Parameter):
+                view = spread_view(p, _ELEMENTS) if has_values(p) else None
+                self._starts[slot] = None if view is None else view.clone()
 
     def after_step(self, step: Step) -> None:
         for slot in step.slots if self._suspects else ():
             self._suspects.pop(slot, None)
         self._update = step.update
-        self._any_gradient = self._any_gradient or bool(step.norms)
         if step.edited and not step.window:  # it steps on copies, and hands the result back
             self._innocent.update(step.others)
         self._review(step)
@@ -96,13 +109,46 @@ class UntrainedParameters(Check):
         held, known = held_by_any_optimizer(), owners([*confirmed.values(), *step.slots.values()])
         modes = [known[id(p)].training for p in step.slots.values() if id(p) in known]
         mode_tells = any(modes) or not modes  # some programs train in eval() mode
+        models = {id(o.model): o.model for p in confirmed.values() if (o := known.get(id(p)))}
+        trained = {id(o.model): o.model for p in step.slots.values() if (o := known.get(id(p)))}
+        copies = self._copies([*models.values()], [*trained.values()], step)
         for slot, parameter in confirmed.items():
             owner = known.get(id(parameter))
-            if owner and not owner.training and mode_tells:
+            if id(parameter) in copies or (owner and not owner.training and mode_tells):
                 self._acquit(slot)
             else:
                 self._suspects[slot].name = owner.name if owner else nameless(parameter)
                 self._suspects[slot].held = id(parameter) in held
+
+    def _copies(
+        self, models: list[torch.nn.Module], trained: list[torch.nn.Module], step: Step
+    ) -> set[int]:
+        """The parameters of each module that has a twin which trains, and is its target.
+
+        It began with the twin's weights, or else there is just one loss, and that is a regression.
+        """
+        terms = [term for each in step.window[-1:] for term in each.terms]
+        regresses = len(terms) == 1 and terms[0].kind in _REGRESSIONS
+        stepped = {id(step.slots[slot]) for slot in step.norms}
+        twins = grouped(
+            (each for each in _networks(trained) if not stepped.isdisjoint(_ids(each[1]))), _form
+        )
+        found: set[int] = set()
+        for network in _networks(models):
+            is_inner, module = network
+            is_layer = is_inner and next(module.children(), None) is None
+            for _, twin in (
+                twins.get(_form(network), ()) if stepped.isdisjoint(_ids(module)) else ()
+            ):
+                if (regresses and not is_layer) or self._began_alike(module, twin):
+                    found |= _ids(module)
+        return found
+
+    def _began_alike(self, module: torch.nn.Module, twin: torch.nn.Module) -> bool:
+        slots = (self._ledger.slots_of(each.parameters()) for each in (module, twin))
+        starts = [[self._starts.get(slot) for slot in each] for each in slots]
+        pairs = [(a, b) for a, b in zip(*starts, strict=True) if a is not None and b is not None]
+        return bool(pairs) and all(torch.equal(a.cpu(), b.cpu().to(a.dtype)) for a, b in pairs)
 
     def _names(self, held: bool) -> list[str]:
         return sorted(
@@ -137,9 +183,21 @@ class UntrainedParameters(Check):
     def unchecked(self) -> str | None:
         if names := self._names(held=True):
             return f"the optimizer that holds {listing(names, 3)} never stepped"
-        if not self._any_gradient:
-            return "no step found a gradient"
         return "it takes two updates" if self._update < 2 else None
+
+
+def _networks(models: list[torch.nn.Module]) -> list[tuple[bool, torch.nn.Module]]:
+    """The models, and marked as inner what they hold directly, as an agent holds its networks."""
+    inner = [(True, child) for model in models for child in model.children()]
+    return [*((False, model) for model in models), *inner]
+
+
+def _form(network: tuple[bool, torch.nn.Module]) -> tuple[Any, ...]:
+    return network[0], type(network[1]), *(p.shape for p in network[1].parameters())
+
+
+def _ids(module: torch.nn.Module) -> set[int]:
+    return set(map(id, module.parameters()))
 
 
 def _orphans(step: Step) -> list[list[int]]:

@@ -41,6 +41,8 @@ class UpdatesRoundedAway(Check):
         self._any_watched = False
 
     def after_step(self, step: Step) -> None:
+        if step.decision is not None and step.decision.rounds:
+            return
         period = self._periods.get(step.optimizer)
         if period is None or period.steps == PERIOD:
             grads = {id(p): p.grad for p in step.slots.values()}
