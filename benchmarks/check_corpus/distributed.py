@@ -334,3 +334,11 @@ def no_set_epoch() -> Any:
 def with_set_epoch() -> Any:
     """A `DistributedSampler` with `set_epoch`"""
     return _epochs(sets_epoch=True)
+
+
+@loop(ranks=2)
+def compiled_wrapper() -> Any:
+    """`torch.compile` around DDP"""
+    model, optimizer = start()
+    _train(torch.compile(DDP(model), backend="eager"), optimizer)
+    return model

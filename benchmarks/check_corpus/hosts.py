@@ -27,7 +27,7 @@ def _loader(batch_count: int) -> DataLoader:
 
 
 def _lightning(
-    batch_count: int, manual: bool = False, clips: bool = False, **options: Any
+    batch_count: int, manual: bool = False, clips: bool = False, first: int = 0, **options: Any
 ) -> nn.Module:
     import lightning.pytorch as pl
 
@@ -48,7 +48,7 @@ def _lightning(
             return loss
 
         def configure_optimizers(self) -> Any:
-            return torch.optim.AdamW(self.parameters())
+            return torch.optim.AdamW(self.net[first:].parameters())
 
     model = Classifier()
     trainer = pl.Trainer(accelerator="cpu", max_epochs=2, barebones=True, **options)
@@ -72,6 +72,12 @@ def lightning_manual() -> Any:
 def lightning_short_window() -> Any:
     """Stock Lightning: 10 batches, and `accumulate_grad_batches=4`"""
     return _lightning(10, accumulate_grad_batches=4)
+
+
+@loop("untrained-parameters")
+def lightning_forgets_a_layer() -> Any:
+    """Lightning's `configure_optimizers` leaves a layer out"""
+    return _lightning(4, first=1)
 
 
 @loop("clip-after-step", report="simchowitzlabpublic/nano-world-model 22")

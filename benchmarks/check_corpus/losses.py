@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from check_corpus.kit import batches, dataset, fit, gan, judged, loop, loss_of, mlp
+from check_corpus.kit import batches, dataset, fit, gan, judged, loop, loss_of, mlp, start
 
 
 def _on(loss: Callable[[Any, Tensor, Tensor], Tensor], outputs: int = 4, window: int = 1) -> Any:
@@ -59,6 +59,12 @@ def row_minus_column() -> Any:
 def column_times_row() -> Any:
     """A column of log-probabilities times a row of advantages"""
     return _on(lambda model, x, y: -(model(x).log_softmax(1).gather(1, y[:, None]) * y).mean())
+
+
+@loop("loss-broadcast")
+def ratios_of_all_pairs() -> Any:
+    """PPO's ratio is taken of a column of new log-probabilities and a row of old ones"""
+    return _on(lambda model, x, y: -((model(x) - x[:, 0]).exp() * y).mean(), 1)
 
 
 @loop()
@@ -124,6 +130,25 @@ def divided_twice() -> Any:
     return _on(lambda model, x, y: loss_of(model, (x, y)) / 3 / 3, window=3)
 
 
+@loop("window-scale")
+def masked_mean_never_divided() -> Any:
+    """Four masked means are added up, and never divided"""
+    mask = torch.arange(8) < 5
+    return _on(lambda m, x, y: (loss_of(m, (x, y), reduction="none") * mask).sum() / 5, window=4)
+
+
+@loop("window-scale")
+def inverted_condition() -> Any:
+    """The optimizer steps on all micro-batches but each fourth"""
+    model, optimizer = start()
+    for index, batch in enumerate(batches([8] * 16), start=1):
+        (loss_of(model, batch) / 4).backward()
+        if index % 4:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
 @loop()
 def summed_on_purpose() -> Any:
     """Losses with `reduction="sum"` are added up over a window"""
@@ -167,6 +192,20 @@ def actor_gets_only_zeros() -> Any:
     """One optimizer holds an actor and a critic, and the actor's ratios underflow to 0"""
     both = nn.ModuleList([mlp(6, 1), mlp(6, 1)])
     return fit(both, (((both[0](x) - 1e3).exp() + both[1](x) ** 2).mean() for x, _ in batches()))
+
+
+@loop("no-gradient", "lost-gradients")
+def loss_of_the_wrong_critic() -> Any:
+    """The second critic's loss is computed with the first"""
+    generator, first, for_generator, for_first = gan()
+    _, second, _, for_second = gan()
+    for x, _ in batches():
+        fake = generator(x[:, :3])
+        fit(generator, [judged(first(fake) + second(fake), 1)], for_generator)
+        for optimizer in (for_second, for_first):
+            optimizer.zero_grad()
+            fit(first, [judged(first(x), 1)], optimizer)
+    return generator
 
 
 @loop()

@@ -137,6 +137,29 @@ def from_zero_to_zero() -> Any:
     return _scheduled(lambda each: LambdaLR(each, lambda n: math.sin(n * math.pi / 11)), 2, 2)
 
 
+def _by_epochs(make: Callable[[Any], Any]) -> Any:
+    """Three epochs of eight batches, after each of which the scheduler steps."""
+    loader, (model, optimizer) = DataLoader(dataset(64), 8), start()
+    scheduler = make(optimizer)
+    for _ in range(3):
+        for batch in loader:
+            fit(model, [loss_of(model, batch)], optimizer)
+            scheduler.step()
+    return model
+
+
+@loop("schedule-pace")
+def cosine_of_epochs() -> Any:
+    """A cosine over the epochs is stepped for each batch"""
+    return _by_epochs(lambda optimizer: CosineAnnealingLR(optimizer, 3))
+
+
+@loop()
+def restarts_within_an_epoch() -> Any:
+    """A schedule starts again twice in each epoch"""
+    return _by_epochs(lambda optimizer: LambdaLR(optimizer, lambda n: 0.1 ** (n % 4)))
+
+
 def _shuffled(seeds: Any, shuffle: bool = True, starts_anew: bool = False) -> Any:
     loader, (model, optimizer) = DataLoader(dataset(32), 8, shuffle), start()
     for seed in seeds:
@@ -177,6 +200,18 @@ def a_trial_pass_before_the_optimizer() -> Any:
     model = mlp()
     model(torch.ones(6)).sum().backward()
     return fit(model, (loss_of(model, batch) for batch in batches()))
+
+
+@loop("updates-rounded-away")
+def rounded_away_after_a_warm_up() -> Any:
+    """A short run on bfloat16 weights at 1e-5, after a warm-up from 0"""
+    model = mlp().bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    scheduler = LambdaLR(optimizer, lambda n: min(1, n / 2))
+    for x, y in batches([8] * 14):
+        fit(model, [loss_of(model, (x.bfloat16(), y))], optimizer)
+        scheduler.step()
+    return model
 
 
 @loop("nonfinite-applied")

@@ -80,18 +80,20 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     except (OSError, RuntimeError, ValueError) as error:
         parser.error(str(error))
     status = _FAILED if outcome.status else _CLEAN
+    results = [each for saved in outcome.results for each in saved]
+    leads = leads and not (results and all(each["handed_over"] for each in results))
     if leads:  # a launcher would answer another rank's bad status by killing the one that prints
-        status = max(status, _report(outcome, arguments.json))
+        status = max(status, _report(outcome, results, arguments.json))
     return status if outcome.interrupted_by is None else 128 + outcome.interrupted_by
 
 
-def _report(outcome: Outcome, json_file: Output | None) -> int:
+def _report(outcome: Outcome, results: list[Any], json_file: Output | None) -> int:
     findings: Any = []
     if outcome.observers:
         from gradgate.torch._check import verdict
         from gradgate.torch._check.findings import Findings
 
-        verdict.fill(findings := Findings(), [each for saved in outcome.results for each in saved])
+        verdict.fill(findings := Findings(), results)
     lines = [str(findings) if outcome.observers else _NOTHING_SEEN]
     lines += [f"  Not checked: {each}. Install this gradgate there." for each in outcome.unwatched]
     if outcome.status and outcome.interrupted_by is None:

@@ -39,6 +39,8 @@ class Channel:
 
     def __init__(self, folder: Folder, settings: Any) -> None:
         self.settings = settings
+        self.launcher = folder.path.name
+        """The same for all processes of one command."""
         self._folder, self._name = folder, new_name()
         self._next_save = 0.0
         self._write("joined")
@@ -69,8 +71,12 @@ class Channel:
             time.sleep(0.02)
         raise Stopped
 
-    def close(self) -> None:
-        self._write("ended")
+    def close(self, is_fork: bool) -> None:
+        """A loader forks its workers anew in each epoch, and they must not fill the folder."""
+        if is_fork and not self._folder.has(f"{self._name}.result"):
+            (self._folder.path / f"{self._name}.joined").unlink(missing_ok=True)
+        else:
+            self._write("ended")
 
     def _write(self, kind: str, value: Any = None) -> None:
         with suppress(OSError):  # the launcher may have gone, and its folder with it
@@ -80,6 +86,7 @@ class Channel:
 class _Child:
     def __init__(self, folder: Folder, make: Callable[[Channel], Observer], settings: Any) -> None:
         self._folder, self._make, self._settings = folder, make, settings
+        self._first_pid = os.getpid()
         self._begin()
 
     def _begin(self) -> None:
@@ -95,7 +102,7 @@ class _Child:
         observer, self._observer = self._observer, None
         if observer is not None and os.getpid() == self._pid:
             observer.finish()
-            self._channel.close()
+            self._channel.close(is_fork=self._pid != self._first_pid)
 
     def on_end_signal(self, *_: object) -> None:
         if self._observer is not None and self._folder.has("go"):

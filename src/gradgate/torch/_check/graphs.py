@@ -16,6 +16,7 @@ from gradgate.torch._watch.watcher import Watcher
 
 _MOST_SITES = 64
 MOVES = RESHAPES | {"Slice", "Transpose", "Permute", "T", "_DDPSink"}
+MOVES |= {"Select", "Index", "Resize", "Stack", "Cat"}
 """Operators that change no value."""
 
 
@@ -61,6 +62,6 @@ class GraphCheck(Check):
 def source_of(node: Any) -> Any:
     """The node that computed this one's first input, whatever has reshaped it since."""
     below = next(iter(inputs(node)), None)
-    while kind(below) in MOVES and len(inputs(below)) == 1:
-        (below,) = inputs(below)
+    while kind(below) in MOVES and len({kind(each) for each in inputs(below)}) == 1:
+        below = inputs(below)[0]
     return below

@@ -25,22 +25,27 @@ _UPDATES_BY_HAND = 2
 class Session(Listener):
     """Hands each event to all checks. Only rank 0 writes the ``log`` that it is given."""
 
-    def __init__(self, log: Callable[[], StepLog] | None = None) -> None:
-        self._watch = Watch(self, measures_clips=log is not None)
+    def __init__(self, log: Callable[[], StepLog] | None = None, launcher: str = "") -> None:
+        self._watch = Watch(self, log is not None, launcher)
         self._watcher = self._watch.watcher
         self._checks = [kind(self._watcher) for kind in CHECKS]
         self._summary, self._trainers = Summary(), Trainers()
-        self._parts = {check.code: check for check in self._checks} | {
-            "the summary": self._summary,
-            "the trainer's lines": self._trainers,
-        }
+        self._parts: dict[str, Listener] = {check.code: check for check in self._checks}
+        self._parts |= {"the summary": self._summary, "the trainer's lines": self._trainers}
+        self._handlers: dict[str, list[tuple[str, Callable[..., None]]]] = {}
         self._open_log = log
         self._log: StepLog | None = None
         self._failed: dict[str, str] = {}
 
     def hear(self, event: str, *arguments: Any) -> None:
-        for name, part in self._parts.items():
-            self._attempt(name, getattr(part, event), *arguments)
+        if event not in self._handlers:
+            self._handlers[event] = [
+                (name, getattr(part, event))
+                for name, part in self._parts.items()
+                if getattr(type(part), event) is not getattr(Listener, event)
+            ]
+        for name, handler in self._handlers[event]:
+            self._attempt(name, handler, *arguments)
         super().hear(event, *arguments)
 
     def after_backward(self, backward: Backward, slots: Any) -> None:
@@ -92,6 +97,7 @@ class Session(Listener):
             "seen": self._attempt("the summary", self._summary.facts),
             "trainers": self._trainers.calls,
             "unchecked": unchecked | self._failed,
+            "handed_over": False,
             "gave_up": self._watch.gave_up,
         }
 
@@ -115,19 +121,20 @@ class Block(Session):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close()
-        results = self._watcher.job.share(self._result(), waits=kind is None)
-        verdict.fill(self._findings, list(results.values()))
+        job = self._watcher.job
+        results = job.share(self._result(), range(job.size) if kind is None else ())
+        verdict.fill(self._findings, results)
 
 
 class Observer(Session):
     """``gradgate check``, in one of the command's processes. It saves a list of results.
 
-    If each rank has a command of its own, rank 0 collects the others' results for its command.
+    Ranks under another command than rank 0's, as on another machine, hand it their results.
     """
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._settings = channel, channel.settings
-        super().__init__(self._new_log if self._settings["log"] else None)
+        super().__init__(self._new_log if self._settings["log"] else None, channel.launcher)
         self._earlier: list[Any] | None = None
         """The results of the jobs that had ended when this process began to train."""
         self._is_finished = False
@@ -142,7 +149,7 @@ class Observer(Session):
         most = self._settings["updates"]
         if most is not None and updates and self._before("updates") + updates >= most:
             self._finish(has_failed=False)
-            self._channel.stop(1 if self._settings["is_rank"] else self._watcher.job.local_size)
+            self._channel.stop(min(len(self._local_ranks()), self._watcher.job.local_size))
         if not self._is_finished:
             self._channel.save_now_and_then(lambda: [self._result()])
 
@@ -161,11 +168,18 @@ class Observer(Session):
         self._is_finished = True
         if self._log is not None:
             self._attempt("the log", self._log.flush)
-        results = [self._result()]
-        if self._settings["is_rank"]:
-            waits = watcher.job.rank == 0 and not has_failed
-            results = list(watcher.job.share(results[0], waits).values())
+        job, local, results = watcher.job, self._local_ranks(), [self._result()]
+        if 0 not in local:
+            job.share(results[0], ())
+            results[0]["handed_over"] = True
+        elif job.rank == 0 and len(local) < job.size and not has_failed:
+            results = job.share(results[0], sorted(set(range(job.size)) - set(local)))
         self._channel.save(results)
+
+    def _local_ranks(self) -> list[int]:
+        """Those under this command. Until the ranks have said, the command's own place tells."""
+        job = self._watcher.job
+        return job.local or ([job.rank] if self._settings["is_rank"] else list(range(job.size)))
 
     def _before(self, count: str) -> int:
         if self._earlier is None:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import math
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from gradgate.torch._check.findings import counted
-from gradgate.torch._check.windows import alike, main_terms, rate_of, uneven
-from gradgate.torch._watch.events import SAME_SHARE, Listener, Step
+from gradgate.torch._check.windows import (
+    alike,
+    is_about,
+    is_rescaled,
+    main_terms,
+    rate_of,
+    share_of,
+    uneven,
+)
+from gradgate.torch._watch.events import Listener, Step
 
 _MOST_OPTIMIZERS = 8
-_MOST_KINDS = 64
+_KEPT = 64
 
 
 class _Course:
@@ -23,6 +31,7 @@ class _Course:
         self.steps = self.skipped = self.clipped = self.shrunk = 0
         self.windows: Counter[int] = Counter()
         self.weightings: Counter[str] = Counter()
+        self.factors: list[float] = []
         self.clip: str | None = None
         self.rates: list[float] = []
         """The first, the greatest, the least since then, and the last."""
@@ -31,9 +40,10 @@ class _Course:
         self.steps += 1
         decision = step.decision
         self.windows[(decision and decision.batches) or len(step.window)] += 1
-        weighting = _weighting(step)
-        if len(self.weightings) < _MOST_KINDS or weighting in self.weightings:
-            self.weightings[weighting] += 1
+        weighting, factor = _weighting(step)
+        self.weightings[weighting] += 1
+        if factor is not None and len(self.factors) < _KEPT:
+            self.factors.append(factor)
         if clips := {clip for slot in step.slots for clip, _ in slot.clips}:
             last = max(clips, key=lambda clip: clip.limit)
             self.clip = f"{'value' if last.is_by_value else 'norm'} {last.limit:g}"
@@ -73,6 +83,7 @@ class Summary(Listener):
             "whose": f" of the largest {course.name}" if len(courses) > 1 else "",
             "windows": [length for length, _ in course.windows.most_common()],
             "weighting": course.weightings.most_common(1)[0][0],
+            "factors": course.factors,
             "clip": course.clip
             and f"{course.clip}, which acted in {course.shrunk:,} of {course.steps:,}",
             "skipped": course.skipped,
@@ -80,47 +91,55 @@ class Summary(Listener):
         }
 
 
-def lines(facts: dict[str, Any] | None, ranks: int) -> list[str]:
-    if facts is None:
+def lines(seen: Sequence[dict[str, Any] | None], ranks: int) -> list[str]:
+    """From the facts of a job's ranks."""
+    if not (known := [facts for facts in seen if facts is not None]):
         return []
+    facts = known[0]
     usual, *others = facts["windows"]
-    window = counted(usual, "micro-batch", "micro-batches") if usual else "no backward()"
+    window = (
+        counted(usual, "micro-batch", "micro-batches")
+        if usual
+        else "no micro-batch with a gradient"
+    )
     if others:
         least, most = min(others), max(others)
         window += f" (at times {least:,}{f' to {most:,}' * (most > least)})"
     on_ranks = f"on each of {ranks} ranks" if ranks > 1 else "on 1 rank"
     skipped = f" Skipped: {facts['skipped']:,}." if facts["skipped"] else ""
     return [
-        f"Update{facts['whose']}: {window} {on_ranks}. Loss: {facts['weighting']}.",
+        f"Update{facts['whose']}: {window} {on_ranks}. Loss: {_loss(known)}.",
         f"Clip: {facts['clip'] or 'none seen'}. Rate: {_course(facts['rates'])}.{skipped}",
     ]
 
 
-def _weighting(step: Step) -> str:
-    """By the first term of each pass."""
-    terms = [found[0] for each in step.window if (found := main_terms(each))]
+def _weighting(step: Step) -> tuple[str, float | None]:
+    """By the first term of each pass. The number is the factor on this rank's mean, if any."""
+    found = [(terms[0], each) for each in step.window if (terms := main_terms(each))]
     if step.decision is not None and step.decision.batches and step.decision.weights is None:
-        return "weighted by the callback"
-    if not terms or len(terms) < len(step.window):
-        return "not recognised"
-    shares, counts = [term.share for term in terms], [term.targets for term in terms]
-    by_hand = ", then changed by hand" * step.edited
+        return "weighted by the callback", None
+    if not found or len(found) < len(step.window):
+        return "not recognised", None
+    shares, counts = [share_of(*each) for each in found], [term.targets for term, _ in found]
+    by_hand = ", then changed by hand" * is_rescaled(step)
     if len({each.place.site for each in step.window if not each.unsynced}) > 1:
-        return f"{len(terms)} losses, added up{by_hand}"
-    if alike([share / count for share, count in zip(shares, counts, strict=True)]):
-        if _is_about(sum(shares), sum(counts)) and max(counts) > 1:
-            return f"the sum over all targets{by_hand}"
-        kind = "the mean over all targets"
-    elif alike(shares):
-        kind = "a mean of means" if uneven(counts) else "the mean over all targets"
-    else:
-        return f"micro-batches of unequal weight{by_hand}"
-    total = sum(shares)
-    return f"{kind}{'' if _is_about(total, 1) else f', times {total:.2g}'}{by_hand}"
+        return f"{len(found)} losses, added up{by_hand}", None
+    by_target = alike([share / count for share, count in zip(shares, counts, strict=True)])
+    if by_target and is_about(sum(shares), sum(counts)) and max(counts) > 1:
+        return f"the sum over all targets{by_hand}", None
+    if not (by_target or alike(shares)):
+        return f"micro-batches of unequal weight{by_hand}", None
+    kind = "the mean over {whose} targets" if by_target or not uneven(counts) else "a mean of means"
+    return f"{kind}{{times}}{by_hand}", sum(shares)
 
 
-def _is_about(value: float, other: float) -> bool:
-    return math.isclose(value, other, rel_tol=SAME_SHARE)
+def _loss(ranks: Sequence[dict[str, Any]]) -> str:
+    """A rank with more targets than the others has a greater factor, if all targets weigh alike."""
+    updates = list(zip(*(each["factors"] for each in ranks), strict=False))
+    factor = statistics.median(map(statistics.fmean, updates)) if updates else 1.0
+    whose = "each rank's" if len(ranks) > 1 and all(map(alike, updates)) else "all"
+    times = "" if is_about(factor, 1) else f", times {factor:.3g}"
+    return str(ranks[0]["weighting"]).format(whose=whose, times=times)
 
 
 def _course(rates: Sequence[float]) -> str:

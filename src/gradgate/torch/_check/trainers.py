@@ -13,7 +13,6 @@ from typing import Any
 from gradgate._core.installed import is_installed
 from gradgate.torch._check.findings import Finding, short
 from gradgate.torch._watch.events import Backward, Listener
-from gradgate.torch._watch.intercept import FORWARDING_FILE
 from gradgate.torch._watch.places import TRAINERS
 
 _NAMES = {
@@ -53,9 +52,7 @@ class Trainers(Listener):
             module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
             if module in TRAINERS and "self" in frame.f_code.co_varnames:
                 outermost, host, where = frame, TRAINERS[module], None
-            elif not (
-                is_installed(file) or module.startswith("gradgate.") or file == FORWARDING_FILE
-            ):
+            elif not (is_installed(file) or module.startswith("gradgate.")):
                 where = where or f"{file}:{frame.f_lineno}"
                 files.append(file)
             frame = frame.f_back

@@ -38,7 +38,7 @@ def fill(findings: Findings, results: Sequence[Any]) -> None:
             findings.append(by_code[check.code])
     if findings.updates:
         longest = max(_jobs(results), key=lambda job: job[0]["updates"])
-        findings.seen = summary.lines(longest[0]["seen"], longest[0]["size"])
+        findings.seen = summary.lines([result["seen"] for result in longest], longest[0]["size"])
     _note_unchecked(findings, results)
 
 

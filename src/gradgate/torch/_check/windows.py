@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gradgate.torch._passes.nodes import BY_CLASS
 from gradgate.torch._watch.events import SAME_SHARE, Backward, Step, Term
 
+_SMOOTHED = 0.75
 _UNEVEN = 1.1
 """The least ratio of two counts that is worth a finding."""
 
@@ -15,6 +17,16 @@ _UNEVEN = 1.1
 def main_terms(backward: Backward) -> list[Term]:
     """Beside one of PyTorch's losses, a bare mean is likely a regulariser."""
     return [term for term in backward.terms if term.named] or backward.terms
+
+
+def share_of(term: Term, backward: Backward) -> float:
+    """With the part that label smoothing has given to a term of its own."""
+    is_smoothed = term.kind in BY_CLASS and _SMOOTHED <= term.share / (backward.factor or 1) < 1
+    return backward.factor if is_smoothed else term.share
+
+
+def is_about(value: float, other: float) -> bool:
+    return math.isclose(value, other, rel_tol=SAME_SHARE)
 
 
 def by_loss(step: Step) -> dict[tuple[int, int], list[Backward]]:

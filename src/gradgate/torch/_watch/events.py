@@ -164,6 +164,10 @@ class Step:
     """All that are known, these included."""
     skipped: bool = False
     decision: Decision | None = None
+    last: Backward | None = None
+    """The latest pass, whether or not it has reached this optimizer."""
+    optimizer_number: int = 0
+    """From 0, in the order of their first steps. Unlike an ``id``, it is never used again."""
     made_after: int = 0
     """The number of passes that had been made when the optimizer was."""
 

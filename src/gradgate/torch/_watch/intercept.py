@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-FORWARDING_FILE = "<gradgate>"
-
 
 @contextmanager
 def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[list[Any]]:
@@ -45,11 +43,13 @@ def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Ite
 def _forwarding(function: Any, callee: str) -> CodeType:
     """Code that hands its arguments to a global.
 
-    It has the function's own parameters, as the compiler remembers those for each function.
+    It has the function's own parameters, as the compiler remembers those for each function, and
+    its file, by which the compiler decides whether to trace it.
     """
     signature = inspect.signature(function)
     bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
     passed = ", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare)
     source = f"def {function.__name__}{inspect.Signature(bare)}: return {callee}({passed})"
-    module = compile(source, FORWARDING_FILE, "exec")
-    return next(each for each in module.co_consts if isinstance(each, CodeType))
+    module = compile(source, function.__code__.co_filename, "exec")
+    code = next(each for each in module.co_consts if isinstance(each, CodeType))
+    return code.replace(co_firstlineno=function.__code__.co_firstlineno)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from gradgate._core.installed import is_installed
 from gradgate.torch._watch import private
-from gradgate.torch._watch.intercept import FORWARDING_FILE
 
 _PLUMBING = {"torch", "gradgate", *sys.stdlib_module_names}
 _GATE = tuple(f"gradgate.torch.{name}." for name in ("_gate", "_distributed", "_guards", "_hosts"))
@@ -46,8 +45,6 @@ def here() -> Place:
         in_trainer = in_trainer or (module in TRAINERS and not own)
         in_gate = in_gate or module.startswith(_GATE)
         package = module.partition(".")[0]
-        if file == FORWARDING_FILE:
-            package = "gradgate"
         if package not in ("torch", "gradgate") and not is_installed(file):
             own.append((file, frame.f_lineno))
         elif package not in _PLUMBING:
@@ -61,9 +58,7 @@ def line_of(node: Any) -> str | None:
     """The line that made a node in a traced pass: the user's, or else a library's model's."""
     frames = []
     for text in reversed(private.traceback_of(node)):
-        if (frame := _FRAME.match(text)) and not frame[1].startswith(
-            (*_PLUMBING_FOLDERS, FORWARDING_FILE)
-        ):
+        if (frame := _FRAME.match(text)) and not frame[1].startswith(_PLUMBING_FOLDERS):
             if is_installed(frame[1]) and _TRAINER_FILE.search(frame[1]):
                 break
             frames.append(frame)

@@ -8,9 +8,9 @@ import sys
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,11 +21,9 @@ from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.wrappers import living
 from gradgate.torch._private_ranks import fsdp1_groups, fsdp2_units, store_of
 
-_MOST_SEARCHES = 8
+_MOST_SEARCHES, _MOST_LOOKS = 8, 256
 _JOIN_SECONDS, _FINISH_SECONDS = 10, 60
 """How long to wait for a rank that has not been heard of, and for one that is still running."""
-
-_sessions = count()
 
 
 class Wrappers:
@@ -75,40 +73,48 @@ def _is_running(group: Any) -> bool:
 class Job:
     """This process among its ranks. They meet in the process group's store, which outlives it."""
 
-    def __init__(self) -> None:
+    def __init__(self, launcher: str) -> None:
         self.rank, self.size = 0, 1
         self.name = uuid.uuid4().hex
         """The same on all ranks, and on no other process."""
+        self.local: list[int] | None = None
+        """The ranks that have the same ``launcher``, once all have joined."""
+        self._launcher, self._looks = launcher, 0
         self._store: Any = None
 
     @property
     def local_size(self) -> int:
-        """The ranks on this machine."""
+        if self.local is not None:
+            return len(self.local)
         return min(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
 
     def join(self) -> None:
+        """Called at each pass and each step. It waits for no other rank."""
         if self._store is None and layout.running() and dist.get_world_size() > 1:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._store = dist.PrefixStore(
-                f"gradgate.check.{next(_sessions)}", store_of(dist.group.WORLD)
-            )
-            self._store.set(f"joined {self.rank}", "")
+            store = store_of(dist.group.WORLD)
+            turn = store.add(f"gradgate.watch.{self.rank}", 1)  # one store may serve several jobs
+            self._store = dist.PrefixStore(f"gradgate.watch.{turn}", store)
+            self._store.set(f"joined {self.rank}", self._launcher)
             self.name = self._store.compare_set("name", "", self.name).decode()
+        elif self._store is not None and self.local is None and self._looks < _MOST_LOOKS:
+            self._looks += 1
+            keys = [f"joined {rank}" for rank in range(self.size)]
+            with suppress(dist.DistError):  # rank 0 may host the store, and go
+                if self._store.check(keys):
+                    names = [self._store.get(key).decode() for key in keys]
+                    self.local = [i for i, name in enumerate(names) if name == self._launcher]
 
-    def share(self, results: Any, waits: bool) -> dict[int, Any]:
-        """The results of each rank that has some in time. Rank 0 may host the store, and go."""
-        shared = {self.rank: results}
-        if self._store is None:
-            return shared
-        start = time.monotonic()
-        try:
-            self._store.set(f"results {self.rank}", json.dumps(results))
-            for rank in range(self.size) if waits else ():
-                if rank != self.rank and self._wait_for(rank, start):
-                    shared[rank] = json.loads(self._store.get(f"results {rank}"))
-        except dist.DistError:
-            pass  # the summary names the ranks that are missing
-        return dict(sorted(shared.items()))
+    def share(self, results: Any, awaited: Iterable[int]) -> list[Any]:
+        """These results, and those of each awaited rank that has some in time."""
+        shared, start = [results], time.monotonic()
+        if self._store is not None:
+            with suppress(dist.DistError):  # the summary names the ranks that are missing
+                self._store.set(f"results {self.rank}", json.dumps(results))
+                for rank in awaited:
+                    if rank != self.rank and self._wait_for(rank, start):
+                        shared.append(json.loads(self._store.get(f"results {rank}")))
+        return shared
 
     def _wait_for(self, rank: int, start: float) -> bool:
         while not self._store.check([f"results {rank}"]):

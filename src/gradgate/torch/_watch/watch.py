@@ -19,8 +19,11 @@ from gradgate.torch._watch.watcher import Watcher
 class Watch:
     """Tells ``listener`` of each event. After a failure, its own or the listener's, it gives up."""
 
-    def __init__(self, listener: Listener, measures_clips: bool = False) -> None:
-        self.watcher = Watcher(listener, measures_clips)
+    def __init__(
+        self, listener: Listener, measures_clips: bool = False, launcher: str = ""
+    ) -> None:
+        """``launcher`` names the command that this process belongs to."""
+        self.watcher = Watcher(listener, measures_clips, launcher)
         self.gave_up: str | None = None
         """Why it no longer watches."""
         self._listener = listener

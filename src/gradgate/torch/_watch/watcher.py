@@ -38,9 +38,9 @@ _NO_LIMIT = 1e6
 class Watcher:
     """Keeps the ledger, and tells the listener of each event."""
 
-    def __init__(self, listener: Listener, measures_clips: bool) -> None:
+    def __init__(self, listener: Listener, measures_clips: bool, launcher: str) -> None:
         self.ledger, self.counter, self.wrappers = Ledger(), UpdateCounter(), Wrappers()
-        self.job, self.by_hand, self._loaders = Job(), UpdatesByHand(), Loaders()
+        self.job, self.by_hand, self._loaders = Job(launcher), UpdatesByHand(), Loaders()
         self.notify, self._measures_clips = listener.hear, measures_clips
         self._is_tracing, self._traces = False, 0
         self._made_after: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -50,7 +50,8 @@ class Watcher:
         self._last: Backward | None = None
         self.running: Backward | None = None
         self._leaves: dict[Slot, None] = {}
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._optimizers = 0
         # For each optimizer that is inside its step: the steps finished before, and the norms.
         self._open: weakref.WeakKeyDictionary[Any, tuple[int, dict[Slot, float] | None]]
         self._open = weakref.WeakKeyDictionary()
@@ -63,6 +64,12 @@ class Watcher:
         self._probe.disarm()
         self.ledger.close()
         self._stop_tracing()
+        # Python 3.11 can crash if an object dies while many weak references to it are garbage.
+        for known in (self._numbers, self._made_after, self._open):
+            known.clear()
+
+    def has_stepped(self, optimizer: Any) -> bool:
+        return optimizer in self._numbers
 
     # The forward pass and its data.
 
@@ -191,6 +198,7 @@ class Watcher:
     def begin_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> list[Any]:
         """Gives each optimizer's norms, for ``end_gate_step``."""
         self._pause()
+        self.job.join()
         self.ledger.accept()
         norms = []
         for optimizer in optimizers:
@@ -262,11 +270,13 @@ class Watcher:
         self.steps += 1
         slots = self.ledger.slots_of(parameters_of(optimizer))
         has_own_pass = self._last is not None and self._last.steps_before == self.steps - 1
-        is_new = has_own_pass and optimizer not in self._stepped
-        self._stepped.add(optimizer)
+        is_new = has_own_pass and optimizer not in self._numbers
+        number = self._numbers.setdefault(optimizer, self._optimizers)
+        self._optimizers = max(self._optimizers, number + 1)
         update = self.counter.count(list(slots.values()), skipped, is_new)
         step = Step(optimizer, here().where, update, slots, norms, list(self.ledger), skipped)
         step.decision, step.made_after = decision, self._made_after.get(optimizer, 0)
+        step.optimizer_number, step.last = number, self._last
         if decision is not None and decision.weights is not None:
             _weigh(step.window, decision.weights)
         self.notify("after_skip" if skipped else "after_step", step)

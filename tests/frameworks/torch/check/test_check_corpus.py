@@ -21,11 +21,11 @@ LINES = {
     "stale-gradients": ("step(",),
     "lost-gradients": ("zero_", "grad = None", "backward("),
     "uneven-weights": ("backward(", "accumulate_grad_batches"),
-    "untrained-parameters": ("step(",),
+    "untrained-parameters": ("step(", "def configure_optimizers"),
     "replicas-differ": ("step(",),
     "updates-rounded-away": ("step(",),
     "no-gradient": ("step(",),
-    "window-scale": ("backward(", "loss_fct("),
+    "window-scale": ("backward(", "step(", "loss_fct("),
     "clip-of-nothing": ("clip_grad",),
     "eval-mode": (".eval()",),
     "schedule-pace": ("step(",),
@@ -94,6 +94,22 @@ def first_message(_, name):
 )
 def test_the_fix_for_replicas_fits_the_cause(two, name, fix):
     assert f"Fix: {fix}" in two.run(first_message, name)[0]
+
+
+def first_line_seen(_, name):
+    return findings_of(name)[0].seen[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [
+        ("a_mean_on_each_rank", "the mean over each rank's targets"),
+        ("a_mean_over_all_ranks", "the mean over all targets"),
+        ("a_gate_on_each_rank", "the mean over all targets"),
+    ],
+)
+def test_the_summary_weighs_the_ranks_together(two, name, loss):
+    assert two.run(first_line_seen, name)[0].endswith(f"on each of 2 ranks. Loss: {loss}.")
 
 
 def test_the_corpus_has_every_code():

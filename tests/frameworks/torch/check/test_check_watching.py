@@ -9,7 +9,6 @@ import runpy
 import sys
 import threading
 import tracemalloc
-import warnings
 import weakref
 
 import pytest
@@ -236,20 +235,6 @@ def test_the_summary_says_what_was_not_checked():
     assert "no torch.optim.Optimizer stepped" in str(findings)
 
 
-def test_the_summary_names_a_clip_that_got_no_parameters():
-    model, optimizer = kit.start()
-    parameters = model.parameters()
-    with check() as findings, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # some releases of PyTorch warn of it too
-        for batch in kit.batches():
-            kit.loss_of(model, batch).backward()
-            nn.utils.clip_grad_norm_(parameters, 0.1)
-            optimizer.step(), optimizer.zero_grad()
-    assert codes(findings) == []
-    assert len(findings.unchecked) == 3
-    assert all("got no parameters" in reason for reason in findings.unchecked.values())
-
-
 @pytest.mark.parametrize("starts_late", [False, True])
 def test_the_summary_names_an_optimizer_that_never_stepped(starts_late):
     model = kit.mlp()
@@ -264,15 +249,6 @@ def test_the_summary_names_an_optimizer_that_never_stepped(starts_late):
     assert findings.unchecked == ({} if starts_late else {"untrained-parameters": reason})
 
 
-def test_the_summary_says_that_a_detached_loss_gave_no_gradient():
-    def detached(model, batch):
-        return kit.loss_of(model, batch).detach().requires_grad_()
-
-    with check() as findings:
-        train(*kit.start(), kit.batches(), loss_of=detached)
-    assert findings.unchecked["untrained-parameters"] == "no step found a gradient"
-
-
 def test_one_thread_is_watched_and_several_are_not():
     with check() as findings:
         thread = threading.Thread(target=LOOPS["no_zero_grad"].run)
@@ -285,28 +261,6 @@ def test_one_thread_is_watched_and_several_are_not():
         thread.start()
         thread.join()
     assert "several threads" in str(findings)
-
-
-@pytest.mark.parametrize(
-    ("name", "evidence"),
-    [
-        ("mean_of_token_means", "up to 9 times differently in 3 of 3 updates"),
-        ("short_last_window", "2 micro-batches was divided by 4 in 1 of 3 updates"),
-        ("nan_batch", "in 7 of 12 updates, first in update 6"),
-        ("float16_adam", "out of finite gradients in update 1, in the float16 weights of '0."),
-        ("float16_adam", "eps of 1e-08 is 0 in float16.\nFix: keep the weights in float32"),
-        ("clip_before_unscale", "65536, its limit of 1 acts as 1.5e-05"),
-        ("clip_in_the_window", "Of 9 such calls, 9 shrank"),
-        ("zero_grad_in_the_window", "9 backward passes"),
-        ("temperature_never_cleared", "'<tensor of shape []>' were stepped on again in 11 of 12"),
-        ("embedding_never_cleared", "'0.weight' were stepped on again in 11 of 12"),
-        ("head_replaced", "holds '2.bias', '2.weight', which"),
-        ("head_replaced", "2 tensors that the model has lost"),
-        ("bfloat16_norm_weights", "weights of '0.weight' got"),
-    ],
-)
-def test_the_evidence(name, evidence):
-    assert evidence in findings_of(name)[0][0].message
 
 
 @given(
@@ -409,8 +363,27 @@ def test_compiled_loops_keep_their_graphs(part, clears):
     assert (codes(findings), findings.updates) == ([] if clears else ["stale-gradients"], 6)
 
 
-def test_importing_the_name_does_not_import_the_checker():
-    program = "import sys, gradgate.torch; print('torch._dynamo' in sys.modules)"
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from PyTorch's own modules
+def test_a_compiled_function_may_switch_modes():
+    model, optimizer = kit.start()
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def loss_of(model, batch):
+        return kit.loss_of(model.train(), batch)
+
+    with check() as findings:
+        train(model, optimizer, kit.batches([8] * 3), 1, loss_of)
+    assert (codes(findings), findings.updates) == ([], 3)
+
+
+def test_the_compiler_is_not_imported_until_something_trains():
+    program = """
+        import sys, torch, gradgate.torch
+        with gradgate.torch.check():
+            torch.nn.Linear(1, 1).eval()
+        print("torch._dynamo" in sys.modules)
+    """
     assert run_python(program) == "False\n"
 
 

@@ -24,7 +24,8 @@ from gradgate.torch._watch.events import Step
 from gradgate.torch._watch.places import here
 from gradgate.torch._watch.watcher import Watcher
 
-_VALIDATES = r"valid|evalu|test|infer|predict|generat|sampl|accura|estimat|(\b|_)e?val(\b|_)"
+_VALIDATES = r"valid|evalu|test|infer|predict|generat|sampl|accura|estimat"
+_VALIDATES += r"|plot|visual|(\b|_)e?val(\b|_)"
 _SETS_A_MODE = r"train|freez|frozen|set_|fix|mode\b|bn|norm"
 _LINES_AHEAD = 8
 _LEAST_UPDATES = 2
@@ -46,14 +47,14 @@ class EvalMode(Check):
 
     def __init__(self, watcher: Watcher) -> None:
         self._left: dict[int, _Left] = {}
-        self._has_switched = False
-        """Whether ``train()`` was called since the last step, perhaps just for the forward pass."""
+        self._switched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        """Those whose ``train()`` was called since the last step, perhaps just for a pass."""
         self._update = 0
         self._tally, self._layers = Tally(), ""
 
     def before_mode(self, module: nn.Module, training: bool) -> None:
         if training:
-            self._has_switched = True
+            self._switched[id(module)] = module
             self._left.pop(id(module), None)
         elif module.training and (caller := _caller()) is not None:
             is_sure = _is_surely_validation(caller)
@@ -62,15 +63,18 @@ class EvalMode(Check):
                 self._left[id(module)] = left
 
     def after_step(self, step: Step) -> None:
-        has_switched, self._has_switched, self._update = self._has_switched, False, step.update
+        switched, self._update = list(self._switched.values()), step.update
+        self._switched.clear()
         self._left = {
             k: v for k, v in self._left.items() if (m := v.model()) is not None and not m.training
         }
-        if has_switched or not self._left:
+        if not self._left:
             return
         stepped = {
             id(p) for slot, p in step.slots.items() if step.norms.get(slot) and p.numel() > 1
         }
+        if any(id(p) in stepped for module in switched for p in module.parameters()):
+            return
         held = {
             key: stepped.intersection(map(id, _parameters(left)))
             for key, left in self._left.items()
@@ -120,7 +124,9 @@ def _may_be_validation(caller: FrameType) -> bool:
     ahead = "".join(line.partition("#")[0] for line in lines[caller.f_lineno :][:_LINES_AHEAD])
     pattern = f"no_grad|{_VALIDATES}"
     named = re.search(_VALIDATES, caller.f_code.co_name)
-    return not lines or bool(named or re.search(pattern, ahead.replace(".eval()", "").lower()))
+    return not (lines and torch.is_grad_enabled()) or bool(
+        named or re.search(pattern, ahead.replace(".eval()", "").lower())
+    )
 
 
 def _layers_with_a_mode(model: nn.Module | None) -> list[str]:

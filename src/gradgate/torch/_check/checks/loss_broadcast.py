@@ -23,7 +23,7 @@ from gradgate.torch._passes.nodes import (
 _BY_ELEMENT = LOSSES - BY_CLASS
 _SQUARES = _BY_ELEMENT | {"Pow", "Abs", "Mul"}
 _ON_THE_WAY = _SQUARES | RESHAPES | {"Add", "Sub", "Rsub", "Div", "Neg", "Mean", "Sum", "Sqrt"}
-_ON_THE_WAY |= {"Minimum", "Maximum", "Where", "Clamp", "Stack", "_DDPSink"}
+_ON_THE_WAY |= {"Minimum", "Maximum", "Where", "Clamp", "Stack", "Exp", "_DDPSink"}
 _MOST_NODES = 128
 _LEAST_IMAGES = 4
 """A batch of three images may just as well be three channels."""
@@ -44,18 +44,22 @@ class LossBroadcast(GraphCheck):
                 )
             if kind(node) in _ON_THE_WAY and len(waiting) < _MOST_NODES:
                 # The 0.5 of half a square is no product of two tensors.
-                squares = kind(node) in _SQUARES and (kind(node) != "Mul" or _is_square(node))
+                squares = kind(node) in _SQUARES and (kind(node) != "Mul" or _is_product(node))
                 waiting += [(each, is_squared or squares) for each in dict.fromkeys(inputs(node))]
         return None
 
 
-def _is_square(node: Any) -> bool:
-    return len(inputs(node)) == 2 and len(set(inputs(node))) == 1
+def _is_product(node: Any) -> bool:
+    return len(inputs(node)) == 2 or bool(getattr(_constant(node), "ndim", 0))
+
+
+def _constant(product: Any) -> Any:
+    return saved(product, "other" if product.next_functions[0][0] is not None else "self")
 
 
 def _spread_input(node: Any, is_squared: bool) -> list[int] | None:
     name = kind(node)
-    if name != "Mul" and not (is_squared and name in ("Sub", "Rsub", "Expand")):
+    if name != "Mul" and not (is_squared and name in ("Add", "Sub", "Rsub", "Expand")):
         return None
     size, *rest = shape = list(output_shape(node, 0)) or [0]
     if rest[:1] != [size] or size < (_LEAST_IMAGES if len(rest) > 1 else 2):
@@ -70,9 +74,7 @@ def _spread_input(node: Any, is_squared: bool) -> list[int] | None:
     if len({_origin(edge[0]) for edge in edges}) < len(edges):
         return None
     if name == "Mul" and len(edges) == 1:  # the other side may be a mask of pairs
-        other = saved(node, "other" if node.next_functions[0][0] is not None else "self")
-        if list(getattr(other, "shape", ())) not in (column, row):
-            return None
+        return shapes[0] if list(getattr(_constant(node), "shape", ())) in (column, row) else None
     return shapes[0]
 
 

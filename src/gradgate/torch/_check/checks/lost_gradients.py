@@ -60,6 +60,8 @@ class LostGradients(Check):
         for (site, where), passes in used.items():
             self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
         empty = not any(step.norms.values())
+        if empty and step.last is not None and not (step.last in cleared or step.last.used_by):
+            return  # this optimizer's own pass came after the clearing, and has missed it
         for (site, where), passes in _by_site(cleared).items():
             kept = used.get((site, where), [])
             lost = passes if empty else self._unused(passes, kept, step)

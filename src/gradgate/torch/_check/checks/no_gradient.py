@@ -6,7 +6,6 @@ multiplied by 0, while another optimizer trains, is waiting for its turn.
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass, field
 
 from gradgate._core.errors import listing
@@ -35,7 +34,7 @@ class _Steps:
     elements: int = 0
     unreached: dict[Slot, tuple[str, int]] = field(default_factory=dict)
     """The name and the size of each."""
-    reached: weakref.WeakSet[Slot] = field(default_factory=weakref.WeakSet)
+    reached: set[Slot] = field(default_factory=set)
     """Those that have had a gradient other than zero in the first steps."""
 
     def is_large(self, sizes: list[int]) -> bool:
@@ -45,18 +44,17 @@ class _Steps:
 
 class NoGradient(Check):
     code = "no-gradient"
-    explained_by = ("lost-gradients", "untrained-parameters")
+    explained_by = ("untrained-parameters",)
 
     def __init__(self, watcher: Watcher) -> None:
-        self._all: list[_Steps] = []
-        self._by_optimizer: weakref.WeakKeyDictionary[object, _Steps] = weakref.WeakKeyDictionary()
+        self._all: dict[int, _Steps] = {}
 
     def after_step(self, step: Step) -> None:
-        if step.optimizer not in self._by_optimizer:
-            if len(self._all) == _MOST_OPTIMIZERS:
-                return
-            self._all.append(self._by_optimizer.setdefault(step.optimizer, _Steps(step.where)))
-        steps = self._by_optimizer[step.optimizer]
+        if step.optimizer_number >= _MOST_OPTIMIZERS:
+            return
+        if not any(step.norms.values()) and any(step.last in slot.cleared for slot in step.slots):
+            return  # that is for lost-gradients
+        steps = self._all.setdefault(step.optimizer_number, _Steps(step.where))
         steps.count += 1
         steps.with_gradient += any(step.norms.values())
         steps.has_zeros |= bool(step.norms) and not any(step.norms.values())
@@ -85,8 +83,8 @@ class NoGradient(Check):
                 steps.unreached[slot] = name, parameter.numel()
 
     def finding(self, updates: int) -> Finding | None:
-        any_trains = any(steps.with_gradient > 1 for steps in self._all)
-        for steps in self._all:
+        any_trains = any(steps.with_gradient > 1 for steps in self._all.values())
+        for steps in self._all.values():
             empty = steps.count - steps.with_gradient
             if empty >= 2 and steps.with_gradient <= 1 and not (steps.has_zeros and any_trains):
                 what = "Every gradient was zero" if steps.has_zeros else "There was no gradient"

@@ -7,7 +7,6 @@ that held them from the start are named as the cause.
 from __future__ import annotations
 
 import math
-import weakref
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ class NonfiniteApplied(Check):
         """The ``eps`` of each finite parameter in whose type it is zero, by ``id``."""
         self._cause: Finding | None = None
         """One that lies before the gradients."""
-        self._has_looked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._watcher = watcher
         self._bad_at_start: list[torch.Tensor] = []
 
     def before_step(self, optimizer: Any) -> None:
@@ -47,19 +46,19 @@ class NonfiniteApplied(Check):
         }
 
     def at_gradients(self, optimizer: Any, slots: dict[Slot, torch.Tensor]) -> None:
-        self._bad_at_start += self._spoiled_before(optimizer, slots)
+        if not (self._watcher.has_stepped(optimizer) or self._bad_at_start):
+            self._bad_at_start = self._spoiled(slots)
 
     def after_skip(self, step: Step) -> None:
-        self._blame_start(step, self._spoiled_before(step.optimizer, step.slots))
+        self._bad_at_start = []
+        if step.update == 1:
+            self._blame_start(step, self._spoiled(step.slots))
 
-    def _spoiled_before(
-        self, optimizer: Any, slots: dict[Slot, torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """Before an optimizer's first step, unless an earlier step is known to be at fault."""
-        if self._tally or self._cause or optimizer in self._has_looked:
-            return []
-        self._has_looked.add(optimizer)
-        return [p for p in slots.values() if not _is_finite(p)]
+    def _spoiled(self, slots: dict[Slot, torch.Tensor]) -> list[torch.Tensor]:
+        """Unless an earlier step is known to be at fault."""
+        return (
+            [] if self._tally or self._cause else [p for p in slots.values() if not _is_finite(p)]
+        )
 
     def _blame_start(self, step: Step, spoiled: list[torch.Tensor]) -> None:
         if spoiled and not all(map(math.isfinite, step.norms.values())):

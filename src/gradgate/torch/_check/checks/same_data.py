@@ -6,7 +6,6 @@ into a part for each rank. A loss over the gathered features of all ranks is the
 
 from __future__ import annotations
 
-import weakref
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +31,7 @@ _MOST_DATASETS = 16
 class _Shuffles:
     """The epochs of one dataset, as one optimizer has had them."""
 
-    optimizer: weakref.ref[Any]
+    optimizer: int
     last: Epoch
     where: str
     epochs: int = 1
@@ -51,6 +50,7 @@ class SameData(Check):
             "gradients": [],
         }
         self._where = ""
+        self._last: Backward | None = None
 
     def after_batch(self, epoch: Epoch, batch: Any) -> None:
         self._note_tensors("batches", batch)
@@ -63,28 +63,23 @@ class SameData(Check):
             self._seen[kind].append(_fingerprint(value))
 
     def after_backward(self, backward: Backward, slots: Any) -> None:
-        self._where = self._where or backward.place.where
+        self._where, self._last = self._where or backward.place.where, backward
         if len(self._seen["losses"]) < _KEPT:
             self._seen["losses"].append(backward.loss)
             self._seen["gradients"].append(zlib.crc32(b"".join(slot.sample for slot in slots)))
 
     def after_step(self, step: Step) -> None:
-        for backward in step.window:
-            if (epoch := backward.epoch) is None or epoch.shuffler is None:
-                continue
-            known = self._shuffles.get(epoch.dataset)
-            if known is None and len(self._shuffles) == _MOST_DATASETS:
-                continue
-            if known is None or (
-                known.last is not epoch and known.optimizer() is not step.optimizer
-            ):
-                is_one_of_several = known is not None and bool(backward.used_by)
-                if not is_one_of_several and (known is None or not known.repeated):
-                    self._shuffles[epoch.dataset] = _Shuffles(
-                        weakref.ref(step.optimizer), epoch, backward.place.where
-                    )
-            elif known.last is not epoch:
+        """Of optimizers that take turns, the first to step after a pass is taken for its owner."""
+        backward, self._last = self._last, None
+        if backward is None or (epoch := backward.epoch) is None or epoch.shuffler is None:
+            return
+        known = self._shuffles.get(epoch.dataset)
+        if known is not None and (known.last is epoch or known.optimizer == step.optimizer_number):
+            if known.last is not epoch:
                 self._note_epoch(known, epoch)
+        elif len(self._shuffles) < _MOST_DATASETS and (known is None or not known.repeated):
+            optimizer = step.optimizer_number  # another run begins, with a model of its own
+            self._shuffles[epoch.dataset] = _Shuffles(optimizer, epoch, backward.place.where)
 
     def _note_epoch(self, known: _Shuffles, epoch: Epoch) -> None:
         """Only once it has drawn enough rows, and if it has more than one batch."""

@@ -156,8 +156,8 @@ class UnevenWeights(Check):
             least, most = means.worst
             places.append(means.uneven.where)
             evidence.append(
-                f"Targets weighed up to {_ratio(means)} times differently {means.uneven.of(updates)}: "
-                f"means over {least:,} and {most:,}."
+                f"Targets weighed up to {_ratio(means)} times differently "
+                f"{means.uneven.of(updates)}: means over {least:,} and {most:,}."
             )
         for (_, divisor), lengths in self._lengths.items():
             others = sorted(lengths.keys() - {divisor})

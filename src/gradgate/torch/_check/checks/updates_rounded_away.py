@@ -15,6 +15,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.unmoved import LOOK_EVERY, PERIOD, Watched, watch
+from gradgate.torch._check.windows import rate_of
 from gradgate.torch._watch.events import Step
 from gradgate.torch._watch.program import names_of
 from gradgate.torch._watch.watcher import Watcher
@@ -25,6 +26,7 @@ _MOST = 0.75
 @dataclass
 class _Period:
     watched: list[Watched]
+    rate: float
     steps: int = 0
 
 
@@ -44,9 +46,12 @@ class UpdatesRoundedAway(Check):
         if step.decision is not None and step.decision.rounds:
             return
         period = self._periods.get(step.optimizer)
-        if period is None or period.steps == PERIOD:
+        rate = rate_of(step.optimizer) or 0.0
+        # Within a warm-up it begins anew: early on at each step, and later at each look.
+        may_restart = step.update < PERIOD or step.update % LOOK_EVERY == 0
+        if period is None or period.steps == PERIOD or (may_restart and rate > period.rate):
             grads = {id(p): p.grad for p in step.slots.values()}
-            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads))
+            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads), rate)
             self._any_watched = self._any_watched or bool(period.watched)
             return
         period.steps += 1

@@ -1,25 +1,24 @@
 """Means that are never divided by their window, or are divided by it twice.
 
 A sum of two passes may be meant, and so may one of unlike losses, or of a number of passes that
-varies. So all passes must be of one loss, and most windows of one length.
+varies. So all passes must be of one loss, and most windows of one length. A step whose condition
+is inverted leaves a pattern of its own.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding
-from gradgate.torch._check.windows import by_loss, is_rescaled, main_terms
+from gradgate.torch._check.windows import by_loss, is_about, is_rescaled, main_terms, share_of
 from gradgate.torch._passes.nodes import BY_CLASS
 from gradgate.torch._watch.events import SAME_SHARE, Backward, Step
 from gradgate.torch._watch.watcher import Watcher
 
-_MOST_SITES = 256
-_SMOOTHED = 0.75
-"""Label smoothing takes up to this much less than the whole of a cross-entropy's share."""
+_MOST_SITES, _RECENT = 256, 256
 
 
 @dataclass
@@ -28,6 +27,17 @@ class _Loss:
     wrong: dict[tuple[int, bool], Tally] = field(default_factory=dict)
     """By the window's length, and by whether it was divided twice."""
     line: str | None = None
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    """The lengths of the last windows."""
+    where: str = ""
+
+    @property
+    def inverted(self) -> int | None:
+        """The window that was meant, if it steps on all its micro-batches but one."""
+        pairs = [place for place, length in enumerate(self.recent) if length == 2]
+        gaps = {later - earlier for earlier, later in pairwise(pairs)}
+        is_regular = len(pairs) >= 3 and len(gaps) == 1 and max(self.recent) == 2
+        return min(gaps) + 1 if is_regular and min(gaps) > 1 else None
 
 
 class WindowScale(Check):
@@ -46,6 +56,8 @@ class WindowScale(Check):
                 continue
             loss = self._losses.setdefault(key, _Loss())
             loss.lengths[len(passes)] += 1
+            loss.recent.append(len(passes))
+            loss.where = step.where
             if (is_twice := _divided_twice(passes)) is not None:
                 tally = loss.wrong.setdefault((len(passes), is_twice), Tally())
                 tally.add(step.update, passes[0].place.where)
@@ -57,6 +69,14 @@ class WindowScale(Check):
 
     def finding(self, updates: int) -> Finding | None:
         for loss in self._losses.values():
+            if meant := loss.inverted:
+                return self._found(
+                    loss.where,
+                    f"The optimizer stepped after {meant - 1} of every {meant} micro-batches, so "
+                    f"updates had one or two of them, and never {meant}.",
+                    "invert the condition of the step.",
+                    "pass accumulate=.",
+                )
             for (length, is_twice), tally in loss.wrong.items():
                 if 2 * tally.updates >= loss.lengths.total() and len(loss.lengths) <= 3:
                     evidence, fix = self._wording(length, is_twice, tally.of(updates))
@@ -93,22 +113,14 @@ def _divided_twice(passes: list[Backward]) -> bool | None:
     is_window = has_own_batches or first.unsynced or first.place.in_trainer or first.place.in_gate
     if length < (2 if is_window else 3):
         return None
-    terms = [max(main_terms(each), key=lambda term: term.share) for each in passes]
-    total, factors = sum(term.share for term in terms), [each.factor for each in passes]
-    if all(_is_about(f, 1) for f in factors) and all(_is_most_of(t.share, 1) for t in terms):
+    shares = [[share_of(term, each) for term in main_terms(each)] for each in passes]
+    factors = [each.factor for each in passes]
+    # A term may have the window's length for its weight, in a loss that is divided.
+    is_divided = any(is_about(each, 1 / length) for each in (*factors, *shares[0]))
+    if not is_divided and all(any(is_about(share, 1) for share in own) for own in shares):
         return False
-    may_be_halved = length == 2 and terms[0].kind not in BY_CLASS  # as a squared error often is
-    is_small = _is_about(total, 1 / length) or (
-        all(_is_about(f, length**-2) for f in factors) and _is_most_of(total, 1 / length)
-    )
-    is_divided = sum(factors) <= 1 + SAME_SHARE
-    is_one_loss = len(main_terms(first)) == 1 or _is_about(sum(factors), 1 / length)
-    return True if is_small and is_divided and is_one_loss and not may_be_halved else None
-
-
-def _is_about(value: float, other: float) -> bool:
-    return math.isclose(value, other, rel_tol=SAME_SHARE)
-
-
-def _is_most_of(value: float, whole: float) -> bool:
-    return _SMOOTHED * whole <= value <= (1 + SAME_SHARE) * whole
+    if length == 2 and main_terms(first)[0].kind not in BY_CLASS:
+        return None  # a squared error is often halved
+    is_one_loss = len(shares[0]) == 1 or is_about(sum(factors), 1 / length)
+    is_small = is_about(sum(map(max, shares)), 1 / length) and sum(factors) <= 1 + SAME_SHARE
+    return True if is_small and is_one_loss else None
