@@ -93,7 +93,7 @@ class _Column(NamedTuple):
 
 
 class Piece:
-    """Nothing of the model or the optimizer changes until ``write_back``.
+    """It changes nothing of the model or the optimizer: ``prepare`` says what to write.
 
     Under an optimizer that treats each element by itself, the stand-ins are ``flat`` and local.
     """
