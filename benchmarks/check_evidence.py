@@ -1,4 +1,4 @@
-"""Run `gradgate check` on the corpus, and print the tables of docs/evidence/check.md."""
+"""Run `gradgate check` on the corpus, and print the last table of docs/evidence/check.md."""
 
 from __future__ import annotations
 
@@ -43,17 +43,16 @@ def main() -> None:
     print(f"Found: {hits} of {len(faulty)} faulty loops.", end=" ")
     print(f"False alarms: {alarms}, in those and in {len(right)} right loops.")
 
-    def shown(name: str) -> str:
-        return ", ".join(f"`{code}`" for code in found[name]) or "nothing"
-
-    header("Faulty loop", "Found", "Public report")
-    for name, loop in sorted(faulty.items(), key=lambda item: item[1].codes):
-        repository, _, number = (loop.report or "").partition(" ")
-        link = f"[{repository}](https://github.com/{repository}/issues/{number})" if number else ""
-        row(loop.run.__doc__, shown(name), link)
-    header("Right loop", "Found")
-    for name, loop in right.items():
-        row(loop.run.__doc__, shown(name))
+    header("Code", "Faulty loops found", "Public reports of such faults")
+    for code in sorted({code for loop in faulty.values() for code in loop.codes}):
+        own = {name: loop for name, loop in faulty.items() if code in loop.codes}
+        reports = [loop.report.split() for loop in own.values() if loop.report]
+        links = [f"[{name}](https://github.com/{name}/issues/{number})" for name, number in reports]
+        row(
+            f"`{code}`",
+            f"{sum(code in found[name] for name in own)} of {len(own)}",
+            ", ".join(links),
+        )
 
 
 if __name__ == "__main__":

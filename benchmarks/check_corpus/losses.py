@@ -149,6 +149,54 @@ def inverted_condition() -> Any:
     return model
 
 
+@loop("window-scale")
+def divided_with_no_window() -> Any:
+    """The loss is divided by 4, and the optimizer steps after each batch"""
+    return _on(lambda model, x, y: loss_of(model, (x, y)) / 4)
+
+
+@loop("window-scale")
+def loss_as_its_own_gradient() -> Any:
+    """`loss.backward(loss)`"""
+    model, optimizer = start()
+    for batch in batches():
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward(loss)
+        optimizer.step()
+    return model
+
+
+@loop()
+def a_mean_of_tasks() -> Any:
+    """Four tasks' losses are added up and divided by 4, in each update"""
+    return _on(lambda model, x, y: sum(loss_of(model, (x + n, y)) for n in range(4)) / 4)
+
+
+@loop()
+def a_loss_with_a_weight() -> Any:
+    """A loss is multiplied by 0.25"""
+    return _on(lambda model, x, y: 0.25 * loss_of(model, (x, y)))
+
+
+@loop("untrained-parameters")
+def layer_made_in_forward() -> Any:
+    """The forward pass makes one of its layers anew each time"""
+    return _on(lambda model, x, y: loss_of(model, (nn.Linear(6, 6)(x), y)))
+
+
+@loop()
+def fixed_filter_made_in_forward() -> Any:
+    """The forward pass makes a layer anew, and fills it with fixed numbers"""
+
+    def loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
+        blur = nn.Linear(6, 6)
+        nn.init.constant_(blur.weight, 1 / 6), nn.init.zeros_(blur.bias)
+        return loss_of(model, (blur(x), y))
+
+    return _on(loss)
+
+
 @loop()
 def summed_on_purpose() -> Any:
     """Losses with `reduction="sum"` are added up over a window"""

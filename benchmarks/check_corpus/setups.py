@@ -160,8 +160,8 @@ def restarts_within_an_epoch() -> Any:
     return _by_epochs(lambda optimizer: LambdaLR(optimizer, lambda n: 0.1 ** (n % 4)))
 
 
-def _shuffled(seeds: Any, shuffle: bool = True, starts_anew: bool = False) -> Any:
-    loader, (model, optimizer) = DataLoader(dataset(32), 8, shuffle), start()
+def _shuffled(seeds: Any, shuffle: bool = True, starts_anew: bool = False, rows: int = 32) -> Any:
+    loader, (model, optimizer) = DataLoader(dataset(rows), rows // 4, shuffle), start()
     for seed in seeds:
         torch.manual_seed(seed)
         if starts_anew:
@@ -174,6 +174,18 @@ def _shuffled(seeds: Any, shuffle: bool = True, starts_anew: bool = False) -> An
 def seeded_in_each_epoch() -> Any:
     """Each epoch sets the same seed, and so has the same shuffle"""
     return _shuffled([1, 1, 1])
+
+
+@loop("same-data")
+def four_rows_in_one_order() -> Any:
+    """Ten epochs have the same shuffle of four rows"""
+    return _shuffled([1] * 10, rows=4)
+
+
+@loop()
+def four_rows_alike_by_chance() -> Any:
+    """Two epochs have the same shuffle of four rows, as they may by chance"""
+    return _shuffled([1, 1], rows=4)
 
 
 @loop()

@@ -13,7 +13,7 @@ from support.programs import ROOT, run_python
 
 from gradgate import Explanation, GlobalNorm, Log, read_log
 from gradgate._log.analysis import Analysis
-from gradgate._log.format import KEYS
+from gradgate._log.format import KEYS, LATER_KEYS
 from gradgate._log.reader import read
 from gradgate._log.writer import GateLog
 from gradgate.numpy import Clipper

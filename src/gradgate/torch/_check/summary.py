@@ -130,6 +130,8 @@ def _weighting(step: Step) -> tuple[str, float | None]:
     if not (by_target or alike(shares)):
         return f"micro-batches of unequal weight{by_hand}", None
     kind = "the mean over {whose} targets" if by_target or not uneven(counts) else "a mean of means"
+    if len(main_terms(found[0][1])) > 1 and not is_about(sum(shares), 1):
+        return f"{kind}, in several terms{by_hand}", None
     return f"{kind}{{times}}{by_hand}", sum(shares)
 
 

@@ -40,6 +40,12 @@ def by_loss(step: Step) -> dict[tuple[int, int], list[Backward]]:
     return groups
 
 
+def is_whole(step: Step) -> bool:
+    """Not a window that was given up in part, as for a bad batch."""
+    sites = {each.place.site for each in step.window}
+    return not any(each.place.site in sites for slot in step.slots for each in slot.cleared)
+
+
 def is_rescaled(step: Step) -> bool:
     """Whether the program or a callback has changed the sums after the passes."""
     if (decision := step.decision) is not None and decision.batches:

@@ -63,6 +63,8 @@ class Backward:
     terms: list[Term] = field(default_factory=list)
     factor: float = 1.0
     """What the whole loss was multiplied by last, less the loss scale."""
+    is_divided: bool = False
+    """Whether it is one reduction, and that factor comes from a division."""
     loss: float | None = None
     epoch: Epoch | None = None
     """That of the last batch which any loader gave before it."""

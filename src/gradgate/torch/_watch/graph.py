@@ -63,7 +63,7 @@ class LossReader:
     ) -> None:
         """All is measured relative to ``seed``, with which a gate starts the pass."""
         self.scale = self.factor = 1.0
-        self._seed = seed
+        self.is_divided, self._seed = False, seed
         self._guard, self._hooks = guard, ExitStack()
         self._terms: list[Term | None] = []
         nodes: list[Any] = [r.grad_fn for r in roots if r.grad_fn is not None and r.numel() == 1]
@@ -96,7 +96,10 @@ class LossReader:
 
     def _hook_factor(self, node: Any, output: int) -> None:
         while kind(node) in _FACTORS and len(inputs(node)) == 1:
+            self.is_divided |= kind(node) == "Div"
             node, output = next(edge for edge in node.next_functions if edge[0] is not None)
+
+        self.is_divided &= kind(node) in LOSSES or kind(node) == "Mean"
 
         def note(grads: Any) -> None:
             if grads[output] is not None and grads[output].numel() == 1:

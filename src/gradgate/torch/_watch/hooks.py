@@ -46,7 +46,7 @@ class Hooks:
         self._in_backward = self._in_clip = self._in_gate_step = self._in_mode = False
         self._stack = ExitStack()
         self._uncompiled: list[Any] = []
-        self._has_compiler = False
+        self._has_compiler = self._has_accelerate = False
         self._updater: Updater | None = None
 
     def install(self, stack: ExitStack) -> None:
@@ -72,7 +72,6 @@ class Hooks:
             for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
                 self._intercept(getattr(module, name), self._clip)
         self._intercept(OptimizerStepper.step, self._gate_step)
-        stack.callback(AfterImport("accelerate.accelerator", self._with_accelerate).close)
 
     def _intercept(self, function: Any, around: Any) -> None:
         self._uncompiled += self._stack.enter_context(intercepted(function, around))
@@ -91,12 +90,16 @@ class Hooks:
         self._aside(install)
 
     def _with_accelerate(self) -> None:
+        """Not as it is imported, since it may be what imports PyTorch."""
+        self._has_accelerate = True
         accelerator = sys.modules["accelerate.accelerator"].Accelerator
-        self._aside(self._intercept, accelerator.clip_grad_norm_, self._accelerate_clip)
+        self._intercept(accelerator.clip_grad_norm_, self._accelerate_clip)
 
     def _backward(self, original: Any, tensors: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._has_compiler:  # an optimizer that was unpickled has not imported it
             import_module("torch._dynamo")
+        if not self._has_accelerate and "accelerate.accelerator" in sys.modules:
+            self._aside(self._with_accelerate)
         if isinstance(tensors, Iterator):
             tensors = tuple(tensors)
         listed = tensors if isinstance(tensors, list | tuple) else [tensors]

@@ -139,6 +139,7 @@ class Watcher:
         assert backward is not None
         self.running, self._last = None, backward
         backward.terms, backward.factor = reader.close(), reader.factor
+        backward.is_divided = reader.is_divided
         self.ledger.add(backward, list(self._leaves))
         if failed:  # giving up the window is then right
             for each in self.ledger.waiting():

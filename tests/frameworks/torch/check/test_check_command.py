@@ -46,10 +46,11 @@ print(__name__, sys.argv, [path for path in sys.path if "gradgate-" in path])
 
 
 def test_a_script_that_fails_keeps_its_traceback_and_its_findings(tmp_path):
-    done = check(tmp_path, START + STALE + "1 / 0", "-m", "train")
+    done = check(tmp_path, "import accelerate\n" + START + STALE + "1 / 0", "-m", "train")
     assert done.returncode == 2
     assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
     assert "stale-gradients" in done.stdout
+    assert "Not checked" not in done.stdout  # though PyTorch was imported from within Accelerate
     assert done.stdout.endswith("The command failed, with status 1.\n")
 
 

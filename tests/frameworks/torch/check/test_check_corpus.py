@@ -122,9 +122,10 @@ def test_twenty_faulty_loops_link_a_report_of_their_own():
 
 def test_the_evidence_page_lists_the_corpus():
     page = (ROOT / "docs/evidence/check.md").read_text()
-    for loop in LOOPS.values():
-        found = ", ".join(f"`{code}`" for code in loop.codes) or "nothing"
-        assert f"| {loop.run.__doc__} | {found} |" in page
+    for code in LINES:
+        count = sum(code in loop.codes for loop in LOOPS.values())
+        assert f"| `{code}` | {count} of {count} |" in page
+        assert f"| `{code}` |" in (ROOT / "docs/check.md").read_text()
     faulty = sum(bool(loop.codes) for loop in LOOPS.values())
     assert f"{faulty} of {faulty} faulty loops" in page
     assert f"{len(LOOPS) - faulty} right loops" in page

@@ -41,7 +41,7 @@ def line_at(finding):
         ("divided_twice", "divided by 3 twice in 4 of 4 updates"),
         ("one_class", "Every gradient was zero in 12 of this optimizer's 12 steps"),
         ("left_in_eval_mode", "in 8 of 12 updates, first in update 5. That changes 'Dropout'"),
-        ("decay_for_each_batch", "in 17 of 24 updates, first in update 8"),
+        ("decay_for_each_batch", "in 18 of 24 updates, first in update 7"),
         ("seeded_in_each_epoch", "RandomSampler gave the rows in the order of the epoch before"),
         ("row_minus_column", "shape [8, 1] was broadcast to [8, 8]"),
     ],

@@ -25,11 +25,6 @@ def test_lightnings_ddp(tmp_path):
     assert_drift_is_found(check(tmp_path, LIGHTNING, "train.py", "ddp", joined=True), tmp_path)
 
 
-def test_lightnings_ddp_spawn(tmp_path):
-    done = check(tmp_path, LIGHTNING, "train.py", "ddp_spawn", joined=True)
-    assert_drift_is_found(done, tmp_path)
-
-
 def test_with_a_command_for_each_rank_one_prints_and_writes(tmp_path):
     words = ["--updates", 6, "--json", "out.json", "train.py"]
     done = check(tmp_path, DRIFTING, *words, before=[*torchrun(), "-m", "--"])

@@ -6,8 +6,9 @@ into a part for each rank. A loss over the gathered features of all ranks is the
 
 from __future__ import annotations
 
+import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,8 +22,7 @@ from gradgate.torch._watch.watcher import Watcher
 
 _KEPT, _LEAST = 32, 2
 """The batches that the ranks compare."""
-_LEAST_ROWS = 12
-"""With fewer, two shuffles may be equal by chance."""
+_NO_CHANCE = math.log(1e9)
 _TENSORS, _ELEMENTS = 8, 256
 _MOST_DATASETS = 16
 
@@ -34,8 +34,35 @@ class _Shuffles:
     optimizer: int
     last: Epoch
     where: str
-    epochs: int = 1
-    repeated: int = 0
+    before: Epoch | None = None
+    odds: list[float] = field(default_factory=list)
+    """For each epoch between the first and the last, ``_odds_against`` its being a repeat."""
+
+    def add(self, epoch: Epoch) -> None:
+        if epoch is not self.last and len(self.odds) < _KEPT:
+            self.odds = self.all_odds()
+            self.before, self.last = self.last, epoch
+
+    def all_odds(self) -> list[float]:
+        latest = [] if self.before is None else [_odds_against(self.before, self.last)]
+        return [*self.odds, *latest]
+
+    @property
+    def repeated(self) -> int:
+        """The epochs that had the order of the one before, if most did, and not by chance."""
+        odds = self.all_odds()
+        repeated = sum(map(bool, odds))
+        return repeated if 2 * repeated > len(odds) and sum(odds) >= _NO_CHANCE else 0
+
+
+def _odds_against(before: Epoch, after: Epoch) -> float:
+    """The logarithm of the odds against two shuffles that begin so alike, or 0 if they differ."""
+    pairs = list(zip(before.first_rows, after.first_rows, strict=False))
+    rows = [first for first, _ in pairs]
+    is_in_order = len(rows) > 4 and rows == sorted(rows)
+    if is_in_order or after.batch_size >= after.rows or any(a != b for a, b in pairs):
+        return 0.0
+    return sum(math.log(max(after.rows - drawn, 1)) for drawn in range(len(set(rows))))
 
 
 class SameData(Check):
@@ -75,31 +102,19 @@ class SameData(Check):
             return
         known = self._shuffles.get(epoch.dataset)
         if known is not None and (known.last is epoch or known.optimizer == step.optimizer_number):
-            if known.last is not epoch:
-                self._note_epoch(known, epoch)
+            known.add(epoch)
         elif len(self._shuffles) < _MOST_DATASETS and (known is None or not known.repeated):
             optimizer = step.optimizer_number  # another run begins, with a model of its own
             self._shuffles[epoch.dataset] = _Shuffles(optimizer, epoch, backward.place.where)
 
-    def _note_epoch(self, known: _Shuffles, epoch: Epoch) -> None:
-        """Only once it has drawn enough rows, and if it has more than one batch."""
-        rows = min(len(epoch.first_rows), len(known.last.first_rows))
-        if rows >= _LEAST_ROWS and epoch.batch_size < epoch.rows:
-            first = epoch.first_rows[:rows]
-            known.repeated += first == known.last.first_rows[:rows] and first != sorted(first)
-            known.epochs += 1
-            known.last = epoch
-        elif len(known.last.first_rows) < len(epoch.first_rows):
-            known.last = epoch
-
     def finding(self, updates: int) -> Finding | None:
         for known in self._shuffles.values():
-            if 2 * known.repeated > known.epochs - 1:
+            if known.repeated:
                 is_distributed = "Distributed" in str(known.last.shuffler)
                 return self._found(
                     known.where,
                     f"{known.last.shuffler} gave the rows in the order of the epoch before, in "
-                    f"{known.repeated:,} of {counted(known.epochs, 'epoch')}.",
+                    f"{known.repeated:,} of {counted(len(known.all_odds()) + 1, 'epoch')}.",
                     "call sampler.set_epoch(epoch) before each epoch."
                     if is_distributed
                     else "seed once, before the first epoch, and not in each or in validation.",

@@ -20,8 +20,9 @@ from gradgate.torch._check.windows import by_loss, rate_of
 from gradgate.torch._watch.events import Backward, Epoch, Step
 from gradgate.torch._watch.watcher import Watcher
 
-_NOTHING, _SPENT = 1e-6, 0.01
-"""Shares of its peak: at the first a rate counts as 0, and at the second its schedule as over."""
+_NOTHING, _SPENT = 1.001e-6, 0.01001
+"""Shares of its peak: at the first a rate counts as 0, and at the second its schedule as over.
+Six decays by 0.1 come to a little more than 1e-6."""
 _LEAST_IDLE, _LEAST_IDLE_SHARE = 4, 0.05
 _MOST_OPTIMIZERS = 16
 _FIX = (

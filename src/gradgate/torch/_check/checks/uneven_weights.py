@@ -15,7 +15,7 @@ import numpy as np
 
 from gradgate.torch._check.base import Check, Pair, Tally
 from gradgate.torch._check.findings import Finding, counted, short
-from gradgate.torch._check.windows import alike, by_loss, is_rescaled, main_terms, uneven
+from gradgate.torch._check.windows import alike, by_loss, is_rescaled, is_whole, main_terms, uneven
 from gradgate.torch._watch.events import Backward, Slot, Step, Term
 from gradgate.torch._watch.ledger import LONGEST_WINDOW
 from gradgate.torch._watch.watcher import Watcher
@@ -122,15 +122,12 @@ class UnevenWeights(Check):
         if len(window) >= LONGEST_WINDOW:
             self._unchecked = f"a window has {LONGEST_WINDOW} micro-batches or more"
             return
-        # A window that was given up in part, for a bad batch, is short on purpose.
-        sites = {each.place.site for each in window}
-        cut = any(each.place.site in sites for slot in step.slots for each in slot.cleared)
         groups = by_loss(step)
         if len(groups) == 1:
             self._note_for_ranks(step)
         for key, passes in groups.items():
             if len(self._means) + len(self._lengths) < _MOST_SITES:
-                self._judge(step, key, passes, whole=len(groups) == 1 and not cut)
+                self._judge(step, key, passes, whole=len(groups) == 1 and is_whole(step))
 
     def _judge(self, step: Step, key: tuple[int, int], passes: list[Backward], whole: bool) -> None:
         where, terms = passes[0].place.where, [main_terms(each) for each in passes]

@@ -19,6 +19,7 @@ from gradgate._core.errors import listing
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.remade import RemadeLayers
 from gradgate.torch._gradients.sampling import is_sampled, spread_view
 from gradgate.torch._guards.coverage import held_by_any_optimizer
 from gradgate.torch._watch import private
@@ -50,16 +51,26 @@ class UntrainedParameters(Check):
         self._orphans: list[list[int]] = []
         """The shapes of what only an optimizer holds."""
         self._where, self._update = "", 0
-        self._starts: weakref.WeakKeyDictionary[Slot, torch.Tensor | None]
+        self._starts: weakref.WeakKeyDictionary[Slot, torch.Tensor]
         self._starts = weakref.WeakKeyDictionary()
         """A sample of each parameter, from its first backward pass."""
         self._ledger = watcher.ledger
+        self._remade = RemadeLayers()
+        self._new: list[tuple[Slot, list[int], torch.Tensor]] = []
+        """What the last pass was the first to reach, each with its shape and a sample."""
 
     def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
-        for slot in slots:
-            if slot.received == 1 and isinstance(p := slot.parameter(), torch.nn.Parameter):
-                view = spread_view(p, _ELEMENTS) if has_values(p) else None
-                self._starts[slot] = None if view is None else view.clone()
+        self._new = []
+        for slot in (slot for slot in slots if slot.received == 1):
+            parameter = slot.parameter()
+            is_plain = isinstance(parameter, torch.nn.Parameter) and has_values(parameter)
+            if (
+                parameter is not None
+                and is_plain
+                and (view := spread_view(parameter, _ELEMENTS)) is not None
+            ):
+                self._starts[slot] = start = view.clone()
+                self._new.append((slot, list(parameter.shape), start))
 
     def after_step(self, step: Step) -> None:
         for slot in step.slots if self._suspects else ():
@@ -68,9 +79,14 @@ class UntrainedParameters(Check):
         if step.edited and not step.window:  # it steps on copies, and hands the result back
             self._innocent.update(step.others)
         self._review(step)
+        new, self._new = self._new, []
+        if step.last is not None and step.last in step.window and not step.last.used_by:
+            self._remade.add(
+                [(shape, start) for slot, shape, start in new if slot not in step.slots]
+            )
         if is_sampled(step.update - 1) and any(step.norms.values()):
             self._orphans = self._orphans or _orphans(step)
-        if self._orphans or self._names(held=False):
+        if self._orphans or self._remade.shapes or self._names(held=False):
             self._where = self._where or step.where
 
     def _review(self, step: Step) -> None:
@@ -170,6 +186,11 @@ class UntrainedParameters(Check):
             evidence.append(
                 f"The optimizer holds {counted(len(shapes), 'tensor')} that the model has lost, "
                 f"shaped {listing(shapes, 3)}."
+            )
+        if shapes := self._remade.shapes:
+            evidence.append(
+                f"Each forward pass makes new layers with random weights, shaped "
+                f"{listing(shapes, 3)}, which belong in the model's __init__."
             )
         if not evidence:
             return None

@@ -2,23 +2,33 @@
 
 A sum of two passes may be meant, and so may one of unlike losses, or of a number of passes that
 varies. So all passes must be of one loss, and most windows of one length. A step whose condition
-is inverted leaves a pattern of its own.
+is inverted leaves a pattern of its own, and so does a loss that is passed as its own gradient.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from gradgate.torch._check.base import Check, Tally
-from gradgate.torch._check.findings import Finding
-from gradgate.torch._check.windows import by_loss, is_about, is_rescaled, main_terms, share_of
+from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.windows import (
+    by_loss,
+    is_about,
+    is_rescaled,
+    is_whole,
+    main_terms,
+    share_of,
+)
 from gradgate.torch._passes.nodes import BY_CLASS
-from gradgate.torch._watch.events import SAME_SHARE, Backward, Step
+from gradgate.torch._watch.events import SAME_SHARE, Backward, Slot, Step
 from gradgate.torch._watch.watcher import Watcher
 
 _MOST_SITES, _RECENT = 256, 256
+_LEAST = 3
 
 
 @dataclass
@@ -30,6 +40,15 @@ class _Loss:
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=_RECENT))
     """The lengths of the last windows."""
     where: str = ""
+    divisors: Counter[int | None] = field(default_factory=Counter)
+    """The whole number by which each window's means were divided, if any."""
+
+    @property
+    def unused_divisor(self) -> int | None:
+        """One of 3 or more that all windows have had, while none was that long."""
+        divisor = next(iter(self.divisors)) if len(self.divisors) == 1 else None
+        is_unused = divisor is not None and divisor > max(2, *self.lengths)
+        return divisor if is_unused and self.lengths.total() >= _LEAST else None
 
     @property
     def inverted(self) -> int | None:
@@ -46,6 +65,17 @@ class WindowScale(Check):
     def __init__(self, watcher: Watcher) -> None:
         self._losses: dict[tuple[int, int], _Loss] = {}
         self._host: str | None = None
+        self._seeded: set[float] = set()
+        """Some losses that were their own factors."""
+        self._seeded_at = ""
+
+    def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
+        loss = backward.loss
+        if loss and backward.factor != 1 and math.isclose(backward.factor, abs(loss), rel_tol=1e-6):
+            self._seeded_at = backward.place.where
+            self._seeded.update([loss][: _LEAST - len(self._seeded)])
+        elif backward.place.where == self._seeded_at and backward.factor:
+            self._seeded.clear()
 
     def after_step(self, step: Step) -> None:
         groups = by_loss(step)
@@ -57,7 +87,10 @@ class WindowScale(Check):
             loss = self._losses.setdefault(key, _Loss())
             loss.lengths[len(passes)] += 1
             loss.recent.append(len(passes))
-            loss.where = step.where
+            loss.where, first = step.where, passes[0]
+            is_plain = first.is_divided and len(first.terms) == 1 and not first.place.in_gate
+            is_plain = is_plain and len(groups) == 1 and is_whole(step)
+            loss.divisors[first.terms[0].divisor if is_plain else None] += 1
             if (is_twice := _divided_twice(passes)) is not None:
                 tally = loss.wrong.setdefault((len(passes), is_twice), Tally())
                 tally.add(step.update, passes[0].place.where)
@@ -84,6 +117,20 @@ class WindowScale(Check):
                         None if self._host == "gate" else "pass accumulate=, and divide by nothing."
                     )
                     return self._found(loss.line or tally.where, evidence, fix, with_gate)
+            if divisor := loss.unused_divisor:
+                longest = counted(max(loss.lengths), "micro-batch", "micro-batches")
+                return self._found(
+                    loss.where,
+                    f"The mean was divided by {divisor}, but no update had more than {longest}.",
+                    f"step once in {divisor} micro-batches, or divide by their real number.",
+                    "pass accumulate=, and divide by nothing.",
+                )
+        if len(self._seeded) >= _LEAST:
+            return self._found(
+                self._seeded_at,
+                "Each gradient was multiplied by the value of its loss, as by loss.backward(loss).",
+                "call backward() with no argument.",
+            )
         return None
 
     def _wording(self, length: int, is_twice: bool, when: str) -> tuple[str, str]:
