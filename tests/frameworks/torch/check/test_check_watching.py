@@ -390,7 +390,8 @@ def test_the_compiler_is_not_imported_until_something_trains():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # the hosts' advice on workers, devices and the like
 @pytest.mark.parametrize("name", ["accelerate_loop", "lightning_trainer", "transformers_trainer"])
-def test_our_own_examples_get_no_finding(name, monkeypatch):
+def test_our_own_examples_get_no_finding(name, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name])
     with check() as findings:
