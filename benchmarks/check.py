@@ -24,10 +24,10 @@ from gradgate.torch._check.log import StepLog
 from gradgate.torch._check.session import Block
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from finetune import WINDOW, loss_and_tokens
 from tiny_transformer import Batch, TinyTransformer, mean_loss
 
 MODEL = "distilbert/distilgpt2"
+WINDOW = 4
 
 
 def compare(update: Callable[[], None], updates: int, options: Any, log: Path) -> list[float]:
@@ -93,11 +93,15 @@ def main() -> None:
     header("The update", "Alone, ms", "Checked", "Checked, with `--log`")
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     paragraphs = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     window = [[text] for text in paragraphs if len(text.split()) > 2][:WINDOW]
-    show("distilgpt2", model, window, lambda t: loss_and_tokens(model, tokenizer, t), 3, options)
+
+    def loss_and_tokens(texts: list[str]) -> tuple[torch.Tensor, int]:
+        tokens = tokenizer(texts, truncation=True, max_length=64, return_tensors="pt").input_ids
+        return model(tokens, labels=tokens).loss, tokens[:, 1:].numel()
+
+    show("distilgpt2", model, window, loss_and_tokens, 3, options)
 
     tiny, rows = (
         TinyTransformer(),

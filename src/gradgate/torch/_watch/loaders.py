@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import data
@@ -40,10 +40,15 @@ class Loaders:
         dataset, sampler, order = private.sources_of(iterator)
         known = self._epochs.get(iterator)
         if known is None or known[0] is not order:
-            is_sized = isinstance(dataset, Sized) and not isinstance(dataset, data.IterableDataset)
-            epoch = Epoch(id(dataset), len(dataset) if is_sized else 0, _shuffler(sampler))
+            epoch = Epoch(id(dataset), _length(dataset), _shuffler(sampler))
             known = self._epochs[iterator] = order, epoch
         return known[1]
+
+
+def _length(dataset: Any) -> int:
+    with suppress(TypeError, NotImplementedError):
+        return 0 if isinstance(dataset, data.IterableDataset) else len(dataset)
+    return 0
 
 
 def _shuffler(sampler: Any) -> str | None:

@@ -138,6 +138,17 @@ def test_weights_that_were_nan_from_the_start_are_named_when_every_step_is_skipp
     assert "step only if" not in finding.message
 
 
+def test_a_dataset_that_refuses_to_give_its_length_is_still_watched():
+    class Rows(torch.utils.data.TensorDataset):
+        def __len__(self):
+            raise NotImplementedError
+
+    model, loader = kit.mlp(), torch.utils.data.DataLoader(Rows(*kit.batches()[0]), 2, sampler=range(8))
+    with check() as findings:
+        kit.fit(model, (kit.loss_of(model, batch) for batch in loader))
+    assert (findings, findings.unchecked, findings.updates) == ([], {}, 4)
+
+
 def test_the_users_own_anomaly_mode_stays_on():
     with torch.autograd.set_detect_anomaly(True):
         (finding,), _ = findings_of("softmax_before_cross_entropy")
