@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -148,6 +148,8 @@ class Decision(NamedTuple):
     """Under a gate, each one's share of the window's mean, times the number of ranks."""
     rounds: bool = False
     """Whether a gate or a callback sees to it that 16-bit weights take their updates."""
+    norms: Mapping[int, float] = {}
+    """What it measured of each parameter's true gradient, by ``id``."""
 
 
 @dataclass(eq=False)
@@ -161,7 +163,7 @@ class Step:
     slots: dict[Slot, torch.Tensor]
     """The optimizer's parameters."""
     norms: dict[Slot, float]
-    """Of this rank's gradients, as they were stored."""
+    """Of this rank's gradients, as they were stored. Under a gate, as it has measured them."""
     others: Sequence[Slot]
     """All that are known, these included."""
     skipped: bool = False

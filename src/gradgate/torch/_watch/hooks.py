@@ -223,13 +223,13 @@ class Hooks:
         for optimizer in optimizers:
             self._may_stop(optimizer)
         decision = self._guard(_decision_of, self._updater, update)
-        norms = self._guard(watcher.begin_gate_step, optimizers, decision)
+        self._guard(watcher.begin_gate_step, optimizers, decision)
         self._in_gate_step = True
         try:
             original(stepper, update)
         finally:
             self._in_gate_step = False
-        self._guard(watcher.end_gate_step, optimizers, decision, norms)
+        self._guard(watcher.end_gate_step, optimizers, decision)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._in_gate_step:
@@ -264,7 +264,9 @@ def _decision_of(updater: Updater, update: Update) -> Decision:
     if isinstance(sums, WindowSums) and updater._parts is not None:
         unit = updater._parts.ranks.size / (report.weight or math.inf)
         weights = [weight * unit for weight in sums.window.weights]
-    return Decision(report, updater.engine.rules, sums.batches, weights, rounds)
+    measured, named = report.tensor_norms, zip(sums.names.first, sums.parameters, strict=True)
+    norms = {id(p): measured[name] for name, p in named if name in measured}
+    return Decision(report, updater.engine.rules, sums.batches, weights, rounds, norms)
 
 
 def _listed(given: Any) -> list[torch.Tensor]:

@@ -196,23 +196,19 @@ class Watcher:
         self.begin_change()
         self.notify("before_decision", sums)
 
-    def begin_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> list[Any]:
-        """Gives each optimizer's norms, for ``end_gate_step``."""
+    def begin_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> None:
         self._pause()
         self.job.join()
         self.ledger.accept()
-        norms = []
-        for optimizer in optimizers:
-            slots = self.ledger.slots_of(parameters_of(optimizer))
-            if not decision.report.skipped:
-                self.notify("before_step", optimizer)
-                self.notify("at_gradients", optimizer, slots)
-            norms.append(gradient_norms(slots))
-        return norms
+        for optimizer in () if decision.report.skipped else optimizers:
+            self.notify("before_step", optimizer)
+            self.notify("at_gradients", optimizer, self.ledger.slots_of(parameters_of(optimizer)))
 
-    def end_gate_step(self, optimizers: Sequence[Any], decision: Decision, norms: Any) -> None:
-        for optimizer, own in zip(optimizers, norms, strict=True):
-            self._finish(optimizer, own, decision.report.skipped, decision)
+    def end_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> None:
+        for optimizer in optimizers:
+            slots = self.ledger.slots_of(parameters_of(optimizer)).items()
+            norms = {slot: decision.norms[id(p)] for slot, p in slots if id(p) in decision.norms}
+            self._finish(optimizer, norms, decision.report.skipped, decision)
 
     # The step.
 

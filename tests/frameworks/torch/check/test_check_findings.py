@@ -143,7 +143,10 @@ def test_a_dataset_that_refuses_to_give_its_length_is_still_watched():
         def __len__(self):
             raise NotImplementedError
 
-    model, loader = kit.mlp(), torch.utils.data.DataLoader(Rows(*kit.batches()[0]), 2, sampler=range(8))
+    model, loader = (
+        kit.mlp(),
+        torch.utils.data.DataLoader(Rows(*kit.batches()[0]), 2, sampler=range(8)),
+    )
     with check() as findings:
         kit.fit(model, (kit.loss_of(model, batch) for batch in loader))
     assert (findings, findings.unchecked, findings.updates) == ([], {}, 4)
