@@ -19,7 +19,7 @@ def test_forked_ranks(tmp_path):
 
 def test_accelerate_launch(tmp_path):
     # With --multi_gpu it starts torchrun's agent, and the script itself stays on the CPU.
-    words = ["accelerate", "launch", "--multi_gpu", "--num_processes", 2]
+    words = ["accelerate-launch", "--multi_gpu", "--num_processes", 2]
     words += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "train.py"]
     done = check(tmp_path, DRIFTING, "--updates", 6, "--", *words, joined=True)
     assert_drift_is_found(done, tmp_path)
