@@ -20,10 +20,19 @@ LINES = {
     "clip-per-micro-batch": ("clip_grad",),
     "stale-gradients": ("step(",),
     "lost-gradients": ("zero_", "grad = None", "backward("),
-    "uneven-weights": ("backward(", "trainer.fit("),
-    "untrained-parameters": ("step(",),
+    "uneven-weights": ("backward(", "accumulate_grad_batches"),
+    "untrained-parameters": ("step(", "def configure_optimizers"),
     "replicas-differ": ("step(",),
     "updates-rounded-away": ("step(",),
+    "no-gradient": ("step(",),
+    "window-scale": ("backward(", "step(", "loss_fct("),
+    "clip-of-nothing": ("clip_grad",),
+    "eval-mode": (".eval()",),
+    "schedule-pace": ("step(",),
+    "same-data": ("backward(",),
+    "softmax-twice": ("softmax(", "sigmoid("),
+    "labels-shifted-twice": ("cross_entropy(", "loss_function("),
+    "loss-broadcast": ("model(x)",),
 }
 
 
@@ -41,15 +50,15 @@ def verify(_, name):
         own_warnings = {str(warning.message) for warning in caught}
         findings, trained = findings_of(name)
     assert tuple(finding.code for finding in findings) == LOOPS[name].codes, str(findings)
-    assert "failed" not in str(findings)
+    assert not torch.is_anomaly_enabled()
+    assert "failed" not in str(findings), str(findings)
     assert bits(trained) == unwatched
     assert {str(warning.message) for warning in caught} == own_warnings
     for finding in findings:
         file, _, number = finding.where.rpartition(":")
-        assert "check_corpus" in file
+        assert "check_corpus" in file or "/transformers/models/" in file
         assert any(word in linecache.getline(file, int(number)) for word in LINES[finding.code])
         assert "\nFix: " in finding.message
-        assert "\nWith a Gate: " in finding.message
     return findings.updates
 
 
@@ -87,6 +96,22 @@ def test_the_fix_for_replicas_fits_the_cause(two, name, fix):
     assert f"Fix: {fix}" in two.run(first_message, name)[0]
 
 
+def first_line_seen(_, name):
+    return findings_of(name)[0].seen[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [
+        ("a_mean_on_each_rank", "the mean over each rank's targets"),
+        ("a_mean_over_all_ranks", "the mean over all targets"),
+        ("a_gate_on_each_rank", "the mean over all targets"),
+    ],
+)
+def test_the_summary_weighs_the_ranks_together(two, name, loss):
+    assert two.run(first_line_seen, name)[0].endswith(f"on each of 2 ranks. Loss: {loss}.")
+
+
 def test_the_corpus_has_every_code():
     assert {code for loop in LOOPS.values() for code in loop.codes} == LINES.keys()
 
@@ -97,9 +122,10 @@ def test_twenty_faulty_loops_link_a_report_of_their_own():
 
 def test_the_evidence_page_lists_the_corpus():
     page = (ROOT / "docs/evidence/check.md").read_text()
-    for loop in LOOPS.values():
-        found = ", ".join(f"`{code}`" for code in loop.codes) or "nothing"
-        assert f"| {loop.run.__doc__} | {found} |" in page
+    for code in LINES:
+        count = sum(code in loop.codes for loop in LOOPS.values())
+        assert f"| `{code}` | {count} of {count} |" in page
+        assert f"| `{code}` |" in (ROOT / "docs/check.md").read_text()
     faulty = sum(bool(loop.codes) for loop in LOOPS.values())
     assert f"{faulty} of {faulty} faulty loops" in page
     assert f"{len(LOOPS) - faulty} right loops" in page

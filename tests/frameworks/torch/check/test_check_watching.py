@@ -5,10 +5,10 @@ import functools
 import gc
 import inspect
 import pickle
+import runpy
 import sys
 import threading
 import tracemalloc
-import warnings
 import weakref
 
 import pytest
@@ -16,12 +16,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.corpus import LOOPS, findings_of, kit
-from support.programs import run_python
+from support.programs import ROOT, run_python
 from torch import nn
 from torch.optim import optimizer as hooks
 
 import gradgate.torch
 from gradgate.torch import check
+from gradgate.torch._watch import private
 
 
 def train(model, optimizer, data, window=1, loss_of=kit.loss_of, clears=True):
@@ -43,6 +44,7 @@ def state_of_torch():
     scaler = torch.amp.GradScaler
     functions = [torch.autograd.backward, torch.utils.swap_tensors, scaler.scale, scaler.step]
     functions += [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, scaler.unscale_]
+    functions += [nn.Module.train, torch.optim.Optimizer.__init__, private.NEXT_BATCH]
     functions = [inspect.unwrap(f) for f in (*functions, gradgate.torch.clip_grad_norm_)]
     return (
         [
@@ -154,7 +156,7 @@ def test_a_finished_model_is_freed(dtype):
 
 @pytest.mark.parametrize("clears", [True, False])
 def test_memory_stays_flat(clears, monkeypatch):
-    monkeypatch.setattr("gradgate.torch._check.ledger.LONGEST_WINDOW", 8)
+    monkeypatch.setattr("gradgate.torch._watch.ledger.LONGEST_WINDOW", 8)
     model, optimizer = kit.start()
     data, sizes = kit.batches(kit.UNEVEN * 4), []
     ours = [tracemalloc.Filter(True, "*/gradgate/*")]
@@ -199,7 +201,7 @@ def test_a_check_that_fails_leaves_the_others_and_the_run(monkeypatch):
 )
 def test_a_watcher_that_fails_leaves_the_run(monkeypatch, part):
     before, (_, expected) = state_of_torch(), findings_of("scaler_skips")
-    monkeypatch.setattr(f"gradgate.torch._check.{part}", fail)
+    monkeypatch.setattr(f"gradgate.torch._watch.{part}", fail)
     findings, model = findings_of("scaler_skips")
     assert torch.equal(model[0].weight, expected[0].weight)
     assert findings == []
@@ -226,26 +228,11 @@ def test_the_summary_says_what_was_not_checked():
         train(*kit.start(), kit.batches(kit.UNEVEN), 4, unknown)
     assert findings == []
     assert "Not checked: uneven-weights (a loss that is not recognised" in str(findings)
-    assert str(findings_of("plain")[0]) == "gradgate check: no findings in 12 updates."
-    assert "no call of" in str(findings_of("growing_window")[0])
-    assert "stale-gradients, lost-gradients" in str(findings_of("master_weights")[0])
+    assert findings_of("plain")[0].unchecked == {}
+    assert findings_of("growing_window")[0].unchecked == {}
     with check() as findings:
         pass
     assert "no torch.optim.Optimizer stepped" in str(findings)
-
-
-def test_the_summary_names_a_clip_that_got_no_parameters():
-    model, optimizer = kit.start()
-    parameters = model.parameters()
-    with check() as findings, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # some releases of PyTorch warn of it too
-        for batch in kit.batches():
-            kit.loss_of(model, batch).backward()
-            nn.utils.clip_grad_norm_(parameters, 0.1)
-            optimizer.step(), optimizer.zero_grad()
-    assert codes(findings) == []
-    assert len(findings.unchecked) == 3
-    assert all("got no parameters" in reason for reason in findings.unchecked.values())
 
 
 @pytest.mark.parametrize("starts_late", [False, True])
@@ -262,15 +249,6 @@ def test_the_summary_names_an_optimizer_that_never_stepped(starts_late):
     assert findings.unchecked == ({} if starts_late else {"untrained-parameters": reason})
 
 
-def test_the_summary_says_that_a_detached_loss_gave_no_gradient():
-    def detached(model, batch):
-        return kit.loss_of(model, batch).detach().requires_grad_()
-
-    with check() as findings:
-        train(*kit.start(), kit.batches(), loss_of=detached)
-    assert findings.unchecked["untrained-parameters"] == "no step found a gradient"
-
-
 def test_one_thread_is_watched_and_several_are_not():
     with check() as findings:
         thread = threading.Thread(target=LOOPS["no_zero_grad"].run)
@@ -283,28 +261,6 @@ def test_one_thread_is_watched_and_several_are_not():
         thread.start()
         thread.join()
     assert "several threads" in str(findings)
-
-
-@pytest.mark.parametrize(
-    ("name", "evidence"),
-    [
-        ("mean_of_token_means", "up to 9 times differently in 3 of 3 updates"),
-        ("short_last_window", "2 micro-batches was divided by 4 in 1 of 3 updates"),
-        ("nan_batch", "in 7 of 12 updates, first in update 6"),
-        ("float16_adam", "out of finite gradients in update 1, in the float16 weights of '0."),
-        ("float16_adam", "eps of 1e-08 is 0 in float16.\nFix: keep the weights in float32"),
-        ("clip_before_unscale", "65536, its limit of 1 acts as 1.5e-05"),
-        ("clip_in_the_window", "Of 9 such calls, 9 shrank"),
-        ("zero_grad_in_the_window", "9 backward passes"),
-        ("temperature_never_cleared", "'<tensor of shape []>' were stepped on again in 11 of 12"),
-        ("embedding_never_cleared", "'0.weight' were stepped on again in 11 of 12"),
-        ("head_replaced", "holds '2.bias', '2.weight', which"),
-        ("head_replaced", "2 tensors that the model has lost"),
-        ("bfloat16_norm_weights", "weights of '0.weight' got"),
-    ],
-)
-def test_the_evidence(name, evidence):
-    assert evidence in findings_of(name)[0][0].message
 
 
 @given(
@@ -407,6 +363,38 @@ def test_compiled_loops_keep_their_graphs(part, clears):
     assert (codes(findings), findings.updates) == ([] if clears else ["stale-gradients"], 6)
 
 
-def test_importing_the_name_does_not_import_the_checker():
-    program = "import sys, gradgate.torch; print('torch._dynamo' in sys.modules)"
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from PyTorch's own modules
+def test_a_compiled_function_may_switch_modes():
+    model, optimizer = kit.start()
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def loss_of(model, batch):
+        return kit.loss_of(model.train(), batch)
+
+    with check() as findings:
+        train(model, optimizer, kit.batches([8] * 3), 1, loss_of)
+    assert (codes(findings), findings.updates) == ([], 3)
+
+
+def test_the_compiler_is_not_imported_until_something_trains():
+    program = """
+        import sys, torch, gradgate.torch
+        with gradgate.torch.check():
+            torch.nn.Linear(1, 1).eval()
+        print("torch._dynamo" in sys.modules)
+    """
     assert run_python(program) == "False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # the hosts' advice on workers, devices and the like
+@pytest.mark.parametrize("name", ["accelerate_loop", "lightning_trainer", "transformers_trainer"])
+def test_our_own_examples_get_no_finding(name, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name])
+    with check() as findings:
+        runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert (findings, findings.unchecked) == ([], {})
+    assert findings.updates

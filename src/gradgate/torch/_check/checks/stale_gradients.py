@@ -9,25 +9,24 @@ from __future__ import annotations
 import torch
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Backward, Check, Step, Tally
+from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding, short
-from gradgate.torch._check.program import names_of
-
-NO_BACKWARD = "the gradients did not come straight from backward()"
+from gradgate.torch._watch.events import Backward, Step
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 
 class StaleGradients(Check):
     code = "stale-gradients"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._repeated, self._leaked = Tally(), Tally()
         self._names: list[str] = []
         self._source = ""
-        self._seen = False
+        self._early: Finding | None = None
 
     def after_step(self, step: Step) -> None:
         key = id(step.optimizer)
-        self._seen = self._seen or any(slot.passes for slot in step.slots)
         stale = {
             slot: p
             for slot, p in step.slots.items()
@@ -40,6 +39,14 @@ class StaleGradients(Check):
         elif (leaked := _leaked(step)) is not None:
             self._leaked.add(step.update, step.where)
             self._source = leaked.place.where
+        elif self._early is None and (early := _from_before(step)) is not None:
+            self._early = self._found(
+                step.where,
+                f"The optimizer's first step also used the backward pass at "
+                f"{short(early.place.where)}, from before the optimizer was made.",
+                "call optimizer.zero_grad() before the loop.",
+                "each window starts from zero.",
+            )
 
     def finding(self, updates: int) -> Finding | None:
         if tally := self._repeated:
@@ -53,17 +60,25 @@ class StaleGradients(Check):
             )
             fix = "call this optimizer's zero_grad() just before its own backward()."
         else:
-            return None
+            return self._early
         return self._found(tally.where, evidence, fix, "each window starts from zero.")
-
-    def unchecked(self) -> str | None:
-        return None if self._seen else NO_BACKWARD
 
 
 def _trains(step: Step, parameter: torch.Tensor) -> bool:
     """A rate of 0 is a way to freeze a group."""
     groups = [group for group in step.optimizer.param_groups if group.get("lr", 1) == 0]
     return not any(parameter is other for group in groups for other in group["params"])
+
+
+def _from_before(step: Step) -> Backward | None:
+    """A loop that makes a new optimizer for each step has no pass after making it."""
+    if step.window and step.window[0].number <= step.made_after < step.window[-1].number:
+        first, later = (
+            step.window[0],
+            {each.place.site for each in step.window if each.number > step.made_after},
+        )
+        return None if first.place.site in later else first
+    return None
 
 
 def _leaked(step: Step) -> Backward | None:

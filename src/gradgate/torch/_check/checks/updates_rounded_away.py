@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradgate._core.errors import listing
-from gradgate.torch._check.events import Check, Step
+from gradgate.torch._check.base import Check
 from gradgate.torch._check.findings import Finding
-from gradgate.torch._check.program import names_of
 from gradgate.torch._check.unmoved import LOOK_EVERY, PERIOD, Watched, watch
+from gradgate.torch._check.windows import rate_of
+from gradgate.torch._watch.events import Step
+from gradgate.torch._watch.program import names_of
+from gradgate.torch._watch.watcher import Watcher
 
 _MOST = 0.75
 
@@ -23,13 +26,14 @@ _MOST = 0.75
 @dataclass
 class _Period:
     watched: list[Watched]
+    rate: float
     steps: int = 0
 
 
 class UpdatesRoundedAway(Check):
-    code = "updates-rounded-away"
+    code, topic = "updates-rounded-away", "precision"
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._periods: weakref.WeakKeyDictionary[Any, _Period] = weakref.WeakKeyDictionary()
         self._names: dict[int, str] = {}
         self._judged: Counter[int] = Counter()
@@ -39,10 +43,15 @@ class UpdatesRoundedAway(Check):
         self._any_watched = False
 
     def after_step(self, step: Step) -> None:
+        if step.decision is not None and step.decision.rounds:
+            return
         period = self._periods.get(step.optimizer)
-        if period is None or period.steps == PERIOD:
+        rate = rate_of(step.optimizer) or 0.0
+        # Within a warm-up it begins anew: early on at each step, and later at each look.
+        may_restart = step.update < PERIOD or step.update % LOOK_EVERY == 0
+        if period is None or period.steps == PERIOD or (may_restart and rate > period.rate):
             grads = {id(p): p.grad for p in step.slots.values()}
-            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads))
+            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads), rate)
             self._any_watched = self._any_watched or bool(period.watched)
             return
         period.steps += 1
