@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from support import reference
-from support.optimizers import FLOAT16_MOMENTS
 from support.reference import close
 
 from gradgate import AGC, GlobalNorm, Value
@@ -36,7 +35,6 @@ def test_rules(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW, optim.Lamb])
-@FLOAT16_MOMENTS
 def test_optimizers(kind, dtype):
     random = np.random.default_rng(0)
     parameters = []

@@ -7,7 +7,6 @@ import torch
 
 from gradgate.torch import optim
 
-FLOAT16_MOMENTS = pytest.mark.filterwarnings("ignore:.*keeps the second moment")
 """For tests of the kernels, which run Adam on float16 weights on purpose."""
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import optimizers, paths
 from support.hosts.on_torch import parameter
-from support.optimizers import FLOAT16_MOMENTS, assert_equal, assert_near, cases, snapshot
+from support.optimizers import assert_equal, assert_near, cases, snapshot
 from support.paths import DEVICE
 from support.reference import close
 
@@ -188,13 +188,12 @@ def test_steps_against_float64(case, launches):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @cases("nesterov", "amsgrad")
-@FLOAT16_MOMENTS
 def test_16_bit_steps_are_those_of_the_portable_path(case, dtype, monkeypatch):
     results = []
     for path in paths.ON_A_GPU:
         paths.force(path, monkeypatch)
         params, twins = models([(1100,), (3,)], dtype)
-        optimizer = case.ours(params, clip=TensorNorm(3.0), kahan=True)
+        optimizer = case.ours(params, clip=TensorNorm(3.0), kahan=True, rounding="nearest")
         for seed in range(2):
             give(seed, params, twins)
             optimizer.step()

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from support import paths
 from support.optimizers import (
     CASES,
-    FLOAT16_MOMENTS,
     Case,
     assert_equal,
     assert_near,
@@ -101,8 +100,9 @@ def test_any_options(path, kind, shapes, first, second, decay, flag, limit):
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW"])
 def test_the_arguments_and_defaults_are_pytorchs(kind):
     def described(module):
+        added = ("clip", "kahan", "rounding")
         arguments = inspect.signature(getattr(module, kind)).parameters.values()
-        return [(a.name, a.kind, a.default) for a in arguments if a.name not in ("clip", "kahan")]
+        return [(a.name, a.kind, a.default) for a in arguments if a.name not in added]
 
     assert described(optim) == described(torch.optim)
     ours, theirs = Case(kind, {}).ours(parameters()), Case(kind, {}).theirs(parameters())
@@ -214,11 +214,10 @@ def test_a_spike_is_skipped(backend):
 @cases()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("backend", ROUND_ONCE, indirect=True)
-@FLOAT16_MOMENTS
 def test_16_bit_results_are_rounded_once(backend, case, dtype):
     """Each step is compared with one in float64 from the same stored weights and state."""
     own = parameters(dtype=dtype)
-    ours = case.ours(own, clip=2.0)
+    ours = case.ours(own, clip=2.0, rounding="nearest")
     precision = torch.finfo(dtype)
     for step in range(3):
         copies = doubles(own)
@@ -242,15 +241,15 @@ def test_16_bit_results_are_rounded_once(backend, case, dtype):
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW", "Lamb"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@FLOAT16_MOMENTS
 def test_kahan_keeps_small_updates(path, kind, dtype):
     precision, ends = torch.finfo(dtype).eps, {}
+    nearest = {"rounding": "nearest"}
     options = {"lr": precision / 10} | ({} if kind == "SGD" else {"betas": (0.5, 0.5)})
     for kahan in (False, True, None):
         own = [torch.nn.Parameter(torch.ones(11, dtype=d)) for d in (dtype, torch.float32)]
         own = doubles(own) if kahan is None else own
         case = Case(kind, options)
-        optimizer = case.theirs(own) if kahan is None else case.ours(own, kahan=kahan)
+        optimizer = case.theirs(own) if kahan is None else case.ours(own, kahan=kahan, **nearest)
         for p in own:
             p.grad = torch.ones_like(p)
         for _ in range(60):

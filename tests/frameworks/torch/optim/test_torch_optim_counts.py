@@ -5,7 +5,6 @@ import weakref
 import pytest
 import torch
 from support import counts
-from support.optimizers import FLOAT16_MOMENTS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -113,14 +112,13 @@ class Peak(TorchDispatchMode):
     ("kind", "options", "dtype"),
     [
         ("AdamW", {"clip": 1.0}, torch.float32),
-        ("AdamW", {"clip": TensorNorm(1.0)}, torch.float16),
+        ("AdamW", {"clip": TensorNorm(1.0), "eps": 1e-4}, torch.float16),
         ("AdamW", {"clip": 1.0, "kahan": True}, torch.bfloat16),
         ("SGD", {"momentum": 0.9, "dampening": 0.1, "kahan": True}, torch.bfloat16),
         ("Lamb", {"clip": 1.0, "kahan": True}, torch.bfloat16),
         ("Lamb", {"clip": 1.0}, torch.float32),
     ],
 )
-@FLOAT16_MOMENTS
 def test_temporaries_stay_below_256_mb(kind, options, dtype):
     parameters = counts.parameters([(128_000, 4096), *[(4096, 4096)] * 9, (4096,)], dtype)
     optimizer = getattr(optim, kind)(parameters, **options)

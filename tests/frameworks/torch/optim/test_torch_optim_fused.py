@@ -14,7 +14,6 @@ from support import paths
 from support.devices import capture
 from support.optimizers import (
     CASES,
-    FLOAT16_MOMENTS,
     assert_equal,
     assert_near,
     cases,
@@ -93,10 +92,9 @@ def test_buckets_and_pieces_give_the_references_results(case, limit, gated):
 @cases()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kahan", [False, True])
-@FLOAT16_MOMENTS
 def test_a_skip_keeps_every_bit(case, dtype, kahan):
     own = parameters(dtype)
-    ours = case.ours(own, clip=1.0, kahan=kahan)
+    ours = case.ours(own, clip=1.0, kahan=kahan, rounding="nearest")
     give(0, own)
     ours.step()
     own[0].data[0, :2] = torch.tensor([-0.0, -math.inf])
@@ -119,11 +117,10 @@ def one_step_in_float64(case, ours, own):
 
 @cases("sgd", "nesterov", "adam", "amsgrad", "adamw")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@FLOAT16_MOMENTS
 def test_16_bit_results_are_rounded_once_after_the_clip(case, dtype):
     """bfloat16 gradients are rounded as PyTorch's clip leaves them, and float16 ones not at all."""
     own = parameters(dtype)
-    ours = case.ours(own, clip=2.0)
+    ours = case.ours(own, clip=2.0, rounding="nearest")
     for step in range(3):
         copies, theirs = one_step_in_float64(case, ours, own)
         give(step, own, copies)
