@@ -41,6 +41,6 @@ def test_optimizers(kind, dtype):
     for length in [*random.integers(1, 300, 60), 65_537, 200_003]:
         parameters.append(torch.nn.Parameter(torch.ones(length + 3, dtype=dtype)[3:]))
         parameters[-1].grad = torch.ones(length + 1, dtype=dtype)[1:]
-    optimizer = kind(parameters, lr=0.25, clip=1e6, kahan=True)
+    optimizer = kind(parameters, lr=0.25, clip=1e6, kahan=True, rounding="nearest")
     optimizer.step()
     assert all((p - 0.75).abs().max() < 0.01 for p in parameters)
