@@ -6,13 +6,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gradgate._cli import check, info, report
+from gradgate._cli import check, diff, info, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gradgate")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (check, info, report):
+    for command in (check, diff, info, report):
         command.add_to(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradgate._cli.commands import runnable
-from gradgate._log.outputs import FINDINGS, NEW_LOG, Kind, Output
+from gradgate._cli.options import output, positive
+from gradgate._log.outputs import FINDINGS, NEW_LOG, Output
 from gradgate._log.writer import Log
 
 if TYPE_CHECKING:
@@ -35,25 +36,15 @@ def add_to(commands: Any) -> None:
         "or never stepped.",
     )
     add = parser.add_argument
-    findings, log = partial(_output, "--json", FINDINGS), partial(_output, "--log", NEW_LOG)
+    findings, log = partial(output, "--json", FINDINGS), partial(output, "--log", NEW_LOG)
     add("--json", type=findings, metavar="FILE", help="write the findings to this file")
     add("--log", type=log, metavar="FILE", help="write a log for `gradgate report`")
-    add("--updates", type=_positive, metavar="N", help="end all processes after N updates")
+    add("--updates", type=positive, metavar="N", help="end all processes after N updates")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add(
         "command", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments"
     )
     parser.set_defaults(run=partial(_run, parser))
-
-
-def _output(option: str, kind: Kind, text: str) -> Output:
-    return Output(Path(text).absolute(), option, kind)  # a process may change its directory
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1.")
-    return int(text)
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -70,9 +61,9 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         command = runnable(words, arguments.is_module)
         # Every rank checks, so that none starts the script and waits for one that has refused.
         inputs: list[str | Path] = [word for word in words if os.path.isfile(word)]
-        for output in filter(None, (arguments.json, arguments.log)):
-            output.check(inputs)
-            inputs.append(output.path)
+        for each in filter(None, (arguments.json, arguments.log)):
+            each.check(inputs)
+            inputs.append(each.path)
         if log is not None and not arguments.log.path.is_fifo() and not arguments.log.stream():
             Log(log).close()
         settings = {"updates": arguments.updates, "log": log, "is_rank": is_rank}

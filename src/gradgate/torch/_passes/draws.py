@@ -10,7 +10,7 @@ import torch
 
 from gradgate.torch._private import TorchDispatchMode, arguments_by_name, schema_arguments
 
-_DROPOUT_RATES = ("dropout_p", "dropout")
+DROPOUT_RATES = ("dropout_p", "dropout")
 _NORMAL_DRAW = 0.5
 """In standard deviations. At 0, a loss that predicts the noise would have nothing to predict."""
 
@@ -27,7 +27,7 @@ class PinnedDraws(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_random(operator):
+        if is_random(operator):
             result = _pinned(operator, arguments_by_name(operator, args, kwargs))
         else:
             result = operator(*args, **kwargs)
@@ -37,9 +37,9 @@ class PinnedDraws(TorchDispatchMode):
 
 
 @cache
-def _is_random(operator: Any) -> bool:
+def is_random(operator: Any) -> bool:
     """The backward operators of flash attention and cuDNN's RNNs take a rate, and have no tag."""
-    has_rate = any(argument.name in _DROPOUT_RATES for argument in schema_arguments(operator))
+    has_rate = any(argument.name in DROPOUT_RATES for argument in schema_arguments(operator))
     return has_rate or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
 
 
@@ -48,7 +48,7 @@ def _pinned(operator: Any, given: dict[str, Any]) -> Any:
     if name == "native_dropout":  # whose backward pass multiplies by the same factor
         kept = 1 - given["p"] if given["train"] is not False else 1.0
         return given["input"] / (kept or 1.0), torch.ones_like(given["input"], dtype=torch.bool)
-    given |= {rate: 0.0 for rate in _DROPOUT_RATES if rate in given}
+    given |= {rate: 0.0 for rate in DROPOUT_RATES if rate in given}
     keywords = {key: value for key, value in given.items() if key != "self"}
     result = operator(*[given["self"]] if "self" in given else (), **keywords)
     if name == "randperm":

@@ -190,7 +190,7 @@ class Step:
 class Listener:
     """What a ``Watch`` tells of. A subclass overrides the calls that it needs.
 
-    They come under ``no_grad``, except for the first three, which may also be on another thread.
+    They come under ``no_grad``, except for the first four, which may also be on another thread.
     """
 
     def after_batch(self, epoch: Epoch, batch: Any) -> None:
@@ -201,6 +201,9 @@ class Listener:
 
     def before_wrapper(self, inputs: Any) -> None:
         """``DistributedDataParallel`` is called with these."""
+
+    def after_optimizer(self, optimizer: Any) -> None:
+        """The program has made an optimizer."""
 
     def before_backward(self, backward: Backward, nodes: Sequence[Any]) -> None:
         """With all nodes of its graph, nearest to the loss first. Its terms are not yet known."""

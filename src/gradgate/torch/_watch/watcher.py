@@ -217,6 +217,7 @@ class Watcher:
 
     def note_optimizer(self, optimizer: Any) -> None:
         self._made_after[optimizer] = self._passes
+        self.notify("after_optimizer", optimizer)
 
     def begin_step(self, optimizer: Any, has_closure: bool) -> None:
         self._pause()

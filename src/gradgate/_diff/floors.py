@@ -1,0 +1,93 @@
+"""How far rounding alone can move a gradient or a step, and whether two lie further apart."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradgate._diff.lining_up import lined_up
+from gradgate._diff.runs import ROUNDING, Run, nudge_for
+from gradgate._diff.sketches import Floats, norms, whole
+
+GRADIENTS, CHANGES = 0, 1
+"""The columns of ``Update.floors``."""
+FLOAT32_FLOOR = 128 * ROUNDING["float32"]
+"""About 8e-6: what long sums in another order can do."""
+
+_MARGIN = 3
+_MARGIN_OF_ONE_NUMBER = 30
+"""A nudge may leave a tensor of a few elements nearly where it was, by chance."""
+
+
+def add_floors(run: Run, nudged: Run) -> None:
+    """Note in ``run`` how far the nudge has moved it."""
+    ours, theirs, alike = lined_up(run, nudged, slack=8 * nudge_for(run.dtype))
+    count = len(run.tensors)
+    run.repeats = bool(alike[:count][is_trained(run)].all())
+    pairs = zip(run.updates, ours.updates, theirs.updates, strict=False)
+    for update, first, second in pairs if run.repeats else ():
+        with np.errstate(all="ignore"):
+            moved = norms(first.gradients - second.gradients), norms(first.changes - second.changes)
+        # A step that only the nudged run has skipped is no rounding error.
+        if first.facts.skips != second.facts.skips:
+            break
+        update.floors = np.nan_to_num(np.stack(moved, 1)[:count], posinf=0.0)
+
+
+def is_trained(run: Run) -> Floats:
+    return np.any([update.gradients.any(1) for update in run.updates], 0)  # type: ignore[no-any-return]
+
+
+def least_floor(dtype: str) -> float:
+    """The relative floor that follows from the dtype alone."""
+    return max(FLOAT32_FLOOR, ROUNDING[dtype] * 2 / 3)
+
+
+def measured_floors(run: Run, index: int, column: int) -> Floats:
+    """For each tensor: its own in this update or the last, or else its share of the whole's."""
+    update, found = run.updates[index], np.zeros(len(run.tensors))
+    for each in run.updates[max(index - 1, 0) : index + 1]:
+        if each.floors is not None:
+            found = np.maximum(found, each.floors[:, column])
+    if update.floors is not None:
+        sizes = np.nan_to_num(norms(update.changes if column == CHANGES else update.gradients))
+        # The median leaves out tensors whose gradient is all noise, which Adam makes large.
+        shares = update.floors[sizes > 0, column] / sizes[sizes > 0]
+        found = np.maximum(found, sizes * np.median(shares)) if len(shares) else found
+    return found
+
+
+class Gap(NamedTuple):
+    """Between two sets of sketches. The arrays are absolute, with a number for each tensor."""
+
+    distances: Floats
+    sizes: Floats
+    floors: Floats
+    limits: Floats
+
+    @property
+    def beyond(self) -> list[int]:
+        """The tensors that differ, the one with the greatest relative difference first."""
+        found = np.flatnonzero(~(self.distances <= self.limits))
+        # One whose gradient is all but zero must not lead for that reason alone.
+        excess = (self.distances - self.limits)[found] / self.sizes[found]
+        return found[np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable")].tolist()  # type: ignore[no-any-return]
+
+    def relative(self, lines: slice | list[int] = slice(None)) -> tuple[float, float]:
+        """The difference and the floor, over these tensors together."""
+        size = whole(self.sizes[lines]) or 1.0
+        return whole(self.distances[lines]) / size, whole(self.floors[lines]) / size
+
+
+def gap_between(a: Floats, b: Floats, elements: Floats, least: float, floors: Floats) -> Gap:
+    """``least`` is a relative floor for all tensors, and ``floors`` an absolute one for each."""
+    sizes = np.maximum(norms(a), norms(b))
+    # A gradient that is zero on paper, as a bias's is before a norm, holds the others' noise.
+    noise = (
+        4 * ROUNDING["float32"] * whole(np.nan_to_num(sizes)) * np.sqrt(elements / sum(elements))
+    )
+    given = np.maximum(least * sizes, noise)
+    margins = _MARGIN + _MARGIN_OF_ONE_NUMBER / np.maximum(elements, 1)
+    limits = np.maximum(_MARGIN * given, margins * floors)
+    return Gap(norms(a - b), sizes, np.maximum(given, floors), limits)

@@ -1,0 +1,112 @@
+"""Which runs a verdict needs. None is made before it is needed, and none twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from gradgate._diff import wording
+from gradgate._diff.comparison import Verdict, compare
+from gradgate._diff.floors import add_floors
+from gradgate._diff.merging import merged
+from gradgate._diff.recording import Recording
+from gradgate._diff.runs import Result, Run, nudge_for
+
+
+class Source(Protocol):
+    def run(self, is_pinned: bool, with_floors: bool = False) -> Run:
+        """Where there is no draw to pin, the pinned run is the plain one."""
+
+
+class Recorded:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+
+    def run(self, is_pinned: bool, with_floors: bool = False) -> Run:
+        return (is_pinned and self.recording.pinned) or self.recording.plain
+
+
+class Live:
+    """``start(settings, purpose)`` runs a command under the observer, and gives its results."""
+
+    def __init__(self, start: Callable[[dict[str, Any], str], list[Result]], updates: int) -> None:
+        self._start, self._updates = start, updates
+        self._runs: dict[bool, Run] = {}
+        self._spared: list[str] = []
+
+    def run(self, is_pinned: bool, with_floors: bool = False) -> Run:
+        if is_pinned not in self._runs:
+            self._runs[is_pinned] = self._pinned() if is_pinned else self._made("as it is")
+        run = self._runs[is_pinned]
+        if with_floors and run.repeats is None:
+            purpose = "with its weights nudged, to measure rounding"
+            add_floors(run, self._made(purpose, bool(run.pinned), nudge_for(run.dtype)))
+        return run
+
+    def recording(self) -> Recording:
+        plain, pinned = (self.run(is_pinned, with_floors=True) for is_pinned in (False, True))
+        return Recording(self._updates, plain, pinned if pinned.pinned else None)
+
+    def _pinned(self) -> Run:
+        """Draws that only set the run up, as of synthetic data, show themselves by not recurring.
+
+        Pinned, they would make all rows equal and hide faults. So it runs again, and spares them.
+        """
+        results = self._results("with its draws pinned", True)
+        if spared := {site for result in results for site in result["set_up_draws"]}:
+            self._spared = sorted(spared)
+            results = self._results("with its draws pinned, but for those of its set-up", True)
+        run, plain = merged(results, self._updates), self.run(is_pinned=False)
+        run.is_compiled = plain.is_compiled
+        return run if run.pinned else plain
+
+    def _made(self, purpose: str, is_pinned: bool = False, nudge: float = 0.0) -> Run:
+        return merged(self._results(purpose, is_pinned, nudge), self._updates)
+
+    def _results(self, purpose: str, is_pinned: bool, nudge: float = 0.0) -> list[Result]:
+        updates = max(self._updates, 2) if is_pinned else self._updates  # to see draws recur
+        spared = self._spared if is_pinned else None
+        return self._start({"updates": updates, "spared": spared, "nudge": nudge}, purpose)
+
+
+def judge(a: Source, b: Source, updates: int) -> Verdict:
+    first, second = a.run(is_pinned=False), b.run(is_pinned=False)
+    found = compare(first, second, updates)
+    if found.update != 0 or found.cause not in ("data", "random", "gradients"):
+        return _with_floors(a, b, updates, is_pinned=False)
+    # A sampler may have a generator of its own, so other rows may be other draws too.
+    has_other_states = first.updates[0].facts.states != second.updates[0].facts.states
+    if found.cause == "data" or has_other_states:
+        first, second = a.run(is_pinned=True), b.run(is_pinned=True)
+    if not (first.pinned or second.pinned):
+        return _with_floors(a, b, updates, is_pinned=False)
+    if (unlike := _unlike_draws(first, second, found)) is not None:
+        plain = _with_floors(a, b, updates, is_pinned=False)
+        return plain if plain.update != 0 else unlike
+    found = _with_floors(a, b, updates, is_pinned=True)
+    found.message += f" {wording.pinned(first, second)}"
+    return found
+
+
+def _with_floors(a: Source, b: Source, updates: int, is_pinned: bool) -> Verdict:
+    found = compare(a.run(is_pinned), b.run(is_pinned), updates)
+    if not found.may_be_noise:
+        return found
+    first, second = (source.run(is_pinned, with_floors=True) for source in (a, b))
+    found = compare(first, second, updates)
+    for name, run in (("A", first), ("B", second)):
+        if found.may_be_noise and not run.repeats:
+            message = f"{wording.INCOMPARABLE} {wording.does_not_repeat(name)}"
+            return Verdict("incomparable", message, 0, "weights")
+    return found
+
+
+def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
+    """Pinning must not hide that only one run shuffles, or that their dropout differs."""
+    kinds = ("dropout", "shuffling") if plain.cause == "data" else ("dropout",)
+    first, second = ({kind for kind in run.pinned if kind.startswith(kinds)} for run in (a, b))
+    if first == second:
+        return None
+    text = wording.other_draws(sorted(first - second), sorted(second - first))
+    cause = "data" if "shuffling" in first ^ second else "random"
+    return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause, None, plain.tensors)
