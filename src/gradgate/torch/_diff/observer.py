@@ -33,7 +33,7 @@ class Observer(Listener):
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._settings = channel, channel.settings
-        self._watch = Watch(self)
+        self._watch = Watch(self, launcher=channel.launcher)
         self._watcher = self._watch.watcher
         self._recorder, self._rows = Recorder(), RowReader()
         self._nudger = Nudger(self._settings["nudge"])
@@ -42,11 +42,13 @@ class Observer(Listener):
         self._hooks, self._thread = ExitStack(), threading.current_thread()
         self._coming = Draft()
         """What has been seen since the last step."""
-        self._optimizers = self._depth = 0
+        self._depth = 0
         self._state_at_forward: int | None = None
         self._state_at_step: int | None = None
         self._dtypes, self._devices = {"float32"}, set[str]()
-        self._is_compiled = self._is_saved = False
+        self._is_compiled = self._is_saved = self._is_hooked = False
+        self._has_passed = False
+        """Whether there has been a backward pass since the last step."""
         self._earlier: int | None = None
         draws.seed()
         self._watch.start()
@@ -78,12 +80,12 @@ class Observer(Listener):
     # Up to the backward pass.
 
     def after_optimizer(self, optimizer: Any) -> None:
-        self._optimizers += 1
         self._thread = threading.current_thread()
         self._recorder.note_optimizer(optimizer)
         self._nudger.nudge(parameters_of(optimizer))
         self._devices.update(p.device.type for p in parameters_of(optimizer))
-        if self._optimizers == 1:
+        if not self._is_hooked:
+            self._is_hooked = True
             self._hook_modules()
             if self._pins is not None:
                 self._pins.start()
@@ -136,10 +138,7 @@ class Observer(Listener):
 
     def before_backward(self, backward: Backward, nodes: Sequence[Any]) -> None:
         self._recorder.before_backward()
-        counter, facts = self._watcher.counter, self._coming.facts
-        # In the first update, nothing says whether another optimizer is still to step.
-        if counter.is_whole and (counter.decided != 1 or self._optimizers == 1):
-            self._stop_after(counter.applied)
+        facts, self._has_passed = self._coming.facts, True
         if backward.number == 1:
             self._channel.save(self.result(is_final=False))
         state = draws.random_state()
@@ -177,7 +176,7 @@ class Observer(Listener):
         facts.states = sorted({*facts.states, *seen.states})
         facts.mixes = sorted({*facts.mixes, *seen.mixes})
         facts.drew, facts.skips = facts.drew or seen.drew, facts.skips + seen.skips
-        self._coming = Draft()
+        self._coming, self._has_passed = Draft(), False
         path = self._settings.get("progress")
         if path and self._watcher.job.rank == 0 and len(self._recorder.updates) > count:
             with suppress(OSError), open(path, "ab") as file:
@@ -193,21 +192,13 @@ class Observer(Listener):
     # The end.
 
     def between_updates(self, updates: int) -> None:
-        """The stop comes at the next backward pass. This is for a loop that makes none."""
-        if self._watch.gave_up is not None or self._watcher.by_hand.updates > 2:
-            self._stop()
-        self._stop_after(updates - 1)
-
-    def _stop_after(self, updates: int) -> None:
+        """It stops just before the next step, as a pass must first show the last one's weights."""
+        job = self._watcher.job
         if self._earlier is None:
-            self._watcher.job.join()
-            others = [r for r in self._channel.earlier() if r["job"] != self._watcher.job.name]
-            self._earlier = count_updates(others)
-        if self._earlier + updates >= self._settings["updates"]:
-            self._stop()
-
-    def _stop(self) -> None:
-        if not self._is_saved:
-            self._is_saved = True
-            self._channel.save(self.result(is_final=True))
-        self._channel.stop(self._watcher.job.local_size)
+            self._earlier = count_updates([r for r in self._channel.earlier() if r["job"] != job.name])
+        has_enough = self._earlier + updates + self._has_passed > self._settings["updates"]
+        if has_enough or self._watch.gave_up is not None:
+            if not self._is_saved:
+                self._is_saved = True
+                self._channel.save(self.result(is_final=True))
+            self._channel.stop(job.local_size)
