@@ -27,6 +27,8 @@ def main() -> None:
             met += (is_met := pairs[name].is_met_by(found))
             verdict = found.verdict + ", pinned" * ("draws pinned" in found.message)
             cells = [str(found.update), f"`{found.cause}`"]
+            if "exactly equal" in found.message:
+                cells = ["0", "0"]
             if figures := re.search(_FIGURES, found.message):
                 cells = [f"{figures[1]} ({figures[3]})", f"{figures[2]} ({figures[4]})"]
             row(name, verdict if is_met else f"**{verdict}: wrong**", *cells)

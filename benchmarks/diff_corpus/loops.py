@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
@@ -120,6 +121,7 @@ def plain(
     loader = DataLoader(dataset, rows, order == "shuffled" and not sampler, sampler)
     batches = islice(loader, first * window, None)
     if order == "offsets":
+        torch.manual_seed(seed + rank)
         batches = (dataset[torch.randint(ROWS, (rows,))] for _ in range(updates * window))
     if resumes and forgets != "random":
         torch.set_rng_state(saved["random"])
@@ -134,6 +136,10 @@ def plain(
             outputs = checkpoint(model, x, use_reentrant=False) if recomputes else model(x)
         if fault == "numpy noise":
             outputs = outputs + torch.from_numpy(np.random.randn(*outputs.shape[::-1]).T).float()
+        if fault == "unseeded":
+            outputs = outputs * (
+                1 + 0.05 * torch.tensor([secrets.randbelow(99) / 99 for _ in range(4)])
+            )
         return loss_of(kind, outputs, y)
 
     if gate:
@@ -203,7 +209,9 @@ def gan(window: int = 1, fault: str = "") -> None:
     generator, critic = (
         nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, width)) for width in (4, 1)
     )
-    for_generator, for_critic = (torch.optim.Adam(each.parameters()) for each in (generator, critic))
+    for_generator, for_critic = (
+        torch.optim.Adam(each.parameters()) for each in (generator, critic)
+    )
     softplus = nn.functional.softplus
     for real in torch.randn(UPDATES, BATCH, 4):
         if fault != "stale":

@@ -50,6 +50,8 @@ def data(kind: str) -> tuple[Tensor, Tensor]:
             tokens[torch.arange(LENGTH + 1) >= torch.randint(4, LENGTH + 2, (ROWS, 1))] = 0
         return tokens[:, :-1], tokens[:, 1:].masked_fill(tokens[:, 1:] == 0, IGNORED)
     inputs = torch.randn(ROWS, *((3, 12, 12) if kind in ("images", "batch norm") else (16,)))
+    if kind == "some labels":
+        return inputs, torch.randint(4, (ROWS,)).masked_fill(torch.arange(ROWS) % 32 < 2, IGNORED)
     return inputs, torch.randn(ROWS, 1) if kind == "regression" else torch.randint(4, (ROWS,))
 
 

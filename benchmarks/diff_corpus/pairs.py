@@ -49,10 +49,12 @@ RIGHT = {
     "1 × 8, one output under SGD": _against({"kind": "regression", "optimizer": "sgd"}, window=8),
     "2 × 4, convolutions and max pooling": _against(IMAGES, window=4),
     "2 × 4, Muon beside AdamW": _against({"optimizer": "muon"}, window=4),
-    "2 × 4, sparse gradients": _against({"kind": "sparse", "optimizer": "sgd", "clip": ""}, window=4),
+    "2 × 4, sparse gradients": _against(
+        {"kind": "sparse", "optimizer": "sgd", "clip": ""}, window=4
+    ),
     "2 × 4, with dropout": _against(DROPOUT, *PINNED, window=4),
     "2 × 4, with dropout and random offsets": _against(OFFSETS, *PINNED, window=4),
-    "4 × 2, a GAN": _against(GAN, *PINNED, window=2),
+    "4 × 2, a GAN": _against(GAN, window=2),
     "2 × 4 in bfloat16": _against(BF16, window=4),
     "2 × 4 in bfloat16, a ReLU network": _against(MLP | BF16, window=4),
     "2 × 4 in bfloat16, convolutions": _against(IMAGES | BF16, window=4),
@@ -104,7 +106,9 @@ RIGHT = {
     ),
     "Move to Lightning's callback": _against(LIGHTNING | {"window": 4}, gate=True),
     "Move to the Trainer's callback": _against(LLAMA | {"window": 4}, gate=True),
-    "BERT at batch 8, against 2 × 4 with the callback": _against(BERT, *PINNED, window=4, gate=True),
+    "BERT at batch 8, against 2 × 4 with the callback": _against(
+        BERT, *PINNED, window=4, gate=True
+    ),
 }
 
 UNDIVIDED = ("scale", 0, "4.00 times A's in every tensor, and B has 4 micro-batches")
@@ -121,12 +125,20 @@ FAULTY = {
     "Stock Trainer, Mixtral's router, 2 × 4": _against(MIXTRAL, "gradients", 0, "gate", window=4),
     "A mean of means": _against(RAGGED, *MEANS, window=4, fault="means"),
     "A mean of means in bfloat16": _against(RAGGED | BF16, *MEANS, window=4, fault="means"),
+    "A mean of means in bfloat16, a ReLU network": _against(
+        {"kind": "some labels", "batch": 32, "updates": 3} | BF16, *MEANS, window=2, fault="means"
+    ),
     "A mean of means, behind dropout": _against(RAGGED | DROPOUT, *MEANS, window=4, fault="means"),
     "Ranks with unequal counts of labels": _against(RAGGED, *MEANS, fault="means", **DDP),
     "Stock Lightning on padded text, 2 × 4": _against(LIGHTNING | RAGGED, *MEANS, window=4),
     "Ranks that never average": _text("gradients", 0, "not averaged", fault="unsynced", **DDP),
+    "Ranks that never average, behind random offsets": _against(
+        OFFSETS, "gradients", 0, "not averaged", fault="unsynced", **DDP
+    ),
     "No `zero_grad`": _text("gradients", 1, "zero_grad()", fault="stale"),
-    "No `zero_grad` for a GAN's critic": _against(GAN, "gradients", 1, "zero_grad()", fault="stale"),
+    "No `zero_grad` for a GAN's critic": _against(
+        GAN, "gradients", 1, "zero_grad()", fault="stale"
+    ),
     "`zero_grad` inside the window": _text("gradients", 0, "inside", window=4, fault="cleared"),
     "A frozen layer": _against(MLP, "gradients", 0, "none for '0.weight'", fault="frozen"),
     "A resume forgets the scheduler": _resume(DROPOUT, "scheduler", "rate", 4, "scheduler's"),
@@ -151,7 +163,7 @@ FAULTY = {
     "Both ranks get the same rows": _text("data", 0, "twice", fault="same rows", **DDP),
     "One run ends early": _text("data", 7, "B ends after 7", updates=7),
     "Left in `eval()`": _against(DROPOUT, "random", 0, "only A has dropout", fault="eval"),
-    "Another rate of dropout": _against(DROPOUT, "random", 0, "dropout at 0.2", dropout=0.2),
+    "Another rate of dropout": _against(DROPOUT, "gradients", 0, dropout=0.2),
 }
 
 MIXES = ("gradients", 0, "mixes the rows")
@@ -160,5 +172,8 @@ UNLIKE = {
     "A contrastive loss, 4 × 2": _against({"kind": "contrastive"}, *MIXES, window=2),
     "A Dice loss over the batch, 4 × 2": _against({"kind": "dice"}, *MIXES, window=2),
     "Noise from NumPy, 4 × 2": _against(MLP | {"fault": "numpy noise"}, "random", 0, window=2),
+    "A little noise that no seed reaches": _against(
+        MLP | {"fault": "unseeded"}, "random", 0, "run again", window=2
+    ),
 }
 """Neither run has a fault, and they rightly differ."""

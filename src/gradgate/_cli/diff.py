@@ -40,8 +40,8 @@ def add_to(commands: Any) -> None:
         usage="%(prog)s [--updates N] [--json FILE] A B\n"
         "       %(prog)s --record FILE [--updates N] A",
         description="Say whether two commands train alike over their first updates, and if not, "
-        "name the first thing that differs. Each command runs more than once (up to five times), "
-        "with all its side effects. Some of those runs train on altered weights or random draws, "
+        "name the first thing that differs. Each command runs more than once, with "
+        "all its side effects. Some of those runs train on altered weights or random draws, "
         "so point the commands away from checkpoints and logs that you want to keep.",
         epilog="The exit status is 0 if they train alike, 1 if they differ, and 2 if a command "
         "failed or the runs cannot be compared.",
@@ -85,8 +85,8 @@ def _carry_out(given: list[Any], updates: int, arguments: argparse.Namespace) ->
     try:
         if arguments.record:
             made = sources[0].recording()
-            if not made.plain.repeats:
-                raise FailedError(does_not_repeat("A"))
+            if made.plain.varies_in:
+                raise FailedError(does_not_repeat("A", made.plain.varies_in))
             arguments.record.write(recording.as_text(made), at_once=True)
             count = len(made.plain.updates)
             print(

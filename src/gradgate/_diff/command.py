@@ -62,7 +62,7 @@ def _problem(outcome: Outcome) -> str | None:
     if reason := next((each["gave_up"] for each in outcome.results if each["gave_up"]), None):
         return f"could not be watched: {reason}."
     if not all(each["is_final"] for each in outcome.results):
-        return "has a process that was killed, or that failed, while it trained."
+        return "has a process that was killed while it trained."
     if not (jobs := jobs_of(outcome.results)):
         return "never stepped a torch.optim.Optimizer."
     for job in jobs:

@@ -17,14 +17,15 @@ from gradgate._diff.floors import (
     FLOAT32_FLOOR,
     GRADIENTS,
     Gap,
+    first_floors,
     gap_between,
     is_trained,
     least_floor,
     measured_floors,
 )
-from gradgate._diff.lining_up import lined_up, rows_in_common
+from gradgate._diff.lining_up import lined_up, other_rows
 from gradgate._diff.runs import ROUNDING, Run, Update, coarsest
-from gradgate._diff.sketches import Floats, norms, whole
+from gradgate._diff.sketches import Floats, coarse, norms, whole
 
 _SAME_RATE = 1e-6
 _LEAP = 0.1
@@ -98,7 +99,8 @@ class _Comparison:
     # The gradients.
 
     def _gradient_gap(self, index: int, a: Floats, b: Floats, factor: float = 1.0) -> Gap:
-        first, second = (measured_floors(run, index, GRADIENTS) for run in self._runs)
+        later = (measured_floors(run, index, GRADIENTS) for run in self._runs)
+        first, second = later if index else first_floors(*self._runs)
         floors = np.maximum(first, second / abs(factor))
         return gap_between(a, b / factor, self._elements, least_floor(self._dtype), floors)
 
@@ -107,7 +109,8 @@ class _Comparison:
         if not (np.isfinite(a.gradients).all() or np.isfinite(b.gradients).all()):
             return self._cannot_tell(index, wording.both_nonfinite(index), None)
         gap = self._gradient_gap(index, a.gradients, b.gradients)
-        if gap.beyond and bool(a.facts.clips) != bool(b.facts.clips):
+        is_averaged_late = any(u.facts.ranks > 1 and u.clamped is not None for u in (a, b))
+        if gap.beyond and (bool(a.facts.clips) != bool(b.facts.clips) or is_averaged_late):
             # A clip by hand cannot be seen, so only what the optimizers got can be compared.
             after = self._gradient_gap(index, _clipped(a), _clipped(b))
             gap = after if after.relative()[0] < gap.relative()[0] / 2 and not after.beyond else gap
@@ -129,7 +132,7 @@ class _Comparison:
         if not gap.relative()[0] > _LEAP:
             return False
         if index == 0:
-            return self._a.dtype == self._b.dtype and _other_rows(a, b) is not None
+            return self._a.dtype == self._b.dtype and other_rows(a, b) is not None
         has_vanished = whole(gap.sizes) < 1e-3 * whole(self._gradient_gaps[-1].sizes)
         earlier = max(each.relative()[0] for each in self._gradient_gaps)
         limit = FLOAT32_FLOOR if self._dtype == "float32" else 0.0
@@ -148,7 +151,7 @@ class _Comparison:
             rest = self._gradient_gap(index, a.gradients, b.gradients, factor)
             is_clear = 3 * rest.relative()[0] < min(gap.relative()[0], _APART)
             is_one_number = self._elements[gap.sizes > 0].sum() == 1
-            if is_clear and not rest.beyond and not (is_one_number and _other_rows(a, b)):
+            if is_clear and not rest.beyond and not (is_one_number and other_rows(a, b)):
                 text = wording.scale(factor, a.facts, b.facts, gap)
                 found = self._found(index, "scale", text, lines)
                 found.factor, found.may_be_noise = factor, gap.relative()[0] < _LEAP
@@ -157,9 +160,11 @@ class _Comparison:
             found = self._found(index, "step", wording.skips(a.facts, b.facts))
         elif index == 0 and not self._starts_alike.all():
             found = self._other_start()
-        elif rows := _other_rows(a, b):
+        elif text := wording.unaveraged(a.facts, b.facts):
+            found = self._found(index, "gradients", f"{text} {evidence}", lines)
+        elif rows := other_rows(a, b):
             found = self._found(index, "data", wording.data(index, *rows, a, b, evidence), lines)
-        elif not self._a.pinned + self._b.pinned and drew_differently(a, b):
+        elif not self._a.pinned + self._b.pinned and _drew_differently(a, b):
             found = self._found(index, "random", wording.draws(index, a, b, evidence), lines)
         else:
             text = wording.gradients(a, b, gap, self._names, evidence)
@@ -194,6 +199,9 @@ class _Comparison:
                 floors, rounding = 0 * floors, np.full_like(sizes, ROUNDING["float32"])
         gap = gap_between(a.changes, b.changes, self._elements, least, floors)
         stored = rounding * sizes  # each run rounds its new weights by up to so much
+        # Adam makes a full step of a gradient that is all noise, and such a step may be any.
+        noisy = [each.distances > _APART * each.sizes for each in self._gradient_gaps]
+        stored = np.where(np.any(noisy, 0), np.maximum(gap.sizes, stored), stored)
         gap = gap._replace(
             floors=np.maximum(gap.floors, stored), limits=np.maximum(gap.limits, 2 * stored)
         )
@@ -213,18 +221,11 @@ class _Comparison:
         return found
 
 
-def drew_differently(a: Update, b: Update) -> bool:
+def _drew_differently(a: Update, b: Update) -> bool:
     return (a.facts.drew or b.facts.drew) and a.facts.states != b.facts.states
 
 
 def _clipped(update: Update) -> Floats:
-    return update.gradients * update.kept[:, None] if update.clamped is None else update.clamped
-
-
-def _other_rows(a: Update, b: Update) -> tuple[str, int] | None:
-    """The first kind of row that differs, and how many of them the runs share."""
-    for kind in sorted(a.rows.keys() & b.rows.keys()):
-        common = rows_in_common(a.rows[kind], b.rows[kind])
-        if common < max(a.rows[kind].number, b.rows[kind].number):
-            return kind, common
-    return None
+    if update.clamped is not None:
+        return update.clamped
+    return coarse(update.gradients * update.kept[:, None])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate._diff.lining_up import lined_up
+from gradgate._diff.lining_up import lined_up, other_rows
 from gradgate._diff.runs import ROUNDING, Run, nudge_for
 from gradgate._diff.sketches import Floats, norms, whole
 
@@ -15,7 +15,14 @@ GRADIENTS, CHANGES = 0, 1
 FLOAT32_FLOOR = 128 * ROUNDING["float32"]
 """About 8e-6: what long sums in another order can do."""
 
-_MARGIN = 3
+BACKWARD_FACTOR = 0.73
+"""No power of two, so that each product rounds anew, and below 1, so that none overflows."""
+MARGIN = 3
+"""A difference counts from so many floors on."""
+
+_NO_ROUNDING = 100
+"""A backward pass alone does not round a gradient by so many of its dtype's floors."""
+_SIXTEEN_BITS = ({"bfloat16"}, {"float16"})
 _MARGIN_OF_ONE_NUMBER = 30
 """A nudge may leave a tensor of a few elements nearly where it was, by chance."""
 
@@ -24,15 +31,58 @@ def add_floors(run: Run, nudged: Run) -> None:
     """Note in ``run`` how far the nudge has moved it."""
     ours, theirs, alike = lined_up(run, nudged, slack=8 * nudge_for(run.dtype))
     count = len(run.tensors)
-    run.repeats = bool(alike[:count][is_trained(run)].all())
+    run.varies_in = "" if alike[:count][is_trained(run)].all() else "weights"
     pairs = zip(run.updates, ours.updates, theirs.updates, strict=False)
-    for update, first, second in pairs if run.repeats else ():
+    for update, first, second in () if run.varies_in else pairs:
         with np.errstate(all="ignore"):
             moved = norms(first.gradients - second.gradients), norms(first.changes - second.changes)
         # A step that only the nudged run has skipped is no rounding error.
         if first.facts.skips != second.facts.skips:
             break
         update.floors = np.nan_to_num(np.stack(moved, 1)[:count], posinf=0.0)
+
+
+def add_backward_floors(run: Run, rescaled: Run) -> None:
+    """From a run whose backward passes began with ``BACKWARD_FACTOR`` in the place of 1."""
+    if run.updates[0].facts.skips != rescaled.updates[0].facts.skips:
+        return  # a smaller gradient has escaped an overflow
+    ours, theirs, _ = lined_up(run, rescaled)
+    with np.errstate(all="ignore"):
+        first, second = ours.updates[0].gradients, theirs.updates[0].gradients / BACKWARD_FACTOR
+        run.backward_floors = np.nan_to_num(norms(first - second)[: len(run.tensors)], posinf=0.0)
+    if other_rows(run.updates[0], rescaled.updates[0]):
+        run.varies_in = "data"
+    elif whole(run.backward_floors) > _NO_ROUNDING * least_floor(run.dtype) * whole(first):
+        run.varies_in = "random"
+    for update in run.updates if run.varies_in else ():
+        update.floors = None
+
+
+def has_high_floor(run: Run) -> bool:
+    """That may come from tipped ReLUs or 16 bits, or from a generator that nobody has seeded."""
+    first = run.updates[0]
+    size = _NO_ROUNDING * FLOAT32_FLOOR * whole(first.gradients)
+    return first.floors is not None and whole(first.floors[:, GRADIENTS]) > size
+
+
+def first_floors(a: Run, b: Run) -> list[Floats]:
+    """Those of each run's first gradients.
+
+    In 16 bits a nudge tips many ReLUs, and would hide a fault of 10%. But if both forward passes
+    gave the very same outputs, only the backward passes can have rounded differently.
+    """
+    floors = [measured_floors(run, 0, GRADIENTS) for run in (a, b)]
+    outputs = a.updates[0].facts.outputs
+    if (
+        not outputs
+        or outputs != b.updates[0].facts.outputs
+        or {a.dtype, b.dtype} not in _SIXTEEN_BITS
+    ):
+        return floors
+    return [
+        own if run.backward_floors is None else np.minimum(own, 2 * run.backward_floors)
+        for own, run in zip(floors, (a, b), strict=True)
+    ]
 
 
 def is_trained(run: Run) -> Floats:
@@ -88,6 +138,6 @@ def gap_between(a: Floats, b: Floats, elements: Floats, least: float, floors: Fl
         4 * ROUNDING["float32"] * whole(np.nan_to_num(sizes)) * np.sqrt(elements / sum(elements))
     )
     given = np.maximum(least * sizes, noise)
-    margins = _MARGIN + _MARGIN_OF_ONE_NUMBER / np.maximum(elements, 1)
-    limits = np.maximum(_MARGIN * given, margins * floors)
+    margins = MARGIN + _MARGIN_OF_ONE_NUMBER / np.maximum(elements, 1)
+    limits = np.maximum(MARGIN * given, margins * floors)
     return Gap(norms(a - b), sizes, np.maximum(given, floors), limits)

@@ -88,7 +88,8 @@ def _ordered(run: Run, lines: Sequence[int], tensors: Any) -> Run:
         return Update(*arrays, taken(u.clamped), u.rows, u.facts, taken(u.floors))
 
     updates = list(map(ordered, run.updates))
-    return replace(run, tensors=tensors, start=taken(run.start), updates=updates)
+    start, floors = taken(run.start), taken(run.backward_floors)
+    return replace(run, tensors=tensors, start=start, updates=updates, backward_floors=floors)
 
 
 def rows_in_common(a: Rows, b: Rows) -> int:
@@ -108,3 +109,12 @@ def rows_in_common(a: Rows, b: Rows) -> int:
             left[match] -= 1
             common += 1
     return common + equal.total()
+
+
+def other_rows(a: Update, b: Update) -> tuple[str, int] | None:
+    """The first kind of row that differs, and how many of them the runs share."""
+    for kind in sorted(a.rows.keys() & b.rows.keys()):
+        common = rows_in_common(a.rows[kind], b.rows[kind])
+        if common < max(a.rows[kind].number, b.rows[kind].number):
+            return kind, common
+    return None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradgate._diff.runs import MOST_ROWS, Facts, Result, Rows, Run, Tensor, Update, coarsest
-from gradgate._diff.sketches import BUCKETS, Floats, norms, unpacked, whole
+from gradgate._diff.sketches import BUCKETS, Floats, coarse, norms, unpacked, whole
 
 _NOT_A_FACTOR = 0.01
 """What a clip leaves beside a multiple of the gradient, if it is more than 16-bit rounding."""
@@ -85,7 +85,7 @@ class _Job:
     def update(self, parts: Sequence[dict[str, Any]], weights: Floats) -> Update:
         """Also brings ``weights`` up to date."""
         gradients, _ = self.add_up([part["gradients"] for part in parts])
-        others, _ = self.add_up([part["gradients"] for part in parts], highest=True)
+        others, _ = self.add_up([part["clipped"] for part in parts], highest=True)
         clipped, _ = self.add_up([part["clipped"] for part in parts])
         after, has = self.add_up([part["weights"] for part in parts])
         changes = np.where(has[:, None], after - weights, 0)
@@ -96,14 +96,16 @@ class _Job:
                 rates[places[int(index)][0]] = rate
         kept = np.nan_to_num((clipped * gradients).sum(1) / norms(gradients) ** 2, nan=1.0)
         rest = norms(clipped - kept[:, None] * gradients)
-        clamped = clipped if any(rest > _NOT_A_FACTOR * norms(clipped)) else None
+        clamped = coarse(clipped) if any(rest > _NOT_A_FACTOR * norms(clipped)) else None
 
         each = [Facts(**part["facts"]) for part in parts]
         facts = each[0]
         facts.ranks, facts.drew = len(each), any(rank.drew for rank in each)
         facts.targets = [count for rank in each for count in rank.targets]
+        facts.shares = [share for rank in each for share in rank.shares]
+        facts.outputs = sum(rank.outputs for rank in each)
         facts.states = sorted({state for rank in each for state in rank.states})
-        facts.spread = float(np.nan_to_num(whole(others - gradients) / (whole(gradients) or 1.0)))
+        facts.spread = float(np.nan_to_num(whole(others - clipped) / (whole(clipped) or 1.0)))
         return Update(gradients, changes, rates, kept, clamped, _rows(parts), facts)
 
 

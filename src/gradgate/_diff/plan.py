@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from gradgate._diff import wording
 from gradgate._diff.comparison import Verdict, compare
-from gradgate._diff.floors import add_floors
+from gradgate._diff.floors import BACKWARD_FACTOR, add_backward_floors, add_floors, has_high_floor
 from gradgate._diff.merging import merged
 from gradgate._diff.recording import Recording
 from gradgate._diff.runs import Result, Run, nudge_for
@@ -38,9 +38,13 @@ class Live:
         if is_pinned not in self._runs:
             self._runs[is_pinned] = self._pinned() if is_pinned else self._made("as it is")
         run = self._runs[is_pinned]
-        if with_floors and run.repeats is None:
+        if with_floors and run.varies_in is None:
             purpose = "with its weights nudged, to measure rounding"
-            add_floors(run, self._made(purpose, bool(run.pinned), nudge_for(run.dtype)))
+            add_floors(run, self._made(purpose, bool(run.pinned), nudge=nudge_for(run.dtype)))
+            if has_high_floor(run):
+                purpose = "for one update, to measure the rounding of its backward pass"
+                changed = {"updates": 1, "factor": BACKWARD_FACTOR}
+                add_backward_floors(run, self._made(purpose, bool(run.pinned), **changed))
         return run
 
     def recording(self) -> Recording:
@@ -53,20 +57,25 @@ class Live:
         Pinned, they would make all rows equal and hide faults. So it runs again, and spares them.
         """
         results = self._results("with its draws pinned", True)
-        if spared := {site for result in results for site in result["set_up_draws"]}:
+        longer = [result for result in results if len(result["updates"]) > 1]
+        if spared := {line for result in longer for line in result["set_up_draws"]}:
             self._spared = sorted(spared)
             results = self._results("with its draws pinned, but for those of its set-up", True)
         run, plain = merged(results, self._updates), self.run(is_pinned=False)
         run.is_compiled = plain.is_compiled
         return run if run.pinned else plain
 
-    def _made(self, purpose: str, is_pinned: bool = False, nudge: float = 0.0) -> Run:
-        return merged(self._results(purpose, is_pinned, nudge), self._updates)
+    def _made(self, purpose: str, is_pinned: bool = False, **changed: float) -> Run:
+        return merged(self._results(purpose, is_pinned, **changed), self._updates)
 
-    def _results(self, purpose: str, is_pinned: bool, nudge: float = 0.0) -> list[Result]:
-        updates = max(self._updates, 2) if is_pinned else self._updates  # to see draws recur
-        spared = self._spared if is_pinned else None
-        return self._start({"updates": updates, "spared": spared, "nudge": nudge}, purpose)
+    def _results(self, purpose: str, is_pinned: bool, **changed: float) -> list[Result]:
+        settings = {
+            "updates": max(self._updates, 2) if is_pinned else self._updates,  # to see draws recur
+            "spared": self._spared if is_pinned else None,
+            "nudge": 0.0,
+            "factor": 1.0,
+        }
+        return self._start(settings | changed, purpose)
 
 
 def judge(a: Source, b: Source, updates: int) -> Verdict:
@@ -74,6 +83,8 @@ def judge(a: Source, b: Source, updates: int) -> Verdict:
     found = compare(first, second, updates)
     if found.update != 0 or found.cause not in ("data", "random", "gradients"):
         return _with_floors(a, b, updates, is_pinned=False)
+    if wording.unaveraged(first.updates[0].facts, second.updates[0].facts):
+        return _with_floors(a, b, updates, is_pinned=False)  # pins may give all ranks one batch
     # A sampler may have a generator of its own, so other rows may be other draws too.
     has_other_states = first.updates[0].facts.states != second.updates[0].facts.states
     if found.cause == "data" or has_other_states:
@@ -95,9 +106,9 @@ def _with_floors(a: Source, b: Source, updates: int, is_pinned: bool) -> Verdict
     first, second = (source.run(is_pinned, with_floors=True) for source in (a, b))
     found = compare(first, second, updates)
     for name, run in (("A", first), ("B", second)):
-        if found.may_be_noise and not run.repeats:
-            message = f"{wording.INCOMPARABLE} {wording.does_not_repeat(name)}"
-            return Verdict("incomparable", message, 0, "weights")
+        if found.may_be_noise and run.varies_in:
+            message = f"{wording.INCOMPARABLE} {wording.does_not_repeat(name, run.varies_in)}"
+            return Verdict("incomparable", message, 0, run.varies_in)
     return found
 
 

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 from gradgate._core import schema
 from gradgate._diff.runs import MOST_ROWS, ROUNDING, Facts, Rows, Run, Tensor, Update
-from gradgate._diff.sketches import BUCKETS, packed, unpacked
+from gradgate._diff.sketches import BUCKETS, COARSE_BUCKETS, packed, unpacked
 
 FORMAT, VERSION = "gradgate.recording", 1
 
 _FACTS = {
-    **dict.fromkeys(["ranks", "passes", "lost", "skips"], int),
+    **dict.fromkeys(["ranks", "passes", "lost", "skips", "outputs"], int),
     **dict.fromkeys(["is_stale", "drew", "has_state"], bool),
     **{key: [int] for key in ("targets", "states")},
     **{key: [str] for key in ("mixes", "clips")},
     "settings": schema.Values(str),
+    "shares": [schema.NUMBER],
     "spread": schema.NUMBER,
     "jump": schema.OrNone(schema.NUMBER),
 }
@@ -28,7 +29,7 @@ _RUN = {
     "dtype": str,
     "is_compiled": bool,
     "pinned": [str],
-    "repeats": bool,
+    "varies_in": str,
     "updates": [{"facts": _FACTS, "rows": schema.Values({"number": int, "total": int})}],
 }
 _RECORDING = {"updates": int, "plain": _RUN, "pinned": schema.OrNone(_RUN)}
@@ -76,16 +77,17 @@ def _stored(run: Run) -> dict[str, Any]:
         "dtype": run.dtype,
         "is_compiled": run.is_compiled,
         "pinned": run.pinned,
-        "repeats": run.repeats,
+        "varies_in": run.varies_in,
         "start": packed(run.start, "<f4"),
+        "backward_floors": _optional(run.backward_floors),
         "updates": [
             {
                 "gradients": packed(update.gradients, "<f4"),
                 "changes": packed(update.changes, "<f4"),
                 "rates": packed(update.rates, "<f8"),
                 "kept": packed(update.kept, "<f8"),
-                "clamped": None if update.clamped is None else packed(update.clamped, "<f4"),
-                "floors": None if update.floors is None else packed(update.floors, "<f4"),
+                "clamped": _optional(update.clamped),
+                "floors": _optional(update.floors),
                 "rows": {
                     kind: rows._asdict() | {"hashes": packed(rows.hashes, "<u4")}
                     for kind, rows in update.rows.items()
@@ -95,6 +97,10 @@ def _stored(run: Run) -> dict[str, Any]:
             for update in run.updates
         ],
     }
+
+
+def _optional(array: Any) -> str | None:
+    return None if array is None else packed(array, "<f4")
 
 
 def _loaded(run: dict[str, Any]) -> Run:
@@ -112,15 +118,16 @@ def _loaded(run: dict[str, Any]) -> Run:
             table(update["changes"]),
             unpacked(update["rates"], "<f8", len(tensors)),
             unpacked(update["kept"], "<f8", len(tensors)),
-            None if update["clamped"] is None else table(update["clamped"]),
+            None if update["clamped"] is None else table(update["clamped"], COARSE_BUCKETS),
             {kind: _rows(rows) for kind, rows in update["rows"].items()},
             Facts(**{each.name: update["facts"][each.name] for each in fields(Facts)}),
             None if update["floors"] is None else table(update["floors"], 2),
         )
         for update in run["updates"]
     ]
-    rest = run["dtype"], run["is_compiled"], run["pinned"], run["repeats"]
-    return Run(tensors, table(run["start"]), updates, *rest)
+    rest = run["dtype"], run["is_compiled"], run["pinned"], run["varies_in"]
+    backward = None if run["backward_floors"] is None else table(run["backward_floors"], 1)[:, 0]
+    return Run(tensors, table(run["start"]), updates, *rest, backward)
 
 
 def _rows(rows: dict[str, Any]) -> Rows:

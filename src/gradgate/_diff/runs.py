@@ -14,7 +14,7 @@ ROUNDING = {
     "bfloat16": 2.0**-8,
 }
 """The greatest relative error of one rounding. Any wider type counts as float32."""
-MOST_ROWS = 1024
+MOST_ROWS = 512
 """An update with more rows keeps only their count and the sum of their hashes."""
 
 
@@ -59,6 +59,10 @@ class Facts:
     """Whether the gradients still held passes of an earlier update."""
     targets: list[int] = field(default_factory=list)
     """What each pass's loss was a mean of, on all ranks."""
+    shares: list[float] = field(default_factory=list)
+    """What each of those means was multiplied by."""
+    outputs: int = 0
+    """In a first update, the sum of the hashes of the model's rows of output, if it has any."""
     skips: int = 0
     """The steps that were left out just before it."""
     states: list[int] = field(default_factory=list)
@@ -73,7 +77,7 @@ class Facts:
     has_state: bool = False
     """Whether the optimizers had any state before the step."""
     spread: float = 0.0
-    """The relative difference of the gradients of ranks that hold the same weights."""
+    """How far apart, relatively, the gradients are that replicas step on."""
     jump: float | None = None
     """If a new process begins here, how far its weights are from the last one's, relatively."""
 
@@ -91,7 +95,7 @@ class Update:
     kept: Floats
     """What the clip multiplied each gradient by."""
     clamped: Floats | None
-    """Sketches from after the clip, if that did more than to multiply."""
+    """Coarse sketches from after the clip, if that did more than to multiply."""
     rows: dict[str, Rows]
     facts: Facts
     floors: Floats | None = None
@@ -109,8 +113,10 @@ class Run:
     is_compiled: bool = False
     pinned: list[str] = field(default_factory=list)
     """The kinds of draw that were pinned."""
-    repeats: bool | None = None
-    """Whether the nudged run had the same start. None until that run has been made."""
+    varies_in: str | None = None
+    """The cause by which it differs from its own reruns, or "". None until it has had any."""
+    backward_floors: Floats | None = None
+    """How far each first gradient moved when only the backward pass rounded anew."""
 
 
 Result = dict[str, Any]

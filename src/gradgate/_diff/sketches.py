@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[Any]
 
-BUCKETS = 128
+BUCKETS, COARSE_BUCKETS = 128, 32
 COLUMNS = 8191
 """A prime, so that one column of a weight matrix spreads over all buckets."""
 
@@ -50,6 +50,11 @@ def folded(columns: Floats) -> Floats:
     """The sketch, from each column's sum over the weighted lines."""
     with np.errstate(all="ignore"):
         return np.bincount(_BUCKET_OF, columns * _COLUMN_FACTORS, BUCKETS)
+
+
+def coarse(sketches: Floats) -> Floats:
+    """The same with fewer buckets."""
+    return sketches.reshape(len(sketches), -1, COARSE_BUCKETS).sum(1)  # type: ignore[no-any-return]
 
 
 def norms(sketches: Floats) -> Floats:

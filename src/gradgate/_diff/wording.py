@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradgate._core.errors import listing
-from gradgate._diff.floors import Gap
+from gradgate._diff.floors import MARGIN, Gap
 from gradgate._diff.runs import Facts, Run, Update
 from gradgate._diff.sketches import whole
 
 INCOMPARABLE = "The runs cannot be compared:"
 _NEAR = 0.02
 _COARSE = 0.1
-"""From this floor on, the message says how large a fault could hide."""
+"""From this tolerance on, the message says how large a fault could hide."""
 
 
 def _share(value: float) -> str:
@@ -64,10 +64,16 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
         f"most {_share(gradient)} and the steps by {_share(step)}, where rounding in {dtype} "
         f"explains {_share(gradient_floor)} and {_share(step_floor)}."
     )
+    if not any(gap.distances.any() for gap in (*gradients, *steps)):
+        text = f"{text.partition('. ')[0]}. Their gradients and steps are exactly equal."
     if not any(gap.sizes.any() for gap in gradients):
         return f"{text} But all their gradients are zero."
-    if gradient > _COARSE or step > _COARSE:
-        text += " A fault of that size would not show."
+    hidden = [MARGIN * gap.relative()[1] for gap in gradients]
+    if gradient and max(hidden) > _COARSE:
+        text += (
+            f" A fault could hide below {_share(hidden[0])} of the first gradient, and below "
+            f"{_share(min(max(hidden), 1))} of a later one."
+        )
         text += "" if dtype == "float32" else " For a closer look, compare them in float32."
     return text
 
@@ -93,7 +99,10 @@ def pinned(a: Run, b: Run) -> str:
         "The runs drew different random numbers, so both were run again with their draws pinned "
         f"({', '.join(sorted({*a.pinned, *b.pinned}))}). This verdict is for those runs"
     )
-    return text + (", which ran without torch.compile." if a.is_compiled or b.is_compiled else ".")
+    text += ", which ran without torch.compile." if a.is_compiled or b.is_compiled else "."
+    if {"randint", "random", "multinomial"} & {*a.pinned, *b.pinned}:
+        text += " Rows that are picked at random were all alike there, which hides some faults."
+    return text
 
 
 # Runs that had other inputs.
@@ -121,10 +130,11 @@ def _has(run: Run, line: int) -> bool:
     return bool(run.start[line].any() or any(each.gradients[line].any() for each in run.updates))
 
 
-def does_not_repeat(name: str) -> str:
+def does_not_repeat(name: str, cause: str) -> str:
+    what = {"weights": "first weights", "data": "rows"}.get(cause, "gradients")
     return (
-        f"{name} started from other weights when it was run again, so its rounding cannot be "
-        "measured. Give it a fixed seed, and let it delete its old checkpoints first."
+        f"{name} had other {what} when it was run again, so its rounding cannot be measured. Seed "
+        "all its generators with fixed numbers, and let it delete its old checkpoints first."
     )
 
 
@@ -206,6 +216,16 @@ def scale(factor: float, a: Facts, b: Facts, gap: Gap) -> str:
     return f"{text}{mend} Rounding explains {_share(gap.relative()[1])}."
 
 
+def unaveraged(a: Facts, b: Facts) -> str:
+    for name, own, other in _both(a, b):
+        if own.spread > _NEAR and other.spread < 1e-3:
+            return (
+                f"{name}'s ranks step on gradients that are {_share(own.spread)} apart, so they "
+                "are not averaged. Call the wrapper, with a window's last pass outside no_sync()."
+            )
+    return ""
+
+
 def gradients(a: Update, b: Update, gap: Gap, names: Sequence[str], evidence: str) -> str:
     are_known = bool(a.rows.keys() & b.rows.keys())
     text = "the same weights " + ("and rows " if are_known else "") + "give other gradients."
@@ -223,8 +243,6 @@ def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str
             return f"{name}'s gradient is not finite, and it steps all the same."
         if lacking := [names[line] for line in gap.beyond if not own.gradients[line].any()]:
             return f"{name} has none for {listing(lacking, 3)}: frozen, detached or not optimized?"
-        if own.facts.spread > 1e-3 > other.facts.spread:
-            return f"{name}'s ranks have different gradients, so they are not averaged."
         if own.facts.is_stale > other.facts.is_stale:
             return f"{name} has not cleared the last update's gradients: call zero_grad()."
         if own.facts.lost > other.facts.lost:
@@ -233,20 +251,25 @@ def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str
             )
     mends: list[str] = []
     for name, facts, others in _both(a.facts, b.facts):
-        if len(set(facts.targets)) > 1 and facts.targets != others.targets and not mends:
+        each = [share / count for share, count in zip(facts.shares, facts.targets, strict=False)]
+        is_uneven = len(set(facts.targets)) > 1 and max(each, default=0) > 1.01 * min(
+            each, default=0
+        )
+        if is_uneven and facts.targets != others.targets and not mends:
             mends.append(
                 f"{name}'s batches have from {min(facts.targets):,} to {max(facts.targets):,} "
-                "targets, so it may take a mean of means: weigh each batch by its count."
+                "targets, so it probably takes a mean of means: weigh each batch by its count."
             )
-    if 2 * len(gap.beyond) <= (gap.sizes > 0).sum():
-        mends.append("Look at a term of the loss that reaches these tensors, and at its weight.")
+    typical = np.median((gap.distances / gap.sizes)[gap.sizes > 0])
+    if gap.relative(gap.beyond[:1])[0] > 10 * typical:
+        mends.append("Look at a term of the loss that acts on that tensor, and at its weight.")
     if mixer := _mixer(a.facts, b.facts):
         mends.insert(
             0,
             f"{mixer} mixes the rows of a batch, and the runs' batches differ in size. So they "
             "rightly differ: to compare the rest, give both batches of one size.",
         )
-    return " ".join(mends) or "Look at the loss, its labels and the forward pass."
+    return " ".join(mends) or "Look at the loss, its labels, and the model and its options."
 
 
 def _mixer(a: Facts, b: Facts) -> str | None:

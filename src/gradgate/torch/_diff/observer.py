@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import warnings
 from collections.abc import Sequence
@@ -29,7 +28,11 @@ _MOST_SKIPS = 200
 
 
 class Observer(Listener):
-    """Its settings are ``updates``, ``nudge``, ``progress``, and ``spared`` if draws are pinned."""
+    """Its settings say how many ``updates`` to record, and what to change in the run.
+
+    ``nudge`` moves the first weights, and ``factor`` multiplies each loss's gradient. Unless
+    ``spared`` is None, the draws of all lines but those are pinned.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._settings = channel, channel.settings
@@ -69,7 +72,7 @@ class Observer(Listener):
 
     def finish(self) -> None:
         if not self._is_saved and (self._watcher.has_trained or self._watch.gave_up):
-            self._channel.save(self.result(is_final=not hasattr(sys, "last_value")))
+            self._channel.save(self.result(is_final=True))
         self.abandon()
 
     def abandon(self) -> None:
@@ -132,6 +135,8 @@ class Observer(Listener):
             if not self._depth and len(rest) == 2 and torch.is_grad_enabled():
                 with suppress(RuntimeError):  # a tensor with no values, as under vmap
                     self._rows.note_call(args, *rest)
+                    if not self._recorder.updates:
+                        self._rows.note_output(rest[1])
 
     def after_batch(self, epoch: Epoch, batch: Any) -> None:
         self._rows.note_batch(batch)
@@ -149,6 +154,11 @@ class Observer(Listener):
         if self._pins is not None:
             self._pins.has_begun = True
         self._coming.rows += self._rows.rows_under(nodes)
+        facts.outputs += self._rows.outputs_under(nodes)
+        if (factor := self._settings["factor"]) != 1 and nodes:
+            nodes[0].register_prehook(
+                lambda grads: tuple(g if g is None else g * factor for g in grads)
+            )
         self._is_compiled |= any(map(private.is_compiled, nodes))
         if len(facts.states) == 1 and not facts.mixes:
             facts.mixes = sorted(graphs.mixes_in(nodes))
@@ -174,6 +184,7 @@ class Observer(Listener):
         seen, facts = self._coming.facts, update.facts
         update.rows += self._coming.rows
         facts.states = sorted({*facts.states, *seen.states})
+        facts.outputs += seen.outputs
         facts.mixes = sorted({*facts.mixes, *seen.mixes})
         facts.drew, facts.skips = facts.drew or seen.drew, facts.skips + seen.skips
         self._coming, self._has_passed = Draft(), False
@@ -195,7 +206,9 @@ class Observer(Listener):
         """It stops just before the next step, as a pass must first show the last one's weights."""
         job = self._watcher.job
         if self._earlier is None:
-            self._earlier = count_updates([r for r in self._channel.earlier() if r["job"] != job.name])
+            self._earlier = count_updates(
+                [r for r in self._channel.earlier() if r["job"] != job.name]
+            )
         has_enough = self._earlier + updates + self._has_passed > self._settings["updates"]
         if has_enough or self._watch.gave_up is not None:
             if not self._is_saved:

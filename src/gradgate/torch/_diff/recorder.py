@@ -189,7 +189,10 @@ def _describe(step: Step, facts: Facts) -> None:
     facts.is_stale |= any(len(slot.passes) > len(slot.fresh) for slot in step.slots)
     facts.lost = max([facts.lost, *(len(slot.cleared) for slot in step.slots)])
     facts.passes = max(facts.passes, len(window))
-    facts.targets = facts.targets or [each.terms[0].targets for each in window if each.terms]
+    if not facts.targets:
+        terms = [each.terms[0] for each in window if each.terms]
+        terms = [term for term in terms if math.isfinite(term.share)]
+        facts.targets, facts.shares = [t.targets for t in terms], [t.share for t in terms]
     options = {"optimizer": {type(optimizer).__name__}}
     for key in _OPTIONS:
         options[key] = {_shown(group[key]) for group in optimizer.param_groups if key in group}

@@ -17,7 +17,7 @@ import torch
 from gradgate._diff.runs import MOST_ROWS
 from gradgate.torch._passes.containers import tensors_in
 
-_KEY = "gradgate rows"
+_KEY, _OUTPUTS_KEY = "gradgate rows", "gradgate outputs"
 _MOST_BATCHES = 1024
 _LABELS = ("labels", "label", "targets", "target", "y")
 
@@ -71,6 +71,16 @@ class RowReader:
             found.append(("labels of the call", *fingerprint(labels)))
         for node in nodes:
             node.metadata[_KEY] = found  # type: ignore[index]
+
+    def note_output(self, output: Any) -> None:
+        """Its exact bits, whatever the order of its rows."""
+        tensor = next((t for t in tensors_in(output) if _has_rows(t) and t.grad_fn), None)
+        if tensor is not None:
+            rows = (row.float().cpu().contiguous().numpy() for row in tensor.detach().unsqueeze(1))
+            tensor.grad_fn.metadata[_OUTPUTS_KEY] = sum(map(zlib.crc32, rows))  # type: ignore[index,union-attr]
+
+    def outputs_under(self, nodes: Sequence[Any]) -> int:
+        return sum(node.metadata.get(_OUTPUTS_KEY, 0) for node in nodes)
 
     def rows_under(self, nodes: Sequence[Any]) -> list[Any]:
         calls = {id(found): found for node in nodes if (found := node.metadata.get(_KEY))}
