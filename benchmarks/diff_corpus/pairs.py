@@ -177,3 +177,15 @@ UNLIKE = {
     ),
 }
 """Neither run has a fault, and they rightly differ."""
+
+
+def right_pairs_from(seed: int) -> dict[str, Pair]:
+    """Small models, on which one tipped ReLU or one turned sign under Adam counts for much."""
+    pairs = {}
+    for kind in ("classes", "regression", "images", "ragged"):
+        is_sgd = seed % 3 == 0 and kind != "regression"
+        base = {"kind": kind, "seed": seed, "optimizer": "sgd" if is_sgd else "adamw"}
+        pairs[f"{kind}, 2 × 4"] = _against(base, window=4)
+        pairs[f"{kind}, 2 × 4 in bfloat16"] = _against(base | BF16, window=4)
+        pairs[f"{kind}, float32 against bfloat16"] = _against(base, **BF16)
+    return pairs

@@ -15,10 +15,9 @@ from gradgate._diff import wording
 from gradgate._diff.floors import (
     CHANGES,
     FLOAT32_FLOOR,
-    GRADIENTS,
     Gap,
-    first_floors,
     gap_between,
+    gradient_floors,
     is_trained,
     least_floor,
     measured_floors,
@@ -28,6 +27,8 @@ from gradgate._diff.runs import ROUNDING, Run, Update, coarsest
 from gradgate._diff.sketches import Floats, coarse, norms, whole
 
 _SAME_RATE = 1e-6
+_TURNS_SIGNS, _TURNED = 1e-4, 3
+"""Gradients that are this far apart have other signs in a share of their elements, and in a few."""
 _LEAP = 0.1
 """Runs that have agreed to float32's precision do not part by this much through rounding."""
 _APART = 0.3
@@ -99,8 +100,7 @@ class _Comparison:
     # The gradients.
 
     def _gradient_gap(self, index: int, a: Floats, b: Floats, factor: float = 1.0) -> Gap:
-        later = (measured_floors(run, index, GRADIENTS) for run in self._runs)
-        first, second = later if index else first_floors(*self._runs)
+        first, second = gradient_floors(self._a, self._b, index)
         floors = np.maximum(first, second / abs(factor))
         return gap_between(a, b / factor, self._elements, least_floor(self._dtype), floors)
 
@@ -200,11 +200,13 @@ class _Comparison:
         gap = gap_between(a.changes, b.changes, self._elements, least, floors)
         stored = rounding * sizes  # each run rounds its new weights by up to so much
         # Adam makes a full step of a gradient that is all noise, and such a step may be any.
-        noisy = [each.distances > _APART * each.sizes for each in self._gradient_gaps]
-        stored = np.where(np.any(noisy, 0), np.maximum(gap.sizes, stored), stored)
-        gap = gap._replace(
-            floors=np.maximum(gap.floors, stored), limits=np.maximum(gap.limits, 2 * stored)
-        )
+        apart = np.nan_to_num([each.distances / each.sizes for each in self._gradient_gaps]).max(0)
+        stored = np.where(apart > _APART, np.maximum(gap.sizes, stored), stored)
+        # It also steps an element the other way if noise has turned the sign of its gradient.
+        turned = apart / math.pi + _TURNED / np.maximum(self._elements, 1)
+        turned = np.where(apart > _TURNS_SIGNS, 2 * gap.sizes * np.sqrt(turned), 0.0)
+        limits = np.maximum(gap.limits + turned, 2 * stored)
+        gap = gap._replace(floors=np.maximum(gap.floors, stored), limits=limits)
         if not gap.beyond:
             self._step_gaps.append(gap)
             return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate._diff.lining_up import lined_up, other_rows
-from gradgate._diff.runs import ROUNDING, Run, nudge_for
+from gradgate._diff.runs import ROUNDING, Run, Update, nudge_for
 from gradgate._diff.sketches import Floats, norms, whole
 
 GRADIENTS, CHANGES = 0, 1
@@ -22,7 +22,8 @@ MARGIN = 3
 
 _NO_ROUNDING = 100
 """A backward pass alone does not round a gradient by so many of its dtype's floors."""
-_SIXTEEN_BITS = ({"bfloat16"}, {"float16"})
+_ONE_KINK = 2
+"""One of N ReLUs, half of which are on, has about 1.4 / √N of a gradient, and some have more."""
 _MARGIN_OF_ONE_NUMBER = 30
 """A nudge may leave a tensor of a few elements nearly where it was, by chance."""
 
@@ -65,24 +66,24 @@ def has_high_floor(run: Run) -> bool:
     return first.floors is not None and whole(first.floors[:, GRADIENTS]) > size
 
 
-def first_floors(a: Run, b: Run) -> list[Floats]:
-    """Those of each run's first gradients.
+def gradient_floors(a: Run, b: Run, index: int) -> list[Floats]:
+    """For each of two runs. In 16 bits, rounding tips ReLUs, which may hide a fault of 10%.
 
-    In 16 bits a nudge tips many ReLUs, and would hide a fault of 10%. But if both forward passes
-    gave the very same outputs, only the backward passes can have rounded differently.
+    But if the first forward passes gave the very same outputs, only the backward passes can have
+    rounded differently.
     """
-    floors = [measured_floors(run, 0, GRADIENTS) for run in (a, b)]
-    outputs = a.updates[0].facts.outputs
-    if (
-        not outputs
-        or outputs != b.updates[0].facts.outputs
-        or {a.dtype, b.dtype} not in _SIXTEEN_BITS
-    ):
-        return floors
-    return [
-        own if run.backward_floors is None else np.minimum(own, 2 * run.backward_floors)
-        for own, run in zip(floors, (a, b), strict=True)
-    ]
+    outputs = [run.updates[0].facts.outputs for run in (a, b)]
+    is_same_forward = not index and a.dtype == b.dtype and outputs[0] == outputs[1] != 0
+    found = []
+    for run in (a, b):
+        floors, update = measured_floors(run, index, GRADIENTS), run.updates[index]
+        if run.dtype != "float32" and update.floors is not None:
+            if is_same_forward and run.backward_floors is not None:
+                floors = np.minimum(floors, 2 * run.backward_floors)
+            elif kinks := update.facts.kinks:  # one more may tip than the nudge has tipped
+                floors = np.hypot(floors, _sizes(update, GRADIENTS) * _ONE_KINK / np.sqrt(kinks))
+        found.append(floors)
+    return found
 
 
 def is_trained(run: Run) -> Floats:
@@ -95,17 +96,31 @@ def least_floor(dtype: str) -> float:
 
 
 def measured_floors(run: Run, index: int, column: int) -> Floats:
-    """For each tensor: its own in this update or the last, or else its share of the whole's."""
+    """For each tensor, the greatest of several estimates, as one nudge is but one sample."""
     update, found = run.updates[index], np.zeros(len(run.tensors))
     for each in run.updates[max(index - 1, 0) : index + 1]:
         if each.floors is not None:
             found = np.maximum(found, each.floors[:, column])
-    if update.floors is not None:
-        sizes = np.nan_to_num(norms(update.changes if column == CHANGES else update.gradients))
-        # The median leaves out tensors whose gradient is all noise, which Adam makes large.
-        shares = update.floors[sizes > 0, column] / sizes[sizes > 0]
-        found = np.maximum(found, sizes * np.median(shares)) if len(shares) else found
+    if update.floors is None:
+        return found
+    sizes, shares = _sizes(update, column), _shares(update, column)
+    if sizes.any():  # the median leaves out tensors whose gradient is all noise
+        found = np.maximum(found, sizes * np.median(shares[sizes > 0]))
+    if run.dtype != "float32":
+        # The nudge is then no larger than rounding, and in some updates it tips no ReLU by chance.
+        table = [_shares(each, column) for each in run.updates if each.floors is not None]
+        found = np.maximum(found, sizes * np.max([np.median(table, 0), *table[: index + 1]], 0))
     return found
+
+
+def _sizes(update: Update, column: int) -> Floats:
+    return np.nan_to_num(norms(update.changes if column == CHANGES else update.gradients))
+
+
+def _shares(update: Update, column: int) -> Floats:
+    assert update.floors is not None
+    sizes = _sizes(update, column)
+    return np.minimum(update.floors[:, column] / np.where(sizes > 0, sizes, np.inf), 1.0)
 
 
 class Gap(NamedTuple):

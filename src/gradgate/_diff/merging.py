@@ -103,6 +103,7 @@ class _Job:
         facts.ranks, facts.drew = len(each), any(rank.drew for rank in each)
         facts.targets = [count for rank in each for count in rank.targets]
         facts.shares = [share for rank in each for share in rank.shares]
+        facts.kinks = sum(rank.kinks for rank in each)
         facts.outputs = sum(rank.outputs for rank in each)
         facts.states = sorted({state for rank in each for state in rank.states})
         facts.spread = float(np.nan_to_num(whole(others - clipped) / (whole(clipped) or 1.0)))

@@ -15,7 +15,7 @@ from gradgate._diff.sketches import BUCKETS, COARSE_BUCKETS, packed, unpacked
 FORMAT, VERSION = "gradgate.recording", 1
 
 _FACTS = {
-    **dict.fromkeys(["ranks", "passes", "lost", "skips", "outputs"], int),
+    **dict.fromkeys(["ranks", "passes", "lost", "skips", "outputs", "kinks"], int),
     **dict.fromkeys(["is_stale", "drew", "has_state"], bool),
     **{key: [int] for key in ("targets", "states")},
     **{key: [str] for key in ("mixes", "clips")},

@@ -61,6 +61,8 @@ class Facts:
     """What each pass's loss was a mean of, on all ranks."""
     shares: list[float] = field(default_factory=list)
     """What each of those means was multiplied by."""
+    kinks: int = 0
+    """The elements that went through the model's smallest ReLU or the like, if it has any."""
     outputs: int = 0
     """In a first update, the sum of the hashes of the model's rows of output, if it has any."""
     skips: int = 0

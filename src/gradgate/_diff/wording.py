@@ -88,9 +88,9 @@ def both_nonfinite(index: int) -> str:
 
 def too_noisy(index: int, difference: float, floor: float) -> str:
     return (
-        f"at update {index} the gradients differ by {_share(difference)}, but a command's differ "
-        f"by {_share(floor)} from its own in a second run, so nothing is compared from there on. "
-        "Seed every generator with a fixed number, compute in float32, or lower the rate."
+        f"at update {index} the gradients differ by {_share(difference)}, and rounding alone moves "
+        f"them by {_share(floor)}, so nothing is compared from there on. A lower rate or a higher "
+        "precision may keep the runs together."
     )
 
 

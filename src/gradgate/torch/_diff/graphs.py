@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,15 @@ from gradgate.torch._passes.nodes import RESHAPES, inputs, kind
 
 _LINEAR = RESHAPES | {"Add", "Sub", "Rsub", "Neg", "Stack", "Cat", "Mean", "Sum", "_DDPSink"}
 _ACROSS = {"Mean", "Sum", "Std", "Var", "Logsumexp", "Logcumsumexp", "Softmax", "LogSoftmax"}
+_KINKS = {
+    "Relu",
+    "Threshold",
+    "LeakyRelu",
+    "PreluKernel",
+    "Hardtanh",
+    "MaxPool2DWithIndices",
+    "Topk",
+}
 
 
 def dtypes_in(nodes: Sequence[Any], devices: set[str]) -> set[str]:
@@ -30,6 +40,12 @@ def dtypes_in(nodes: Sequence[Any], devices: set[str]) -> set[str]:
 def _multiplies_coarsely() -> bool:
     matmul = torch.backends.cuda.matmul
     return bool(getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32)
+
+
+def kinks_in(nodes: Sequence[Any]) -> int:
+    """The elements of the smallest operation whose gradient jumps with its input, or 0."""
+    outputs = (each for node in nodes if kind(node) in _KINKS for each in private.outputs_of(node))
+    return min((math.prod(each.shape) for each in outputs), default=0)
 
 
 def mixes_in(nodes: Sequence[Any]) -> set[str]:

@@ -154,6 +154,7 @@ class Observer(Listener):
         if self._pins is not None:
             self._pins.has_begun = True
         self._coming.rows += self._rows.rows_under(nodes)
+        facts.kinks += graphs.kinks_in(nodes)
         facts.outputs += self._rows.outputs_under(nodes)
         if (factor := self._settings["factor"]) != 1 and nodes:
             nodes[0].register_prehook(
@@ -184,7 +185,7 @@ class Observer(Listener):
         seen, facts = self._coming.facts, update.facts
         update.rows += self._coming.rows
         facts.states = sorted({*facts.states, *seen.states})
-        facts.outputs += seen.outputs
+        facts.outputs, facts.kinks = facts.outputs + seen.outputs, facts.kinks + seen.kinks
         facts.mixes = sorted({*facts.mixes, *seen.mixes})
         facts.drew, facts.skips = facts.drew or seen.drew, facts.skips + seen.skips
         self._coming, self._has_passed = Draft(), False
