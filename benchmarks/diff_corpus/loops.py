@@ -40,7 +40,7 @@ def wrapped(model: nn.Module, how: str) -> Any:
     if how == "renamed":
         return nn.Sequential(nn.Identity(), nn.Sequential(model))
     if how in ("inductor", "aot_eager"):
-        return torch.compile(model, backend=how)
+        return torch.compile(model, backend=how, fullgraph=True)
     return model
 
 
@@ -90,6 +90,8 @@ def plain(
     bare = build(kind, dropout).to(torch.bfloat16 if dtype == "bfloat16 weights" else torch.float32)
     if fault == "frozen":
         next(bare.parameters()).requires_grad_(False)
+    if fault == "only the norm":
+        bare.requires_grad_(False).norm.bias.requires_grad_()  # zeros, which no nudge moves
     if fault == "untied":
         bare.head.weight = nn.Parameter(bare.embed.weight.detach().clone())
     model = wrapped(bare, wrapper).train(fault != "eval")

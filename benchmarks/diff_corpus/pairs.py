@@ -63,6 +63,7 @@ RIGHT = {
     "2 × 4 in float16, with a loss scale": _against({"dtype": "float16"}, window=4),
     "float32 against bfloat16": _text(**BF16),
     "float32 against bfloat16, a ReLU network": _against(MLP, **BF16),
+    "float32 against bfloat16, all frozen but a bias": _against({"fault": "only the norm"}, **BF16),
     "One rank against two, DDP": _text(**DDP),
     "One rank against four, DDP": _text(**DDP | {"ranks": 4}),
     "DDP, padded text weighed over the ranks": _against(RAGGED, window=2, **DDP),

@@ -169,7 +169,8 @@ class _Comparison:
         else:
             text = wording.gradients(a, b, gap, self._names, evidence)
             found = self._found(index, "gradients", text, lines)
-        found.may_be_noise = True
+        is_plain = wording.unaveraged(a.facts, b.facts) and gap.relative()[0] > _APART
+        found.may_be_noise = not is_plain
         return found
 
     # The rates and the step.

@@ -200,20 +200,25 @@ def other_draws(only_a: Sequence[str], only_b: Sequence[str]) -> str:
 
 
 def scale(factor: float, a: Facts, b: Facts, gap: Gap) -> str:
-    text, mend = f"B's gradient is {_factor(factor)} times A's in every tensor", ""
-    for (name, own, other), ratio in zip(_both(a, b), (factor, 1 / factor), strict=True):
-        passes = f"{name} has {_counted(own.passes, 'micro-batch')} to an update"
-        ranks = f"{name} has {own.ranks} ranks"
-        for count, others, fact, too_large, too_small in (
-            (own.passes, other.passes, passes, "not divided by the window", "divided by it twice"),
-            (own.ranks, other.ranks, ranks, "summed over them", "divided by them twice"),
-        ):
-            if count > others > 0 and not mend:
-                for times, fault in ((ratio, too_large), (1 / ratio, too_small)):
-                    if any(abs(times / each - 1) < _NEAR for each in (count, count / others)):
-                        mend = f", and {fact}. Its loss is probably {fault}."
-    mend = mend or ". Look for a sum in the place of a mean, a loss weight or a loss scale."
+    mend = _scale_mend(factor, a, b) or ". Look for a sum in the place of a mean, or a loss weight."
+    text = f"B's gradient is {_factor(factor)} times A's in every tensor"
     return f"{text}{mend} Rounding explains {_share(gap.relative()[1])}."
+
+
+def _scale_mend(factor: float, a: Facts, b: Facts) -> str:
+    for power, window_fault, ranks_fault in (
+        (1, "not divided by the window", "summed over them"),
+        (-1, "divided by it twice", "divided by them twice"),
+    ):
+        for (name, own, other), ratio in zip(_both(a, b), (factor, 1 / factor), strict=True):
+            for count, others, noun, fault in (
+                (own.passes, other.passes, "micro-batches to an update", window_fault),
+                (own.ranks, other.ranks, "ranks", ranks_fault),
+            ):
+                fitting = (count, count / others) if count > 1 and count >= others > 0 else ()
+                if any(each > 1 and abs(ratio**power / each - 1) < _NEAR for each in fitting):
+                    return f", and {name} has {count} {noun}. Its loss is probably {fault}."
+    return ""
 
 
 def unaveraged(a: Facts, b: Facts) -> str:

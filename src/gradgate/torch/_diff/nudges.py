@@ -21,20 +21,21 @@ class Nudger:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._recent: list[tuple[torch.Tensor, bytes]] = []
+        self._nudged: dict[int, tuple[torch.Tensor, bytes]] = {}
+        self._models: set[torch.nn.Module] = set()
 
     def nudge(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Those of a new optimizer."""
+        """Each only once, unless it has been written to since, as by loading a checkpoint."""
         for parameter in parameters if self._share else ():
-            if all(parameter is not other for other, _ in self._recent):
-                self._recent.append((parameter, self._moved(parameter)))
+            known = self._nudged.get(id(parameter))
+            if known is None or known[1] != _checksum(parameter):
+                self._nudged[id(parameter)] = parameter, self._moved(parameter)
 
-    def before_forward(self) -> None:
-        """A checkpoint may have been loaded since."""
-        for parameter, nudged in self._recent:
-            if _checksum(parameter) != nudged:
-                self._moved(parameter)
-        self._recent = []
+    def before_forward(self, model: torch.nn.Module) -> None:
+        """Frozen weights are nudged too, as under LoRA most of the rounding is theirs."""
+        if self._share and model not in self._models:
+            self._models.add(model)
+            self.nudge(model.parameters())
 
     def _moved(self, parameter: torch.Tensor) -> bytes:
         if is_readable(parameter) and (parameter.is_floating_point() or parameter.is_complex()):

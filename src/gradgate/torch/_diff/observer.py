@@ -85,7 +85,8 @@ class Observer(Listener):
     def after_optimizer(self, optimizer: Any) -> None:
         self._thread = threading.current_thread()
         self._recorder.note_optimizer(optimizer)
-        self._nudger.nudge(parameters_of(optimizer))
+        if not self._watcher.has_trained:
+            self._nudger.nudge(parameters_of(optimizer))
         self._devices.update(p.device.type for p in parameters_of(optimizer))
         if not self._is_hooked:
             self._is_hooked = True
@@ -118,11 +119,15 @@ class Observer(Listener):
     def _enter_module(self, module: Any) -> None:
         if self._counts(module):
             self._depth += 1
-            if self._depth == 1 and torch.is_grad_enabled():
-                self._before_forward()
+            if self._depth == 1:
+                with suppress(Exception):  # under vmap or a tracer, tensors have no values
+                    self._before_forward(module)
 
-    def _before_forward(self) -> None:
-        self._nudger.before_forward()
+    def _before_forward(self, model: torch.nn.Module) -> None:
+        if not self._watcher.has_trained:
+            self._nudger.before_forward(model)
+        if not torch.is_grad_enabled():
+            return
         if self._state_at_forward is None:
             self._state_at_forward = draws.random_state()
         if self._pins is not None:
@@ -133,7 +138,7 @@ class Observer(Listener):
         if self._counts(module):
             self._depth = max(self._depth - 1, 0)
             if not self._depth and len(rest) == 2 and torch.is_grad_enabled():
-                with suppress(RuntimeError):  # a tensor with no values, as under vmap
+                with suppress(Exception):  # the rows are then unknown
                     self._rows.note_call(args, *rest)
                     if not self._recorder.updates:
                         self._rows.note_output(rest[1])

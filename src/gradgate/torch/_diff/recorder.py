@@ -205,7 +205,9 @@ def _describe(step: Step, facts: Facts) -> None:
 def _shown(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_shown, value))})"
-    return str(value) if value is None or isinstance(value, bool | str) else f"{float(value):g}"
+    if isinstance(value, float | torch.Tensor) or type(value) is int:
+        return f"{float(value):g}"
+    return str(value) if value is None or isinstance(value, bool | str) else type(value).__name__
 
 
 def _packed(sketches: Sketches) -> dict[str, str]:
