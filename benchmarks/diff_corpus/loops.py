@@ -55,6 +55,8 @@ def optimizers_for(model: nn.Module, kind: str, **options: Any) -> list[Any]:
         return [torch.optim.SGD(parameters, lr=30 * options["lr"], momentum=0.9)]
     if kind == "zero":
         return [ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, **options)]
+    if kind == "stochastic":
+        return [gradgate.torch.optim.AdamW(parameters, rounding="stochastic", **options)]
     if kind == "gradgate":
         return [gradgate.torch.optim.AdamW(parameters, clip=CLIP, **options)]
     return [torch.optim.AdamW(parameters, fused=kind == "fused" or None, **options)]

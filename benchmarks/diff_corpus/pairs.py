@@ -35,7 +35,7 @@ def _resume(base: dict[str, object], forgets: str = "", *expected: object) -> Pa
 
 TEXT, RAGGED, MLP, IMAGES = {}, {"kind": "ragged"}, {"kind": "classes"}, {"kind": "images"}
 BF16, WEIGHTS16 = {"dtype": "bfloat16"}, {"dtype": "bfloat16 weights"}
-DROPOUT, OFFSETS = {"dropout": 0.1}, {"order": "offsets", "dropout": 0.1}
+DROPOUT, OFFSETS = {"dropout": 0.1}, MLP | {"order": "offsets", "dropout": 0.1}
 DDP, GAN = {"ranks": 2, "wrapper": "ddp"}, {"loop": "loops:gan"}
 LIGHTNING, LLAMA = {"loop": "hosts:lightning"}, {"loop": "hosts:trainer"}
 BERT, MIXTRAL = LLAMA | {"name": "bert"}, LLAMA | {"name": "mixtral"}
@@ -64,6 +64,9 @@ RIGHT = {
     "float32 against bfloat16": _text(**BF16),
     "float32 against bfloat16, a ReLU network": _against(MLP, **BF16),
     "float32 against bfloat16, all frozen but a bias": _against({"fault": "only the norm"}, **BF16),
+    "float32 against bfloat16 weights that round stochastically": _against(
+        {"lr": 2e-5}, optimizer="stochastic", **WEIGHTS16
+    ),
     "One rank against two, DDP": _text(**DDP),
     "One rank against four, DDP": _text(**DDP | {"ranks": 4}),
     "DDP, padded text weighed over the ranks": _against(RAGGED, window=2, **DDP),
@@ -129,7 +132,12 @@ FAULTY = {
     "A mean of means in bfloat16, a ReLU network": _against(
         {"kind": "some labels", "batch": 32, "updates": 3} | BF16, *MEANS, window=2, fault="means"
     ),
-    "A mean of means, behind dropout": _against(RAGGED | DROPOUT, *MEANS, window=4, fault="means"),
+    "A mean of means, behind dropout": _against(
+        {"kind": "some labels", "batch": 32, "updates": 3} | DROPOUT,
+        *MEANS,
+        window=2,
+        fault="means",
+    ),
     "Ranks with unequal counts of labels": _against(RAGGED, *MEANS, fault="means", **DDP),
     "Stock Lightning on padded text, 2 × 4": _against(LIGHTNING | RAGGED, *MEANS, window=4),
     "Ranks that never average": _text("gradients", 0, "not averaged", fault="unsynced", **DDP),
@@ -159,6 +167,8 @@ FAULTY = {
     "Another seed": _text("weights", 0, "same seed", seed=1),
     "Weights that are no longer tied": _text("weights", 0, "tied", fault="untied"),
     "Half the batch": _text("data", 0, "A has 8 rows of inputs and B has 4", batch=4),
+    "Half the batch, behind random offsets": _against(OFFSETS, "data", 0, "8 rows", batch=4),
+    "bfloat16 weights lose their steps": _against({"lr": 2e-5}, "step", 0, "rounded", **WEIGHTS16),
     "Labels of other rows": _against(MLP, "data", 0, "labels", fault="labels"),
     "Only one run shuffles": _text("data", 0, "only B has shuffling", order="shuffled"),
     "Both ranks get the same rows": _text("data", 0, "twice", fault="same rows", **DDP),

@@ -13,26 +13,25 @@ import numpy as np
 
 from gradgate._diff import wording
 from gradgate._diff.floors import (
-    CHANGES,
+    APART,
     FLOAT32_FLOOR,
     Gap,
+    are_equal,
     gap_between,
     gradient_floors,
     is_trained,
     least_floor,
-    measured_floors,
+    step_gap,
 )
 from gradgate._diff.lining_up import lined_up, other_rows
 from gradgate._diff.runs import ROUNDING, Run, Update, coarsest
 from gradgate._diff.sketches import Floats, coarse, norms, whole
 
 _SAME_RATE = 1e-6
-_TURNS_SIGNS, _TURNED = 1e-4, 3
-"""Gradients that are this far apart have other signs in a share of their elements, and in a few."""
+_MANY, _SHORT_STEP = 100, 0.6
+"""If so many 16-bit weights should move, and the step is so much shorter, it is being lost."""
 _LEAP = 0.1
 """Runs that have agreed to float32's precision do not part by this much through rounding."""
-_APART = 0.3
-"""Gradients that differ by more are not called alike, whatever rounding could explain."""
 
 
 @dataclass
@@ -122,7 +121,7 @@ class _Comparison:
             found = self._cause(index, gap, a, b)
             found.may_be_noise &= not is_leap
             return found
-        if difference > _APART:
+        if difference > APART:
             return self._cannot_tell(index, wording.too_noisy(index, difference, floor), "random")
         self._gradient_gaps.append(gap)
         return None
@@ -135,9 +134,8 @@ class _Comparison:
             return self._a.dtype == self._b.dtype and other_rows(a, b) is not None
         has_vanished = whole(gap.sizes) < 1e-3 * whole(self._gradient_gaps[-1].sizes)
         earlier = max(each.relative()[0] for each in self._gradient_gaps)
-        limit = FLOAT32_FLOOR if self._dtype == "float32" else 0.0
-        is_exact = self._dtype == "float32" or not any(g.distances.any() for g in self._step_gaps)
-        return earlier <= limit and is_exact and not has_vanished
+        is_exact = self._dtype == "float32" or are_equal(self._gradient_gaps + self._step_gaps)
+        return earlier <= FLOAT32_FLOOR and is_exact and not has_vanished
 
     def _cannot_tell(self, index: int, text: str, cause: str | None) -> Verdict:
         if index:
@@ -149,7 +147,7 @@ class _Comparison:
         factor = float(np.vdot(a.gradients, b.gradients) / np.vdot(a.gradients, a.gradients))
         if math.isfinite(factor) and factor:
             rest = self._gradient_gap(index, a.gradients, b.gradients, factor)
-            is_clear = 3 * rest.relative()[0] < min(gap.relative()[0], _APART)
+            is_clear = 3 * rest.relative()[0] < min(gap.relative()[0], APART)
             is_one_number = self._elements[gap.sizes > 0].sum() == 1
             if is_clear and not rest.beyond and not (is_one_number and other_rows(a, b)):
                 text = wording.scale(factor, a.facts, b.facts, gap)
@@ -169,7 +167,7 @@ class _Comparison:
         else:
             text = wording.gradients(a, b, gap, self._names, evidence)
             found = self._found(index, "gradients", text, lines)
-        is_plain = wording.unaveraged(a.facts, b.facts) and gap.relative()[0] > _APART
+        is_plain = wording.unaveraged(a.facts, b.facts) and gap.relative()[0] > APART
         found.may_be_noise = not is_plain
         return found
 
@@ -187,28 +185,14 @@ class _Comparison:
     def _step(self, index: int) -> Verdict | None:
         a, b = (run.updates[index] for run in self._runs)
         self._weights = self._weights + a.changes
-        sizes, rounding = norms(self._weights), self._weight_rounding
-        least = least_floor(self._dtype)
-        floors = np.maximum(*(measured_floors(run, index, CHANGES) for run in self._runs))
-        is_certain = False
-        if not any(gap.distances.any() for gap in self._gradient_gaps):
-            # With the very same gradients, only the optimizer's own arithmetic is left. That may
-            # have 16 bits, as Muon's has. It does not excuse another set-up of the optimizer.
-            least = FLOAT32_FLOOR
-            floors = np.minimum(floors, 2 * ROUNDING["bfloat16"] * norms(a.changes))
-            if is_certain := bool(wording.other_set_up(index, a, b)):
-                floors, rounding = 0 * floors, np.full_like(sizes, ROUNDING["float32"])
-        gap = gap_between(a.changes, b.changes, self._elements, least, floors)
-        stored = rounding * sizes  # each run rounds its new weights by up to so much
-        # Adam makes a full step of a gradient that is all noise, and such a step may be any.
-        apart = np.nan_to_num([each.distances / each.sizes for each in self._gradient_gaps]).max(0)
-        stored = np.where(apart > _APART, np.maximum(gap.sizes, stored), stored)
-        # It also steps an element the other way if noise has turned the sign of its gradient.
-        turned = apart / math.pi + _TURNED / np.maximum(self._elements, 1)
-        turned = np.where(apart > _TURNS_SIGNS, 2 * gap.sizes * np.sqrt(turned), 0.0)
-        limits = np.maximum(gap.limits + turned, 2 * stored)
-        gap = gap._replace(floors=np.maximum(gap.floors, stored), limits=limits)
+        sizes, earlier = norms(self._weights), self._gradient_gaps
+        # With the very same gradients, rounding does not excuse another set-up of the optimizer.
+        is_certain = are_equal(earlier) and bool(wording.other_set_up(index, a, b))
+        rounding = ROUNDING["float32"] if is_certain else self._weight_rounding
+        gap = step_gap(self._a, self._b, index, earlier, rounding * sizes, is_certain)
         if not gap.beyond:
+            if found := self._lost_steps(index):
+                return found
             self._step_gaps.append(gap)
             return None
         for name, run in zip("AB", self._runs, strict=True):
@@ -222,6 +206,22 @@ class _Comparison:
             found = self._found(index, "step", text, gap.beyond)
         found.may_be_noise = not (is_certain and gap.relative()[0] > _LEAP)
         return found
+
+    def _lost_steps(self, index: int) -> Verdict | None:
+        """Each is within a rounding of 16-bit weights, but that rounding always goes one way."""
+        for name, own, other in (("B", self._b, self._a), ("A", self._a, self._b)):
+            lines = [line for line, tensor in enumerate(own.tensors) if tensor.dtype != "float32"]
+            moved, wanted = (norms(run.updates[index].changes)[lines] for run in (own, other))
+            # How many elements a fair rounding would have moved, to rule out chance.
+            elements = self._elements[lines]
+            units = 2 * (self._weight_rounding * norms(self._weights))[lines] / np.sqrt(elements)
+            is_wide = np.array([other.tensors[line].dtype == "float32" for line in lines], bool)
+            due = np.where(is_wide, wanted / units * np.sqrt(elements), (wanted / units) ** 2)
+            if np.nansum(due) > _MANY and whole(moved) < _SHORT_STEP * whole(wanted):
+                text = wording.lost_steps(name, whole(moved) / whole(wanted))
+                order = np.argsort(moved - wanted, kind="stable")
+                return self._found(index, "step", text, [lines[place] for place in order])
+        return None
 
 
 def _drew_differently(a: Update, b: Update) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gradgate._diff.lining_up import lined_up, other_rows
-from gradgate._diff.runs import ROUNDING, Run, Update, nudge_for
+from gradgate._diff.runs import ROUNDING, Run, Update, coarsest, nudge_for
 from gradgate._diff.sketches import Floats, norms, whole
 
 GRADIENTS, CHANGES = 0, 1
@@ -17,9 +19,13 @@ FLOAT32_FLOOR = 128 * ROUNDING["float32"]
 
 BACKWARD_FACTOR = 0.73
 """No power of two, so that each product rounds anew, and below 1, so that none overflows."""
+APART = 0.3
+"""Gradients that differ by more are not called alike, whatever rounding could explain."""
 MARGIN = 3
 """A difference counts from so many floors on."""
 
+_TURNS_SIGNS, _TURNED = 1e-4, 3
+"""Gradients that are this far apart have other signs in a share of their elements, and in a few."""
 _NO_ROUNDING = 100
 """A backward pass alone does not round a gradient by so many of its dtype's floors."""
 _ONE_KINK = 2
@@ -134,7 +140,7 @@ class Gap(NamedTuple):
     @property
     def beyond(self) -> list[int]:
         """The tensors that differ, the one with the greatest relative difference first."""
-        found = np.flatnonzero(~(self.distances <= self.limits))
+        found = np.flatnonzero((self.distances > self.limits) | ~np.isfinite(self.distances))
         # One whose gradient is all but zero must not lead for that reason alone.
         excess = (self.distances - self.limits)[found] / self.sizes[found]
         return found[np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable")].tolist()  # type: ignore[no-any-return]
@@ -156,3 +162,28 @@ def gap_between(a: Floats, b: Floats, elements: Floats, least: float, floors: Fl
     margins = MARGIN + _MARGIN_OF_ONE_NUMBER / np.maximum(elements, 1)
     limits = np.maximum(MARGIN * given, margins * floors)
     return Gap(norms(a - b), sizes, np.maximum(given, floors), limits)
+
+
+def are_equal(gaps: Sequence[Gap]) -> bool:
+    return not any(gap.distances.any() for gap in gaps)
+
+
+def step_gap(
+    a: Run, b: Run, index: int, gradients: Sequence[Gap], stored: Floats, is_certain: bool
+) -> Gap:
+    """``gradients`` are the gaps so far, and ``stored`` is what storing each weight may round."""
+    first, second = (run.updates[index].changes for run in (a, b))
+    elements = np.array([max(tensor.elements, 1) for tensor in a.tensors], float)
+    least = least_floor(coarsest(a.dtype, b.dtype))
+    floors = np.maximum(*(measured_floors(run, index, CHANGES) for run in (a, b)))
+    if are_equal(gradients):  # only the optimizer's arithmetic is left: 16 bits in Muon
+        own = 0.0 if is_certain else 2 * ROUNDING["bfloat16"] * norms(first)
+        least, floors = FLOAT32_FLOOR, np.minimum(floors, own)
+    gap = gap_between(first, second, elements, least, floors)
+    # Adam makes a full step of a gradient that is all noise, and such a step may be any.
+    apart = np.nan_to_num([each.distances / each.sizes for each in gradients]).max(0)
+    stored = np.where(apart > APART, np.maximum(gap.sizes, stored), stored)
+    # It also steps an element the other way if noise has turned the sign of its gradient.
+    turned = 2 * gap.sizes * np.sqrt(apart / math.pi + _TURNED / elements)
+    limits = np.maximum(gap.limits + np.where(apart > _TURNS_SIGNS, turned, 0.0), 2 * stored)
+    return gap._replace(floors=np.maximum(gap.floors, stored), limits=limits)

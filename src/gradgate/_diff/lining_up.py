@@ -5,7 +5,7 @@ Tensors are known by their first values, so that a wrapper or a refactoring may 
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -96,24 +96,38 @@ def rows_in_common(a: Rows, b: Rows) -> int:
     """A row matches one that is equal to it, with or without the padding of either."""
     if (a.number, a.total) == (b.number, b.total):
         return a.number
-    left = Counter(map(tuple, b.hashes.tolist()))
-    by_hash, common = defaultdict(list), 0
-    for row in left:
-        for each in set(row):
-            by_hash[each].append(row)
-    rest = Counter(map(tuple, a.hashes.tolist()))
-    equal = rest & left
-    left -= equal
-    for row in (rest - equal).elements():
-        if match := next((other for each in row for other in by_hash[each] if left[other]), None):
-            left[match] -= 1
-            common += 1
-    return common + equal.total()
+    by_hash, partners = defaultdict(set), dict[int, int]()
+    for other, hashes in enumerate(b.hashes.tolist()):
+        for each in hashes:
+            by_hash[each].add(other)
+    fitting = [set().union(*(by_hash[each] for each in row)) for row in a.hashes.tolist()]
+
+    def place(row: int, tried: set[int]) -> bool:
+        """A row may fit several, so this moves others out of its way (Kuhn's matching)."""
+        for other in sorted(fitting[row] - tried, key=partners.__contains__):
+            if other not in tried:
+                tried.add(other)
+                if other not in partners or place(partners[other], tried):
+                    partners[other] = row
+                    return True
+        return False
+
+    tried: set[int] = set()
+    for row in range(len(fitting)):
+        if place(row, tried):
+            tried = set()
+    return len(partners)
+
+
+def comparable_rows(a: Update, b: Update) -> list[str]:
+    """If as many elements make another number of rows, the first axis is not the batch's."""
+    pairs = {kind: (a.rows[kind], b.rows[kind]) for kind in sorted(a.rows.keys() & b.rows.keys())}
+    return [k for k, (x, y) in pairs.items() if x.number == y.number or x.elements != y.elements]
 
 
 def other_rows(a: Update, b: Update) -> tuple[str, int] | None:
     """The first kind of row that differs, and how many of them the runs share."""
-    for kind in sorted(a.rows.keys() & b.rows.keys()):
+    for kind in comparable_rows(a, b):
         common = rows_in_common(a.rows[kind], b.rows[kind])
         if common < max(a.rows[kind].number, b.rows[kind].number):
             return kind, common

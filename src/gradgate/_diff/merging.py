@@ -49,6 +49,9 @@ def merged(results: Sequence[Result], most: int) -> Run:
                 updates.append(job.update(parts, weights))
             if begins_at:
                 updates[begins_at].facts.jump = whole(jump) / (whole(first) or 1.0)
+        for update in updates:  # as a recording holds them, so that equal runs stay exactly equal
+            update.gradients = update.gradients.astype(np.float32).astype(float)
+            update.changes = update.changes.astype(np.float32).astype(float)
     dtype = coarsest(*(result["dtype"] for result in results))
     is_compiled = any(result["is_compiled"] for result in results)
     pinned = sorted({kind for result in results for kind in result["pinned"]})
@@ -113,11 +116,12 @@ class _Job:
 def _rows(parts: Sequence[dict[str, Any]]) -> dict[str, Rows]:
     batches = defaultdict(list)
     for part in parts:
-        for kind, number, total, hashes in part["rows"]:
-            batches[kind].append((number, total, hashes))
+        for kind, *fingerprint in part["rows"]:
+            batches[kind].append(fingerprint)
     rows = {}
     for kind, found in batches.items():
-        numbers, totals, lists = zip(*found, strict=True)
+        numbers, elements, totals, lists = zip(*found, strict=True)
         hashes = [row for each in lists for row in each] if sum(numbers) <= MOST_ROWS else []
-        rows[kind] = Rows(sum(numbers), sum(totals), np.array(hashes, "<u4").reshape(-1, 3))
+        table = np.array(hashes, "<u4").reshape(-1, 3)
+        rows[kind] = Rows(sum(numbers), sum(elements), sum(totals), table)
     return rows

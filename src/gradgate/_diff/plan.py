@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from gradgate._diff import wording
 from gradgate._diff.comparison import Verdict, compare
 from gradgate._diff.floors import BACKWARD_FACTOR, add_backward_floors, add_floors, has_high_floor
+from gradgate._diff.lining_up import comparable_rows
 from gradgate._diff.merging import merged
 from gradgate._diff.recording import Recording
 from gradgate._diff.runs import Result, Run, nudge_for
@@ -94,6 +95,8 @@ def judge(a: Source, b: Source, updates: int) -> Verdict:
     if (unlike := _unlike_draws(first, second, found)) is not None:
         plain = _with_floors(a, b, updates, is_pinned=False)
         return plain if plain.update != 0 else unlike
+    if (unlike := _unlike_amounts(first, second)) is not None:
+        return unlike
     found = _with_floors(a, b, updates, is_pinned=True)
     found.message += f" {wording.pinned(first, second)}"
     return found
@@ -121,3 +124,17 @@ def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
     text = wording.other_draws(sorted(first - second), sorted(second - first))
     cause = "data" if "shuffling" in first ^ second else "random"
     return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause, None, plain.tensors)
+
+
+def _unlike_amounts(a: Run, b: Run) -> Verdict | None:
+    """Where pins have made all rows alike, a batch of any size has the same gradient."""
+    if all(kind.startswith(("dropout", "shuffling")) for kind in a.pinned + b.pinned):
+        return None
+    first, second = a.updates[0], b.updates[0]
+    noun, amounts = "targets", [sum(each.facts.targets) for each in (first, second)]
+    if "inputs" in comparable_rows(first, second):
+        noun, amounts = "rows", [each.rows["inputs"].number for each in (first, second)]
+    if not all(amounts) or amounts[0] == amounts[1]:
+        return None
+    message = f"{wording.INCOMPARABLE} {wording.other_amounts(noun, *amounts)}"
+    return Verdict("incomparable", message, 0, "data")

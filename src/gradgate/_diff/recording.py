@@ -24,13 +24,14 @@ _FACTS = {
     "spread": schema.NUMBER,
     "jump": schema.OrNone(schema.NUMBER),
 }
+_ROWS = dict.fromkeys(["number", "elements", "total"], int)
 _RUN = {
     "tensors": [{"name": str, "elements": int, "dtype": str}],
     "dtype": str,
     "is_compiled": bool,
     "pinned": [str],
     "varies_in": str,
-    "updates": [{"facts": _FACTS, "rows": schema.Values({"number": int, "total": int})}],
+    "updates": [{"facts": _FACTS, "rows": schema.Values(_ROWS)}],
 }
 _RECORDING = {"updates": int, "plain": _RUN, "pinned": schema.OrNone(_RUN)}
 
@@ -132,4 +133,5 @@ def _loaded(run: dict[str, Any]) -> Run:
 
 def _rows(rows: dict[str, Any]) -> Rows:
     kept = rows["number"] if rows["number"] <= MOST_ROWS else 0
-    return Rows(rows["number"], rows["total"], unpacked(rows["hashes"], "<u4", kept, 3))
+    hashes = unpacked(rows["hashes"], "<u4", kept, 3)
+    return Rows(rows["number"], rows["elements"], rows["total"], hashes)

@@ -40,6 +40,7 @@ class Rows(NamedTuple):
     """A fingerprint of an update's rows, whatever their order and their batches."""
 
     number: int
+    elements: int
     total: int
     """The sum of the whole rows' hashes."""
     hashes: Floats

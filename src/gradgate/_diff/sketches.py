@@ -3,8 +3,8 @@
 It is a count sketch (Charikar, Chen and Farach-Colton, 2002). It is linear, so the sketches of
 shards add up, and the distance of two sketches is that of their tensors, give or take 6%.
 
-Element ``i`` of the flattened tensor goes into the bucket of column ``i % COLUMNS``, times a factor
-for that column and one for line ``i // COLUMNS``. Recordings depend on every number in this file.
+The flattened tensor is cut into lines of ``COLUMNS``. An element goes into its column's bucket,
+times a factor for the column and one for its line in that bucket. Recordings depend on all this.
 """
 
 from __future__ import annotations
@@ -32,24 +32,27 @@ def _hashed(numbers: NDArray[Any], salt: int) -> NDArray[Any]:
     return ((z ^ (z >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
 
 
-def _factors(count: int, salt: int) -> Floats:
+def _factors(numbers: NDArray[Any], salt: int) -> Floats:
     """About 1 or -1. They vary in size, so that equal elements never cancel exactly."""
-    centred = _hashed(np.arange(count), salt) - 0.5
+    centred = _hashed(numbers, salt) - 0.5
     return np.copysign(0.9 + 0.4 * abs(centred), centred)  # type: ignore[no-any-return]
 
 
-_BUCKET_OF = (_hashed(np.arange(COLUMNS), 1) * BUCKETS).astype(np.int64)
-_COLUMN_FACTORS = _factors(COLUMNS, 2)
+BUCKET_OF = (_hashed(np.arange(COLUMNS), 1) * BUCKETS).astype(np.int64)
+COLUMN_FACTORS = _factors(np.arange(COLUMNS), 2)
 
 
-def line_factors(elements: int) -> Floats:
-    return _factors(elements // COLUMNS + 1, 3)
+def line_factors(lines: NDArray[Any], buckets: NDArray[Any]) -> Floats:
+    return _factors(lines * BUCKETS + buckets, 3)
 
 
-def folded(columns: Floats) -> Floats:
-    """The sketch, from each column's sum over the weighted lines."""
+def scattered(values: Floats, places: NDArray[Any]) -> Floats:
+    """The sketch of a tensor that has these values at these places, and is zero elsewhere."""
+    lines, columns = np.divmod(places, COLUMNS)
+    buckets = BUCKET_OF[columns]
     with np.errstate(all="ignore"):
-        return np.bincount(_BUCKET_OF, columns * _COLUMN_FACTORS, BUCKETS)
+        weighted = values * COLUMN_FACTORS[columns] * line_factors(lines, buckets)
+    return np.bincount(buckets, weighted, BUCKETS).astype(float)
 
 
 def coarse(sketches: Floats) -> Floats:

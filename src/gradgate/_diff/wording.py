@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradgate._core.errors import listing
-from gradgate._diff.floors import MARGIN, Gap
+from gradgate._diff.floors import MARGIN, Gap, are_equal
+from gradgate._diff.lining_up import comparable_rows
 from gradgate._diff.runs import Facts, Run, Update
 from gradgate._diff.sketches import whole
 
 INCOMPARABLE = "The runs cannot be compared:"
+_SAME_BATCH = "Make batch size × micro-batches × ranks equal, and treat a last short window alike."
 _NEAR = 0.02
 _COARSE = 0.1
 """From this tolerance on, the message says how large a fault could hide."""
@@ -62,9 +64,11 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
     text = (
         f"The runs train alike over {_counted(len(steps), 'update')}. The gradients differ by at "
         f"most {_share(gradient)} and the steps by {_share(step)}, where rounding in {dtype} "
-        f"explains {_share(gradient_floor)} and {_share(step_floor)}."
+        f"explains {_share(gradient_floor)} and {_share(min(step_floor, 1))}."
     )
-    if not any(gap.distances.any() for gap in (*gradients, *steps)):
+    if step_floor > 0.5:
+        text += " So the steps say little."
+    if are_equal([*gradients, *steps]):
         text = f"{text.partition('. ')[0]}. Their gradients and steps are exactly equal."
     if not any(gap.sizes.any() for gap in gradients):
         return f"{text} But all their gradients are zero."
@@ -163,7 +167,7 @@ def data(index: int, kind: str, common: int, a: Update, b: Update, evidence: str
     if name := _resumed(a, b):
         mend = f"{name} resumes here: restore its place in the data, and its random state."
     elif first.number != second.number:
-        mend = "Make batch size × micro-batches × ranks equal, and treat a last short window alike."
+        mend = _SAME_BATCH
     elif kind == "inputs" and repeats[0] != repeats[1] and max(a.facts.ranks, b.facts.ranks) > 1:
         mend = "One run has rows twice. Give each rank its own, as a DistributedSampler does."
     elif index:
@@ -171,6 +175,10 @@ def data(index: int, kind: str, common: int, a: Update, b: Update, evidence: str
     else:
         mend = "Give both the same data in the same order, with no shuffle or augmentation."
     return f"{text} {evidence} {mend}"
+
+
+def other_amounts(noun: str, first: int, second: int) -> str:
+    return f"A has {first:,} {noun} to an update and B has {second:,}. {_SAME_BATCH}"
 
 
 def draws(index: int, a: Update, b: Update, evidence: str) -> str:
@@ -232,7 +240,7 @@ def unaveraged(a: Facts, b: Facts) -> str:
 
 
 def gradients(a: Update, b: Update, gap: Gap, names: Sequence[str], evidence: str) -> str:
-    are_known = bool(a.rows.keys() & b.rows.keys())
+    are_known = bool(comparable_rows(a, b))
     text = "the same weights " + ("and rows " if are_known else "") + "give other gradients."
     ratio = whole(b.gradients) / (whole(a.gradients) or math.nan)
     if abs(math.log(ratio or 1.0)) > math.log(1.5):
@@ -305,6 +313,13 @@ def rate(index: int, a: Update, b: Update, lines: Sequence[int], names: Sequence
     return (
         f"the gradients agree, but the learning rate{where} is {first:.7g} in A and {second:.7g} "
         f"in B. {mend}"
+    )
+
+
+def lost_steps(name: str, share: float) -> str:
+    return (
+        f"{name}'s 16-bit weights move only {_share(share)} as far as the other run's, as most of "
+        "each step is rounded away. Keep them in float32, or round them stochastically."
     )
 
 

@@ -21,7 +21,7 @@ _KEY, _OUTPUTS_KEY = "gradgate rows", "gradgate outputs"
 _MOST_BATCHES = 1024
 _LABELS = ("labels", "label", "targets", "target", "y")
 
-Fingerprint = tuple[int, int, list[list[int]]]
+Fingerprint = tuple[int, int, int, list[list[int]]]
 """As the fields of ``Rows``."""
 
 
@@ -35,7 +35,7 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     rows = tensor.numpy()
     wholes = list(map(zlib.crc32, rows))
     if len(rows) > MOST_ROWS:
-        return len(rows), sum(wholes), []
+        return len(rows), rows.size, sum(wholes), []
     # Padding depends on the longest row of a batch. It is a run of one value at either end.
     ends = rows.shape[1] - np.argmax(rows[:, ::-1] != rows[:, -1:], 1)
     starts = np.argmax(rows != rows[:, :1], 1)
@@ -43,7 +43,7 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
         [whole, zlib.crc32(row[:end]), zlib.crc32(row[start:])]
         for whole, row, start, end in zip(wholes, rows, starts, ends, strict=True)
     ]
-    return len(rows), sum(wholes), hashes
+    return len(rows), rows.size, sum(wholes), hashes
 
 
 class RowReader:
@@ -54,7 +54,7 @@ class RowReader:
     def note_batch(self, batch: Any) -> None:
         inputs, labels = _inputs_and_labels(batch)
         if inputs is not None and labels is not None:
-            self._labels[fingerprint(inputs)[1]] = fingerprint(labels)
+            self._labels[fingerprint(inputs)[2]] = fingerprint(labels)
             if len(self._labels) > _MOST_BATCHES:
                 self._labels.popitem(last=False)
 
@@ -64,8 +64,8 @@ class RowReader:
         inputs, labels = _inputs_and_labels([*args, kwargs])
         if not nodes or inputs is None or inputs.grad_fn is not None:
             return
-        found = [("inputs", *fingerprint(inputs))]
-        if (loaded := self._labels.get(found[0][2])) is not None:
+        found = [("inputs", *(own := fingerprint(inputs)))]
+        if (loaded := self._labels.get(own[2])) is not None:
             found.append(("labels of the loader", *loaded))
         elif labels is not None and not labels.is_floating_point():  # or it may be a hidden state
             found.append(("labels of the call", *fingerprint(labels)))

@@ -12,7 +12,15 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from gradgate._diff.runs import ROUNDING
-from gradgate._diff.sketches import COLUMNS, Floats, folded, line_factors
+from gradgate._diff.sketches import (
+    BUCKET_OF,
+    BUCKETS,
+    COLUMN_FACTORS,
+    COLUMNS,
+    Floats,
+    line_factors,
+    scattered,
+)
 from gradgate.torch._diff import private
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.dtensors import local
@@ -37,32 +45,38 @@ def sketch(tensor: torch.Tensor, first: int = 0) -> Floats:
     """Of this rank's elements, by their places in the whole. A flat shard begins at ``first``."""
     tensor = tensor.detach()
     if isinstance(tensor, layout.dtensor_type()):
-        return _scattered(local(tensor).reshape(-1), _places(tensor), tensor.numel())
+        values, places = local(tensor).reshape(-1), _places(tensor)
+        if len(places) and places[-1] - places[0] == len(places) - 1:  # as under FSDP2
+            return sketch(values, int(places[0]))
+        return _scattered(values, places)
     if tensor.is_sparse:
         tensor = tensor.coalesce()
         strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.sparse_dim())]
         starts = (tensor.indices().cpu() * torch.tensor(strides, device="cpu")[:, None]).sum(0)
         places = starts[:, None] + torch.arange(strides[-1], device="cpu")
-        return _scattered(tensor.values().reshape(-1), places.reshape(-1), tensor.numel())
+        return _scattered(tensor.values().reshape(-1), places.reshape(-1))
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
     if tensor.is_complex():
         tensor, first = torch.view_as_real(tensor.resolve_conj()), 2 * first
     values = (tensor.cpu() if tensor.is_mps else tensor).reshape(-1)  # MPS has no float64
-    factors = torch.from_numpy(line_factors(first + len(values))).to(values.device)
-    columns = factors.new_zeros(COLUMNS)
-    for at in range(0, len(values), _LINES * COLUMNS):
-        part, (line, column) = values[at : at + _LINES * COLUMNS], divmod(first + at, COLUMNS)
-        lines = factors.new_zeros(math.ceil((column + len(part)) / COLUMNS), COLUMNS)
-        lines.view(-1)[column : column + len(part)] = part
-        columns += factors[line : line + len(lines)] @ lines
-    return folded(columns.cpu().numpy())
-
-
-def _scattered(values: torch.Tensor, places: torch.Tensor, elements: int) -> Floats:
-    lines, columns = np.divmod(places.numpy(), COLUMNS)
+    if len(values) < COLUMNS:
+        return scattered(values.cpu().double().numpy(), first + np.arange(len(values)))
+    buckets, factors = (torch.from_numpy(a).to(values.device) for a in (BUCKET_OF, COLUMN_FACTORS))
+    line, column = divmod(first, COLUMNS)
+    sums = factors.new_zeros(math.ceil((column + len(values)) / COLUMNS), BUCKETS)
+    for at in range(0, len(sums), _LINES):
+        start = at * COLUMNS - column
+        part = values[max(start, 0) : start + _LINES * COLUMNS]
+        lines = factors.new_zeros(len(some := sums[at : at + _LINES]), COLUMNS)
+        lines.view(-1)[max(-start, 0) :][: len(part)] = part
+        some.scatter_add_(1, buckets.expand_as(lines), lines.mul_(factors))
+    table = line_factors(line + np.arange(len(sums))[:, None], np.arange(BUCKETS))
     with np.errstate(all="ignore"):
-        weighted = values.cpu().double().numpy() * line_factors(elements)[lines]
-    return folded(np.bincount(columns, weighted, COLUMNS))
+        return (sums.cpu().numpy() * table).sum(0)  # type: ignore[no-any-return]
+
+
+def _scattered(values: torch.Tensor, places: torch.Tensor) -> Floats:
+    return scattered(values.cpu().double().numpy(), places.numpy())
 
 
 def _axes(tensor: Any) -> list[torch.Tensor]:

@@ -43,6 +43,8 @@ def test_runs_that_train_alike_are_the_same(name):
         "A clip before unscaling",
         "Another seed",
         "Half the batch",
+        "Half the batch, behind random offsets",
+        "bfloat16 weights lose their steps",
         "Only one run shuffles",
         "One run ends early",
         "Left in `eval()`",

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -29,12 +30,14 @@ def test_the_frozen_sample_agrees_with_its_program_and_not_with_a_faulty_one():
         return judge(Recorded(recording.read(FROZEN)), live, 3)
 
     assert verdict().verdict == verdict(window=4).verdict == "same"
+    assert "pinned" in verdict(window=4).message
     assert verdict(window=4, fault="undivided").factor == pytest.approx(4, rel=1e-5)
 
 
-def test_a_recording_is_written_as_it_was_read():
-    again = json.loads(recording.as_text(recording.read(FROZEN)))
-    assert again.keys() == json.loads(FROZEN.read_text()).keys()
+def test_a_recording_is_written_as_it_was_read(tmp_path):
+    (path := tmp_path / "again.json").write_text(recording.as_text(first := recording.read(FROZEN)))
+    np.testing.assert_equal(*(asdict(each.pinned) for each in (first, recording.read(path))))
+    again = json.loads(path.read_text())
     assert again["plain"]["tensors"][0] == {
         "name": "0.weight",
         "elements": 1024,
@@ -51,7 +54,7 @@ def test_a_recording_of_gpt2s_148_tensors_is_under_5_mb_at_worst():
     update.gradients = update.changes = run.start
     update.rates = update.kept = draw.random(148)
     update.clamped, update.floors = draw.normal(size=(148, COARSE_BUCKETS)), draw.random((148, 2))
-    rows = Rows(MOST_ROWS, 0, draw.integers(2**32, size=(MOST_ROWS, 3)))
+    rows = Rows(MOST_ROWS, 0, 0, draw.integers(2**32, size=(MOST_ROWS, 3)))
     update.rows, run.updates = {"inputs": rows, "labels of the call": rows}, [update] * 10
     assert len(recording.as_text(recording.Recording(10, run, run))) < 5e6
 

@@ -1,5 +1,7 @@
 """Sketches and fingerprints, against the tensors themselves."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from gradgate._diff.lining_up import rows_in_common
 from gradgate._diff.runs import Rows
-from gradgate._diff.sketches import COLUMNS, norms
+from gradgate._diff.sketches import COLUMNS, norms, scattered
 from gradgate.torch._diff.rows import fingerprint
 from gradgate.torch._diff.tensors import sketch
 
@@ -20,7 +22,10 @@ def drawn(seed, *shape):
 @given(st.integers(0, 99), st.integers(1, 70 * COLUMNS), st.lists(st.floats(0, 1), max_size=3))
 def test_the_sketches_of_shards_add_up(seed, elements, shares):
     values, cuts = drawn(seed, elements), [0, *sorted(int(s * elements) for s in shares), elements]
-    parts = [sketch(values[i:j], i) for i, j in zip(cuts, cuts[1:], strict=False)]
+    parts = [sketch(values[i:j], i) for i, j in pairwise(cuts)]
+    np.testing.assert_allclose(
+        scattered(values.numpy(), np.arange(elements)), sum(parts), atol=1e-9
+    )
     np.testing.assert_allclose(sum(parts), sketch(values), atol=1e-9)
 
 
@@ -45,8 +50,8 @@ def test_the_layout_in_memory_does_not_count():
 
 
 def rows_of(*batches):
-    numbers, totals, hashes = zip(*map(fingerprint, batches), strict=True)
-    return Rows(sum(numbers), sum(totals), np.concatenate(hashes))
+    numbers, elements, totals, hashes = zip(*map(fingerprint, batches), strict=True)
+    return Rows(sum(numbers), sum(elements), sum(totals), np.concatenate(hashes))
 
 
 @given(st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=6), min_size=1), st.booleans())
