@@ -40,7 +40,9 @@ def build(kind: str, dropout: float = 0.0) -> nn.Module:
         first = [nn.Conv2d(3, 8, 3), norm, nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)]
         return nn.Sequential(*first, nn.ReLU(), nn.Flatten(), nn.Linear(72, 4))
     hidden = [nn.Linear(16, 64), nn.ReLU(), nn.Dropout(dropout), nn.Linear(64, 63), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(63, 1 if kind == "regression" else 4))
+    return nn.Sequential(
+        *hidden, nn.Dropout(dropout), nn.Linear(63, 1 if kind == "regression" else 4)
+    )
 
 
 def data(kind: str) -> tuple[Tensor, Tensor]:
