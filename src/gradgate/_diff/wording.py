@@ -75,8 +75,8 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
     hidden = [MARGIN * gap.relative()[1] for gap in gradients]
     if gradient and max(hidden) > _COARSE:
         text += (
-            f" A fault could hide below {_share(hidden[0])} of the first gradient, and below "
-            f"{_share(min(max(hidden), 1))} of a later one."
+            f" A fault could hide below {_share(min(hidden[0], 1))} of the first gradient, and "
+            f"below {_share(min(max(hidden), 1))} of a later one."
         )
         text += "" if dtype == "float32" else " For a closer look, compare them in float32."
     return text
