@@ -1,6 +1,7 @@
 """`gradgate diff` on real commands."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -19,6 +20,7 @@ PYTHON = shlex.quote(sys.executable)
 def test_the_readme_shows_what_the_command_prints(monkeypatch, capsys):
     shown = re.search(r"^\$ gradgate (diff .*)\n([^`]*)```", (ROOT / "README.md").read_text(), re.M)
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.setattr(command, "_PROGRESS_SECONDS", 0.2)
     assert main(shlex.split(shown[1])) == 1
     printed = capsys.readouterr()
