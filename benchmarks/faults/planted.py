@@ -150,7 +150,7 @@ FAULTS = [
     Fault(llama, "overflow in float16", large_in_float16, "forward", f"{_L}.1.mlp.up_proj", "to"),
     Fault(llama, "NaN in a buffer", "buffer", "weights", "model.rotary_emb", rows=None),
     Fault(llama, "NaN in a weight", "weight", "weights", "model.norm", rows=None),
-    Fault(llama, "no label left", "no labels", "forward", "", "nll_loss", rows=None),
+    Fault(llama, "no label left", "no labels", "empty", "", "nll_loss", rows=None),
     Fault(convnet, "NaN in a pixel", math.nan, "input", None),
     Fault(convnet, "inf in a pixel", math.inf, "input", None),
     Fault(convnet, "pixels beyond float16", "bright", "forward", "stem.0", "to"),

@@ -73,6 +73,7 @@ def of_gate(shapes, dtype, clip, **options):
         parts = gate._parts  # each update is to be an ordinary one, with no sample
         for check in (gate._accumulator.store.monitor, parts.coverage):
             check._windows = 3
+        parts.history.before_step = lambda *_: None
         gate.backward(_Everywhere.apply(*model))
 
     return Step(prepare, gate.step)

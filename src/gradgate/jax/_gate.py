@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -189,24 +190,19 @@ class _Gate:
             state.clip, mean, params, force_skip=state.weight == 0, loss=extra.get("value")
         )
 
-        def step() -> tuple[Any, Any, Array]:
+        def step() -> tuple[Any, Any]:
             # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's
             # pass, where scaling outside it would write a copy of the gradients.
             clipped = cast_like(write(), dtypes)
             updates, inner = self._optimizer.update(clipped, state.inner, params, **extra)
-            is_finite = _starts_finite(updates)
-            kept = jax.tree.map(
-                lambda new, old: jnp.where(is_finite, new, old),
-                (updates, cast_like(inner, state.inner)),
-                (zero_updates(), state.inner),
-            )
-            return *kept, is_finite
+            return updates, cast_like(inner, state.inner)
 
         # The step must be the true branch. With the branches swapped, XLA copies the optimizer's
         # whole state before the cond, even if that state is donated.
-        updates, inner, is_finite = lax.cond(
-            ~clip.last.skipped, step, lambda: (zero_updates(), state.inner, jnp.bool_(True))
-        )
+        updates, inner = lax.cond(~clip.last.skipped, step, lambda: (zero_updates(), state.inner))
+        # Holding the state back as well would make XLA copy it in every step.
+        is_finite = _starts_finite(updates)
+        updates = jax.tree.map(partial(jnp.where, is_finite), updates, zero_updates())
         last = clip.last
         last = last._replace(
             skipped=last.skipped | ~is_finite, nonfinite=last.nonfinite | ~is_finite

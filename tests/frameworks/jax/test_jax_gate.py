@@ -392,6 +392,6 @@ def test_a_rate_that_is_not_finite_never_reaches_the_weights(rate, accumulate):
         for _ in range(accumulate):
             updates, state = jax.jit(optimizer.update)({"w": jnp.ones((2, 3))}, state, params)
             params = optax.apply_updates(params, updates)
-        seen.append((params, state.inner, state.updates))
+        seen.append((params, state.updates))
     assert jax.tree.all(jax.tree.map(np.array_equal, *seen))
     assert (report(state).skipped, report(state).reason) == (True, "nonfinite")

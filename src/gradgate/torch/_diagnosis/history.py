@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 
 from gradgate._core.loss_course import LossCourse
 from gradgate._core.record import Record
+from gradgate._kernels.mixed import grouped
 from gradgate.torch._distributed import tensor_sums
 from gradgate.torch._gradients.sampling import is_sampled
 
@@ -91,7 +92,7 @@ class RunHistory:
         if loss is not None and math.isfinite(loss) and record.reason != "empty":
             self.course.add(step, loss)
         if not samples or is_sampled(step - samples[0].step):
-            samples.append(_sample(step, names, parameters))
+            samples.append(_sample(step, names, parameters, _rough_norms))
             if len(samples) > _KEPT_SAMPLES:
                 age = samples[-_KEPT_SAMPLES].step - samples[0].step
                 if age & (age - 1):
@@ -122,7 +123,11 @@ class RunHistory:
         This waits, and is a collective where the weights are sharded.
         """
         latest = max(sum(sample.step <= (start or 0) for sample in self._samples) - 1, 0)
-        samples = [*self._samples[:1], *self._samples[latest:], _sample(0, names, parameters)]
+        samples = [
+            *self._samples[:1],
+            *self._samples[latest:],
+            _sample(0, names, parameters, tensor_sums.local_norms),
+        ]
         norms = self._whole_norms(samples, names, parameters)
         broken, born_broken, grown = {}, set(), []
         least = _GREW if self.course.is_calm else _GREW_WITH_THE_LOSS
@@ -159,6 +164,22 @@ class RunHistory:
         return norms.T.tolist()  # type: ignore[no-any-return]
 
 
-def _sample(step: int, names: Sequence[str], parameters: Sequence[torch.Tensor]) -> _Sample:
+def _sample(
+    step: int, names: Sequence[str], parameters: Sequence[torch.Tensor], measure: Callable[..., Any]
+) -> _Sample:
     trained = [name if p.requires_grad else None for name, p in zip(names, parameters, strict=True)]
-    return _Sample(step, trained, tensor_sums.local_norms(parameters))
+    return _Sample(step, trained, measure(parameters))
+
+
+def _rough_norms(parameters: Sequence[torch.Tensor]) -> Any:
+    """In float32, where one above 1e19 is inf. That will do for the past."""
+    values = list(map(tensor_sums.values_here, parameters))
+    present = [x for x in values if x is not None and x.itemsize > 1]
+    if not present:
+        return np.zeros(len(values))
+    norms: dict[int, torch.Tensor] = {}
+    for (_, dtype), alike in grouped(present, attrgetter("device", "dtype")).items():
+        wide = torch.promote_types(dtype, torch.float32)
+        norms |= dict(zip(map(id, alike), torch._foreach_norm(alike, 2, dtype=wide), strict=True))
+    zero = next(iter(norms.values())).new_zeros((), dtype=torch.float32)
+    return torch.stack([norms.get(id(x), zero).to(zero) for x in values])

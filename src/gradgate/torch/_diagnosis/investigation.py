@@ -14,6 +14,7 @@ from gradgate._core.names import without_wrappers
 from gradgate.torch._diagnosis import holders, wording
 from gradgate.torch._diagnosis.history import Condition, Grown
 from gradgate.torch._diagnosis.origins import Doubt, Origin, worst_value
+from gradgate.torch._diagnosis.raising import place_of
 from gradgate.torch._diagnosis.tables import OddRows, looking_up
 from gradgate.torch._diagnosis.trials import Trials
 from gradgate.torch._diagnosis.weights import Weights
@@ -77,7 +78,7 @@ class Investigation:
             if not repeats:
                 return wording.transient(self._trials.culprit(index, None))
             if is_empty:
-                return wording.empty(self._trials.culprit(index, None))
+                return wording.empty(self._trials.culprit(index, None), origin)
             if origin is not None and origin.held_by == "weight" and origin.name:
                 return self._bad_weight(index, origin, condition)
             if is_made and (absurd := self._absurd(condition)):
@@ -102,7 +103,7 @@ class Investigation:
         if first.error is None or not first.origins:
             return False
         healed = self._trials.tracked(index, first.origins).error
-        return healed is None or str(healed) != str(first.error)
+        return healed is None or place_of(healed) != place_of(first.error)
 
     def no_repeat(self, position: int | None) -> Explanation | None:
         """After ``nonfinite`` has found nothing. ``position`` is where this rank saw a bad loss."""

@@ -41,6 +41,11 @@ def nonfinite_in(error: Exception) -> Iterator[Any]:
                     yield value
 
 
+def place_of(error: Exception) -> list[tuple[Any, int]]:
+    """Where it was raised. Its message may differ from one pass to the next."""
+    return [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+
+
 def _is_bad(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         with _private.unwatched():

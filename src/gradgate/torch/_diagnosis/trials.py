@@ -12,7 +12,7 @@ from gradgate.torch._diagnosis.lockstep import Lockstep, Team
 from gradgate.torch._diagnosis.origins import Origin, OriginTracker
 from gradgate.torch._diagnosis.rerun import Pass, PassResult, Rerunner
 from gradgate.torch._diagnosis.wording import Culprit
-from gradgate.torch._passes.peaks import PeakWatch
+from gradgate.torch._passes.peaks import PeakWatch, by_name
 from gradgate.torch._passes.rows import count_rows, rows_of, take_rows
 
 
@@ -42,7 +42,7 @@ class Trials:
         watch = PeakWatch(self.model, runs_eagerly=True)
         watch.start()
         try:
-            return self.lockstep.run(index).is_bad, watch.peaks()
+            return self.lockstep.run(index).is_bad, by_name(*watch.take())
         finally:
             watch.stop()
 

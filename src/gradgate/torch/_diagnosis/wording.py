@@ -86,13 +86,13 @@ def nonfinite(
     return culprit.explanation(cause, text, site)
 
 
-def empty(culprit: Culprit) -> Explanation:
+def empty(culprit: Culprit, origin: Origin | None = None) -> Explanation:
     subject = "The window holds" if culprit == Culprit() else culprit.says("hold")
     text = (
         f"{subject} nothing that counts, so the loss is a mean of nothing, which is NaN. Look for "
         "labels that are all ignored or masked, as after truncation."
     )
-    return culprit.explanation("empty", text)
+    return culprit.explanation("empty", text, origin.site if origin else None)
 
 
 def table_rows(culprit: Culprit, module: str, ids: set[int], origin: Origin) -> Explanation:
@@ -106,6 +106,8 @@ def table_rows(culprit: Culprit, module: str, ids: set[int], origin: Origin) -> 
         text += f"{place(origin.site)}."
         remedy = "Initialise it, or add an epsilon there."
     text += f" {culprit.says('use')} it. {remedy}"
+    if origin.site.backward:  # the forward pass can take such a row, so the derivative is at fault
+        return culprit.explanation("backward", text, origin.site)
     return culprit.explanation("weights", text, origin.site._replace(module=module))
 
 

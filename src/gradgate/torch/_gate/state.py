@@ -83,6 +83,7 @@ _OPTIONAL_IN_WINDOW = {
     "budget": NUMBER,
     "dropped": [INTEGER],
     "norms": [NUMBER],
+    "peaks": Values(NUMBER),
     "counts": {"basis": str, "form": INTEGER, "unit": NUMBER, "excess": OrNone(NUMBER)},
     "idle": INTEGER,
     "everywhere": NUMBER,
@@ -269,8 +270,11 @@ class StateFormat:
         parts.health.noise.load(state)
         parts.rounder.load(state)
         parts.recovery.load(state)
-        parts.health.stop_watching()
-        parts.health.resume_window(window.weights if window else (), (saved or {}).get("norms", ()))
+        parts.health.resume_window(
+            window.weights if window else (),
+            (saved or {}).get("norms", ()),
+            (saved or {}).get("peaks", {}),
+        )
         parts.buffers.start_afresh()
         parts.traces.start_afresh((saved or {}).get("buffers"))
         parts.forget_passes()
@@ -320,6 +324,7 @@ class StateFormat:
             **({"failed": True} if window.verdict is Verdict.FAILED else {}),
             **({"budget": policy.n} if isinstance(policy, Budget) else {}),
             **({"dropped": list(window.dropped)} if window.dropped else {}),
+            **({"peaks": parts.health.peaks_so_far()} if parts.health.is_due else {}),
             **({"norms": norms} if (norms := parts.health.norms_so_far()) else {}),
         }
 

@@ -150,6 +150,7 @@ class Updater:
         parts.coverage.check(sums.grads)
         parts.buffers.look(sums.questions)
         parts.snapshots.look(sums.questions)
+        parts.health.look(sums.questions)
         parts.rounder.ask(sums.questions)
         self._rates = rates.check_rates(parts.stepper.optimizers, sums.questions)
         return agreement

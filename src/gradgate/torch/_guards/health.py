@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gradgate._core.engine import RuleEngine
@@ -14,10 +15,11 @@ from gradgate._core.record import Record
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import gather
 from gradgate.torch._gradients.parameters import ParameterSet
+from gradgate.torch._gradients.questions import Answer, Questions
 from gradgate.torch._guards import noise
 from gradgate.torch._guards.ratios import WeightSample
 from gradgate.torch._passes.gradient_norms import GradientNorms
-from gradgate.torch._passes.peaks import PeakWatch
+from gradgate.torch._passes.peaks import PeakWatch, by_name
 from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 
 _UNKNOWN = -1.0
@@ -45,6 +47,8 @@ class HealthMonitor:
         self._has_one_mean = True
         self._sample: WeightSample | None = None
         self._peaks = PeakWatch(parameters.model)
+        self._found: tuple[list[str], Answer] | None = None
+        """The open window's peaks, once they have been taken from the watch."""
 
     @property
     def is_due(self) -> bool:
@@ -55,6 +59,23 @@ class HealthMonitor:
         """Before a window's first forward pass. Unless ``again``, that may have run already."""
         if self.is_due and (again or not self._peaks.is_started):
             self._peaks.start()
+            self._found = None
+
+    def look(self, questions: Questions) -> None:
+        if self.is_due:
+            names, answer = self._take_peaks()
+            self._found = names, questions.ask(answer.value) if names else answer
+
+    def peaks_so_far(self) -> dict[str, float]:
+        names, answer = self._take_peaks()
+        return by_name(names, answer.value)
+
+    def _take_peaks(self) -> tuple[list[str], Answer]:
+        self._peaks.stop()
+        if self._found is None:
+            names, values = self._peaks.take()
+            self._found = names, Answer(values)
+        return self._found
 
     def stop_watching(self) -> None:
         self._peaks.stop()
@@ -70,8 +91,12 @@ class HealthMonitor:
         """Of an open window's micro-batches, for its state."""
         return [each.norm for each in self._passes]
 
-    def resume_window(self, weights: Sequence[float], norms: Sequence[float]) -> None:
+    def resume_window(
+        self, weights: Sequence[float], norms: Sequence[float], peaks: Mapping[str, float]
+    ) -> None:
         """The run that saved it may not have measured it."""
+        self._peaks.stop()
+        self._found = list(peaks), Answer(np.array(list(peaks.values())))
         norms = norms if len(norms) == len(weights) else [_UNKNOWN] * len(weights)
         self.start_window()
         self._passes = list(map(_Measured, range(len(weights)), weights, norms))
@@ -103,8 +128,7 @@ class HealthMonitor:
     def before_step(self, record: Record) -> None:
         if self._every is None or record.step % self._every:
             return
-        self._peaks.stop()
-        record.peaks = self._peaks.peaks()
+        record.peaks, self._found = self.peaks_so_far(), None
         passes = [each for each in self._passes if each.position not in record.dropped]
         positions = sorted([*(each.position for each in passes), *record.dropped])
         is_whole = all(each.norm != _UNKNOWN for each in passes)

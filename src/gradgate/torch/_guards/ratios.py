@@ -29,29 +29,35 @@ class WeightSample:
         tables = torch.nn.Embedding | torch.nn.EmbeddingBag
         weights = {id(m.weight) for m in parameters.model.modules() if isinstance(m, tables)}
         self._busy = [_busy_rows(p) if id(p) in weights else None for p in tensors]
-        self._before = self._take()
+        self._before, _ = self._take()
 
     def ratios_and_norms(self) -> tuple[dict[str, float], dict[str, float]]:
         """After the step. A tensor of zeros has the ratio inf if it has moved, and else 0."""
         squares, tensors = np.zeros((3, len(self._named))), list(self._named.values())
-        for index, (pairs, later) in enumerate(zip(self._before, self._take(), strict=True)):
+        now, norms = self._take(torch.as_tensor(tensor_sums.local_norms(tensors)))
+        for index, (pairs, later) in enumerate(zip(self._before, now, strict=True)):
             for (before, stands_for), (after, _) in zip(pairs, later, strict=False):
                 if before.shape == after.shape:
                     change = after - before
                     sums = np.vdot(change, change).real, np.vdot(before, before).real
                     squares[:2, index] += np.multiply(sums, stands_for)
         with np.errstate(all="ignore"):
-            squares[2] = tensor_sums.on_host(tensor_sums.local_norms(tensors)) ** 2
+            squares[2] = norms[0].real ** 2
             squares = tensor_sums.summed(squares, tensors, self._groups)
             ratios = np.where(squares[0] == 0, 0.0, np.sqrt(squares[0] / squares[1]))
         names, norms = list(self._named), np.sqrt(squares[2]).tolist()
         return dict(zip(names, ratios.tolist(), strict=True)), dict(zip(names, norms, strict=True))
 
-    def _take(self) -> list[list[tuple[Any, float]]]:
-        """For each tensor its samples, each with the elements that one of its own stands for."""
+    def _take(self, *others: torch.Tensor) -> tuple[list[list[tuple[Any, float]]], list[Any]]:
+        """For each tensor its samples, each with the elements that one of its own stands for.
+
+        ``others`` are fetched in the same wait.
+        """
         parts = [_samples(*pair) for pair in zip(self._named.values(), self._busy, strict=True)]
-        values = iter(_fetched([sample for part in parts for sample, _ in part]))
-        return [[(next(values), stands_for) for _, stands_for in part] for part in parts]
+        values = iter(_fetched([*(sample for part in parts for sample, _ in part), *others]))
+        return [[(next(values), stands_for) for _, stands_for in part] for part in parts], list(
+            values
+        )
 
 
 def _busy_rows(table: torch.Tensor) -> torch.Tensor | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradgate._core.names import without_wrappers
-from gradgate._kernels.mixed import grouped
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._passes.containers import items_of, values_of
@@ -58,15 +57,14 @@ class PeakWatch:
             self._hooks.close()
             self._hooks = None
 
-    def peaks(self) -> dict[str, float]:
-        """In the order in which they were computed. This waits once for each device."""
+    def take(self) -> tuple[list[str], Tensor]:
+        """The names and values for ``by_name``. The values are on the first one's device."""
         found, self._extremes = self._extremes, []
-        peaks = dict.fromkeys((name for name, *_ in found), 0.0)
-        for alike in grouped(found, lambda each: each[1].device).values():
-            values = torch.stack([x for _, *pair in alike for x in pair]).abs().view(-1, 2).amax(1)
-            for (name, *_), value in zip(alike, values.tolist(), strict=True):
-                peaks[name] = value if math.isnan(value) else max(peaks[name], value)
-        return peaks
+        if not found:
+            return [], torch.zeros(0, device="cpu")
+        extremes = torch.stack([x.to(found[0][1].device) for _, *pair in found for x in pair])
+        wide = torch.promote_types(extremes.dtype, torch.float32)
+        return [name for name, *_ in found], extremes.to(wide).abs().view(-1, 2).amax(1)
 
     def _attach(self, path: str, module: nn.Module, hooks: ExitStack) -> bool:
         """Says whether all of the module may be watched."""
@@ -109,6 +107,14 @@ class PeakWatch:
             if type(values) in PLAIN and values.numel() and not values.is_meta:
                 values.data_ptr()
                 self._extremes.append((name, *torch.aminmax(values)))
+
+
+def by_name(names: Sequence[str], values: Any) -> dict[str, float]:
+    """In the order in which they were computed. A module may have run several times."""
+    peaks = dict.fromkeys(names, 0.0)
+    for name, value in zip(names, values.tolist(), strict=True):
+        peaks[name] = value if math.isnan(value) else max(peaks[name], value)
+    return peaks
 
 
 class _Hook:

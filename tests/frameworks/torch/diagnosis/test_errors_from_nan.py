@@ -20,7 +20,7 @@ two = ranks.fixture(2)
 
 
 def normal(model, batch):
-    return -torch.distributions.Normal(model(batch[0]), 1.0).log_prob(batch[1]).mean()
+    return -torch.distributions.Normal(model(batch[0]), 1.0, True).log_prob(batch[1]).mean()
 
 
 def binary(model, batch):

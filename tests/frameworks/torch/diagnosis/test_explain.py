@@ -281,7 +281,7 @@ def test_a_row_of_padding_is_not_blamed_for_its_empty_mean():
     assert found.rows in ((5,), None)
     assert (found.module, found.operator) == ("1.0", "log")
     found = explain(model, loss_of, (data(), torch.full((8,), -100)))
-    assert fields(found) == ("forward", None, None, "nll_loss")
+    assert fields(found) == ("empty", None, None, "nll_loss")
 
 
 def test_rows_that_are_bad_only_together_or_all_are_not_named():

@@ -121,7 +121,7 @@ def test_finite_weights_that_make_every_window_fail(how):
 
 def test_an_error_that_the_weights_set_off_in_loss_of():
     def loss(batch):
-        return -torch.distributions.Normal(run.model(batch[0]), 1.0).log_prob(batch[1]).mean()
+        return -torch.distributions.Normal(run.model(batch[0]), 1.0, True).log_prob(batch[1]).mean()
 
     run = Run()
     list(run.gate.train(DATA[:12], loss))
