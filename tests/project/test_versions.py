@@ -25,7 +25,11 @@ def test_the_extras_and_the_tested_releases_are_those_that_the_errors_name(suppo
     assert min(floors, key=numbers) == host.oldest
     pins = "".join(path.read_text() for path in (ROOT / "requirements").glob("*.txt"))
     tested = sorted(re.findall(rf"^{name}==([\d.]+)", pins, re.MULTILINE), key=numbers)
-    assert tested[-1].startswith(host.newest)
+    # CI keeps a CPU build of PyTorch, and the suite was run by hand on a newer release.
+    by_hand = re.findall(
+        rf"{host.name} \|.* run once on ([\d.]+)", (ROOT / "docs/limits.md").read_text()
+    )
+    assert [*tested, *by_hand][-1].startswith(host.newest)
     assert tested[0].startswith(host.oldest) or host is support.TRITON
 
 
