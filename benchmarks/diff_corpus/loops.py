@@ -228,3 +228,24 @@ def gan(window: int = 1, fault: str = "") -> None:
         for part in real.chunk(window):
             (softplus(-critic(generator(torch.randn(len(part), 4)))).mean() / window).backward()
         for_generator.step()
+
+
+def masked(window: int = 1, rate: float = 0.2, fault: str = "") -> None:
+    """It tells the masked tokens of rows that have some noise added."""
+    table, head = nn.Embedding(20, 8), nn.Linear(8, 20)
+    optimizer = torch.optim.AdamW([*table.parameters(), *head.parameters()], 0.01)
+    for batch in torch.randint(1, 20, (UPDATES, BATCH, 32)):
+        masks = torch.bernoulli(torch.full(batch.shape, rate)).bool()
+        for tokens, mask in zip(batch.chunk(window), masks.chunk(window), strict=True):
+            if fault == "means":
+                mask = torch.bernoulli(torch.full(tokens.shape, rate)).bool()
+            noise = torch.randn(*tokens.shape, 8)
+            inputs = table(tokens.masked_fill(mask, 0)) + noise
+            if fault == "drawn anew":
+                noise = torch.randn_like(noise)
+            logits, labels = head(inputs - noise / 2), tokens.masked_fill(~mask, -100)
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+            (loss / window if fault == "means" else loss * mask.sum() / masks.sum()).backward()
+            torch.rand(())  # so that other windows draw other numbers
+        optimizer.step()
+        optimizer.zero_grad()

@@ -37,6 +37,7 @@ TEXT, RAGGED, MLP, IMAGES = {}, {"kind": "ragged"}, {"kind": "classes"}, {"kind"
 BF16, WEIGHTS16 = {"dtype": "bfloat16"}, {"dtype": "bfloat16 weights"}
 DROPOUT, OFFSETS = {"dropout": 0.1}, MLP | {"order": "offsets", "dropout": 0.1}
 DDP, GAN = {"ranks": 2, "wrapper": "ddp"}, {"loop": "loops:gan"}
+MASKED = {"loop": "loops:masked"}
 LIGHTNING, LLAMA = {"loop": "hosts:lightning"}, {"loop": "hosts:trainer"}
 BERT, MIXTRAL = LLAMA | {"name": "bert"}, LLAMA | {"name": "mixtral"}
 PINNED = (None, None, "pinned")
@@ -67,6 +68,7 @@ RIGHT = {
     "float32 against bfloat16 weights that round stochastically": _against(
         {"lr": 2e-5}, optimizer="stochastic", **WEIGHTS16
     ),
+    "2 × 4, with a random mask and noise": _against(MASKED, *PINNED, window=4),
     "One rank against two, DDP": _text(**DDP),
     "One rank against four, DDP": _text(**DDP | {"ranks": 4}),
     "DDP, padded text weighed over the ranks": _against(RAGGED, window=2, **DDP),
@@ -173,6 +175,9 @@ FAULTY = {
     "Only one run shuffles": _text("data", 0, "only B has shuffling", order="shuffled"),
     "Both ranks get the same rows": _text("data", 0, "twice", fault="same rows", **DDP),
     "One run ends early": _text("data", 7, "B ends after 7", updates=7),
+    "A mean of means under a random mask": _against(MASKED | {"fault": "means"}, *MEANS, window=4),
+    "Another rate of a random mask": _against(MASKED, "data", 0, rate=0.5, window=4),
+    "Noise that is drawn anew": _against(MASKED, "random", 0, "in 2 places", fault="drawn anew"),
     "Left in `eval()`": _against(DROPOUT, "random", 0, "only A has dropout", fault="eval"),
     "Another rate of dropout": _against(DROPOUT, "gradients", 0, dropout=0.2),
 }

@@ -6,13 +6,23 @@ another, as in ``save && resume``.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradgate._diff.runs import MOST_ROWS, Facts, Result, Rows, Run, Tensor, Update, coarsest
+from gradgate._diff.runs import (
+    MOST_ROWS,
+    PLACES,
+    Facts,
+    Result,
+    Rows,
+    Run,
+    Tensor,
+    Update,
+    coarsest,
+)
 from gradgate._diff.sketches import BUCKETS, Floats, coarse, norms, unpacked, whole
 
 _NOT_A_FACTOR = 0.01
@@ -55,6 +65,9 @@ def merged(results: Sequence[Result], most: int) -> Run:
     dtype = coarsest(*(result["dtype"] for result in results))
     is_compiled = any(result["is_compiled"] for result in results)
     pinned = sorted({kind for result in results for kind in result["pinned"]})
+    lines = {tuple(pair) for result in results for pair in result["draw_lines"]}
+    counts = sorted(Counter(kind for kind, _ in lines).items())
+    pinned += [f"{kind} in {count}{PLACES}" for kind, count in counts if count > 1]
     return Run(list(tensors.values()), start, updates[:most], dtype, is_compiled, pinned)
 
 

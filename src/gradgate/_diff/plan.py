@@ -11,7 +11,7 @@ from gradgate._diff.floors import BACKWARD_FACTOR, add_backward_floors, add_floo
 from gradgate._diff.lining_up import comparable_rows
 from gradgate._diff.merging import merged
 from gradgate._diff.recording import Recording
-from gradgate._diff.runs import Result, Run, nudge_for
+from gradgate._diff.runs import PLACES, Result, Run, nudge_for
 
 
 class Source(Protocol):
@@ -97,7 +97,9 @@ def judge(a: Source, b: Source, updates: int) -> Verdict:
         return plain if plain.update != 0 else unlike
     if (unlike := _unlike_amounts(first, second)) is not None:
         return unlike
-    found = _with_floors(a, b, updates, is_pinned=True)
+    plain, found = found, _with_floors(a, b, updates, is_pinned=True)
+    if found.verdict == "same" and (hidden := _hidden_by_pins(a, b, plain)):
+        return hidden
     found.message += f" {wording.pinned(first, second)}"
     return found
 
@@ -124,6 +126,19 @@ def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
     text = wording.other_draws(sorted(first - second), sorted(second - first))
     cause = "data" if "shuffling" in first ^ second else "random"
     return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause, None, plain.tensors)
+
+
+def _hidden_by_pins(a: Source, b: Source, plain: Verdict) -> Verdict | None:
+    """Pinned, two draws are alike, and a random mask leaves each row as many targets."""
+    first, second = ({k for k in s.run(True).pinned if k.endswith(PLACES)} for s in (a, b))
+    if first != second:
+        text = wording.other_places(sorted(first - second), sorted(second - first))
+        return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, "random")
+    as_it_is, pinned = ([s.run(x).updates[0].facts for s in (a, b)] for x in (False, True))
+    if (uneven := wording.means_of_means(*as_it_is)) and not wording.means_of_means(*pinned):
+        text = f"Update 0 differs, though not with the draws pinned. {uneven[0]}"
+        return Verdict("differs", text, 0, "gradients", None, plain.tensors)
+    return None
 
 
 def _unlike_amounts(a: Run, b: Run) -> Verdict | None:

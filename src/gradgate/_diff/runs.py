@@ -115,12 +115,14 @@ class Run:
     """The coarsest that it computes in."""
     is_compiled: bool = False
     pinned: list[str] = field(default_factory=list)
-    """The kinds of draw that were pinned."""
+    """The kinds of draw that were pinned, such as ``randn``, and perhaps ``randn in 2 places``."""
     varies_in: str | None = None
     """The cause by which it differs from its own reruns, or "". None until it has had any."""
     backward_floors: Floats | None = None
     """How far each first gradient moved when only the backward pass rounded anew."""
 
+
+PLACES = " places"
 
 Result = dict[str, Any]
 """What one process saves: see ``Observer.result``."""

@@ -100,8 +100,8 @@ def too_noisy(index: int, difference: float, floor: float) -> str:
 
 def pinned(a: Run, b: Run) -> str:
     text = (
-        "The runs drew different random numbers, so both were run again with their draws pinned "
-        f"({', '.join(sorted({*a.pinned, *b.pinned}))}). This verdict is for those runs"
+        "The runs may have drawn different random numbers, so both were run again with their draws "
+        f"pinned ({', '.join(sorted({*a.pinned, *b.pinned}))}). This verdict is for those runs"
     )
     text += ", which ran without torch.compile." if a.is_compiled or b.is_compiled else "."
     if {"randint", "random", "multinomial"} & {*a.pinned, *b.pinned}:
@@ -196,6 +196,14 @@ def draws(index: int, a: Update, b: Update, evidence: str) -> str:
     return f"the forward passes drew different random numbers. {evidence} {mend}"
 
 
+def other_places(only_a: Sequence[str], only_b: Sequence[str]) -> str:
+    parts = [f"{n} draws {' and '.join(k)}" for n, k in (("A", only_a), ("B", only_b)) if k]
+    return (
+        f"{', and '.join(parts)}, unlike the other. Pinned, all such draws are equal, so it would "
+        "not show if one run drew anew what the other uses twice. Draw in the same places in both."
+    )
+
+
 def other_draws(only_a: Sequence[str], only_b: Sequence[str]) -> str:
     parts = [f"only {n} has {' and '.join(k)}" for n, k in (("A", only_a), ("B", only_b)) if k]
     return (
@@ -250,6 +258,20 @@ def gradients(a: Update, b: Update, gap: Gap, names: Sequence[str], evidence: st
     return f"{text} {evidence} {mend}{unseen}"
 
 
+def means_of_means(a: Facts, b: Facts) -> list[str]:
+    """A sentence for each run whose targets count unequally, in batches unlike the other's."""
+    sentences = []
+    for name, facts, others in _both(a, b):
+        each = [share / count for share, count in zip(facts.shares, facts.targets, strict=False)]
+        is_uneven = max(each, default=0) > 1.01 * min(each, default=0)
+        if is_uneven and len(set(facts.targets)) > 1 and facts.targets != others.targets:
+            sentences.append(
+                f"{name}'s batches have from {min(facts.targets):,} to {max(facts.targets):,} "
+                "targets, so it probably takes a mean of means: weigh each batch by its count."
+            )
+    return sentences
+
+
 def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str:
     for name, own, other in (("B", b, a), ("A", a, b)):
         if not np.isfinite(own.gradients).all():
@@ -262,17 +284,7 @@ def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str
             return (
                 f"{name} clears its gradients inside the window: call zero_grad() after the step."
             )
-    mends: list[str] = []
-    for name, facts, others in _both(a.facts, b.facts):
-        each = [share / count for share, count in zip(facts.shares, facts.targets, strict=False)]
-        is_uneven = len(set(facts.targets)) > 1 and max(each, default=0) > 1.01 * min(
-            each, default=0
-        )
-        if is_uneven and facts.targets != others.targets and not mends:
-            mends.append(
-                f"{name}'s batches have from {min(facts.targets):,} to {max(facts.targets):,} "
-                "targets, so it probably takes a mean of means: weigh each batch by its count."
-            )
+    mends = means_of_means(a.facts, b.facts)[:1]
     typical = np.median((gap.distances / gap.sizes)[gap.sizes > 0])
     if gap.relative(gap.beyond[:1])[0] > 10 * typical:
         mends.append("Look at a term of the loss that acts on that tensor, and at its weight.")

@@ -17,6 +17,7 @@ from gradgate.torch._passes.draws import DROPOUT_RATES, PinnedDraws, is_random
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private import arguments_by_name
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, gradgate))
 
 
@@ -51,6 +52,8 @@ class Pins(PinnedDraws):
     def __init__(self, spared: Collection[str]) -> None:
         super().__init__()
         self.kinds: set[str] = set()
+        self.lines: set[tuple[str, str]] = set()
+        """Each kind of noise, with each line that has drawn it since the first pass."""
         self.has_begun = False
         """Set by the first forward or backward pass."""
         self._spared = set(spared)
@@ -76,13 +79,19 @@ class Pins(PinnedDraws):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        kind = is_random(operator) and _kind(operator, arguments_by_name(operator, args, kwargs))
+        given = arguments_by_name(operator, args, kwargs) if is_random(operator) else None
+        kind = given is not None and _kind(operator, given)
         if not kind or (line := _line()) in self._spared:
             return operator(*args, **kwargs)
         self.kinds.add(kind)
         if kind != "shuffling":
             (self._late if self.has_begun else self._early).add(line)
-        return super().__torch_dispatch__(operator, types, args, kwargs)
+        if self.has_begun and not kind.startswith(("dropout", "shuffling")):
+            self.lines.add((kind, line))
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        if kind in ("rand", "uniform", "bernoulli") and given is not None and result.ndim > 1:
+            result.copy_(_spread_along_rows(kind, given, result))
+        return result
 
 
 def _kind(operator: Any, given: dict[str, Any]) -> str | None:
@@ -99,6 +108,15 @@ def _kind(operator: Any, given: dict[str, Any]) -> str | None:
     if name == "random_" and given["self"].ndim == 0 and given.get("to") is None:
         return None  # a seed, as every DataLoader draws one
     return "shuffling" if name == "randperm" else name.strip("_").removesuffix("_like")
+
+
+def _spread_along_rows(kind: str, given: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
+    """Evenly spread numbers, the same in each row. A mask made of them keeps its rate."""
+    steps = torch.arange(result.shape[-1], device=result.device) * _GOLDEN_RATIO
+    if kind == "bernoulli":
+        return (steps % 1 < given.get("p", given["self"])).expand_as(result)  # type: ignore[no-any-return]
+    low, high = given.get("from", 0.0), given.get("to", 1.0)
+    return low + (high - low) * ((steps + 0.5) % 1)  # type: ignore[no-any-return]
 
 
 def _line() -> str:

@@ -65,6 +65,7 @@ class Observer(Listener):
             "dtype": coarsest(*self._dtypes),
             "is_compiled": self._is_compiled,
             "pinned": sorted(pins.kinds) if pins else [],
+            "draw_lines": sorted(pins.lines) if pins else [],
             "set_up_draws": pins.set_up_draws if pins else [],
             "gave_up": self._watch.gave_up,
             "is_final": is_final,

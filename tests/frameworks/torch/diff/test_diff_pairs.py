@@ -18,6 +18,7 @@ def test_the_moves_of_the_manual_change_nothing(name):
         "2 × 4 in bfloat16, a ReLU network",
         "2 × 4, with dropout and random offsets",
         "4 × 2, a GAN",
+        "2 × 4, with a random mask and noise",
         "FSDP1 with flat parameters",
         "Tensor parallelism",
         "Save and resume, with dropout",
@@ -48,6 +49,9 @@ def test_runs_that_train_alike_are_the_same(name):
         "Only one run shuffles",
         "One run ends early",
         "Left in `eval()`",
+        "A mean of means under a random mask",
+        "Another rate of a random mask",
+        "Noise that is drawn anew",
         *pairs.UNLIKE,
     ],
 )
