@@ -98,5 +98,6 @@ def _report(outcome: Outcome, results: list[Any], json_file: Output | None) -> i
             print(f"gradgate check: {error}", file=sys.stderr)
             status = _FAILED
     with suppress(BrokenPipeError):
-        print("", *lines, sep="\n", flush=True)
+        has_output = json_file is not None and json_file.stream() == 1
+        print("", *lines, sep="\n", file=sys.stderr if has_output else sys.stdout, flush=True)
     return status

@@ -284,7 +284,9 @@ class _DroppingGate:
 def _starts_finite(updates: Any) -> Array:
     """A learning rate that is NaN or inf shows in every element, so one of each leaf will do."""
     leaves = [leaf for leaf in jax.tree.leaves(updates) if is_float(leaf) and jnp.size(leaf)]
-    bad = sum((~jnp.isfinite(leaf[(0,) * jnp.ndim(leaf)])).astype("int32") for leaf in leaves)
+    # An array that is explicitly sharded cannot be indexed so.
+    firsts = [x if any(jax.typeof(x).sharding.spec) else x[(0,) * jnp.ndim(x)] for x in leaves]
+    bad = sum((~jnp.isfinite(first).all()).astype("int32") for first in firsts)
     axes = tuple(varying_axes(bad))
     return jnp.asarray((lax.psum(bad, axes) if axes else bad) == 0)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+
+_numbers = itertools.count()
 
 
 @contextmanager
@@ -31,13 +34,17 @@ def intercepted(function: Callable[..., Any], around: Callable[..., Any]) -> Ite
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
-    name = f"_gradgate_check_{id(call)}"
-    target.__code__, namespace[name] = _forwarding(target, name), call
+    name = f"_gradgate_check_{next(_numbers)}"
+    forwarding = _forwarding(target, name)
+    target.__code__, namespace[name] = forwarding, call
     try:
         yield [target, call, around]
     finally:
-        target.__code__ = code
-        del namespace[name]
+        if target.__code__ is forwarding:
+            target.__code__ = code
+            del namespace[name]
+        else:  # another watch has come later, and will put this code back
+            namespace[name] = original
 
 
 def _forwarding(function: Any, callee: str) -> CodeType:
