@@ -95,7 +95,8 @@ class _Namespace:
 
     def minimum(self, first: Any, second: Any) -> Array:
         first, second = self.asarray(first), self.asarray(second)
-        return self.where((first < second) | (first != first), first, second)
+        # MXNet cannot broadcast an "or".
+        return self.where(first != first, first, self.where(first < second, first, second))
 
     def maximum(self, first: Any, second: Any) -> Array:
         return -self.minimum(-self.asarray(first), -self.asarray(second))
@@ -131,6 +132,8 @@ def ask(rule: Any, method: str, seen: Seen, state: dict[str, Array]) -> tuple[Ar
     answer = _array(rule, method, f"the {method}", result[0], backend)
     if method == "factor":
         return _checked_factor(rule, answer, seen), new
+    if tuple(answer.shape) == (1,):  # as MegEngine gives a comparison of two numbers
+        answer = backend.xp.reshape(answer, ())
     if answer.shape:
         raise ValueError(f"{rule!r}.skip must give one truth value, not {answer.shape[0]}.")
     return answer != 0, new
