@@ -7,6 +7,15 @@ from support.toy import network
 MARK = 7.0
 
 
+class Apply(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class Trap(torch.nn.Module):
     """Gives `fault` zeros for the marked rows, and numbers near 1 for the others."""
 

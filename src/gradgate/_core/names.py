@@ -58,6 +58,11 @@ def without_wrappers(name: str) -> str:
     return ".".join([*(part for part in path if part not in _WRAPPERS), last])
 
 
+def plain_name(module_name: str) -> str:
+    """As ``without_wrappers``, for the name of a module."""
+    return without_wrappers(f"{module_name}.x")[:-2] if module_name else ""
+
+
 def as_list(source: Any, is_tensor: Callable[[Any], bool]) -> list[Any]:
     """One tensor, or an iterable of them, as a list."""
     if is_tensor(source):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradgate._core.names import without_wrappers
+from gradgate._core.names import plain_name
 from gradgate.torch._diagnosis import _private
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -91,10 +91,6 @@ class SiteFinder:
         name = self._names.get(id(frame.f_locals.get(frame.f_code.co_varnames[0])))
         # The root's other methods, such as training_step, compute the loss outside the model.
         return None if name == "" and frame.f_code.co_name != "forward" else name
-
-
-def plain_name(module_name: str) -> str:
-    return without_wrappers(f"{module_name}.x")[:-2] if module_name else ""
 
 
 @cache

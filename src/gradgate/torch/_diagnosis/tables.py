@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from gradgate._core.names import plain_name
 from gradgate.torch._diagnosis import _private
-from gradgate.torch._diagnosis.sites import plain_name
 
 _FILLING = 0.01
 

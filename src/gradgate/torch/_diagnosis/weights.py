@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradgate._core.explanation import Explanation
+from gradgate._log.wording import figure
 from gradgate.torch._diagnosis.history import Condition, Grown, RunHistory
 from gradgate.torch._diagnosis.origins import Origin, worst_value
 from gradgate.torch._diagnosis.sites import Site
@@ -123,12 +124,12 @@ class Weights:
         course, first_peaks = self.history.course, self.history.first_peaks
         if grown:
             (name, _, before, now, times, since), others = grown[0], [g.name for g in grown[1:]]
-            text = f"The norm of `{name}` is {_figure(now)}"
+            text = f"The norm of `{name}` is {figure(now)}"
             if since is not None:
-                text = f"The norm of `{name}` grew from {_figure(before)} to {_figure(now)}"
+                text = f"The norm of `{name}` grew from {figure(before)} to {figure(now)}"
                 text += f" after step {since}"
             else:
-                text += f", {_figure(times)} times a usual one"
+                text += f", {figure(times)} times a usual one"
             if others:
                 more = f" and {len(others) - 2} more" * (len(others) > 2)
                 text += f", and {', '.join(f'`{each}`' for each in others[:2])}{more} grew too"
@@ -139,8 +140,8 @@ class Weights:
             yield from _grown_peak(shrunk_peaks, peaks, "with the weights scaled back")
         if not course.is_calm:
             yield (
-                f"The loss rose from {_figure(min(course.best, course.first))} to "
-                f"{_figure(course.last)}, from step {course.since} on."
+                f"The loss rose from {figure(min(course.best, course.first))} to "
+                f"{figure(course.last)}, from step {course.since} on."
             )
 
     def _fault_of_step(self, parameter: torch.Tensor, value: str | None) -> str | None:
@@ -182,9 +183,9 @@ def _grown_peak(before: Peaks, now: Peaks, when: str) -> Iterator[str]:
         name = max(grown, key=lambda each: (each.endswith(LOGITS), times[each]))
     module = name.removesuffix(LOGITS)
     subject = "The output of" if module == name else "The logits in"
-    end = _figure(now[name]) if math.isfinite(now[name]) else "an overflow"
+    end = figure(now[name]) if math.isfinite(now[name]) else "an overflow"
     where = f"`{module}`" if module else "the model"
-    yield f"{subject} {where} grew from {_figure(before[name])} ({when}) to {end}."
+    yield f"{subject} {where} grew from {figure(before[name])} ({when}) to {end}."
 
 
 def _is_nonfinite(value: Any) -> bool:
@@ -197,7 +198,3 @@ def _is_nonfinite(value: Any) -> bool:
 
 def _is_lost(eps: float, parameter: torch.Tensor) -> bool:
     return not torch.tensor(eps, dtype=parameter.dtype, device="cpu")
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"

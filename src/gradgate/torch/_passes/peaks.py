@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradgate._core.names import without_wrappers
+from gradgate._core.names import plain_name
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.memory import PLAIN
 from gradgate.torch._passes.containers import items_of, values_of
@@ -73,7 +73,7 @@ class PeakWatch:
         if is_scripted or (not self._runs_eagerly and (is_fast or is_compiled(module))):
             return False
         children = [self._attach(f"{path}{k}.", each, hooks) for k, each in module.named_children()]
-        hook = _Hook(self._enter, module, without_wrappers(f"{path}x")[:-2], all(children))
+        hook = _Hook(self._enter, module, plain_name(path.removesuffix(".")), all(children))
         hooks.enter_context(module.register_forward_pre_hook(hook))
         return all(children)
 

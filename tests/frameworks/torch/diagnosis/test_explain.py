@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.faults import Apply
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,15 +20,6 @@ from gradgate.torch import explain
 from gradgate.torch._diagnosis.halving import MOST_PASSES, rows_to_blame
 
 NAN, INF = math.nan, math.inf
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def around(function):

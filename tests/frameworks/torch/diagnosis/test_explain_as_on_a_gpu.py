@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import simulated
+from support.faults import Apply
 from torch import nn
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
@@ -18,15 +19,6 @@ from gradgate.torch import Gate, explain
 
 sim = simulated.fixture()
 aten = torch.ops.aten
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def chain(*functions):
