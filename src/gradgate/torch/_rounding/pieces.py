@@ -29,19 +29,66 @@ class Part(NamedTuple):
     """Of its noise."""
     factor: Any = None
     """What its gradient is still to be multiplied by: a number or a tensor."""
-    rows: slice | None = None
+    rows: slice | Tensor | None = None
     is_sample: bool = False
+    touched: Tensor | None = None
+    """For a sparse gradient, the rows that it has."""
+
+    @classmethod
+    def whole(
+        cls, parameter: Tensor, group: dict[str, Any], key: int, factor: Any, is_known: bool
+    ) -> Part:
+        """All that a step can move. If the optimizer ``is_known``, that may be only a few rows."""
+        if parameter.grad is None or not parameter.grad.is_sparse:
+            return cls(parameter, group, key, factor)
+        touched = parameter.grad._indices()[0].unique()
+        moves_others = not is_known or group.get("momentum") or group.get("weight_decay")
+        return cls(parameter, group, key, factor, None if moves_others else touched, False, touched)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """Its elements on this rank, of the parameter or of any tensor like it."""
+        """Its elements on this rank, of the parameter or of any dense tensor like it."""
         tensor = local(tensor.detach())
         if self.is_sample:
             return sample_of(tensor)
         return tensor if self.rows is None else tensor[self.rows]
 
+    def sample(self, values: Tensor) -> Tensor:
+        """Some of ``values``, which are like the result of ``of``, among those with a gradient."""
+        if self.is_sample:
+            return values
+        is_wider = self.touched is not None and self.rows is None
+        return sample_of(values[self.touched] if is_wider else values)
+
+    def sparse_gradient(self) -> Tensor:
+        """In float32, for its rows."""
+        grad = self.parameter.grad.float().coalesce()  # type: ignore[union-attr]
+        if not isinstance(self.rows, Tensor):
+            return grad
+        indices, shape = grad.indices().clone(), (len(self.rows), *grad.shape[1:])
+        indices[0] = torch.searchsorted(self.rows, indices[0])
+        return torch.sparse_coo_tensor(indices, grad.values(), shape, check_invariants=False)
+
     @property
     def is_last(self) -> bool:
-        return self.rows is None or self.rows.stop >= len(local(self.parameter.detach()))
+        rows = self.rows
+        return not isinstance(rows, slice) or rows.stop >= len(local(self.parameter.detach()))
+
+
+class Write(NamedTuple):
+    """Rounded values, and the tensor whose ``part`` is to get them."""
+
+    part: Part
+    stored: Tensor
+    values: Tensor
+
+
+def write_all(writes: Sequence[Write]) -> None:
+    for alike in grouped(writes, lambda w: (w.stored.dtype, torch.is_tensor(w.part.rows))).values():
+        if torch.is_tensor(alike[0].part.rows):
+            for part, stored, values in alike:
+                stored.detach()[part.rows] = values.to(stored.dtype)
+        else:
+            torch._foreach_copy_([w.part.of(w.stored) for w in alike], [w.values for w in alike])
 
 
 def sample_of(tensor: Tensor) -> Tensor:
@@ -58,10 +105,13 @@ def in_pieces(parts: Iterable[Part], may_cut: bool) -> list[list[Part]]:
     def size(part: Part) -> int:
         return (part.of(part.parameter) if may_cut else part.parameter).numel()
 
+    def kind(part: Part) -> Any:
+        return part.parameter.device, part.parameter.dtype, part.touched is None
+
     ordered = sorted(parts, key=lambda part: -size(part))
     ordered = [each for part in ordered for each in _cut(part)] if may_cut else ordered
     pieces: list[list[Part]] = []
-    for alike in grouped(ordered, lambda p: (p.parameter.device, p.parameter.dtype)).values():
+    for alike in grouped(ordered, kind).values():
         room = 0
         for part in alike:
             if not pieces or part is alike[0] or size(part) > room:
@@ -74,7 +124,7 @@ def in_pieces(parts: Iterable[Part], may_cut: bool) -> list[list[Part]]:
 
 def _cut(part: Part) -> Iterator[Part]:
     whole = part.of(part.parameter)
-    if whole.numel() <= PIECE_ELEMENTS:
+    if whole.numel() <= PIECE_ELEMENTS or part.touched is not None:
         yield part
         return
     width = whole.numel() // len(whole)
@@ -99,11 +149,16 @@ class Piece:
     """
 
     def __init__(self, parts: Sequence[Part], state: Mapping[Tensor, Any], flat: bool) -> None:
-        self.parts, self._flat = parts, flat
+        is_sparse = parts[0].touched is not None
+        self.parts, self._flat = parts, flat and not is_sparse
         self._before = [state.get(part.parameter, {}) for part in parts]
         self._weights = self._widened(parts, [part.parameter for part in parts])
         self.stand_ins = self._weights.wide
-        grads = self._widened(parts, [part.parameter.grad for part in parts]).wide
+        grads: Sequence[Tensor] = (
+            [part.sparse_gradient() for part in parts]
+            if is_sparse
+            else self._widened(parts, [part.parameter.grad for part in parts]).wide
+        )
         for part, weight, grad, entry in zip(
             parts, self.stand_ins, grads, self._before, strict=True
         ):
@@ -112,7 +167,10 @@ class Piece:
                 local(grad).mul_(part.factor)
             if COMPENSATION in entry:
                 local(weight).add_(part.of(entry[COMPENSATION]).reshape(local(weight).shape))
-        self.entries = [dict(entry) for entry in self._before]
+        self.entries = [
+            {key: _sparse_as(value, torch.float32) for key, value in entry.items()}
+            for entry in self._before
+        ]
         self._columns: dict[Any, _Column] = {}
         arrays, counts = self._keys(self._before)
         for (key, _), places in arrays.items():
@@ -155,14 +213,10 @@ class Piece:
         new = self.stand_ins[index] if key is None else self.entries[index][key]
         if not isinstance(old, Tensor) or old.itemsize != 2:
             return None
-        return (
-            (part.of(old), new)
-            if part.is_sample
-            else (sample_of(part.of(old)), sample_of(local(new)))
-        )
+        return part.sample(part.of(old)), part.sample(local(new))
 
-    def prepare(self, unfinished: dict[Tensor, dict[str, Any]]) -> list[tuple[Tensor, Tensor]]:
-        """Round, and take all the memory that is needed. Returns each target with its values.
+    def prepare(self, unfinished: dict[Tensor, dict[str, Any]]) -> list[Write]:
+        """Round, and take all the memory that is needed.
 
         ``unfinished`` gets each parameter's next state, which may be made over several pieces.
         """
@@ -174,10 +228,10 @@ class Piece:
             kept = unfinished.setdefault(part.parameter, dict(before))
             for key, value in entry.items():
                 if not self._is_array(part, key, value, is_wide=True):
-                    kept[key] = value
+                    kept[key] = _sparse_as(value, part.parameter.dtype)
                 elif not isinstance(kept.get(key), Tensor):
-                    like = part.parameter if self._flat else value
-                    kept[key] = torch.empty_like(like, dtype=part.parameter.dtype)
+                    like = part.parameter if self._flat or part.rows is not None else value
+                    kept[key] = torch.zeros_like(like, dtype=part.parameter.dtype)
         for (key, _), places in arrays.items():
             wide = [self.entries[i][key] for i in places]
             column = self._columns.get((key, tuple(places)))
@@ -186,18 +240,19 @@ class Piece:
             writes += self._rounded(column, [unfinished[p.parameter][key] for p in column.parts])
         return writes
 
-    def _compensations(self) -> list[tuple[Tensor, Tensor]]:
+    def _compensations(self) -> list[Write]:
         """With ``kahan=True`` a weight is rounded to the nearest, and the rest is kept."""
         writes = []
         for part, weight, entry in zip(self.parts, self.stand_ins, self._before, strict=True):
             if COMPENSATION in entry:
                 wide, target = local(weight), part.of(entry[COMPENSATION])
                 nearest = wide.to(target.dtype)
-                writes.append((target, (wide - nearest).nan_to_num_(0, 0, 0).view(target.shape)))
+                rest = (wide - nearest).nan_to_num_(0, 0, 0).view(target.shape)
+                writes.append(Write(part, entry[COMPENSATION], rest))
                 wide.copy_(nearest)
         return writes
 
-    def _rounded(self, column: _Column, stored: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def _rounded(self, column: _Column, stored: Sequence[Tensor]) -> list[Write]:
         targets = [part.of(each) for part, each in zip(column.parts, stored, strict=True)]
         joined, sizes = column.joined, [target.numel() for target in targets]
         if joined is None:
@@ -208,7 +263,8 @@ class Piece:
             if self._noise is None or self._noise[0] != (sizes, keys):
                 self._noise = (sizes, keys), noise_for(sizes, keys, joined.device)
             round_(joined, self._noise[1], targets[0].dtype)
-        return [(t, v.view(t.shape)) for t, v in zip(targets, joined.split(sizes), strict=True)]
+        values = [v.view(t.shape) for t, v in zip(targets, joined.split(sizes), strict=True)]
+        return list(map(Write, column.parts, stored, values))
 
     def _widened(self, parts: Sequence[Part], tensors: Sequence[Any]) -> _Column:
         sources = [part.of(each) for part, each in zip(parts, tensors, strict=True)]
@@ -236,11 +292,17 @@ class Piece:
 
     def _is_array(self, part: Part, key: str, value: Any, is_wide: bool) -> bool:
         """Whether it is widened and rounded, as a moment is and a count of steps is not."""
-        if not isinstance(value, Tensor) or key in ("step", COMPENSATION):
+        if not isinstance(value, Tensor) or value.is_sparse or key in ("step", COMPENSATION):
             return False
         is_of_scalar = not part.parameter.ndim and value.dtype == part.parameter.dtype
         is_float = value.is_floating_point() and value.itemsize in (2, 4)
         return is_float and (bool(value.ndim) or (is_of_scalar and not is_wide))
+
+
+def _sparse_as(value: Any, dtype: torch.dtype) -> Any:
+    """SGD's momentum is sparse if its gradient is. It decays fast enough for nearest rounding."""
+    is_sparse = isinstance(value, Tensor) and value.is_sparse
+    return value.float().coalesce().to(dtype) if is_sparse else value
 
 
 def _sharded_as(values: Tensor, like: Any) -> Tensor:

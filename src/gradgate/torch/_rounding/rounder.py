@@ -234,14 +234,14 @@ class Rounder:
         factors: Mapping[int, Any],
         is_ours: bool,
     ) -> list[Part]:
-        parts = {}
+        parts, is_known = {}, reach_of(optimizer) is Reach.ELEMENT
         for group in optimizer.param_groups:
             narrow = [p for p in group["params"] if _is_plain_and_narrow(p) and id(p) in names]
             # Our own kahan=True mends the weights, but not the moments.
             if narrow and (is_ours or not mends_itself(optimizer, group, narrow[0])):
                 for p in narrow:
                     key = key_of(step, names[id(p)], _shard_of(p))
-                    parts[id(p)] = Part(p, group, key, factors.get(id(p)))
+                    parts[id(p)] = Part.whole(p, group, key, factors.get(id(p)), is_known)
         return list(parts.values())
 
     def _may_step_whole(
@@ -275,10 +275,11 @@ class Rounder:
 
 
 def _is_plain_and_narrow(parameter: Tensor) -> bool:
-    """Sparse gradients, and the tensors of a library for quantization, are left alone."""
+    """The tensors of a library for quantization are left alone."""
     if parameter.dtype not in _NARROW or (grad := parameter.grad) is None:
         return False
-    return grad.layout == torch.strided and type(local(parameter.detach())) in PLAIN
+    is_dense = parameter.layout == torch.strided and (grad.is_sparse or grad.layout == torch.strided)
+    return is_dense and type(local(parameter.detach())) in PLAIN
 
 
 def _shard_of(parameter: Any) -> list[int]:

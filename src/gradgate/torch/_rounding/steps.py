@@ -14,11 +14,11 @@ from torch import Tensor
 
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._private import call_first_after_step, step_without_hooks
-from gradgate.torch._rounding.pieces import COMPENSATION, Part, Piece, in_pieces, sample_of
+from gradgate.torch._rounding.pieces import COMPENSATION, Part, Piece, in_pieces, write_all
 
 _BY_TENSOR = {"Muon", "Adafactor", "Lamb"}
 _BY_ELEMENT = {"SGD", "ASGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"}
-_BY_ELEMENT |= {"Adagrad", "Adadelta"}
+_BY_ELEMENT |= {"Adagrad", "Adadelta", "SparseAdam"}
 _MENDS = re.compile("kahan|compensat|master|stochastic|error_correct|error_bits")
 """In the name of an option or a state, by which an optimizer keeps what is rounded away."""
 _SECOND_MOMENT = re.compile("sq|var|sum")
@@ -89,7 +89,8 @@ class WideStep:
     def measure(self) -> None:
         """Step samples, or else whole tensors, and keep nothing of that step."""
         is_flat = self._reach is Reach.ELEMENT
-        for parts in in_pieces([p._replace(is_sample=is_flat) for p in self._watched], is_flat):
+        watched = [p._replace(is_sample=is_flat and p.touched is None) for p in self._watched]
+        for parts in in_pieces(watched, is_flat):
             piece = self._stepped(parts)
             keys = {key for entry in piece.entries for key in entry if _SECOND_MOMENT.search(key)}
             for key in (None, *sorted(keys)):
@@ -150,8 +151,8 @@ class WideStep:
     def _whole(self) -> Iterator[None]:
         """What such an optimizer intends is unknown, so the elements that move are counted."""
         with torch.no_grad():
-            samples = [sample_of(part.of(part.parameter)).clone() for part in self._watched]
-            busy = [sample_of(part.of(part.parameter.grad)) != 0 for part in self._watched]  # type: ignore[arg-type]
+            samples = [part.sample(part.of(part.parameter)).clone() for part in self._watched]
+            busy = [p.sample(p.of(p.parameter.grad.to_dense())) != 0 for p in self._watched]  # type: ignore[union-attr]
             state = self._optimizer.state
             pieces = [Piece(parts, state, flat=False) for parts in in_pieces(self.wide, False)]
         with _standing_in(self._optimizer, pieces):
@@ -164,7 +165,7 @@ class WideStep:
             self.half_stepped = []
             for places in grouped(range(len(samples)), lambda i: samples[i].device).values():
                 parts = [self._watched[i] for i in places]
-                now = torch.cat([sample_of(part.of(part.parameter)) for part in parts])
+                now = torch.cat([part.sample(part.of(part.parameter)) for part in parts])
                 is_busy = torch.cat([busy[i] for i in places])
                 has_moved = is_busy & (now != torch.cat([samples[i] for i in places]))
                 sizes = [(self._watched[i].parameter, len(samples[i])) for i in places]
@@ -188,8 +189,7 @@ class WideStep:
         writes, state = piece.prepare(self._unfinished), self._optimizer.state
         others = [p for p in self.half_stepped if all(p is not q.parameter for q in piece.parts)]
         self.half_stepped = [*others, *(part.parameter for part in piece.parts)]
-        for alike in grouped(writes, lambda write: write[0].dtype).values():
-            torch._foreach_copy_([target for target, _ in alike], [values for _, values in alike])
+        write_all(writes)
         for part in piece.parts:
             if part.is_last:
                 self.stepped.append(part.parameter)

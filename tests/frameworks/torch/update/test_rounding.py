@@ -416,3 +416,91 @@ def test_what_is_not_finite_stays_so(dtype):
     values.view(torch.int32)[2:] = torch.tensor([2**31 - 1, -1])
     noise.round_(values, torch.full((4,), 0xFFFF, dtype=torch.int32), dtype)
     assert str(values.tolist()) == "[inf, -inf, nan, nan]"
+
+
+class Table(nn.Module):
+    """Each batch looks up a few of its first 40 rows, some twice. The other rows are never used."""
+
+    def __init__(self, dtype, gathers=False):
+        super().__init__()
+        self.weight, self.gathers = nn.Parameter(torch.ones(5000, 32, dtype=dtype)), gathers
+        self.bias = nn.Parameter(torch.ones(32, dtype=dtype))
+
+    def forward(self, rows):
+        if self.gathers:  # which gives a gradient that is sparse along both axes
+            found = self.weight.gather(0, rows[:, None].expand(-1, 32), sparse_grad=True)
+        else:
+            found = nn.functional.embedding(rows, self.weight, sparse=True)
+        return (found.float() * DIRECTION[rows]).sum()
+
+    def moved(self):
+        return self.weight.detach().float() - 1
+
+
+class SparseSigns(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                p.sub_(p.grad.to_dense().sign() * self.param_groups[0]["lr"])
+
+
+SPARSE = {
+    "SGD": torch.optim.SGD,
+    "Nesterov": partial(torch.optim.SGD, momentum=0.5, nesterov=True),
+    "Adagrad": lambda parameters, lr: torch.optim.Adagrad(parameters, 10 * lr),
+    "SparseAdam": lambda parameters, lr: torch.optim.SparseAdam(list(parameters), lr),
+    "our SGD": optim.SGD,
+    "our momentum": partial(optim.SGD, momentum=0.5),
+    "whole": SparseSigns,
+}
+
+
+def trained_table(kind, dtype, gathers=False, updates=150, **options):
+    model = Table(dtype, gathers)
+    optimizer = SPARSE[kind](model.parameters(), lr=2 * RATE)
+    rows = torch.randint(40, (updates, 2, 15), generator=torch.Generator().manual_seed(0))
+    gate = Gate(model, optimizer, accumulate=2, clip=15.0, **options)
+    list(gate.train(rows.flatten(0, 1), model))
+    return model, optimizer
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize(
+    ("kind", "gathers"), [*((kind, False) for kind in SPARSE), ("SparseAdam", True)]
+)
+def test_a_table_with_sparse_gradients_moves_as_in_float32(kind, gathers):
+    reference, _ = trained_table(kind, torch.float32, gathers)
+    nearest, plain = trained_table(kind, BF16, gathers, rounding="nearest")
+    model, optimizer = trained_table(kind, BF16, gathers)
+    assert share(nearest, reference) < 0.5
+    assert 0.8 < share(model, reference) < 1.1
+    assert not model.moved()[40:].any()
+
+    def layouts(optimizer):
+        (entry, *_) = optimizer.state_dict()["state"].values() or [{}]
+        return {k: (v.shape, v.dtype, v.layout) if torch.is_tensor(v) else v for k, v in entry.items()}
+
+    assert layouts(optimizer) == layouts(plain)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("kind", SPARSE)
+def test_a_sparse_table_is_right_on_average_from_the_first_step(kind):
+    reference, _ = trained_table(kind, torch.float32)
+    assert abs(share(trained_table(kind, BF16, rounding="stochastic")[0], reference) - 1) < 0.05
+
+
+def test_only_the_rows_of_a_sparse_gradient_are_widened():
+    model = Table(BF16)
+    optimizer = torch.optim.SparseAdam([model.weight])
+    model.bias.requires_grad_(False)
+    gate = Gate(model, optimizer, rounding="stochastic")
+    with mock.patch.object(pieces, "noise_for", wraps=pieces.noise_for) as noise_for:
+        gate.update([torch.tensor([3, 7, 3]), torch.tensor([], dtype=torch.long)], model)
+        gate.update([torch.tensor([], dtype=torch.long)], model)
+    assert [call.args[0] for call in noise_for.call_args_list] == [[2 * 32], [0]]
+    assert optimizer.state[model.weight]["exp_avg"].any(1).nonzero().ravel().tolist() == [3, 7]
