@@ -14,6 +14,9 @@ LEFT_OUT = {
         *("*::test_a_rate_on_a_device_*", "*::test_the_waits_do_not_grow_*"),
     ],
     "PyTorch 2.7 counts a storage's holders only in its CUDA build": ["*returns_a_static_buffer*"],
+    "PyTorch 2.7 does not show the hook that has packed a saved tensor": [
+        *("*::test_a_compiled_loss_equals_*", "*::test_a_loss_whose_tensors_are_offloaded_*")
+    ],
     "Tensor.grad_dtype came with PyTorch 2.10": [
         "*::test_float32_gradients_of_16_bit_weights*",
         "*::test_gradients_of_a_wider_dtype_than_their_parameter*",

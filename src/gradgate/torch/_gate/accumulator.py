@@ -40,6 +40,7 @@ class Accumulator:
             parts.ranks.ddp.moves_gradients or parts.ranks.fsdp.moves_gradients
         )
         self.store.monitor.emptied_in_forward = parts.ranks.fsdp.moves_gradients
+        self.store.monitor.watch_steps(parts.stepper.optimizers)
         self.schedule = as_schedule(parts.options.accumulate)
         self.window: Window | None = None
         self.usual_weight: float | None = None

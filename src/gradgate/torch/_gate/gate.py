@@ -749,5 +749,6 @@ class Gate:
         """The gradients and the window stay, to be saved."""
         if not self._parts.closed:
             self._parts.ranks.leave(sys.exc_info()[1], for_good=True)
+        self._accumulator.store.monitor.stop_watching()
         self._position.close()
         self._parts.close()

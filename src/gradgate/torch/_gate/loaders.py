@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import gc
+import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +39,8 @@ STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str, "is_
 
 _MAX_STATE_ITEMS = 20_000
 """A loader's state that is larger, as with a shuffle buffer, is too slow to copy at each read."""
+_MAX_WRAPPING = 12
+_COUNTERS = (itertools.count, itertools.repeat, type(iter(range(0))))
 
 
 class LoaderState(NamedTuple):
@@ -189,7 +193,7 @@ def safe_from_closing(loader: Any) -> AbstractContextManager[None]:
         return nullcontext()
     while bar.iterable is not source:
         bar = bar.iterable
-    return replaced(bar, "iterable", chain(source))
+    return replaced(bar, "iterable", itertools.chain(source))
 
 
 def parts_of(loader: Any) -> list[Any]:
@@ -228,6 +232,33 @@ def is_one_shot(loader: Any) -> bool:
     source = source_of(loader)
     code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
     return isinstance(source, Iterator) and not (code and code.co_names)
+
+
+def streams_in(loader: Any) -> list[Any]:
+    """The innermost iterators that ``loader`` reads from, through wrappers such as ``islice``.
+
+    Counters are left out, since a new wrapper may well bring its own.
+    """
+    seen: dict[int, list[Any]] = {}
+
+    def inside(item: Any, depth: int) -> list[Any]:
+        if id(item) not in seen:
+            seen[id(item)] = []
+            held = _held_by(item) if depth < _MAX_WRAPPING else []
+            found = [stream for each in held for stream in inside(each, depth + 1)]
+            is_stream = isinstance(item, Iterator) and not isinstance(item, _COUNTERS)
+            seen[id(item)] = found or [item] * is_stream
+        return seen[id(item)]
+
+    return inside(source_of(loader), 0)
+
+
+def _held_by(item: Any) -> list[Any]:
+    if isinstance(item, tuple | list | dict):
+        return gc.get_referents(item) if len(item) <= _MAX_WRAPPING else []
+    if frame := getattr(item, "gi_frame", None) if isinstance(item, Generator) else None:
+        return [*gc.get_referents(item), *map(frame.f_globals.get, frame.f_code.co_names)]
+    return gc.get_referents(item) if isinstance(item, Iterator | CellType | FrameType) else []
 
 
 def is_data_loader(loader: Any) -> bool:

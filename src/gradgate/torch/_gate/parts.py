@@ -20,6 +20,7 @@ from gradgate.torch._gate.loss_scale import LossScale
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.rates import rates_of
 from gradgate.torch._gate.recovery import Recovery
+from gradgate.torch._gate.schedulers import Schedulers
 from gradgate.torch._gate.stepper import OptimizerStepper, checked_schedulers
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
@@ -59,7 +60,7 @@ class Parts:
         self.engine.bind(parameters.names)
         self.scale = LossScale(host.scaler(scaler), parameters)
         self.coverage = CoverageCheck(parameters)
-        self.schedulers = checked_schedulers(scheduler, host)
+        self.schedulers = Schedulers(checked_schedulers(scheduler, host))
         self.ranks = ranks = Ranks(
             model if wrapped is None else wrapped,
             parameters.tensors,

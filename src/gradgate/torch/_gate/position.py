@@ -16,6 +16,8 @@ from gradgate.torch._passes.copies import Copies
 from gradgate.torch._passes.holding import BatchHolder
 from gradgate.torch._passes.random_state import RandomState
 
+_MAX_LEFT_BEHIND = 64
+
 
 class LoaderPosition:
     """Counts the epochs and the batches that are used, and knows the point to resume from.
@@ -41,6 +43,8 @@ class LoaderPosition:
         self.is_foreign = False
         """Whether ``used`` was loaded from another rank, for which it differed."""
         self._reader: LoaderReader | None = None
+        self._left_behind: list[LoaderReader] = []
+        """Earlier readers that hold a batch, in case their iterator comes again."""
         self._resting: Point | None = None
         """The point, while no loop is running."""
         self._mark: tuple[Point, Copies] | None = None
@@ -49,7 +53,7 @@ class LoaderPosition:
 
     def __getstate__(self) -> dict[str, Any]:
         forgotten = dict.fromkeys(["_reader", "_mark", "_window_mark", "left", "in_hand"])
-        return {**vars(self), "_resting": self.point(), **forgotten}
+        return {**vars(self), "_resting": self.point(), "_left_behind": [], **forgotten}
 
     def point(self) -> Point:
         if self._mark is not None:
@@ -144,7 +148,7 @@ class LoaderPosition:
         """Free the batches that are held. The point stays, to be saved."""
         if (reader := self._reader) is not None:
             self.leave(reader)
-            reader.held, self._reader = [], None
+            reader.held, self._reader, self._left_behind = [], None, []
 
     # Moving on.
 
@@ -239,13 +243,26 @@ class LoaderPosition:
             else:
                 self._start_epoch(reader, point.loader_states)
                 point = Point(0, point.batches)
+                self._take_over_batches(reader)
             if not point.used or not (resume == "positioned" or reader.states):
                 self.length = loaders.length_of(loader)
+        if last is not None and not is_same and last.is_awaited:
+            self._left_behind = [*self._left_behind[1 - _MAX_LEFT_BEHIND :], last]
         self.used, self.batches = point[:2]
         self.order = self.order or Order.of(loader)
         self._mark = self._window_mark = self.next_order = None
         self._was_loaded = self.is_foreign = False
         return reader
+
+    def _take_over_batches(self, reader: LoaderReader) -> None:
+        """Those that an earlier loop has read from the same iterator, and has not used."""
+        self._left_behind = [each for each in self._left_behind if each.is_awaited]
+        for earlier in () if self._was_loaded else self._left_behind:
+            if earlier.is_of(reader.loader):
+                earlier.values()
+                reader.held, earlier.held = earlier.held, []
+                reader.trail = Trail(len(reader.held))
+                return
 
     def _start_epoch(self, reader: LoaderReader, states: Sequence[LoaderState]) -> None:
         loader = reader.loader

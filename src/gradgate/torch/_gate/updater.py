@@ -147,6 +147,7 @@ class Updater:
                 parts.parameters, norms, self.engine, sums.scale, parts.ranks, sums.questions
             )
         parts.scale.check_dtypes()
+        parts.schedulers.check()
         parts.coverage.check(sums.grads)
         parts.buffers.look(sums.questions)
         parts.snapshots.look(sums.questions)
@@ -234,15 +235,15 @@ class Updater:
             sums.clear()
         self.adopt_next_rules()
         if applied:
-            for scheduler in parts.schedulers:
-                with errors:
-                    scheduler.step()
+            parts.schedulers.step(errors)
             if parts.options.on_update is not None:  # last, so that a state saved in it is whole
                 with errors:
                     parts.options.on_update(report)
             if parts.recovery.is_on:
                 with errors:
                     parts.recovery.after_update(report._record(), parts.weights)
+        else:
+            parts.schedulers.forget()
         parts.traces.end_window(may_have_changed=parts.options.on_update is not None)
         errors.raise_it()
 
@@ -280,3 +281,5 @@ class Updater:
     def forget(self) -> None:
         """Forget the last update, finished or not, as another state has been loaded."""
         self.unfinished = self._last_report = None
+        if self._parts is not None:
+            self._parts.schedulers.forget()

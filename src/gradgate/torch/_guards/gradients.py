@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from itertools import repeat
-from operator import attrgetter, is_
-from typing import ClassVar
+from operator import attrgetter, is_, ne
+from typing import Any, ClassVar
 
 import torch
 
 from gradgate._core.errors import listing, warn
+from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._gradients.questions import Answer, Questions
 from gradgate.torch._gradients.sampling import SAMPLE_EVERY, sample
+from gradgate.torch._private import has_step_hooks
 
 _grad, _version = attrgetter("grad"), attrgetter("_version")
 
@@ -28,6 +31,8 @@ _REMEDY = (
 class GradientMonitor:
     """Warns once if anything but the gate changes a gradient, and undoes a ``zero_grad``.
 
+    An ``optimizer.step()`` that is left in the loop finds no gradients, and so moves no weight.
+
     Every gradient's identity and count of writes is checked at every call. A write through
     ``.data`` is not counted, so in a few windows some values are compared as well.
     """
@@ -40,12 +45,47 @@ class GradientMonitor:
         self.moved_in_forward = False
         """Whether a wrapper changes ``.grad`` in the forward pass, which must go unwatched."""
         self.emptied_in_forward = False
-        self._warned = self._told_of_zero_grad = False
+        self._warned = self._told_of_zero_grad = self._told_of_step = False
+        self._is_between_batches = self._is_hidden = self._was_stepped = False
+        self._may_be_zeroed = True
+        self._unhook: list[Any] = []
         self._windows = 0
         self._samples = False
         self._sampled: tuple[list[torch.Tensor], torch.Tensor, list[int]] | None = None
         self._changes: list[torch.Tensor] = []
         self.remember()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_unhook": []}
+
+    def watch_steps(self, optimizers: Sequence[Any]) -> None:
+        """The hooks go with ``stop_watching``, or when this is collected."""
+        monitor = weakref.proxy(self)
+        for optimizer in filter(has_step_hooks, optimizers):
+            for handle in (
+                optimizer.register_step_pre_hook(lambda *_: monitor._hide_from_step()),
+                optimizer.register_step_post_hook(lambda *_: monitor._show_again()),
+            ):
+                self._unhook.append(weakref.finalize(self, handle.remove))
+
+    def stop_watching(self) -> None:
+        for unhook in self._unhook:
+            unhook()
+
+    def _hide_from_step(self) -> None:
+        if self._is_between_batches and all(map(is_, map(_grad, self._watched), self._grads)):
+            self._is_hidden = self._was_stepped = True
+            for parameter in self._watched:
+                parameter.grad = None
+
+    def _show_again(self) -> None:
+        if self._is_hidden:
+            self._put_back()
+
+    def _put_back(self) -> None:
+        self._is_hidden = False
+        for parameter, grad in zip(self._watched, self._grads, strict=True):
+            parameter.grad = grad
 
     def remember(self) -> None:
         """Accept the gradients as they are now: the gate itself has made them so."""
@@ -65,7 +105,7 @@ class GradientMonitor:
     def _forget(self) -> None:
         """Drop all references to the gradients, which the gate is about to change or free."""
         self._watched, self._grads, self._present, self._versions = [], [], [], []
-        self._sampled = None
+        self._sampled, self._is_between_batches = None, False
 
     def before_batch(self, opens: bool) -> None:
         if opens:
@@ -75,10 +115,13 @@ class GradientMonitor:
             self.check("between two micro-batches of a window")
         elif not self.emptied_in_forward and self._are_cleared():
             self._undo_zero_grad("between two micro-batches of a window")
+        elif not self.emptied_in_forward:
+            self._refuse_zeroed(list(map(_version, self._present)))
         self._forget()
 
     def after_batch(self) -> None:
         GradientMonitor._backward_passes += 1
+        self._is_between_batches = True
         self.remember()
         if self._samples and self._present and not self._warned:
             spacing = -(-len(self._present) // _SAMPLED_TENSORS)
@@ -91,6 +134,12 @@ class GradientMonitor:
             between = "two micro-batches of a window" if flushed else "backward() and step()"
             self.check(f"between {between}")
         self._forget()
+        if self._was_stepped and not self._told_of_step:
+            self._told_of_step = True
+            warn(
+                "The optimizer was stepped in the middle of a window, and was given no gradients. "
+                "Remove optimizer.step() from the loop: gate.step() calls it."
+            )
 
     def ask(self, questions: Questions) -> Answer:
         """Whether a sample has changed in this window. Give the answer to ``settle``."""
@@ -107,14 +156,14 @@ class GradientMonitor:
         self._windows += 1
 
     def check(self, when: str) -> None:
-        grads = list(map(_grad, self._watched))
+        grads, counts = list(map(_grad, self._watched)), list(map(_version, self._present))
+        if counts != self._versions:
+            self._refuse_zeroed(counts)
         if self._are_cleared():
             self._undo_zero_grad(when)
         elif self._warned:
             return
-        elif not all(map(is_, grads, self._grads)) or (
-            list(map(_version, self._present)) != self._versions
-        ):
+        elif counts != self._versions or not all(map(is_, grads, self._grads)):
             versions = dict(zip(map(id, self._present), self._versions, strict=True))
             rows = zip(self._watched, grads, self._grads, strict=True)
             changed = [
@@ -130,12 +179,23 @@ class GradientMonitor:
         elif self._sampled is not None:
             self._compare_sample()
 
+    def _refuse_zeroed(self, counts: Sequence[int]) -> None:
+        """This waits for the device only once: the first time that all gradients were written."""
+        if not (self._may_be_zeroed and counts and all(map(ne, counts, self._versions))):
+            return
+        values = (grad._values() if grad.is_sparse else local(grad) for grad in self._present)
+        self._may_be_zeroed = not any(each.any() for each in values)
+        if self._may_be_zeroed:
+            raise RuntimeError(
+                "The gradients were set to 0 in the middle of a window, so its micro-batches are "
+                "lost. Remove zero_grad() from the loop, and go on with a new gate."
+            )
+
     def _are_cleared(self) -> bool:
         return bool(self._present) and all(map(is_, map(_grad, self._watched), repeat(None)))
 
     def _undo_zero_grad(self, when: str) -> None:
-        for parameter, grad in zip(self._watched, self._grads, strict=True):
-            parameter.grad = grad
+        self._put_back()
         if not self._told_of_zero_grad:
             self._told_of_zero_grad = True
             warn(
@@ -156,7 +216,7 @@ class GradientMonitor:
         if len(written) > max(1, len(self._present) // 2) or len(written) == len(self._watched):
             self._warn(
                 "The weights changed in the middle of a window, so its gradients are not all of "
-                "one model. Remove optimizer.step() from the loop: gate.step() calls it."
+                "one model. Change them only after an update, and leave optimizer.step() to the gate."
             )
 
     def _check_for_lost_gradients(self) -> None:

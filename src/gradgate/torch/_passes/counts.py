@@ -11,6 +11,7 @@ import torch
 
 from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._passes import nodes
+from gradgate.torch._passes.compiled_counts import compiled_count
 from gradgate.torch._private import without_dispatch_modes
 
 _PASSES_THROUGH = nodes.RESHAPES | {
@@ -24,6 +25,7 @@ _PASSES_THROUGH = nodes.RESHAPES | {
 }
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
 _SELECTIONS = nodes.MASKS | {"Index", "MaskedSelect", "Slice", "Expand"}
+_COMPILED = "CompiledFunction"
 _MAX_DEPTH, _MAX_TERMS = 16, 4096
 
 
@@ -55,6 +57,9 @@ def reduction_of(loss: torch.Tensor) -> Reduction | None:
 def form_of(reduction: Reduction) -> tuple[str, torch.Tensor | None]:
     """What tells unlike losses apart: the operator that is reduced, and the nearest leaf."""
     node = reduction.node
+    if nodes.kind(node) == _COMPILED:  # whose inputs are in the order in which it uses them
+        leaves = [each.variable for each in nodes.inputs(node) if hasattr(each, "variable")]
+        return _COMPILED, leaves[-1] if leaves else None
     if nodes.kind(node) not in nodes.LOSSES:
         node = _first_input(node)
         while nodes.kind(node) in _SELECTIONS:
@@ -81,6 +86,9 @@ def _read(edge: tuple[Any, int], depth: int) -> Reduction | None:
         return _first_mean(_terms(node)[0], depth)
     if kind in ("Mul", "Div"):
         return _of_product(node, kind, depth)
+    if kind == _COMPILED:
+        elements, divisor = compiled_count(node, output) or (0, None)
+        return None if (count := _as_count(divisor)) is None else Reduction(node, elements, count)
     edges = [edge for edge in node.next_functions if edge[0] is not None]
     if kind in _WRAPPERS:  # which return their inputs
         edges = [e for e in [*edges[output : output + 1], *edges] if _is_one_number(*e)]

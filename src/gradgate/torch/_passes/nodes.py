@@ -17,7 +17,7 @@ LOSSES = BY_CLASS | {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss"}
 LOSSES |= {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
 """Operators that have a ``reduction`` of their own."""
 
-_MEAN = 1  # at::Reduction::Mean
+MEAN = 1  # at::Reduction::Mean
 
 
 def kind(node: Any) -> str:
@@ -36,7 +36,7 @@ def inputs(node: Any) -> list[Any]:
 
 
 def is_mean(loss_node: Any) -> bool:
-    return bool(loss_node._saved_reduction == _MEAN)
+    return bool(loss_node._saved_reduction == MEAN)
 
 
 def input_shape(node: Any) -> tuple[int, ...]:
@@ -63,10 +63,11 @@ def output_shape(node: Any, number: int) -> list[int]:
 def saved(node: Any, name: str) -> Any:
     """A value that the node keeps for its backward pass, or None if a hook has packed it.
 
-    Unpacking would run a checkpointed block again, or use up an offloaded copy.
+    Unpacking would run a checkpointed block again, or use up another library's offloaded copy.
     """
     raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is None or getattr(raw, "unpack_hook", False) is None:
+    hook = getattr(raw, "unpack_hook", False)
+    if raw is None or hook is None or getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
         return getattr(node, f"_saved_{name}", None)
     found: list[torch.Tensor] = []
     if not hasattr(raw, "unpack_hook"):  # in older releases, a second pair of hooks is refused

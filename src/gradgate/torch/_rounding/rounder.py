@@ -278,7 +278,9 @@ def _is_plain_and_narrow(parameter: Tensor) -> bool:
     """The tensors of a library for quantization are left alone."""
     if parameter.dtype not in _NARROW or (grad := parameter.grad) is None:
         return False
-    is_dense = parameter.layout == torch.strided and (grad.is_sparse or grad.layout == torch.strided)
+    is_dense = parameter.layout == torch.strided and (
+        grad.is_sparse or grad.layout == torch.strided
+    )
     return is_dense and type(local(parameter.detach())) in PLAIN
 
 

@@ -112,6 +112,42 @@ def test_a_batch_with_no_labels_adds_nothing(way, name, place):
     assert math.isfinite(report.loss)
 
 
+READ_COMPILED = ["cross-entropy", "class weights", "smoothed", "masked sum", "l1"]
+COUNTS_ROWS = ["mse", "rows first", "rows first, twice", "loop of samples", "stack of samples"]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.parametrize(
+    ("name", "way", "backend"),
+    [
+        *((name, "backward", "aot_eager_decomp_partition") for name in READ_COMPILED),
+        *((name, "train", "aot_eager") for name in ["cross-entropy", *COUNTS_ROWS]),
+        pytest.param("cross-entropy", "train", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_loss_equals_the_large_batch(name, way, backend):
+    """Its graph is compiled for one size, then for any, and then for a single row."""
+    torch.compiler.reset()
+    window, loss = labelled([6, 4, 1]), LOSSES[name]
+    model, gate = sgd_gate(accumulate=3)
+
+    @torch.compile(backend=backend)
+    def forward(inputs, targets, labels):
+        outputs = model(inputs)
+        return outputs, labels + 1, outputs.sum(), loss(outputs, targets, labels)
+
+    run(gate, way, window, lambda batch: forward(*batch)[-1])
+    assert_same(model, after_large_batch(loss, window)[0])
+
+
+def test_a_loss_whose_tensors_are_offloaded_is_counted():
+    window, loss = labelled([9, 4]), LOSSES["cross-entropy"]
+    model, gate = sgd_gate(accumulate=2)
+    with torch.autograd.graph.save_on_cpu():
+        run(gate, "backward", window, lambda b: loss(model(b[0]), *b[1:]))
+    assert_same(model, after_large_batch(loss, window)[0])
+
+
 @pytest.mark.parametrize("way", ["train", "backward"])
 def test_unlike_losses_count_alike(way):
     window, losses = labelled([30, 2]), [LOSSES["cross-entropy"], LOSSES["mse"]]

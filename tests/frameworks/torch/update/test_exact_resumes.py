@@ -4,7 +4,7 @@ import math
 import random
 import signal
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, count, islice
 
 import numpy as np
 import pytest
@@ -39,9 +39,62 @@ def test_breaking_out_loses_no_batch_of_a_generator(way, resume, wrap):
     rig, stream = Rig(accumulate=2), (float(value) for value in range(100))
     for _ in range(3):
         list(islice(updates(rig.gate, way, wrap(stream), rig.toy, resume=resume), 5))
-    count = 15 if way == "train" else 7
-    assert rig.used == [[2 * step + 0.5] for step in range(count)]
+    assert rig.used == [[2 * step + 0.5] for step in range(15 if way == "train" else 7)]
     assert rig.gate.state_dict()["epochs"]["used"] == (30 if way == "train" else 15)
+
+
+def _relay(stream):
+    for value in stream:  # noqa: UP028 (yield from would close it)
+        yield value
+
+
+WRAPPERS = {
+    "islice": lambda stream: islice(stream, 50),
+    "map": lambda stream: map(float, stream),
+    "expression": lambda stream: (value for value in stream),
+    "function": _relay,
+    "counted": lambda stream: (value for _, value in zip(range(50), stream, strict=False)),
+    "chain": chain,
+}
+STREAMS = {
+    "generator": lambda: (float(value) for value in range(100)),
+    "list": lambda: iter([float(value) for value in range(100)]),
+    "loader": lambda: map(float, DataLoader(range(100))),
+    "count": lambda: map(float, count()),
+}
+
+
+def feed_some(rig, loader, batches):
+    for index, batch in enumerate(rig.gate.epoch(loader)):
+        rig.feed(batch)
+        if index == batches - 1:
+            break
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_stream_in_a_new_wrapper_keeps_the_batch_that_was_read_ahead(wrapper, stream):
+    rig, stream = Rig(accumulate=2), STREAMS[stream]()
+    for _ in range(4):
+        feed_some(rig, WRAPPERS[wrapper](stream), 3)
+    assert rig.used == [[2 * step + 0.5] for step in range(6)]
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_new_stream_gets_no_batch_of_the_last(wrapper, stream):
+    rig = Rig(accumulate=2)
+    for _ in range(2):
+        feed_some(rig, WRAPPERS[wrapper](STREAMS[stream]()), 3)
+    assert rig.used == [[0.5], [1.0], [1.5]]
+
+
+@pytest.mark.parametrize("wrap", [lambda stream: stream, WRAPPERS["islice"]])
+def test_two_streams_that_take_turns_lose_no_batch(wrap):
+    rig, streams = Rig(accumulate=6), [STREAMS["generator"](), map(float, range(100, 200))]
+    for stream in streams * 6:
+        feed_some(rig, wrap(stream), 1)
+    assert rig.used == [[pytest.approx(51)], [pytest.approx(54)]]
 
 
 def test_a_batch_that_was_given_and_not_used_comes_again():

@@ -166,13 +166,29 @@ def test_a_few_weights_may_be_written_in_mid_window_but_not_most(count, written,
         gate.step()
 
 
-@pytest.mark.parametrize(
-    "spoil", [lambda r: r.optimizer.zero_grad(set_to_none=False), lambda r: r.toy(1.0).backward()]
-)
-def test_meddling_with_an_open_window_warns(spoil):
+@pytest.mark.parametrize("then", ["backward", "flush"])
+def test_gradients_that_are_zeroed_in_place_make_no_update(then):
     rig = Rig(accumulate=2)
     rig.feed(1.0)
-    spoil(rig)
+    rig.optimizer.zero_grad(set_to_none=False)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"set to 0 .* Remove zero_grad"):
+            rig.feed(1.0) if then == "backward" else rig.gate.flush()
+    assert rig.toy.w.item() == 0
+
+
+def test_zeroing_in_place_between_two_windows_is_harmless():
+    rig = Rig()
+    for gradient in (1.0, 2.0):
+        rig.optimizer.zero_grad(set_to_none=False)
+        rig.feed(gradient)
+    assert rig.toy.w.item() == -3
+
+
+def test_another_backward_pass_into_an_open_window_warns():
+    rig = Rig(accumulate=2)
+    rig.feed(1.0)
+    rig.toy(1.0).backward()
     with pytest.warns(UserWarning, match="changed between two micro-batches"):
         rig.feed(1.0)
 

@@ -482,7 +482,9 @@ def test_a_table_with_sparse_gradients_moves_as_in_float32(kind, gathers):
 
     def layouts(optimizer):
         (entry, *_) = optimizer.state_dict()["state"].values() or [{}]
-        return {k: (v.shape, v.dtype, v.layout) if torch.is_tensor(v) else v for k, v in entry.items()}
+        return {
+            k: (v.shape, v.dtype, v.layout) if torch.is_tensor(v) else v for k, v in entry.items()
+        }
 
     assert layouts(optimizer) == layouts(plain)
 

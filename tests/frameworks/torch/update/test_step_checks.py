@@ -1,5 +1,6 @@
 """The optimizer steps once, on the gate's gradients, or is refused."""
 
+import gc
 import math
 
 import pytest
@@ -159,7 +160,7 @@ def test_opacus_is_refused():
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_an_optimizer_step_left_in_the_loop_gets_a_warning(accumulate):
+def test_an_optimizer_step_left_in_the_loop_moves_no_weight(accumulate):
     model = network()
     optimizer = sgd(model, 0.01)
     gate = Gate(model, optimizer, accumulate=accumulate)
@@ -171,6 +172,47 @@ def test_an_optimizer_step_left_in_the_loop_gets_a_warning(accumulate):
             gate.step()
 
     the_one_warning(loop, "Remove optimizer.step()")
+    expected = network()
+    right = Gate(expected, sgd(expected, 0.01), accumulate=accumulate)
+    list(right.train(batches([2] * 4), lambda batch: loss_of(expected, batch)))
+    assert all(map(torch.equal, model.parameters(), expected.parameters()))
+
+
+@pytest.mark.parametrize("end", ["close", "drop"])
+def test_an_optimizer_keeps_no_hook_of_a_gate_that_is_gone(end):
+    toy = Toy()
+    optimizer = sgd(toy)
+    gate = Gate(toy, optimizer)
+    if end == "close":
+        gate.close()
+    else:
+        del gate
+        gc.collect()
+    assert optimizer._optimizer_step_pre_hooks == optimizer._optimizer_step_post_hooks == {}
+
+
+def scheduled():
+    toy = Toy()
+    optimizer = sgd(toy)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return toy, scheduler, lambda: Gate(toy, optimizer, scheduler=scheduler)
+
+
+def test_a_scheduler_step_left_in_the_loop_is_refused():
+    toy, scheduler, make = scheduled()
+    gate = make()
+    with pytest.raises(RuntimeError, match=r"ExponentialLR is stepped by the loop .* Remove"):
+        [scheduler.step() for _ in gate.train([1.0] * 9, toy)]
+    assert gate.updates == 3
+
+
+def test_a_schedule_may_be_wound_forward_shared_and_stepped_after_skips():
+    toy, scheduler, make = scheduled()
+    gates = make(), make()
+    for turn, gradient in enumerate([1.0] * 9 + [float("nan")] * 9 + [1.0] * 2):
+        if gates[turn % 2].update([gradient], toy).skipped or turn == 3:
+            scheduler.step()
+    assert scheduler.last_epoch == 21
 
 
 def test_our_sgds_state_may_hold_an_entry_that_is_no_dict():
