@@ -216,7 +216,7 @@ class GradientMonitor:
         if len(written) > max(1, len(self._present) // 2) or len(written) == len(self._watched):
             self._warn(
                 "The weights changed in the middle of a window, so its gradients are not all of "
-                "one model. Change them only after an update, and leave optimizer.step() to the gate."
+                "one model. Change them only after an update, and let the gate step the optimizer."
             )
 
     def _check_for_lost_gradients(self) -> None:

@@ -48,6 +48,8 @@ def compiled_count(node: Any, output: int) -> tuple[int, Any] | None:
         def value_of(item: Node) -> Any:
             if item.op == "placeholder":
                 return saved[recipe.places[item]]
+            if item.op == "get_attr":
+                return getattr(item.graph.owning_module, str(item.target))
             arguments, options = map_arg((item.args, item.kwargs), value_of)
             return item.target(*arguments, **options)  # type: ignore[operator]
 
@@ -74,7 +76,7 @@ def _recipe(function: Any, output: int) -> _Recipe | None:
     found = _first_mean(tangents[sum(has_tangent[:output])], sizes)
     if found is None or not _is_pure(found):
         return None
-    return _Recipe(*found, {each: index for index, each in enumerate(inputs)})
+    return _Recipe(found[0], found[1], {each: index for index, each in enumerate(inputs)})
 
 
 def _first_mean(gradient: Node, sizes: set[Node]) -> Any:
@@ -138,7 +140,7 @@ def _is_pure(items: Any) -> bool:
             return True
         node = waiting.pop()
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random or node.op not in ("placeholder", "call_function"):
+        if is_random or node.op not in ("placeholder", "get_attr", "call_function"):
             return False
         waiting += node.all_input_nodes
     return False
