@@ -39,7 +39,8 @@ class Accumulator:
         self.store.monitor.moved_in_forward = (
             parts.ranks.ddp.moves_gradients or parts.ranks.fsdp.moves_gradients
         )
-        self.store.monitor.emptied_in_forward = parts.ranks.fsdp.moves_gradients
+        if parts.ranks.fsdp.moves_gradients:
+            self.store.monitor.watch_forward(parts.ranks.model)
         self.store.monitor.watch_steps(parts.stepper.optimizers)
         self.schedule = as_schedule(parts.options.accumulate)
         self.window: Window | None = None

@@ -44,7 +44,6 @@ class GradientMonitor:
         self._parameters = parameters
         self.moved_in_forward = False
         """Whether a wrapper changes ``.grad`` in the forward pass, which must go unwatched."""
-        self.emptied_in_forward = False
         self._warned = self._told_of_zero_grad = self._told_of_step = False
         self._is_between_batches = self._is_hidden = self._was_stepped = False
         self._may_be_zeroed = True
@@ -62,11 +61,31 @@ class GradientMonitor:
         """The hooks go with ``stop_watching``, or when this is collected."""
         monitor = weakref.proxy(self)
         for optimizer in filter(has_step_hooks, optimizers):
-            for handle in (
+            self._keep(
                 optimizer.register_step_pre_hook(lambda *_: monitor._hide_from_step()),
                 optimizer.register_step_post_hook(lambda *_: monitor._show_again()),
-            ):
-                self._unhook.append(weakref.finalize(self, handle.remove))
+            )
+
+    def watch_forward(self, wrapper: torch.nn.Module) -> None:
+        """For FSDP1, which takes the sums out of ``.grad`` in each forward pass."""
+        monitor = weakref.proxy(self)
+        self._keep(
+            wrapper.register_forward_pre_hook(lambda *_: monitor._check_for_zero_grad()),
+            wrapper.register_forward_hook(lambda *_: monitor._after_forward()),
+        )
+
+    def _keep(self, *hooks: Any) -> None:
+        self._unhook += [weakref.finalize(self, hook.remove) for hook in hooks]
+
+    def _after_forward(self) -> None:
+        if self._is_between_batches:
+            self.remember()
+
+    def _check_for_zero_grad(self) -> None:
+        if self._are_cleared():
+            self._undo_zero_grad("between two micro-batches of a window")
+        else:
+            self._refuse_zeroed(list(map(_version, self._present)))
 
     def stop_watching(self) -> None:
         for unhook in self._unhook:
@@ -113,10 +132,8 @@ class GradientMonitor:
             self._samples, self._changes = self._windows % SAMPLE_EVERY == 0, []
         elif not self.moved_in_forward:
             self.check("between two micro-batches of a window")
-        elif not self.emptied_in_forward and self._are_cleared():
-            self._undo_zero_grad("between two micro-batches of a window")
-        elif not self.emptied_in_forward:
-            self._refuse_zeroed(list(map(_version, self._present)))
+        else:
+            self._check_for_zero_grad()
         self._forget()
 
     def after_batch(self) -> None:

@@ -1,12 +1,18 @@
 """Anything but the gate that changes a gradient gets one warning, and a right program none."""
 
 import math
+import warnings
+from itertools import product
 
 import pytest
 import torch
+from support import ranks
 from support.gates import sgd, the_one_warning, warns
+from support.parallel import DOUBLE, WRAPS, after_large_batches, data_of, weights_of
 from support.reference import close
 from support.toy import Rig, Toy, batches, loss_of, network
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import gradgate
 from gradgate.torch import Gate
@@ -233,3 +239,49 @@ def test_a_zero_grad_left_in_the_loop_is_undone_each_time():
     rig = Rig(accumulate=3)
     the_one_warning(loop, "put them back")
     assert rig.used == [[pytest.approx(4)], [pytest.approx(3)]]
+
+
+two = ranks.fixture(2)
+
+
+def _with_zero_grad(rank, setup, place, set_to_none):
+    model = network(DOUBLE)
+    if setup.startswith("FSDP1"):
+        policy, cpu = ModuleWrapPolicy([torch.nn.Linear]), torch.device("cpu")
+        options = {"use_orig_params": "orig" in setup, "device_id": cpu}
+        model = FSDP(model, auto_wrap_policy=policy if "nested" in setup else None, **options)
+    else:
+        model = WRAPS[setup](model)
+    optimizer = sgd(model, 0.1)
+    gate = Gate(model, optimizer, accumulate=3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            for batch in data_of(rank, 3):
+                if place == "before":
+                    optimizer.zero_grad(set_to_none)
+                loss = loss_of(model, batch)
+                if place == "after":
+                    optimizer.zero_grad(set_to_none)
+                gate.backward(loss, weight=len(batch[0]))
+                gate.step()
+                with torch.no_grad():
+                    loss_of(model, batch) if place == "evaluates" else None
+        except RuntimeError as error:
+            return str(error)
+    assert place != "evaluates" or not [w for w in caught if "zero_grad" in str(w.message)]
+    with FSDP.summon_full_params(model):
+        return weights_of(model)
+
+
+@pytest.mark.parametrize(
+    ("place", "set_to_none"),
+    [*product(["before", "after"], [True, False]), ("evaluates", True)],
+)
+@pytest.mark.parametrize(
+    "setup", ["bucket views", "FSDP2", "FSDP1", "FSDP1 orig", "FSDP1 nested", "FSDP1 nested orig"]
+)
+def test_zero_grad_under_a_wrapper_gives_the_right_update_or_none(two, setup, place, set_to_none):
+    expected = after_large_batches(data_of(0, 3) + data_of(1, 3))
+    for result in two.run(_with_zero_grad, setup, place, set_to_none):
+        assert result == expected or (not set_to_none and "set to 0" in result)
