@@ -24,7 +24,7 @@ from gradgate._rules.tensor_norm import TensorNorm
 from gradgate._rules.value import Value
 from gradgate._rules.zclip import ZClip
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AGC",

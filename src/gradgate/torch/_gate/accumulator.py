@@ -11,8 +11,9 @@ import torch
 
 from gradgate._core.schedule import as_schedule
 from gradgate._core.windows import Budget, WindowPolicy
-from gradgate.torch._distributed.status import Phase, Status
-from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count, Counter
+from gradgate.torch._distributed.status import Phase
+from gradgate.torch._gate.counting import Basis, Count, Counter
+from gradgate.torch._gate.divisor import Divisor
 from gradgate.torch._gate.gradient_sums import LONG_WINDOW, GradientSums
 from gradgate.torch._gate.metrics import Metrics
 from gradgate.torch._gate.parts import Parts
@@ -49,7 +50,7 @@ class Accumulator:
         self.last_basis: Basis | None = None
         self._metric_names: list[str] = []
         """Those that all ranks know, in an order that they share."""
-        self._counter = Counter(parts.parameters)
+        self._counter, self._divisor = Counter(parts.parameters), Divisor(parts, self.store)
 
     def policy(self, epochs: int, updates: int) -> WindowPolicy:
         """When the open window ends, or else the next one."""
@@ -134,15 +135,10 @@ class Accumulator:
             self.store.note_joined()
             self._refuse_unscaled()
             self.store.monitor.before_batch(opens=False)
-        batches, ratio, fitted = weight, None, None
-        if count is not None and batches and count.size:
-            self._note_form(window, count.form, count.basis)
-        while fitted is None:  # the ranks may find that their losses are unlike
-            if count is not None and batches:
-                weight, ratio = window.weigh(count, batches)
-                weights = dict.fromkeys(weights, weight)
-            fitted = self._fit_divisor(window, weight, left)
-        (reduces, everywhere), earlier = fitted, len(window.weights)
+        batches, earlier = weight, len(window.weights)
+        weight, ratio, reduces, everywhere = self._divisor.fit(window, weight, count, left)
+        if count is not None and batches:
+            weights = dict.fromkeys(weights, weight)
         is_reducing = reduces
         try:
             if earlier >= LONG_WINDOW:
@@ -199,7 +195,7 @@ class Accumulator:
                 return True
         # Under FSDP all ranks are at the same micro-batch, or its collectives would have hung.
         if ranks.groups and (all_flush or not ranks.fsdp):
-            status = self._wait_for_ranks(phase)
+            status = self._divisor.wait_for_ranks(window, phase)
             if window is None and status.has_window.any():
                 window = self.open(policy, self.last_basis or Basis.LOSS)
             all_flush = not status.any_in(Phase.CLOSE)
@@ -213,16 +209,9 @@ class Accumulator:
         assert self.window is not None
         if not self._ranks.groups:
             return math.fsum(self.window.weights)
-        status = self._wait_for_ranks(Phase.CLOSE)
+        status = self._divisor.wait_for_ranks(self.window, Phase.CLOSE)
         self.store.monitor.remember()  # the sums may have got another divisor
         return math.inf if status.failed.any() else float(status.weight.sum())
-
-    def _wait_for_ranks(self, phase: Phase) -> Status:
-        """Take part in the other ranks' exchanges, until none is at a micro-batch."""
-        while True:
-            status = self._exchange(self.window, _status(phase, self.window))
-            if status is not None and not status.any_in(Phase.BATCH):
-                return status
 
     def close(self) -> WindowSums:
         """The window's sums over all ranks. It stays open until ``hand_over`` or ``discard``."""
@@ -256,8 +245,7 @@ class Accumulator:
 
     def average_now(self) -> None:
         """Give every replica the mean of their open sums, which leads to the same update."""
-        while self._exchange(self.window, _status(Phase.BATCH, self.window)) is None:
-            pass
+        self._divisor.agree(self.window, Phase.BATCH)
         with torch.no_grad(), self._ranks.together():
             sums = self.store.current()
             self._ranks.average(self._parts.parameters.tensors, sums, self.store.summing_dtype)
@@ -314,78 +302,6 @@ class Accumulator:
                 stack.enter_context(measuring)
             self.backpropagate(losses, shares, scale, options)
 
-    def _note_form(self, window: Window, form: int, basis: Basis) -> None:
-        if window.form in (form, ALIKE) or (window.form and form == ZERO):
-            return
-        if window.form in (0, ZERO) and form != ALIKE:
-            window.count_by(form, basis)
-        else:
-            self._count_alike(window)
-
-    def _count_alike(self, window: Window) -> None:
-        """A budget stays in the units of the first loss, and so do sums that the ranks share."""
-        if window.form not in (0, ZERO):
-            self._parts.health.note_unlike_losses()
-        window.count_alike(not (self._ranks.shares_divisor or isinstance(window.policy, Budget)))
-        if window.unit == 1:
-            window.weighting.forget_usual()
-
-    def _fit_divisor(
-        self, window: Window, weight: float, left: int | None
-    ) -> tuple[bool, float] | None:
-        """Fit the divisor to this weight, with the other ranks if the pass will communicate.
-
-        Returns whether DDP is going to reduce in it, and the window's weight on all ranks where a
-        budget needs that. Returns None if the weight has changed, and this must be called again.
-        """
-        ranks, has_budget = self._ranks, isinstance(window.policy, Budget)
-        divisor, must_agree = window.weighting.propose(window.weights, weight, left)
-        total = sum(window.weights) + weight if has_budget or ranks.groups else 0.0
-        if not (must_agree or ranks.ddp.may_reduce or (ranks.groups and has_budget)):
-            self._use_divisor(window, divisor)
-            return False, total
-        closes = left == 1 or window.policy._next_fills(len(window.weights))
-        phase = Phase.CLOSE if closes else Phase.BATCH
-        status = self._exchange(
-            window, Status(phase, before_backward=True, divisor=divisor, weight=total)
-        )
-        if status is None:
-            return None
-        window.is_agreed = closes and not status.any_in(Phase.BATCH)
-        return bool(status.will_reduce.all()), float(status.weight.sum())
-
-    def _use_divisor(self, window: Window, divisor: float) -> None:
-        weighting = window.weighting
-        if weighting.divisor and divisor != weighting.divisor:
-            self.store.scale(weighting.divisor / divisor)
-        weighting.divisor = divisor
-
-    def _exchange(self, window: Window | None, ours: Status) -> Status | None:
-        """The greatest divisor is safe from overflow on every rank, so all take that.
-
-        If the ranks' losses are unlike, all count alike and return None, to exchange again.
-        """
-        status = self._ranks.agree(
-            ours._replace(
-                parameters=len(self._parts.parameters.tensors),
-                has_window=window is not None,
-                batches=(len(window.weights) if window else 0) + ours.before_backward,
-                terms=window.columns if window else 0,
-                keys=window.form if window and not self._ranks.shares_divisor else 0,
-            )
-        )
-        if len(forms := set(map(int, status.keys)) - {0}) > 1:
-            if window is not None and window.form:
-                forms.discard(ZERO)
-                self._note_form(window, forms.pop() if len(forms) == 1 else ALIKE, Basis.LOSS)
-            return None
-        self._ranks.note_active(status.batches > 0)
-        if window is not None:
-            with self._ranks.together():  # the other ranks are about to reduce
-                self._use_divisor(window, float(status.divisor.max()))
-            window.columns = int(status.terms.max())
-        return status
-
     def _fail(self, window: Window, error: BaseException, reduces: bool, is_reducing: bool) -> None:
         """Some gradients have this micro-batch in them and some do not, and nothing says which."""
         ranks = self._ranks
@@ -406,11 +322,3 @@ class Accumulator:
                 "The scaler has unscaled these gradients, and the gate would unscale them twice. "
                 f"Remove {parts.host.unscaling_calls} from the loop, and give the gate clip=."
             )
-
-
-def _status(phase: Phase, window: Window | None) -> Status:
-    if window is None:
-        return Status(phase)
-    has_failed = window.verdict is Verdict.FAILED
-    divisor, weight = window.weighting.divisor, sum(window.weights)
-    return Status(phase, divisor=divisor, weight=weight, failed=has_failed)

@@ -563,7 +563,7 @@ class Gate:
 
         Returns:
             The counters, the rules' state, the loader's order, and a copy of an open window's
-            gradients on this rank. It has the format ``gradgate.Gate``, version 2, and loads under
+            gradients on this rank. It has the format ``gradgate.Gate``, version 3, and loads under
             ``torch.load(weights_only=True)``.
 
         Raises:
@@ -585,7 +585,7 @@ class Gate:
         rule of its class and patterns, wherever that stands, and a new rule starts afresh.
 
         Args:
-            state_dict: Of version 1 or 2.
+            state_dict: Of any version up to 3.
 
         Raises:
             ValueError: If it is damaged, of another model or of a newer version. Nothing changes.

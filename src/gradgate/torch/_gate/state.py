@@ -1,8 +1,9 @@
 """The format of a gate's state dict, key by key.
 
-Version 1 is the core of the format, and what Lightning's checkpoints hold. Version 2,
-which ``Gate`` gives out, adds the loader's order, and moves all that belongs to one rank under
-``"ranks"``. In its place ``"window"`` then has the number of ranks, if a window is open.
+Version 1 is the core of the format, and what Lightning's checkpoints hold. Version 2
+adds the loader's order, and moves all that belongs to one rank under
+``"ranks"``. In its place ``"window"`` then has the number of ranks, if a window is open. Version 3
+has more optional keys, which an earlier release would ignore and so go on wrongly.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from gradgate.torch._passes import random_state
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._rounding import rounder
 
-FORMAT, VERSION = "gradgate.Gate", 2
+FORMAT, VERSION = "gradgate.Gate", 3
 
 WINDOW_SCHEMA = {
     "length": INTEGER,
@@ -234,7 +235,7 @@ class StateFormat:
         }
 
     def load_version_1(self, state: Any, local: Mapping[str, Any] | None = None) -> None:
-        """``local`` is what version 2 has for this rank."""
+        """``local`` is what the later versions have for this rank."""
         parts, accumulator, updater, local = (
             self._parts,
             self._accumulator,

@@ -29,12 +29,14 @@ def test_on_two_ranks(two, wrap, seed):
 
 
 def assert_has(found, recorded, path="result"):
-    """A dict may have gained keys since the recording.
+    """A dict may have gained keys since the recording, with which a state has become version 3.
 
     Equal weights now take `weight=1`, and a window whose batches are all dropped has a loss of NaN.
     """
     if path.endswith("['weighted']"):
         return
+    if path.endswith("['version']") and recorded == 2:
+        recorded = 3
     if path.endswith("['loss']") and recorded is None:
         recorded = "nan" if isinstance(found, str) else math.nan
     if isinstance(recorded, dict):

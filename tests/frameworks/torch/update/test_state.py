@@ -200,7 +200,7 @@ def test_sparse_gradients_resume():
     ("state", "message"),
     [
         (lambda: Rig(2).gate.state_dict(), r"another model: 'w' differ \('w' is \[2\] there"),
-        (lambda: {**midway(), "version": 3}, "Upgrade gradgate"),
+        (lambda: {**midway(), "version": 4}, "Upgrade gradgate"),
         (lambda: Rig().optimizer.state_dict(), "something else"),
         (lambda: {k: v for k, v in midway().items() if k != "epochs"}, r"lacks \['epochs'\]"),
     ],
