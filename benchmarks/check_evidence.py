@@ -1,4 +1,4 @@
-"""Run `gradgate check` on the corpus, and print the last table of docs/evidence/check.md."""
+"""Run `gradgate check` on the corpus, and print the last figures of docs/evidence/check.md."""
 
 from __future__ import annotations
 

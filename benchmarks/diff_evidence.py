@@ -1,4 +1,4 @@
-"""Run `gradgate diff` on the corpus, and print the tables of docs/evidence/diff.md."""
+"""Run `gradgate diff` on the corpus, and print the results behind docs/evidence/diff.md."""
 
 from __future__ import annotations
 
