@@ -3,15 +3,18 @@
 import math
 import pickle
 import shutil
+import warnings
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import logs
 from support.logs import report
 from support.toy import Rig
 
 from gradgate import Log, read_log
-from gradgate._log import recorder
+from gradgate._log import history
 from gradgate.numpy import Clipper
 
 
@@ -62,6 +65,38 @@ def test_a_report_replaces_its_numbers_and_a_copy_does_not(path):
     assert column(path, "late") == [1, None, None, None]
 
 
+def test_a_late_number_that_a_copy_cannot_replace_is_told_of_once(path, caplog):
+    with Log(path) as log:
+        reports = clipped(log, 3, loss=1)
+    for accuracy in (0.5, 0.9):
+        assert not caplog.messages
+        with Log(path) as log:
+            for each in reports:
+                log.write(copied(each), accuracy=accuracy)
+    assert ["keeps the 'accuracy'" in message for message in caplog.messages] == [True]
+    assert column(path, "accuracy") == [0.5] * 3
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 2), st.booleans()), max_size=12))
+def test_each_report_is_in_the_file_and_the_last_is_in_the_run(tmp_path_factory, writes):
+    """Whatever is taken for a copy, a rollback or a new run, and wherever the log is reopened."""
+    path = tmp_path_factory.mktemp("any") / "run.jsonl"
+    log = Log(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*keep going back")
+        for index, (step, norm, reopened) in enumerate(writes):
+            if reopened:
+                log.close()
+                log = Log(path)
+            log.write(report(step, norm), **{f"n{index}": 1})
+            (row,) = [row for row in read_log(path) if row["step"] == step]
+            assert (row["norm"], row[f"n{index}"]) == (norm, 1)
+    log.close()
+    names = set().union(*read_log(path, hidden=True))
+    assert names >= {f"n{index}" for index in range(len(writes))}
+
+
 def test_a_copy_brings_late_numbers_under_a_gate(path):
     with Log(path) as log:
         rig = Rig(log=log)
@@ -70,6 +105,19 @@ def test_a_copy_brings_late_numbers_under_a_gate(path):
         rig.feed(1.0)
         log.write(copied(reports[1]), late=2)
     assert column(path, "late") == [1, 2, None, None]
+
+
+def test_a_log_that_is_damaged_further_up_still_knows_its_own_steps(path):
+    lines = logs.write(path, map(report, range(3))).read_text().splitlines(keepends=True)
+    path.write_text("".join([*lines[:2], "words\n", *lines[2:]]))
+    with Log(path) as log:
+        for each in (reports := [report(3), report(4)]):
+            log.write(each)
+        with pytest.warns(UserWarning, match="cannot be read to its end"):
+            log.write(report(0), late=1)
+        log.write(reports[0], late=2)
+    path.write_text(path.read_text().replace("words\n", ""))
+    assert column(path, "late") == [1, None, None, 2, None]
 
 
 def test_a_late_number_may_follow_a_torn_line(path):
@@ -102,15 +150,16 @@ def test_a_deterministic_gate_ends_the_old_run_at_once(path):
 
 
 def test_a_log_that_is_opened_for_each_step_is_not_read_each_time(path, monkeypatch):
-    monkeypatch.delattr(recorder, "StepIndex")
-    for step in range(3):
+    logs.write(path, [report(0)])
+    monkeypatch.delattr(history, "records")
+    for step in (1, 2):
         with Log(path) as log:
             log.write(report(step))
     assert column(path, "step") == [0, 1, 2]
 
 
 @pytest.mark.parametrize("killed_after", [8, 20])
-def test_a_resumed_jax_loop_keeps_the_numbers_from_before(path, killed_after):
+def test_a_resumed_jax_loop_keeps_the_numbers_from_before(path, killed_after, caplog):
     import jax
     import jax.numpy as jnp
     import optax
@@ -125,6 +174,7 @@ def test_a_resumed_jax_loop_keeps_the_numbers_from_before(path, killed_after):
                 _, states[batch + 1] = update(jnp.ones(2), states[batch], w)
                 log.write(gradgate.jax.report(states[batch + 1]), batch=batch)
     assert column(path, "batch") == [3, 7, 11, 15]
+    assert not any("keeps the" in message for message in caplog.messages)
 
 
 @pytest.mark.parametrize(

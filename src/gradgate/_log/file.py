@@ -34,7 +34,7 @@ class LogFile:
 
     def __init__(self, path: str, *, afresh: bool, wait_seconds: float, warns: bool = True) -> None:
         self._path, self._warns, self._failing = path, warns, False
-        self.had_records = self._was_changed = self._is_astray = False
+        self._was_changed = self._is_astray = False
         self._regular, self._size = is_regular(path), 0
         try:
             self._open(afresh, wait_seconds)
@@ -157,18 +157,17 @@ class LogFile:
             and "\n" not in start
         ):
             file.truncate(0)
-            self.had_records, self._size = False, 0
+            self._size = 0
             return False
-        header, *records = start.splitlines() or [""]
         try:
-            check_header(header)
+            check_header(next(iter(start.splitlines()), ""))
         except ValueError as error:
             raise ValueError(
                 f"Cannot append to {self._path!r}: {error} The file is left as it is. Give the log "
                 "another path."
             ) from None
         _repair_last_line(file)
-        self.had_records, self._size = bool(records), file.seek(0, os.SEEK_END)
+        self._size = file.seek(0, os.SEEK_END)
         return True
 
     def _warn(self, error: Exception) -> None:

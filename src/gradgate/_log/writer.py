@@ -87,10 +87,10 @@ class Log:
     def write(self, report: Report | None, /, **numbers: Any) -> None:
         """Record a step, with any numbers of your own.
 
-        A step is recorded once. For a report that is in the log already, as a gate's is, only
-        the numbers are added, in place of any of the same name. A copy of it replaces no number:
-        JAX makes one for each micro-batch of the next window, and so does unpickling. Copies of
-        two steps in a row, written as those steps first were, are a run that has started again.
+        If the log has this report, with the same step and values, only the numbers are added.
+        The original replaces numbers of the same name, and a copy, from JAX or a pickle, does
+        not. Copies of two steps in a row are a deterministic run that has started again, unless
+        they bring only names that those steps were not first written with.
 
         Args:
             report: What a gate, a ``Clipper``, an optimizer or JAX reported. With None, nothing
