@@ -45,6 +45,41 @@ class Report:
     Fields are plain Python values. The first one read fetches them all from the device, in one
     wait; no read starts a collective.
 
+    Attributes:
+        step: The number of decisions made before this one.
+        norm: The joint 2-norm of the true (unscaled, averaged) gradients, before the rules.
+        norm_after: The joint norm after the rules. On a skip it equals ``norm``.
+        clipped: Whether a rule changed a gradient.
+        skipped: Whether the update must not happen.
+        reason: Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` (a window of
+            no weight), ``"failed"`` (a backward pass raised on some rank) or ``"diverged"`` (the
+            run has gone back to earlier weights). More may come.
+        tensor_norms: The 2-norm, before the rules, of each parameter that has a gradient.
+        nonfinite: The tensors that hold NaN or inf.
+        loss: From a gate: the window's weighted mean loss over all ranks. It is NaN if all batches
+            were dropped or are means of nothing, and None if all were given the weight 0.
+        weight: From a gate: the window's total weight, over all ranks.
+        loss_scale: From a gate with a scaler: the scale under which the window ran.
+        nonfinite_batches: From a gate: the positions in this rank's window whose loss was not
+            finite.
+        dropped: Under ``on_nonfinite="drop"``: the positions that were left out of this rank's
+            window.
+        losses: With several losses: the mean of each that had any weight. ``loss`` is their sum.
+        metrics: From a gate: each metric's mean over the kept batches of all ranks that have it, by
+            the first loss's weights. It is empty if there are none.
+        explanation: With ``explain=True``: why this step was skipped or dropped a batch, if that
+            was examined. A recovery has one too, as does a skip that ends a run with bad weights.
+        update_ratios: With ``health=``: the norm of each stored weight's change, over that of the
+            weight.
+        batch_norms: With ``health=``: the norm of each micro-batch's own mean gradient, on this
+            rank.
+        noise_scale: With ``health=``: the smoothed gradient noise scale, in units of ``weight``.
+        peaks: With ``health=``: the largest magnitude in each module's output, and under
+            ``name:logits`` in its attention's logits, for this rank's first micro-batch.
+        weight_norms: With ``health=``: the norm of each trained tensor, after the step.
+        recovered: With ``recover=``, if the run has gone back: the step that began with the weights
+            that it now has again.
+
     Examples:
         >>> import numpy as np
         >>> from gradgate.numpy import Clipper
@@ -56,56 +91,27 @@ class Report:
     __slots__ = ("_fetch", "_fetched")
 
     step = _Field[int]()
-    """The number of decisions made before this one."""
     norm = _Field[float]()
-    """The joint 2-norm of the true (unscaled, averaged) gradients, before the rules."""
     norm_after = _Field[float]()
-    """The same after the rules. On a skip it equals ``norm``."""
     clipped = _Field[bool]()
-    """Whether a rule changed a gradient."""
     skipped = _Field[bool]()
-    """Whether the update must not happen."""
     reason = _Field[str | None]()
-    """Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` (a window of no
-    weight), ``"failed"`` (a backward pass raised on some rank) or ``"diverged"`` (the run has gone
-    back to earlier weights). More may come."""
     tensor_norms = _Field[Mapping[str, float]]()
-    """The 2-norm, before the rules, of each parameter that has a gradient."""
     nonfinite = _Field[tuple[str, ...]]()
-    """The tensors that hold NaN or inf."""
     loss = _Field[float | None]()
-    """From a gate: the window's weighted mean loss over all ranks. It is NaN if all batches were
-    dropped or are means of nothing, and None if all were given the weight 0."""
     weight = _Field[float | None]()
-    """From a gate: the window's total weight, over all ranks."""
     loss_scale = _Field[float | None]()
-    """From a gate with a scaler: the scale under which the window ran."""
     nonfinite_batches = _Field[tuple[int, ...]]()
-    """From a gate: the positions in this rank's window whose loss was not finite."""
     dropped = _Field[tuple[int, ...]]()
-    """Under ``on_nonfinite="drop"``: the positions that were left out of this rank's window."""
     losses = _Field[Mapping[str, float] | None]()
-    """With several losses: the mean of each that had any weight. ``loss`` is their sum."""
     metrics = _Field[Mapping[str, float]]()
-    """From a gate: each metric's mean over the kept batches of all ranks that have it, by the first
-    loss's weights. It is empty if there are none."""
     explanation = _Field[Explanation | None]()
-    """With ``explain=True``: why this step was skipped or dropped a batch, if that was examined.
-    A recovery has one too, as does a skip that ends a run with bad weights."""
     update_ratios = _Field[Mapping[str, float] | None]()
-    """With ``health=``: the norm of each stored weight's change, over that of the weight."""
     batch_norms = _Field[tuple[float, ...] | None]()
-    """With ``health=``: the norm of each micro-batch's own mean gradient, on this rank."""
     noise_scale = _Field[float | None]()
-    """With ``health=``: the smoothed gradient noise scale, in units of ``weight``."""
     peaks = _Field[Mapping[str, float] | None]()
-    """With ``health=``: the largest magnitude in each module's output, and under ``name:logits`` in
-    its attention's logits, for this rank's first micro-batch."""
     weight_norms = _Field[Mapping[str, float] | None]()
-    """With ``health=``: the norm of each trained tensor, after the step."""
     recovered = _Field[int | None]()
-    """With ``recover=``, if the run has gone back: the step that began with the weights that it
-    now has again."""
 
     def __init__(self, fetch: Callable[[], Record | dict[str, Any]]) -> None:
         """Reports are made by the library; ``fetch`` is no part of the public interface."""

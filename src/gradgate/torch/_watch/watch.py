@@ -89,4 +89,4 @@ class _Obstacle(Exception):
 
 def failure(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
-    return f"the checker failed with {type(error).__name__}: {first_line}"
+    return f"gradgate failed with {type(error).__name__}: {first_line}"

@@ -193,7 +193,7 @@ def test_a_check_that_fails_leaves_the_others_and_the_run(monkeypatch):
     monkeypatch.setattr("gradgate.torch._check.checks.UnevenWeights.after_step", fail)
     findings, _ = findings_of("no_zero_grad")
     assert [finding.code for finding in findings] == ["stale-gradients"]
-    assert "uneven-weights (the checker failed with ZeroDivisionError" in str(findings)
+    assert "uneven-weights (gradgate failed with ZeroDivisionError" in str(findings)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_watcher_that_fails_leaves_the_run(monkeypatch, part):
     findings, model = findings_of("scaler_skips")
     assert torch.equal(model[0].weight, expected[0].weight)
     assert findings == []
-    assert "the checker failed with ZeroDivisionError" in str(findings)
+    assert "gradgate failed with ZeroDivisionError" in str(findings)
     assert "no torch.optim.Optimizer" not in str(findings)
     assert state_of_torch() == before
 
@@ -216,7 +216,7 @@ def test_a_function_that_cannot_be_intercepted_leaves_the_run(monkeypatch):
         patch.setattr(nn.utils, "clip_grad_value_", functools.partial(nn.utils.clip_grad_value_))
         findings, _ = findings_of("no_zero_grad")
     assert (findings, findings.updates) == ([], 12)
-    assert "the checker failed with AttributeError" in str(findings)
+    assert "gradgate failed with AttributeError" in str(findings)
     assert state_of_torch() == before
 
 
