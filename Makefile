@@ -4,7 +4,7 @@ CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test quick lint test-main test-legacy test-oldest docs stress bench gpu system-demo system-test
+.PHONY: demo test quick lint test-main test-legacy test-oldest test-firefox docs stress bench gpu system-demo system-test system-firefox
 
 demo: system-demo .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -25,7 +25,7 @@ lint: .venv/ready
 docs: .venv/ready
 	.venv/bin/mkdocs build --strict --config-file docs/reference/mkdocs.yml
 
-system-demo system-test:
+system-demo system-test system-firefox:
 	@scripts/check-system $(@:system-%=%) $(PYTHON)
 
 test-main: .venv/ready
@@ -52,7 +52,11 @@ test-oldest: .venv-oldest/ready
 	CONDA_PREFIX=$(CURDIR)/.venv-oldest OMP_NUM_THREADS=1 \
 	    .venv-oldest/bin/pytest -q -n 2 --dist loadfile --oldest $(or $(ARGS),$(HOST_TESTS))
 
-stress: .venv/ready
+# The page's tests again, in a stock Firefox.
+test-firefox: system-firefox .venv/ready
+	FIREFOX=$$(command -v firefox-esr || command -v firefox) .venv/bin/pytest -q tests/log/test_log_browser.py
+
+stress: .venv/ready test-firefox
 	.venv/bin/pip install -q -r requirements/stress.txt
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 

@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import logs
 from support.logs import report
@@ -77,7 +77,6 @@ def test_a_late_number_that_a_copy_cannot_replace_is_told_of_once(path, caplog):
     assert column(path, "accuracy") == [0.5] * 3
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 2), st.booleans()), max_size=12))
 def test_each_report_is_in_the_file_and_the_last_is_in_the_run(tmp_path_factory, writes):
     """Whatever is taken for a copy, a rollback or a new run, and wherever the log is reopened."""

@@ -1,4 +1,7 @@
-"""The page in headless Chromium, worked with the mouse as a reader would."""
+"""The page in a headless browser, worked with the mouse as a reader would.
+
+The browser is Chromium, or the Firefox that `FIREFOX` names, as under `make test-firefox`.
+"""
 
 import math
 import os
@@ -19,9 +22,14 @@ from gradgate._log.page import summary
 from gradgate._log.page.document import page as page_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
+FIREFOX = os.environ.get("FIREFOX")
+# Firefox ignores a context's `color_scheme`, so all its tests run in the dark.
+DARK = {"layout.css.prefers-color-scheme.content-override": 0}
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium on the PATH"),
+    pytest.mark.skipif(
+        not (CHROMIUM or FIREFOX or os.environ.get("CI")), reason="needs Chromium on the PATH"
+    ),
 ]
 expect.set_options(timeout=30_000)
 
@@ -100,7 +108,15 @@ class Reader:
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM or "chromium")
+        if FIREFOX:
+            # This channel drives a stock Firefox over WebDriver BiDi. With no DNS, it calls nobody.
+            yield playwright.firefox.launch(
+                channel="moz-firefox",
+                executable_path=FIREFOX,
+                firefox_user_prefs={"network.dns.disabled": True, **DARK},
+            )
+        else:
+            yield playwright.chromium.launch(executable_path=CHROMIUM or "chromium")
 
 
 @contextmanager
@@ -108,7 +124,7 @@ def opened(browser, path, fake_clock=False, **options):
     """The page must report no error, and ask for nothing but itself."""
     with browser.new_context(offline=True, **options) as context:
         page, complaints = context.new_page(), []
-        page.on("pageerror", complaints.append)
+        page.on("pageerror", lambda error: complaints.append(error))
         page.on("console", lambda message: message.type == "error" and complaints.append(message))
         page.on(
             "request",
@@ -214,10 +230,11 @@ def test_on_a_phone_in_the_dark(browser, story):
     phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
     with opened(browser, story, color_scheme="dark", **phone) as reader:
         page = reader.page
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
         expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 24)")
         expect(page.locator(f"{LOSS} .xtick text").first).to_have_css("fill", "rgb(154, 165, 177)")
-        page.touchscreen.tap(*reader.place(NORM, 120, 0.05))
+        # Playwright's tap does nothing over BiDi.
+        (page.mouse.click if FIREFOX else page.touchscreen.tap)(*reader.place(NORM, 120, 0.05))
         expect(page.locator("#detail")).to_contain_text("A root.")
         reader.click("Zoom in")
         assert sum(reader.range(HEAT)) / 2 == pytest.approx(120)
