@@ -103,7 +103,8 @@ def _carry_out(given: list[Any], updates: int, arguments: argparse.Namespace) ->
     except Interrupted as interrupted:
         return 128 + int(interrupted.args[0])
     with suppress(BrokenPipeError):
-        print(shown, flush=True)
+        has_output = arguments.json is not None and arguments.json.stream() == 1
+        print(shown, file=sys.stderr if has_output else sys.stdout, flush=True)
     if arguments.json:
         arguments.json.write(json.dumps({k: getattr(verdict, k) for k in _KEYS}, indent=2) + "\n")
     return _STATUS[verdict.verdict]

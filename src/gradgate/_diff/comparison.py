@@ -29,7 +29,7 @@ from gradgate._diff.sketches import Floats, coarse, norms, whole
 
 _SAME_RATE = 1e-6
 _MANY, _SHORT_STEP = 100, 0.6
-"""If so many 16-bit weights should move, and the step is so much shorter, it is being lost."""
+"""A step is lost to rounding if 100 weights should have moved, and it has under 60% of its size."""
 _LEAP = 0.1
 """Runs that have agreed to float32's precision do not part by this much through rounding."""
 
@@ -64,7 +64,7 @@ class _Comparison:
         self._weights = self._a.start
         self._gradient_gaps: list[Gap] = []
         self._step_gaps: list[Gap] = []
-        """Both are of the updates that have agreed so far."""
+        """Both lists hold the updates that have agreed so far."""
 
     def verdict(self, most: int) -> Verdict:
         a, b = self._runs
@@ -208,7 +208,7 @@ class _Comparison:
         return found
 
     def _lost_steps(self, index: int) -> Verdict | None:
-        """Each is within a rounding of 16-bit weights, but that rounding always goes one way."""
+        """Finds steps that 16-bit weights round away, though each is within the floor."""
         for name, own, other in (("B", self._b, self._a), ("A", self._a, self._b)):
             lines = [line for line, tensor in enumerate(own.tensors) if tensor.dtype != "float32"]
             moved, wanted = (norms(run.updates[index].changes)[lines] for run in (own, other))

@@ -22,14 +22,14 @@ BACKWARD_FACTOR = 0.73
 APART = 0.3
 """Gradients that differ by more are not called alike, whatever rounding could explain."""
 MARGIN = 3
-"""A difference counts from so many floors on."""
+"""A difference must exceed this many floors to count."""
 
 _TURNS_SIGNS, _TURNED = 1e-4, 3
-"""Gradients that are this far apart have other signs in a share of their elements, and in a few."""
+"""Gradients this far apart may differ in sign: in a share of their elements, plus 3 more."""
 _NO_ROUNDING = 100
-"""A backward pass alone does not round a gradient by so many of its dtype's floors."""
+"""A gradient that moves by this many floors has moved by more than rounding."""
 _ONE_KINK = 2
-"""One of N ReLUs, half of which are on, has about 1.4 / √N of a gradient, and some have more."""
+"""One of N ReLUs that flips changes a gradient by about 1.4 / √N. This allows for 2 / √N."""
 _MARGIN_OF_ONE_NUMBER = 30
 """A nudge may leave a tensor of a few elements nearly where it was, by chance."""
 
@@ -66,14 +66,14 @@ def add_backward_floors(run: Run, rescaled: Run) -> None:
 
 
 def has_high_floor(run: Run) -> bool:
-    """That may come from tipped ReLUs or 16 bits, or from a generator that nobody has seeded."""
+    """A high floor comes from ReLUs that flip, from 16 bits, or from an unseeded generator."""
     first = run.updates[0]
     size = _NO_ROUNDING * FLOAT32_FLOOR * whole(first.gradients)
     return first.floors is not None and whole(first.floors[:, GRADIENTS]) > size
 
 
 def gradient_floors(a: Run, b: Run, index: int) -> list[Floats]:
-    """For each of two runs. In 16 bits, rounding tips ReLUs, which may hide a fault of 10%.
+    """For each of two runs. In 16 bits, rounding flips ReLUs, which may hide a fault of 10%.
 
     But if the first forward passes gave the very same outputs, only the backward passes can have
     rounded differently.
@@ -86,7 +86,7 @@ def gradient_floors(a: Run, b: Run, index: int) -> list[Floats]:
         if run.dtype != "float32" and update.floors is not None:
             if is_same_forward and run.backward_floors is not None:
                 floors = np.minimum(floors, 2 * run.backward_floors)
-            elif kinks := update.facts.kinks:  # one more may tip than the nudge has tipped
+            elif kinks := update.facts.kinks:  # allow for one more ReLU than the nudge flipped
                 floors = np.hypot(floors, _sizes(update, GRADIENTS) * _ONE_KINK / np.sqrt(kinks))
         found.append(floors)
     return found
@@ -113,7 +113,7 @@ def measured_floors(run: Run, index: int, column: int) -> Floats:
     if sizes.any():  # the median leaves out tensors whose gradient is all noise
         found = np.maximum(found, sizes * np.median(shares[sizes > 0]))
     if run.dtype != "float32":
-        # The nudge is then no larger than rounding, and in some updates it tips no ReLU by chance.
+        # The nudge is then no larger than rounding, and in some updates it flips no ReLU by chance.
         table = [_shares(each, column) for each in run.updates if each.floors is not None]
         found = np.maximum(found, sizes * np.max([np.median(table, 0), *table[: index + 1]], 0))
     return found
@@ -130,7 +130,7 @@ def _shares(update: Update, column: int) -> Floats:
 
 
 class Gap(NamedTuple):
-    """Between two sets of sketches. The arrays are absolute, with a number for each tensor."""
+    """The difference of two sets of sketches. Each array has an absolute number per tensor."""
 
     distances: Floats
     sizes: Floats
@@ -141,7 +141,7 @@ class Gap(NamedTuple):
     def beyond(self) -> list[int]:
         """The tensors that differ, the one with the greatest relative difference first."""
         found = np.flatnonzero((self.distances > self.limits) | ~np.isfinite(self.distances))
-        # One whose gradient is all but zero must not lead for that reason alone.
+        # Rank by the excess over the limit, so that a near-zero gradient does not come first.
         excess = (self.distances - self.limits)[found] / self.sizes[found]
         return found[np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable")].tolist()  # type: ignore[no-any-return]
 
@@ -180,7 +180,7 @@ def step_gap(
         own = 0.0 if is_certain else 2 * ROUNDING["bfloat16"] * norms(first)
         least, floors = FLOAT32_FLOOR, np.minimum(floors, own)
     gap = gap_between(first, second, elements, least, floors)
-    # Adam makes a full step of a gradient that is all noise, and such a step may be any.
+    # Adam turns a gradient that is all noise into a full step, in any direction.
     apart = np.nan_to_num([each.distances / each.sizes for each in gradients]).max(0)
     stored = np.where(apart > APART, np.maximum(gap.sizes, stored), stored)
     # It also steps an element the other way if noise has turned the sign of its gradient.

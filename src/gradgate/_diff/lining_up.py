@@ -17,7 +17,7 @@ from gradgate._diff.sketches import Floats, norms
 
 _SAME_DIRECTION = 0.99
 _START_ROUNDINGS = 64
-"""In float32. An orthogonal start, say, goes through a factorisation."""
+"""First weights may differ by this many float32 roundings, as after an orthogonal init."""
 
 
 def lined_up(a: Run, b: Run, slack: float = 0.0) -> tuple[Run, Run, Floats]:

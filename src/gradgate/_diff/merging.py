@@ -26,7 +26,7 @@ from gradgate._diff.runs import (
 from gradgate._diff.sketches import BUCKETS, Floats, coarse, norms, unpacked, whole
 
 _NOT_A_FACTOR = 0.01
-"""What a clip leaves beside a multiple of the gradient, if it is more than 16-bit rounding."""
+"""A clip that is further than this from a multiple of the gradient has clamped elements."""
 
 
 def jobs_of(results: Sequence[Result]) -> list[list[Result]]:
@@ -83,7 +83,7 @@ class _Job:
             self._places.append([])
             for index, (name, elements, dtype, part) in enumerate(rank["pieces"]):
                 start = rank["start"][str(index)]
-                if starts.setdefault((name, part), start) != start:  # no replica, but its own
+                if starts.setdefault((name, part), start) != start:  # not a replica
                     name = f"{name} (rank {rank['rank']})"
                 tensors.setdefault((name, elements), Tensor(name, elements, dtype))
                 self._places[-1].append((lines.setdefault((name, elements), len(lines)), part))

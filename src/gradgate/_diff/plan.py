@@ -53,9 +53,9 @@ class Live:
         return Recording(self._updates, plain, pinned if pinned.pinned else None)
 
     def _pinned(self) -> Run:
-        """Draws that only set the run up, as of synthetic data, show themselves by not recurring.
+        """A draw that never recurs only sets the run up, as for synthetic data.
 
-        Pinned, they would make all rows equal and hide faults. So it runs again, and spares them.
+        Pinning it would make all rows equal and hide faults, so the command runs again without.
         """
         results = self._results("with its draws pinned", True)
         longer = [result for result in results if len(result["updates"]) > 1]
@@ -129,7 +129,7 @@ def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
 
 
 def _hidden_by_pins(a: Source, b: Source, plain: Verdict) -> Verdict | None:
-    """Pinned, two draws are alike, and a random mask leaves each row as many targets."""
+    """Finds what pinning hides: a draw in one more place, or uneven counts under a mask."""
     first, second = ({k for k in s.run(True).pinned if k.endswith(PLACES)} for s in (a, b))
     if first != second:
         text = wording.other_places(sorted(first - second), sorted(second - first))

@@ -25,7 +25,7 @@ def coarsest(*dtypes: str) -> str:
 def nudge_for(dtype: str) -> float:
     """The share by which a second run's first weights are moved, to see what rounding can do.
 
-    In float32 that is 32 roundings, so that it also tips any ReLU that a rounding could tip.
+    In float32 that is 32 roundings, so that it also flips any ReLU that a rounding could flip.
     """
     return max(ROUNDING[dtype], 32 * ROUNDING["float32"])
 
@@ -117,7 +117,7 @@ class Run:
     pinned: list[str] = field(default_factory=list)
     """The kinds of draw that were pinned, such as ``randn``, and perhaps ``randn in 2 places``."""
     varies_in: str | None = None
-    """The cause by which it differs from its own reruns, or "". None until it has had any."""
+    """Why it differs from its own reruns: "" if it does not, and None before the first."""
     backward_floors: Floats | None = None
     """How far each first gradient moved when only the backward pass rounded anew."""
 

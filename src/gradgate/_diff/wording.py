@@ -12,6 +12,7 @@ from gradgate._diff.floors import MARGIN, Gap, are_equal
 from gradgate._diff.lining_up import comparable_rows
 from gradgate._diff.runs import Facts, Run, Update
 from gradgate._diff.sketches import whole
+from gradgate._log.wording import counted
 
 INCOMPARABLE = "The runs cannot be compared:"
 _SAME_BATCH = "Make batch size × micro-batches × ranks equal, and treat a last short window alike."
@@ -26,10 +27,6 @@ def _share(value: float) -> str:
     if value >= 0.001:
         return f"{value:.0%}" if value >= 0.1 else f"{value:.1%}"
     return f"{value:.0e}".replace("e-0", "e-") if value else "0"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("h") else "s")
 
 
 def _factor(value: float) -> str:
@@ -49,7 +46,7 @@ def evidence(gap: Gap, names: Sequence[str], what: str) -> str:
     lines = gap.beyond
     (most, floor), count = gap.relative(lines[:1]), int((gap.sizes != 0).sum())
     return (
-        f"The {what} differ in {len(lines)} of {_counted(count, 'tensor')}, most in "
+        f"The {what} differ in {len(lines)} of {counted(count, 'tensor')}, most in "
         f"{names[lines[0]]!r}: by {_share(most)}, where rounding explains {_share(floor)}."
     )
 
@@ -62,7 +59,7 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
         max(gap.relative() for gap in gaps) for gaps in (gradients, steps)
     )
     text = (
-        f"The runs train alike over {_counted(len(steps), 'update')}. The gradients differ by at "
+        f"The runs train alike over {counted(len(steps), 'update')}. The gradients differ by at "
         f"most {_share(gradient)} and the steps by {_share(step)}, where rounding in {dtype} "
         f"explains {_share(gradient_floor)} and {_share(min(step_floor, 1))}."
     )
@@ -83,7 +80,7 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
 
 
 def both_ended(count: int) -> str:
-    return f"Both commands ended after {_counted(count, 'update')}."
+    return f"Both commands ended after {counted(count, 'update')}."
 
 
 def both_nonfinite(index: int) -> str:
@@ -153,7 +150,7 @@ def jump(name: str, size: float) -> str:
 def ends_early(counts: Sequence[int]) -> str:
     short, long = ("A", "B") if counts[0] < counts[1] else ("B", "A")
     return (
-        f"{short} ends after {_counted(min(counts), 'update')}, and {long} goes on. Up to there "
+        f"{short} ends after {counted(min(counts), 'update')}, and {long} goes on. Up to there "
         f"they agree. Look for a last window that is dropped, or pass --updates {min(counts)}."
     )
 
@@ -162,7 +159,7 @@ def data(index: int, kind: str, common: int, a: Update, b: Update, evidence: str
     first, second = a.rows[kind], b.rows[kind]
     noun = "inputs" if kind == "inputs" else "labels"
     shared = f"{common:,} in common" if len(first.hashes) and len(second.hashes) else "not the same"
-    text = f"A has {_counted(first.number, 'row')} of {noun} and B has {second.number:,}, {shared}."
+    text = f"A has {counted(first.number, 'row')} of {noun} and B has {second.number:,}, {shared}."
     repeats = [len(rows.hashes) - len(np.unique(rows.hashes, axis=0)) for rows in (first, second)]
     if name := _resumed(a, b):
         mend = f"{name} resumes here: restore its place in the data, and its random state."
@@ -307,7 +304,7 @@ def _mixer(a: Facts, b: Facts) -> str | None:
 
 def skips(a: Facts, b: Facts) -> str:
     return (
-        f"before it, A has skipped {_counted(a.skips, 'step')} and B {b.skips}, as a GradScaler or "
+        f"before it, A has skipped {counted(a.skips, 'step')} and B {b.skips}, as a GradScaler or "
         "a gate does on NaN or inf. If the loss scale is only settling, lower its init_scale."
     )
 

@@ -50,7 +50,7 @@ class Channel:
         self._write("result", result)
 
     def save_now_and_then(self, result: Callable[[], Any]) -> None:
-        """In case the process is killed. It saves as often as takes 1% of the time."""
+        """Save in case the process is killed, using at most about 1% of its time."""
         if (start := time.monotonic()) >= self._next_save:
             self.save(result())
             self._next_save = start + min((time.monotonic() - start) / _SAVING_SHARE, 10)
@@ -62,7 +62,7 @@ class Channel:
         return [self._folder.read(f"{name}.result") for name in names]
 
     def stop(self, peers: int = 1) -> NoReturn:
-        """End the whole command, once so many processes have come here. Save first."""
+        """End the whole command once ``peers`` processes have called this. Save first."""
         self._write("stopping", peers)
         deadline = time.monotonic() + _GO_SECONDS
         while self._folder.has("task") and not self._folder.has("go"):

@@ -18,9 +18,9 @@ with needs_extra("torch", "psutil"):
 
 POLL_SECONDS = 0.02
 _UNWIND_SECONDS = 10
-"""What a process gets to run its ``finally`` blocks and exit handlers."""
+"""The time that a process gets to run its ``finally`` blocks and exit handlers."""
 _SETTLE_SECONDS = 0.5
-"""What ``tee`` and multiprocessing's resource tracker get to end by themselves."""
+"""The time that ``tee`` and multiprocessing's resource tracker get to end by themselves."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -61,9 +61,9 @@ class Family:
         return [process for process in self.living() if process.pid in pids]
 
     def release(self, stopping: Sequence[psutil.Process]) -> None:
-        """Let these exit, while their ancestors cannot react.
+        """Let these processes exit while their ancestors are suspended.
 
-        A shell would go on to its next command, and a script to what follows ``mp.spawn``.
+        Otherwise a shell would run its next command, and a script what follows ``mp.spawn``.
         """
         family, depths = set(self.living()), {}
         for process in stopping:
@@ -92,7 +92,7 @@ class Family:
 
 
 def youngest_age(processes: Iterable[psutil.Process]) -> float:
-    """In seconds."""
+    """The age of the newest process, in seconds."""
     ages = [float("inf")]
     for process in processes:
         with suppress(psutil.Error):

@@ -19,7 +19,7 @@ from gradgate._launch.folder import Folder
 
 _TICK_SECONDS = 0.1
 _START_SECONDS = 10
-"""What a process in the background gets to import PyTorch, and a slow rank to show that it runs."""
+"""The time that a background process gets to import PyTorch, and a slow rank to report."""
 _IDLE_SECONDS = 60
 """How long observers may be silent, once the command itself has ended or others wait for them."""
 
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     status: int
     """The command's exit status, or 0 if its observers ended it."""
     was_stopped: bool
-    """Whether they did."""
+    """Whether the observers ended the command."""
     interrupted_by: int | None
     """The signal that this process got, if any."""
     observers: int
@@ -80,7 +80,7 @@ def launch(
 def _follow(
     root: subprocess.Popen[bytes], family: Family, folder: Folder, signals: list[int]
 ) -> bool:
-    """Until it is time to end what is left. Says whether the observers stopped the command."""
+    """Wait for the command's end, or a signal. Returns whether its observers stopped it."""
     while not signals:
         if folder.names("stopping"):
             wait_until(lambda: signals or _all_are_stopping(family, folder), _IDLE_SECONDS)
@@ -99,7 +99,7 @@ def _follow(
 
 
 def _all_are_stopping(family: Family, folder: Folder) -> bool:
-    """Or else the others have gone quiet, as a rank does that waits for one which has stopped."""
+    """Also true if the rest have gone quiet, like a rank that waits for a stopped one."""
     names = folder.names("stopping")
     are_enough = len(names) >= max(folder.read(f"{name}.stopping") for name in names)
     if are_enough and set(family.that_wrote("result")) <= set(family.that_wrote("stopping")):
@@ -108,7 +108,7 @@ def _all_are_stopping(family: Family, folder: Folder) -> bool:
 
 
 def _may_still_train(family: Family, folder: Folder) -> bool:
-    """For what a command has left running, as ``python train.py &`` does."""
+    """Whether a process that the command left running, as by ``train.py &``, may yet train."""
     if family.that_wrote("joined") and time.time() - folder.changed_at() < _IDLE_SECONDS:
         return True
     return youngest_age(family.living()) < _START_SECONDS and (

@@ -27,7 +27,7 @@ class Rise(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Of a peak or of a norm of weights, from its first record to its greatest finite one."""
+    """How much a peak or a weight norm grew, from its first record to its greatest."""
 
     name: str
     series: Series
@@ -85,7 +85,7 @@ class Analysis:
         return sorted(found, key=lambda growth: -growth.times)
 
     def _was_zero(self, name: str, ratios: Row) -> bool:
-        """A norm is taken after the step, but a tensor of zeros has then moved by inf."""
+        """Whether the tensor started as zeros, which shows as an update ratio of inf."""
         at_zero = ratios.tensors[np.isinf(ratios.values)]
         return name in map(self.run.names.__getitem__, at_zero.tolist())
 

@@ -115,7 +115,7 @@ class Run:
         return self.matrix([self.rows[update] for update in updates])
 
     def recorded(self, key: str) -> Series:
-        """A column where the log has it, be that as NaN."""
+        """The updates for which the log has this column, including recorded NaNs."""
         values = getattr(self, key)
         is_known = ~np.isnan(values)
         if (given := self.series.get(("nan", key))) is not None:

@@ -44,8 +44,8 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
-def count(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("ch") else "s"
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("ch", "ss")) else "s"
     return f"{number:,} {noun}{plural * (number != 1)}"
 
 

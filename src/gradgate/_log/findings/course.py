@@ -10,10 +10,10 @@ import numpy as np
 from gradgate._core.loss_course import LossCourse
 from gradgate._log.analysis import Analysis
 from gradgate._log.run import Floats, Ints
-from gradgate._log.wording import MAX_SENTENCES, RunFinding, count, figure, percent, shown_text
+from gradgate._log.wording import MAX_SENTENCES, RunFinding, counted, figure, percent, shown_text
 
 _LONGEST_COURSE = 2000  # a longer run's loss is judged by the medians of so many blocks
-_EXPLODED_END = 3  # so many last losses that have exploded need not stay up any longer
+_EXPLODED_END = 3  # this many exploded losses at the end are enough for a finding
 _TREND_MIN_UPDATES = 5  # in each of the two tenths of the run that are compared
 _TREND_RISE, _TREND_FALL = 3, 10  # factors by which the median norm changed
 _OFTEN_ZERO = 0.1  # share of updates
@@ -21,7 +21,7 @@ _MIN_ZEROS, _CHANCE = 10, 1e-4  # a last stretch of zeros is this long, and this
 
 
 def _loss_rose(analysis: Analysis) -> Iterator[RunFinding]:
-    """Since the last recovery."""
+    """Looks only at the updates since the last recovery."""
     run, course = analysis.run, LossCourse()
     is_known = np.isfinite(run.loss) & (run.norm != 0)
     is_known[: max(run.recoveries, default=-1) + 1] = False
@@ -52,7 +52,7 @@ def _loss_ended(analysis: Analysis) -> Iterator[RunFinding]:
 
 
 def _onset(losses: Floats, blocks: Ints, course: LossCourse) -> int:
-    """A slow rise began before it was high, and a sudden one somewhere within its block."""
+    """The update at which the rise began, which may be before the loss counted as high."""
     excess, since = np.median(losses[blocks], axis=1) - course.best, course.since
     while since and 2 * excess[since - 1] > excess[since] > 0:
         since -= 1
@@ -112,11 +112,11 @@ def _rollbacks(analysis: Analysis) -> Iterator[RunFinding]:
         yield RunFinding(
             "note",
             f"A rollback: the run went back to update {step} after update {last_step}, so "
-            f"{count(ended, 'record')} from there on {'is' if ended == 1 else 'are'} left out.",
+            f"{counted(ended, 'record')} from there on {'is' if ended == 1 else 'are'} left out.",
             int(np.searchsorted(run.steps, step)),
         )
     if earlier := len(run.rollbacks[:-MAX_SENTENCES]):
-        yield RunFinding("note", f"Before those, the run had {count(earlier, 'more rollback')}.")
+        yield RunFinding("note", f"Before those, the run had {counted(earlier, 'more rollback')}.")
 
 
 def _changed_rules(analysis: Analysis) -> Iterator[RunFinding]:
@@ -138,7 +138,9 @@ def _gaps(analysis: Analysis) -> Iterator[RunFinding]:
         yield RunFinding("note", f"The log holds one update in {strides[0]:,}.")
     else:
         before = int(np.argmax(strides > 1))
-        sentence = f"The log lacks {count(missing, 'update')}, from update {run.steps[before] + 1}."
+        sentence = (
+            f"The log lacks {counted(missing, 'update')}, from update {run.steps[before] + 1}."
+        )
         yield RunFinding("note", sentence, before)
 
 

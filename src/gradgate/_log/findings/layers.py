@@ -11,7 +11,7 @@ from gradgate._log.analysis import Analysis, Growth
 from gradgate._log.run import Floats, Ints
 from gradgate._log.wording import MAX_SENTENCES, RunFinding, figure, percent, some_names
 
-_CHANCE = 0.01  # that any tensor's silence is called final, if its gradients come at random
+_CHANCE = 0.01  # of a false finding, if the tensors get their gradients at random
 _MIN_RECORDS = 3
 _DOMINANT_SHARE = 0.8  # of the squared norm
 _DOMINANT_MIN_TENSORS = 8  # among fewer tensors, a dominant one is no surprise
@@ -112,12 +112,11 @@ def _movement(analysis: Analysis) -> Iterator[RunFinding]:
 
 
 def _growth(analysis: Analysis) -> Iterator[RunFinding]:
-    """Logits that are large already; and anything that has grown manifold and is still growing."""
+    """Finds large logits, and anything that has grown a hundredfold and is still growing."""
     for key in ("peaks", "weight_norms"):
         grown = [each for each in analysis.growth(key) if _is_alarming(each)]
-        for name, (updates, values), _ in sorted(grown, key=lambda g: not g.name.endswith(_LOGITS))[
-            :1
-        ]:
+        if grown:
+            name, (updates, values), _ = max(grown, key=lambda each: each.name.endswith(_LOGITS))
             is_finite = np.isfinite(values)
             updates, values = updates[is_finite], values[is_finite]
             start = int(updates[np.flatnonzero(values < 2 * values[0])[-1]])

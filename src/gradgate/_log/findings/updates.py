@@ -12,7 +12,7 @@ from gradgate._log.run import Explained
 from gradgate._log.wording import (
     MAX_SENTENCES,
     RunFinding,
-    count,
+    counted,
     figure,
     percent,
     shown,
@@ -55,12 +55,12 @@ def _spikes(analysis: Analysis) -> Iterator[RunFinding]:
         return
     run, worst = analysis.run, max(spikes, key=spikes.__getitem__)
     sentence = (
-        f"{count(len(spikes), 'spike')}{', the greatest' * (len(spikes) > 1)} at update "
+        f"{counted(len(spikes), 'spike')}{', the greatest' * (len(spikes) > 1)} at update "
         f"{run.steps[worst]}: {figure(spikes[worst])} times the usual norm"
     )
     yield RunFinding("warning", ", ".join([sentence, *spread(analysis, worst)]) + ".", worst)
     if len(passed := np.flatnonzero(analysis.spiked & ~run.clipped & ~analysis.skipped)):
-        sentence = f"{count(len(passed), 'spike')} reached the optimizer unclipped."
+        sentence = f"{counted(len(passed), 'spike')} reached the optimizer unclipped."
         yield RunFinding("warning", sentence, int(passed[0]))
 
 
@@ -91,7 +91,7 @@ def _skips(analysis: Analysis) -> Iterator[RunFinding]:
     routine = _scaler_overflows(analysis)
     if routine:
         sentence = (
-            f"{count(len(routine), 'update')} skipped while the loss scaler sought its scale, "
+            f"{counted(len(routine), 'update')} skipped while the loss scaler sought its scale, "
             "as is usual in float16."
         )
         yield RunFinding("note", sentence, min(routine))
@@ -101,7 +101,7 @@ def _skips(analysis: Analysis) -> Iterator[RunFinding]:
     for reason, number in reasons.most_common(MAX_SENTENCES):
         update = next(update for update, skip in skips.items() if skip.reason == reason)
         sentence = (
-            f"{count(number, 'update')} skipped for {why(reason)}"
+            f"{counted(number, 'update')} skipped for {why(reason)}"
             f"{', first' * (number > 1)} at update {run.steps[update]}"
         )
         yield RunFinding(
@@ -163,7 +163,7 @@ def _drops(analysis: Analysis) -> Iterator[RunFinding]:
     if not (drops := run.drops):
         return
     first, last = next(iter(drops)), next(reversed(drops))
-    total = count(sum(drop.batches for drop in drops.values()), "micro-batch")
+    total = counted(sum(drop.batches for drop in drops.values()), "micro-batch")
     if len(drops) < _REPEATED_DROPS:
         where = " and ".join(str(run.steps[update]) for update in drops)
         yield RunFinding(
@@ -172,7 +172,7 @@ def _drops(analysis: Analysis) -> Iterator[RunFinding]:
         return
     yield RunFinding(
         "warning",
-        f"Batches were dropped repeatedly: {total} in {count(len(drops), 'update')} "
+        f"Batches were dropped repeatedly: {total} in {counted(len(drops), 'update')} "
         f"({percent(len(drops) / len(run.steps))} of all), from update {run.steps[first]} to "
         f"{run.steps[last]}.",
         first,
@@ -205,7 +205,7 @@ def _explanations(analysis: Analysis) -> Iterator[RunFinding]:
         text = explanation_text(run.explanations[first])
         yield RunFinding("warning", f"Update {run.steps[first]}{more}: {text}", first)
     if rest := groups[_MAX_EXPLANATIONS:]:
-        others_count = count(sum(map(len, rest)), "more update")
+        others_count = counted(sum(map(len, rest)), "more update")
         yield RunFinding(
             "warning", f"Other explanations are on record for {others_count}.", rest[0][0]
         )
@@ -226,7 +226,7 @@ def what_happened(analysis: Analysis, update: int) -> str:
     elif update in analysis.spikes:
         parts.append("spike, clipped" if run.clipped[update] else "spike, not clipped")
     if drop := run.drops.get(update):
-        parts.append(f"{count(drop.batches, 'micro-batch')} dropped")
+        parts.append(f"{counted(drop.batches, 'micro-batch')} dropped")
     return "; ".join(parts) or "explained"
 
 

@@ -16,7 +16,7 @@ from string import Template
 from plotly.offline import get_plotlyjs
 
 from gradgate._log.page.summary import Summary
-from gradgate._log.wording import count, percent
+from gradgate._log.wording import counted, percent
 
 _SCRIPTS = ("shared.js", "charts.js", "tooltips.js", "heat.js", "events.js", "main.js")
 _COLORS = 8  # that page.css has for runs
@@ -26,11 +26,12 @@ def page(runs: Sequence[Summary], watching: bool = False) -> str:
     """A page that is ``watching`` loads itself again now and then."""
     plotly, own = get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))
     data = {"runs": [run.data for run in runs], "watching": watching, "written": time.time()}
+    headlines = [run.headline for run in runs]
     return Template(_asset("page.html")).substitute(
         scripts=" ".join(map(_hash, (plotly, own))),
         title=html.escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
         style=_asset("page.css"),
-        headline=_tiles(runs[0]) if len(runs) == 1 else _table(runs, [r.headline for r in runs]),
+        headline=_list(headlines[0], "tiles") if len(runs) == 1 else _table(runs, headlines),
         findings="".join(_findings(runs, index) for index in range(len(runs))),
         limits=_limits(runs),
         facts="".join(_label(runs, i) + _list(run.facts, "facts") for i, run in enumerate(runs)),
@@ -56,10 +57,6 @@ def _name(runs: Sequence[Summary], index: int) -> str:
 
 def _label(runs: Sequence[Summary], index: int) -> str:
     return f"<h3>{_name(runs, index)}</h3>" if len(runs) > 1 else ""
-
-
-def _tiles(run: Summary) -> str:
-    return _list(run.headline, "tiles")
 
 
 def _list(entries: Mapping[str, str], style: str) -> str:
@@ -98,7 +95,7 @@ def _findings(runs: Sequence[Summary], index: int) -> str:
         return listed
     # With several runs the charts matter most, so only a run with a problem starts open.
     levels = Counter(finding.level for finding, _ in runs[index].findings)
-    counts = ", ".join(count(number, level) for level, number in levels.items())
+    counts = ", ".join(counted(number, level) for level, number in levels.items())
     return (
         f"<details{' open' * ('problem' in levels)}><summary><b>{_name(runs, index)}</b> {counts}"
         f"</summary>{listed}</details>"

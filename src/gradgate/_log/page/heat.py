@@ -74,7 +74,7 @@ def _columns(
 
 
 def _has_only_bad_batches(run: Run, update: int) -> bool:
-    """They were all dropped, so the record lists no tensor."""
+    """Whether all its batches were dropped, so that the record lists no tensor."""
     skip = run.skips.get(update)
     return skip is not None and skip.reason == "nonfinite" and not len(run.rows[update].tensors)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, NamedTuple
 
-from gradgate.torch._check.findings import Finding, counted, short
+from gradgate._log.wording import counted
+from gradgate.torch._check.findings import Finding, short
 from gradgate.torch._watch.events import Listener
 from gradgate.torch._watch.watcher import Watcher
 

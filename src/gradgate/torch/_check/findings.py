@@ -6,6 +6,8 @@ import os
 import textwrap
 from dataclasses import dataclass
 
+from gradgate._log.wording import counted
+
 _WIDTH = 96
 
 
@@ -45,10 +47,6 @@ class Findings(list[Finding]):
         for reason, codes in codes_by_reason.items():
             summary.append(_wrapped(f"Not checked: {', '.join(codes)} ({reason})."))
         return "\n\n".join([*map(str, self), "\n".join(summary)])
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def short(where: str) -> str:

@@ -22,11 +22,11 @@ class RemadeLayers:
 
     @property
     def shapes(self) -> list[list[int]]:
-        """Of such layers' weights and biases, if the last passes have all had them."""
+        """The shapes of the remade weights and biases, if the last passes all had them."""
         return self._shapes if self._passes >= _LEAST_PASSES else []
 
     def add(self, samples: Sequence[tuple[list[int], torch.Tensor]]) -> None:
-        """The shape and a sample of each that a step has left alone."""
+        """Takes the shape and a sample of each new parameter that the step left alone."""
         shapes = [shape for shape, _ in samples]
         if not (any(len(each) > 1 for each in shapes) and any(len(each) == 1 for each in shapes)):
             self._shapes, self._passes = [], 0

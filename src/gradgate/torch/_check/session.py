@@ -19,7 +19,7 @@ from gradgate.torch._watch.events import Backward, Listener, Step
 from gradgate.torch._watch.watch import Watch, failure
 
 _UPDATES_BY_HAND = 2
-"""After so many, the user is told that nothing can be checked."""
+"""After this many updates with no optimizer, the user is told that nothing can be checked."""
 
 
 class Session(Listener):
@@ -69,8 +69,7 @@ class Session(Listener):
         if any(check.wants_lines for check in self._checks):
             self._watcher.trace_forward()
 
-    def _close(self) -> None:
-        self._watch.close()
+    def _flush_log(self) -> None:
         if self._log is not None:
             self._attempt("the log", self._log.flush)
 
@@ -120,7 +119,8 @@ class Block(Session):
         return self._findings
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close()
+        self._watch.close()
+        self._flush_log()
         job = self._watcher.job
         results = job.share(self._result(), range(job.size) if kind is None else ())
         verdict.fill(self._findings, results)
@@ -166,8 +166,7 @@ class Observer(Session):
         if self._is_finished or not (watcher.has_trained or self._watch.gave_up):
             return
         self._is_finished = True
-        if self._log is not None:
-            self._attempt("the log", self._log.flush)
+        self._flush_log()
         job, local, results = watcher.job, self._local_ranks(), [self._result()]
         if 0 not in local:
             job.share(results[0], ())
@@ -177,7 +176,7 @@ class Observer(Session):
         self._channel.save(results)
 
     def _local_ranks(self) -> list[int]:
-        """Those under this command. Until the ranks have said, the command's own place tells."""
+        """The ranks under this command. Until all have joined, RANK is used to guess."""
         job = self._watcher.job
         return job.local or ([job.rank] if self._settings["is_rank"] else list(range(job.size)))
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gradgate.torch._check.findings import counted
+from gradgate._log.wording import counted
 from gradgate.torch._check.windows import (
     alike,
     is_about,
@@ -28,7 +28,7 @@ class _Course:
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self.steps = self.skipped = self.clipped = self.shrunk = 0
+        self.steps = self.skipped = self.shrunk = 0
         self.windows: Counter[int] = Counter()
         self.weightings: Counter[str] = Counter()
         self.factors: list[float] = []
@@ -97,11 +97,7 @@ def lines(seen: Sequence[dict[str, Any] | None], ranks: int) -> list[str]:
         return []
     facts = known[0]
     usual, *others = facts["windows"]
-    window = (
-        counted(usual, "micro-batch", "micro-batches")
-        if usual
-        else "no micro-batch with a gradient"
-    )
+    window = counted(usual, "micro-batch") if usual else "no micro-batch with a gradient"
     if others:
         least, most = min(others), max(others)
         window += f" (at times {least:,}{f' to {most:,}' * (most > least)})"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,24 +13,20 @@ from gradgate.torch._rounding.steps import mends_itself
 LOOK_EVERY, PERIOD = 8, 40
 _ELEMENTS = 32
 _STUCK_SHARE = 0.9
-_WARM_UP = 1.5
-"""A learning rate that has grown by more than this between the looks is still warming up."""
 
 
-def watch(optimizers: Sequence[Any], grads: Mapping[int, torch.Tensor | None]) -> list[Watched]:
-    """Watch the 16-bit parameters that nothing compensates. ``grads`` is by their ``id``."""
+def watch(optimizer: Any) -> list[Watched]:
+    """Watch the 16-bit parameters that have a gradient, and that nothing compensates."""
     by_device: dict[torch.device, list[tuple[torch.Tensor, Any, torch.Tensor]]] = {}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            for p in group["params"]:
-                grad = grads.get(id(p))
-                if p.dtype.itemsize != 2 or grad is None or not _rate(group):
-                    continue
-                views = spread_view(p, _ELEMENTS), spread_view(grad, _ELEMENTS)
-                if views[0] is None or views[1] is None or mends_itself(optimizer, group, p):
-                    continue
-                if len(views[0]) == len(views[1]):
-                    by_device.setdefault(p.device, []).append((p, group, views[1]))
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            if p.dtype.itemsize != 2 or p.grad is None or not _rate(group):
+                continue
+            weights, grad = spread_view(p, _ELEMENTS), spread_view(p.grad, _ELEMENTS)
+            if weights is None or grad is None or mends_itself(optimizer, group, p):
+                continue
+            if len(weights) == len(grad):
+                by_device.setdefault(p.device, []).append((p, group, grad))
     return [Watched(rows) for rows in by_device.values()]
 
 
@@ -46,29 +41,19 @@ class Watched:
         self._first = self._weights()
         self._unmoved = self._had_gradient.clone()
 
-    def look(self) -> None:
+    def look(self) -> list[tuple[torch.Tensor, bool]]:
+        """Each parameter that still trains, at a rate that has not risen, and if it is stuck."""
         now = self._weights()
         if now.shape == self._first.shape and now.device == self._first.device:
             self._unmoved &= now == self._first
-
-    def flags(self) -> torch.Tensor:
-        return torch.cat([self._had_gradient, self._unmoved])
-
-    def stuck(self, flags: Any) -> list[torch.Tensor]:
-        starts = np.cumsum([0, *self._sizes[:-1]])
-        active, unmoved = np.add.reduceat(np.reshape(flags, (2, -1)).astype(int), starts, axis=1)
-        steady = set(map(id, self.steady(_WARM_UP)))
+        flags = torch.stack([self._had_gradient, self._unmoved]).cpu().numpy().astype(int)
+        active, unmoved = np.add.reduceat(flags, np.cumsum([0, *self._sizes[:-1]]), axis=1)
+        are_stuck = ((active > 0) & (unmoved >= _STUCK_SHARE * active)).tolist()
+        rows = zip(self._parameters, self._groups, self._rates, are_stuck, strict=True)
         return [
-            p
-            for p, had_gradient, still in zip(self._parameters, active, unmoved, strict=True)
-            if had_gradient and still >= _STUCK_SHARE * had_gradient and id(p) in steady
-        ]
-
-    def steady(self, growth: float) -> list[torch.Tensor]:
-        """Those that still train, at a rate that has grown by no more than this factor."""
-        rows = zip(self._parameters, self._groups, self._rates, strict=True)
-        return [
-            p for p, group, rate in rows if p.requires_grad and 0 < _rate(group) <= growth * rate
+            (p, is_stuck)
+            for p, group, rate, is_stuck in rows
+            if p.requires_grad and 0 < _rate(group) <= rate
         ]
 
     def _weights(self) -> torch.Tensor:

@@ -20,7 +20,7 @@ def main_terms(backward: Backward) -> list[Term]:
 
 
 def share_of(term: Term, backward: Backward) -> float:
-    """With the part that label smoothing has given to a term of its own."""
+    """The term's share, including the part that label smoothing has split off."""
     is_smoothed = term.kind in BY_CLASS and _SMOOTHED <= term.share / (backward.factor or 1) < 1
     return backward.factor if is_smoothed else term.share
 
@@ -30,7 +30,7 @@ def is_about(value: float, other: float) -> bool:
 
 
 def by_loss(step: Step) -> dict[tuple[int, int], list[Backward]]:
-    """Passes from different lines, through different heads or of different operators are apart."""
+    """Group the window's passes by their line, their head and their loss operators."""
     unsynced = any(each.unsynced for each in step.window)
     groups: dict[tuple[int, int], list[Backward]] = {}
     for each in step.window:
@@ -41,7 +41,7 @@ def by_loss(step: Step) -> dict[tuple[int, int], list[Backward]]:
 
 
 def is_whole(step: Step) -> bool:
-    """Not a window that was given up in part, as for a bad batch."""
+    """False if a part of the window was cleared, as for a bad batch."""
     sites = {each.place.site for each in step.window}
     return not any(each.place.site in sites for slot in step.slots for each in slot.cleared)
 

@@ -22,7 +22,7 @@ _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (to
 
 
 def seed() -> None:
-    """A script's own seeds come later, and so hold. A fork keeps its parent's, but for Python's."""
+    """Seed the generators before the script does. In a fork, only ``random`` is seeded again."""
     random.seed(0)
     if not getattr(seed, "is_done", False):
         seed.is_done = True  # type: ignore[attr-defined]

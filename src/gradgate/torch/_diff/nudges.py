@@ -16,7 +16,7 @@ class Nudger:
     """The direction follows from the bits of a weight, so it is the same in both commands.
 
     That matters for a ReLU whose input rounding has put just above zero in one run and just below
-    in the other: whichever way the nudge moves it, it tips in one of them, and raises the floor.
+    in the other: whichever way the nudge moves it, it flips in one of them, and raises the floor.
     """
 
     def __init__(self, share: float) -> None:
@@ -25,7 +25,7 @@ class Nudger:
         self._models: set[torch.nn.Module] = set()
 
     def nudge(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Each only once, unless it has been written to since, as by loading a checkpoint."""
+        """Nudge each parameter once, and again if it is overwritten, as by a checkpoint."""
         for parameter in parameters if self._share else ():
             known = self._nudged.get(id(parameter))
             if known is None or known[1] != _checksum(parameter):

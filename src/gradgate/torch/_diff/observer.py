@@ -24,7 +24,7 @@ from gradgate.torch._watch.events import Backward, Clip, Epoch, Listener, Slot, 
 from gradgate.torch._watch.watch import Watch
 
 _MOST_SKIPS = 200
-"""A run whose steps are all skipped is ended after so many."""
+"""A run whose steps are all skipped is ended after this many."""
 
 
 class Observer(Listener):
@@ -113,7 +113,7 @@ class Observer(Listener):
         keep(register_module_forward_hook(after, with_kwargs=True, always_call=True))
 
     def _counts(self, module: Any) -> bool:
-        """Lightning hands DDP a whole batch, which it does not hand the model."""
+        """DDP's call is left out, since Lightning passes it other inputs than the model."""
         is_ours = threading.current_thread() is self._thread and self._watcher.running is None
         return is_ours and not isinstance(module, DistributedDataParallel)
 

@@ -26,7 +26,7 @@ class FlatPiece(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """Without what wrappers add. DDP's ``module`` is not private, and neither unique."""
+    """The name without wrappers' parts. ``module`` is a common name, so only a prefix goes."""
     return _WRAPPERS.sub("", name).removeprefix("module.")
 
 

@@ -29,7 +29,7 @@ from gradgate.torch._private_ranks import is_flat_shard
 from gradgate.torch._watch.program import nameless, owners
 
 _LINES = 64
-"""So many are widened to float64 at a time: 4 MB."""
+"""This many lines are widened to float64 at a time: 4 MB."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

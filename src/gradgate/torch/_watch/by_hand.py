@@ -12,7 +12,7 @@ from gradgate.torch._watch.program import has_values
 
 _ELEMENTS = 16
 _STEPLESS_PASSES = 1024
-"""So many passes with no step are no window. From then on each counts as an update."""
+"""After this many passes with no step, each further pass counts as an update."""
 
 
 class UpdatesByHand:
@@ -40,6 +40,6 @@ class UpdatesByHand:
             return False
         if torch.allclose(before.to(now), now, 0, 0, equal_nan=True):
             return False
-        # Beside an optimizer, it is an inner loop, an attack or a clamp.
+        # If the program has an optimizer, the change is an inner loop, an attack or a clamp.
         self._has_optimizer = not self.updates and bool(held_by_any_optimizer())
         return not self._has_optimizer

@@ -67,10 +67,10 @@ class Backward:
     """Whether it is one reduction, and that factor comes from a division."""
     loss: float | None = None
     epoch: Epoch | None = None
-    """That of the last batch which any loader gave before it."""
+    """The epoch of the last batch that any loader gave before this pass."""
     batches_before: int = 0
     scale: float = 1.0
-    """That of the ``GradScaler`` which scaled the loss."""
+    """The loss scale, if a ``GradScaler`` scaled the loss."""
     unsynced: bool = False
     """Whether it ran under ``no_sync``, and so is surely one of several micro-batches."""
     nearest: int = 0
@@ -112,11 +112,11 @@ class Slot:
         self.sample = b""
         """Some of its elements in float64, or else its extremes, or nothing if it is all zero."""
         self.passes: list[Backward] = []
-        """Those that are summed in it."""
+        """The passes that are summed in the gradient."""
         self.cleared: list[Backward] = []
-        """Those that were wiped from it since its last step, and that it had not stepped on."""
+        """The passes that were cleared since the last step, before any step used them."""
         self.clips: list[tuple[Clip, float]] = []
-        """Since its last step, each with the loss scale that it had then."""
+        """The clips since the last step, each with the gradient's loss scale at that time."""
         self.scale = 1.0
         self.edited = False
         """Whether the program has changed it by hand since its last step."""
@@ -129,7 +129,7 @@ class Slot:
         self.stepped_after = 0
         """The number of passes made by its optimizer's last step."""
         self.was_clipped: bool | None = None
-        """At that step; None if there was nothing to clip."""
+        """Whether the last step's gradient was clipped, or None if there was none."""
 
     @property
     def fresh(self) -> list[Backward]:
@@ -165,7 +165,7 @@ class Step:
     norms: dict[Slot, float]
     """Of this rank's gradients, as they were stored. Under a gate, as it has measured them."""
     others: Sequence[Slot]
-    """All that are known, these included."""
+    """Every known slot, including this optimizer's."""
     skipped: bool = False
     decision: Decision | None = None
     last: Backward | None = None
@@ -173,7 +173,7 @@ class Step:
     optimizer_number: int = 0
     """From 0, in the order of their first steps. Unlike an ``id``, it is never used again."""
     made_after: int = 0
-    """The number of passes that had been made when the optimizer was."""
+    """The number of backward passes before the optimizer was made."""
 
     @cached_property
     def window(self) -> list[Backward]:
@@ -237,10 +237,10 @@ class Listener:
         """A scaler, a gate or the optimizer itself has left a step out."""
 
     def after_update_by_hand(self, updates: int) -> None:
-        """The loop goes on and on, and no ``torch.optim.Optimizer`` has stepped."""
+        """The loop has made an update, and no ``torch.optim.Optimizer`` has stepped."""
 
     def between_updates(self, updates: int) -> None:
-        """So many are whole, and the next has not begun to step. Raise here to end the program."""
+        """``updates`` are done, and no step is under way. Raise here to end the program."""
 
     def hear(self, event: str, *arguments: Any) -> None:
         """Each call above but the last comes through here, by its name."""

@@ -51,7 +51,7 @@ class Hooks:
 
     def install(self, stack: ExitStack) -> None:
         self._stack, scaler = stack, torch.amp.GradScaler
-        # The compiler takes seconds to import. Any optimizer does so, and a loader's worker not.
+        # The compiler is slow to import. Any optimizer imports it, but a loader's worker need not.
         stack.callback(AfterImport("torch._dynamo", self._with_compiler).close)
         for function, around in (
             (torch.autograd.backward, self._backward),
@@ -90,7 +90,7 @@ class Hooks:
         self._aside(install)
 
     def _with_accelerate(self) -> None:
-        """Not as it is imported, since it may be what imports PyTorch."""
+        """Called at the first pass: Accelerate may be half imported when the watch starts."""
         self._has_accelerate = True
         accelerator = sys.modules["accelerate.accelerator"].Accelerator
         self._intercept(accelerator.clip_grad_norm_, self._accelerate_clip)

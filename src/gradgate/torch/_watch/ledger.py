@@ -92,7 +92,7 @@ class Ledger:
                 slot.received += 1
 
     def spend(self, step: Step, passes: int) -> None:
-        """A step has used its slots, after so many passes in all."""
+        """Note that a step has used its slots. ``passes`` counts all passes so far."""
         self._deferred = []
         for backward in step.window:
             backward.used_by[id(step.optimizer)] = passes

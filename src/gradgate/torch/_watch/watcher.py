@@ -248,7 +248,7 @@ class Watcher:
         steps, norms = self._open.pop(optimizer, (None, None))
         if steps == self.steps and norms is not None:
             decision = _own_decision(optimizer)
-            # found_inf is a scaler's word to a fused optimizer.
+            # A GradScaler sets found_inf to tell a fused optimizer to skip.
             skipped = decision.report.skipped if decision else getattr(optimizer, "found_inf", 0)
             self._finish(optimizer, norms, bool(skipped), decision)
 
@@ -310,7 +310,7 @@ def _own_decision(optimizer: Any) -> Decision | None:
 
 
 def _seed_of(seeds: Any) -> float:
-    """That of a gate's pass, or 0 if it has one for each of several losses."""
+    """The seed of a gate's pass, or 0 if several losses each have one."""
     return float(local(seeds.detach())) if torch.is_tensor(seeds) else 0.0
 
 

@@ -128,6 +128,13 @@ def test_a_bad_recording_is_refused_before_anything_runs(tmp_path, capsys, spoil
     assert not (tmp_path / "ran").exists()
 
 
+def test_json_on_standard_output_stands_alone(capfd):
+    assert main(["diff", "--json", "/dev/stdout", str(FROZEN), str(FROZEN)]) == 0
+    printed = capfd.readouterr()
+    assert json.loads(printed.out)["verdict"] == "same"
+    assert "train alike" in printed.err
+
+
 def test_no_file_of_the_users_is_overwritten(tmp_path, capsys):
     (notes := tmp_path / "notes.txt").write_text("mine")
     assert main(["diff", "--record", str(notes), "true"]) == 2

@@ -19,7 +19,7 @@ class ClipOfNothing(Check):
     def __init__(self, watcher: Watcher) -> None:
         self._tally = Tally()
         self._idle: Clip | None = None
-        """Such a clip since the last step."""
+        """A clip of nothing, if there was one since the last step."""
         self._was_empty = False
         self._clipped_last = 0
         """The last update in which any clip had gradients."""

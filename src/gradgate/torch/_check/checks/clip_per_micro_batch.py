@@ -10,8 +10,9 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Pair, Tally
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._private_ranks import is_flat_shard
 from gradgate.torch._watch.events import SAME_SHARE, Clip, Slot, Step
 from gradgate.torch._watch.watcher import Watcher

@@ -40,7 +40,7 @@ class ClipWhileScaled(Check):
 
 
 def _is_scaled(limit: float, scale: float) -> bool:
-    """People choose round limits near 1. Is this one rounder, or nearer, without the scale?"""
+    """Guess whether the limit includes the scale. Plain limits are round, and near 1."""
 
     def digits(number: float) -> int:
         return len(f"{number:.5e}".partition("e")[0].rstrip("0"))

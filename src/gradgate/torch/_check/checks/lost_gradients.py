@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Tally
-from gradgate.torch._check.findings import Finding, counted, short
+from gradgate.torch._check.findings import Finding, short
 from gradgate.torch._guards.coverage import held_by_any_optimizer
 from gradgate.torch._watch.events import Backward, Slot, Step
 from gradgate.torch._watch.watcher import Watcher
@@ -23,7 +24,7 @@ _NEARLY_ALL = 0.9
 
 @dataclass
 class _Site:
-    """What became of the passes from one line, in the eyes of one optimizer."""
+    """What one optimizer did with the backward passes from one line."""
 
     backward_at: str
     lost: Tally = field(default_factory=Tally)
@@ -31,9 +32,9 @@ class _Site:
     leftovers: bool = False
     """Whether less than a window was lost, just before a full one."""
     empty_steps: int = 0
-    """Those that found no gradient at all, after a pass from here."""
+    """The steps that found no gradient at all, after a pass from this line."""
     windows: Counter[int] = field(default_factory=Counter)
-    """How often a step used so many of them."""
+    """For each number of passes, how many steps used that many."""
     named: bool = False
     """Whether the lost ones were plainly for training: of one of PyTorch's losses, with no hook."""
 
@@ -75,7 +76,7 @@ class LostGradients(Check):
             record.leftovers |= len(lost) < len(kept) == record.usual
 
     def _unused(self, passes: list[Backward], kept: list[Backward], step: Step) -> list[Backward]:
-        """Of the cleared passes from one line. ``kept`` are those from there that the step used."""
+        """Those of one line's cleared passes that nothing used. The step used ``kept``."""
         unused = [each for each in passes if not each.used_by]
         # Losses that were each divided by their number were meant to be summed.
         divisors = {term.divisor for each in passes for term in each.terms}
@@ -93,7 +94,7 @@ class LostGradients(Check):
     def finding(self, updates: int) -> Finding | None:
         for (owner, _), site in self._sites.items():
             if site.lost and (fix := _fix(site, self._steps[owner])):
-                passes = counted(site.passes_lost, "backward pass", "backward passes")
+                passes = counted(site.passes_lost, "backward pass")
                 return self._found(
                     site.lost.where,
                     f"The gradients of {passes} at {short(site.backward_at)} were cleared before "

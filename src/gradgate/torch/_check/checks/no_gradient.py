@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradgate._core.errors import listing
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._watch.events import Slot, Step
 from gradgate.torch._watch.program import nameless, owners
 from gradgate.torch._watch.watcher import Watcher
@@ -23,7 +24,7 @@ _MOST_OPTIMIZERS = 16
 
 @dataclass
 class _Steps:
-    """Those of one optimizer."""
+    """The steps of one optimizer."""
 
     where: str
     count: int = 0
@@ -33,7 +34,7 @@ class _Steps:
     tensors: int = 0
     elements: int = 0
     unreached: dict[Slot, tuple[str, int]] = field(default_factory=dict)
-    """The name and the size of each."""
+    """The name and the size of each parameter that got no gradient."""
     reached: set[Slot] = field(default_factory=set)
     """Those that have had a gradient other than zero in the first steps."""
 

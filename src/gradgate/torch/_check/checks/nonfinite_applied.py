@@ -32,7 +32,7 @@ class NonfiniteApplied(Check):
         self._at_risk: dict[int, float] = {}
         """The ``eps`` of each finite parameter in whose type it is zero, by ``id``."""
         self._cause: Finding | None = None
-        """One that lies before the gradients."""
+        """A finding that blames the first weights or the optimizer, and not the gradients."""
         self._watcher = watcher
         self._bad_at_start: list[torch.Tensor] = []
 
@@ -55,7 +55,7 @@ class NonfiniteApplied(Check):
             self._blame_start(step, self._spoiled(step.slots))
 
     def _spoiled(self, slots: dict[Slot, torch.Tensor]) -> list[torch.Tensor]:
-        """Unless an earlier step is known to be at fault."""
+        """The weights that hold NaN or inf, or none if there is a finding already."""
         return (
             [] if self._tally or self._cause else [p for p in slots.values() if not _is_finite(p)]
         )
@@ -98,7 +98,7 @@ class NonfiniteApplied(Check):
             f"float16 weights of {listing(names_of(ruined), 3)}. The optimizer's eps of "
             f"{self._at_risk[id(ruined[0])]:g} is 0 in float16.",
             "keep the weights in float32, and compute under torch.autocast.",
-            "do the same, as it judges the gradients and not the step.",
+            "such weights are refused before the first step.",
         )
 
     def finding(self, updates: int) -> Finding | None:

@@ -19,8 +19,9 @@ import torch
 import torch.distributed as dist
 
 from gradgate._core.errors import listing
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Pair
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._distributed.agreement import apart, is_whole, magnitudes
 from gradgate.torch._distributed.status import checksum
 from gradgate.torch._gradients import layout

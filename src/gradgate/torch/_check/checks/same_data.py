@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Pair
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._gradients import layout
 from gradgate.torch._passes.containers import tensors_in
 from gradgate.torch._watch.events import Backward, Epoch, Step

@@ -34,7 +34,7 @@ _WITH_GATE = "pass scheduler=, which then steps once for each update."
 
 @dataclass
 class _Rate:
-    """Of one optimizer."""
+    """The course of one optimizer's learning rate."""
 
     where: str
     first_epoch: Epoch | None

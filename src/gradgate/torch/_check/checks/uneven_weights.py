@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Pair, Tally
-from gradgate.torch._check.findings import Finding, counted, short
+from gradgate.torch._check.findings import Finding, short
 from gradgate.torch._check.windows import alike, by_loss, is_rescaled, is_whole, main_terms, uneven
 from gradgate.torch._watch.events import Backward, Slot, Step, Term
 from gradgate.torch._watch.ledger import LONGEST_WINDOW
@@ -33,11 +34,11 @@ class _Means:
 
     windows: int = 0
     unequal: int = 0
-    """Those whose micro-batches had different counts."""
+    """The windows whose micro-batches had different counts."""
     uneven: Tally = field(default_factory=Tally)
-    """Those of them whose micro-batches had equal shares all the same."""
+    """The unequal windows whose micro-batches still had equal shares."""
     one_smaller: int = 0
-    """Those of them in which just one was smaller, as at the end of an epoch."""
+    """The uneven windows in which just one batch was smaller, as at an epoch's end."""
     worst: tuple[int, int] = (1, 1)
 
     def add(self, terms: Sequence[Term], update: int, where: str) -> None:
@@ -164,7 +165,7 @@ class UnevenWeights(Check):
                 length = max(others, key=lambda length: lengths[length].updates)
                 places.append(lengths[length].where)
                 evidence.append(
-                    f"A window of {counted(length, 'micro-batch', 'micro-batches')} was divided by "
+                    f"A window of {counted(length, 'micro-batch')} was divided by "
                     f"{divisor} {lengths[length].of(updates)}, so its gradient was "
                     f"{length / divisor:.2g} times the mean."
                 )
@@ -183,7 +184,7 @@ def _ratio(means: _Means) -> str:
 
 
 def _were_averaged_alike(ours: Any, theirs: Any) -> bool:
-    """By hand: whether the step's gradient is a multiple of the sum of these two ranks' own."""
+    """Whether the step's gradient is a multiple of the sum of these two ranks' gradients."""
     if not (len(ours["own"]) == len(theirs["own"]) == len(ours["used"]) > 1):
         return False
     total, used = np.add(ours["own"], theirs["own"]), np.array(ours["used"])

@@ -17,8 +17,9 @@ import torch
 
 from gradgate._core.errors import listing
 from gradgate._kernels.mixed import grouped
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.remade import RemadeLayers
 from gradgate.torch._gradients.sampling import is_sampled, spread_view
 from gradgate.torch._guards.coverage import held_by_any_optimizer

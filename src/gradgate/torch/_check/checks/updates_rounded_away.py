@@ -1,4 +1,4 @@
-"""Updates too small to change a 16-bit weight, found as a gate finds them.
+"""Updates too small to change a 16-bit weight.
 
 The run is cut into periods, and a tensor must be stuck in most of those with a steady learning
 rate. That leaves out a warm-up and the end of a decay.
@@ -50,8 +50,7 @@ class UpdatesRoundedAway(Check):
         # Within a warm-up it begins anew: early on at each step, and later at each look.
         may_restart = step.update < PERIOD or step.update % LOOK_EVERY == 0
         if period is None or period.steps == PERIOD or (may_restart and rate > period.rate):
-            grads = {id(p): p.grad for p in step.slots.values()}
-            period = self._periods[step.optimizer] = _Period(watch([step.optimizer], grads), rate)
+            period = self._periods[step.optimizer] = _Period(watch(step.optimizer), rate)
             self._any_watched = self._any_watched or bool(period.watched)
             return
         period.steps += 1
@@ -60,13 +59,11 @@ class UpdatesRoundedAway(Check):
                 self._look(watched, step)
 
     def _look(self, watched: Watched, step: Step) -> None:
-        watched.look()
-        steady = watched.steady(growth=1.0)
-        stuck = set(map(id, watched.stuck(watched.flags().cpu().numpy())))
-        for parameter in steady:
+        steady = watched.look()
+        for parameter, is_stuck in steady:
             self._judged[id(parameter)] += LOOK_EVERY
-            self._stuck[id(parameter)] += LOOK_EVERY * (id(parameter) in stuck)
-        if new := [p for p in steady if id(p) in stuck and id(p) not in self._names]:
+            self._stuck[id(parameter)] += LOOK_EVERY * is_stuck
+        if new := [p for p, is_stuck in steady if is_stuck and id(p) not in self._names]:
             self._names.update(zip(map(id, new), names_of(new), strict=True))
             self._where = self._where or step.where
 

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Tally
-from gradgate.torch._check.findings import Finding, counted
+from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.windows import (
     by_loss,
     is_about,
@@ -45,7 +46,7 @@ class _Loss:
 
     @property
     def unused_divisor(self) -> int | None:
-        """One of 3 or more that all windows have had, while none was that long."""
+        """A divisor of 3 or more that every window had, though none was that long."""
         divisor = next(iter(self.divisors)) if len(self.divisors) == 1 else None
         is_unused = divisor is not None and divisor > max(2, *self.lengths)
         return divisor if is_unused and self.lengths.total() >= _LEAST else None
@@ -66,7 +67,7 @@ class WindowScale(Check):
         self._losses: dict[tuple[int, int], _Loss] = {}
         self._host: str | None = None
         self._seeded: set[float] = set()
-        """Some losses that were their own factors."""
+        """A few loss values that were also the seed of their pass, as in loss.backward(loss)."""
         self._seeded_at = ""
 
     def after_backward(self, backward: Backward, slots: Sequence[Slot]) -> None:
@@ -118,7 +119,7 @@ class WindowScale(Check):
                     )
                     return self._found(loss.line or tally.where, evidence, fix, with_gate)
             if divisor := loss.unused_divisor:
-                longest = counted(max(loss.lengths), "micro-batch", "micro-batches")
+                longest = counted(max(loss.lengths), "micro-batch")
                 return self._found(
                     loss.where,
                     f"The mean was divided by {divisor}, but no update had more than {longest}.",
