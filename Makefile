@@ -38,7 +38,7 @@ ifneq ($(and $(HAS_WHEELS),$(PYTHON310)),)
 LEGACY := .venv-legacy/ready
 test-legacy: $(LEGACY)
 	@# The log's page needs packages that this environment lacks.
-	.venv-legacy/bin/pytest -q --legacy --ignore tests/log
+	.venv-legacy/bin/pytest -q -n 2 --legacy --ignore tests/log
 else
 test-legacy:
 	@echo "*** NOT TESTED: MegEngine, MXNet and NumPy 1.23. They need x86-64 Linux and Python 3.10. ***"

@@ -10,19 +10,26 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 SECONDS = 120
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Importing these takes most of a rank's life. So ranks are forked from a process that has done so.
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "transformers.trainer"]
+multiprocessing.set_forkserver_preload(["pytest", "hypothesis", *_PRELOADED])
 
 
-def _serve(rank, size, store, pipe):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+def _serve(rank, size, store, pipe, environment):
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    torch.seed()
+    np.random.seed()
     # As in the tests' own process, a right program must get no warning from gradgate.
     warnings.filterwarnings("error", "The (gradients|ranks|weights) |No optimizer|A backward pass")
     dist.init_process_group(
@@ -42,15 +49,22 @@ class Ranks:
     The function is one at the top level of a test module. It returns plain values, not tensors.
     """
 
-    def __init__(self, size):
+    def __init__(self, size, method="forkserver"):
+        self._method = method
         self.size, self._processes, self._pipes = size, [], []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(self._method)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.size, Path(self._folder.name) / "store", theirs)
+            arguments = (
+                rank,
+                self.size,
+                Path(self._folder.name) / "store",
+                theirs,
+                dict(os.environ),
+            )
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -84,12 +98,15 @@ class Ranks:
         self._processes, self._pipes = [], []
 
 
-def fixture(size):
-    """In a test module: `two = ranks.fixture(2)`."""
+def fixture(size, method="forkserver"):
+    """In a test module: `two = ranks.fixture(2)`.
+
+    Under "spawn" the ranks also hash differently, which shows any dependence on a set's order.
+    """
 
     @pytest.fixture(scope="module")
     def pool():
-        ranks = Ranks(size)
+        ranks = Ranks(size, method)
         yield ranks
         ranks.stop()
 

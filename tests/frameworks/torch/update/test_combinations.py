@@ -7,7 +7,7 @@ import pytest
 from support import combinations, ranks
 from support.programs import ROOT
 
-two = ranks.fixture(2)
+two = ranks.fixture(2, "spawn")
 RECORDED = list(map(json.loads, (ROOT / "tests/frozen/runs-2.jsonl").read_text().splitlines()))
 
 

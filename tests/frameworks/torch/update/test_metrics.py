@@ -18,7 +18,7 @@ import gradgate
 from gradgate._log.reader import read
 from gradgate.torch import Gate, explain
 
-two, device = ranks.fixture(2), simulated.fixture()
+two, device = ranks.fixture(2, "spawn"), simulated.fixture()
 
 
 def measured(model, batch):
