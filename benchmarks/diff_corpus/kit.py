@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gradgate._diff.comparison import Verdict
+from gradgate._diff.comparison import Judgement
 from gradgate._diff.plan import Live, judge
-from gradgate._launch.child import Channel, Stopped
+from gradgate._launch.child import LauncherLine, Stopped
 from gradgate._launch.folder import Folder
 from gradgate.torch._diff.observer import Observer
 
@@ -49,7 +49,7 @@ def resumed(loop: str = "loops:plain", forgets: str = "", **options: Any) -> Com
     return run(loop, save_at=4, **options) + run(loop, resumes=True, forgets=forgets, **options)
 
 
-def verdict_of(a: Command, b: Command) -> Verdict:
+def verdict_of(a: Command, b: Command) -> Judgement:
     return judge(live(a), live(b), UPDATES)
 
 
@@ -96,7 +96,7 @@ def _rank(job: Job, rank: int, index: int, place: str, settings: dict[str, Any])
         store, limit = f"file://{place}/store{index}", timedelta(seconds=SECONDS)
         dist.init_process_group("gloo", store, limit, world_size=job.ranks, rank=rank)
     loop = pkgutil.resolve_name(f"diff_corpus.{job.loop}")
-    observer = Observer(channel := Channel(Folder(place), settings))
+    observer = Observer(channel := LauncherLine(Folder(place), settings))
     with open(os.devnull, "w") as sys.stdout, suppress(Stopped):
         loop(**dict(job.options))
     sys.stdout = sys.__stdout__

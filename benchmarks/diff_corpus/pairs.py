@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from diff_corpus.kit import Command, resumed, run
-from gradgate._diff.comparison import Verdict
+from gradgate._diff.comparison import Judgement
 
 
 class Pair(NamedTuple):
@@ -17,7 +17,7 @@ class Pair(NamedTuple):
     says: str = ""
     """Words that the message must have."""
 
-    def is_met_by(self, found: Verdict) -> bool:
+    def is_met_by(self, found: Judgement) -> bool:
         is_incomparable = self.update == 0 and self.cause in ("weights", "data", "random")
         verdict = "incomparable" if is_incomparable else "differs" if self.cause else "same"
         is_right = (found.verdict, found.cause, found.update) == (verdict, self.cause, self.update)

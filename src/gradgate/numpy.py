@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from gradgate._clipper import BaseClipper
 from gradgate._core.arrays import NUMPY
-from gradgate._core.interface import Gradients, Kernels, Weights
+from gradgate._core.interface import Gradients, Kernels, WeightKernels
 from gradgate._core.names import Names, as_list, named
 from gradgate._core.report import Report
 from gradgate._kernels import overlap
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import MixedKernels, Part
+from gradgate._kernels.mixed import KernelPart, MixedKernels
 from gradgate._kernels.native import NativeKernels
 from gradgate._kernels.portable import PortableKernels
 
@@ -75,13 +75,13 @@ class Clipper(BaseClipper):
             arrays = _drop_duplicate_views(names, arrays)
             kernels = _kernels(arrays)
 
-        def weights() -> Weights:
+        def weights() -> WeightKernels:
             keys = {id(array): key for key, array in reversed(keyed)}
             weight_arrays = [
                 None if a is None else _weight(keys[id(a)], a, params_by_key) for a in arrays
             ]
             ndims = [0 if array is None else array.ndim for array in weight_arrays]
-            return Weights(_kernels(weight_arrays), ndims, [0] * len(weight_arrays))
+            return WeightKernels(_kernels(weight_arrays), ndims, [0] * len(weight_arrays))
 
         params_by_key = None if params is None else dict(_keyed(params))
         present = [array is not None for array in arrays]
@@ -148,11 +148,11 @@ def _kernels(arrays: Sequence[_Array | None]) -> Kernels:
         native = NativeKernels(arrays, (np.ndarray, np.memmap))
         if not native.table.rejected:
             return native
-        parts.append(Part(tuple(range(len(arrays))), native))
+        parts.append(KernelPart(tuple(range(len(arrays))), native))
         rest = native.table.rejected
     others = {
         i: np.atleast_1d(np.asarray(a)) for i in rest if (a := arrays[i]) is not None and a.size
     }
     if others:
-        parts.append(Part(tuple(others), PortableKernels(list(others.values()), NUMPY)))
+        parts.append(KernelPart(tuple(others), PortableKernels(list(others.values()), NUMPY)))
     return MixedKernels(len(arrays), parts, NUMPY)

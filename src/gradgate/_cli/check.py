@@ -18,7 +18,7 @@ from gradgate._log.outputs import FINDINGS, NEW_LOG, Output
 from gradgate._log.writer import Log
 
 if TYPE_CHECKING:
-    from gradgate._launch.launcher import Outcome
+    from gradgate._launch.launcher import Launched
 
 _CLEAN, _FAILED = 0, 2
 _NOTHING_SEEN = """gradgate check: no process was seen to import PyTorch, so nothing was checked.
@@ -78,7 +78,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     return status if outcome.interrupted_by is None else 128 + outcome.interrupted_by
 
 
-def _report(outcome: Outcome, results: list[Any], json_file: Output | None) -> int:
+def _report(outcome: Launched, results: list[Any], json_file: Output | None) -> int:
     findings: Any = []
     if outcome.observers:
         from gradgate.torch._check import verdict

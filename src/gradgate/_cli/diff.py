@@ -16,10 +16,10 @@ from typing import Any
 from gradgate._cli.commands import runnable
 from gradgate._cli.options import output, positive
 from gradgate._diff import recording
-from gradgate._diff.comparison import Verdict
+from gradgate._diff.comparison import Judgement
 from gradgate._diff.plan import Live, Recorded, judge
 from gradgate._diff.wording import does_not_repeat
-from gradgate._log.outputs import Kind
+from gradgate._log.outputs import FileKind
 
 _UPDATES, _FAILED = 10, 2
 _STATUS = {"same": 0, "differs": 1, "incomparable": _FAILED}
@@ -47,8 +47,8 @@ def add_to(commands: Any) -> None:
         "failed or the runs cannot be compared.",
     )
     add = parser.add_argument
-    verdict = partial(output, "--json", Kind("a verdict of gradgate diff", _is_verdict))
-    record = partial(output, "--record", Kind("a recording", recording.is_recording))
+    verdict = partial(output, "--json", FileKind("a verdict of gradgate diff", _is_verdict))
+    record = partial(output, "--record", FileKind("a recording", recording.is_recording))
     add("--updates", type=positive, metavar="N", help="how many (default: 10, or a recording's)")
     add("--json", type=verdict, metavar="FILE", help="write the verdict to this file")
     add("--record", type=record, metavar="FILE", help="record A in this file, to compare later")
@@ -99,7 +99,7 @@ def _carry_out(given: list[Any], updates: int, arguments: argparse.Namespace) ->
             verdict.message, _WIDTH, break_on_hyphens=False, break_long_words=False
         )
     except FailedError as error:
-        verdict = Verdict("incomparable", shown := str(error))
+        verdict = Judgement("incomparable", shown := str(error))
     except Interrupted as interrupted:
         return 128 + int(interrupted.args[0])
     with suppress(BrokenPipeError):

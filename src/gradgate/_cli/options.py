@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from gradgate._log.outputs import Kind, Output
+from gradgate._log.outputs import FileKind, Output
 
 
-def output(option: str, kind: Kind, text: str) -> Output:
+def output(option: str, kind: FileKind, text: str) -> Output:
     return Output(Path(text).absolute(), option, kind)  # a process may change its directory
 
 

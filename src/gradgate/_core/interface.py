@@ -57,7 +57,7 @@ class Kernels(Protocol):
 
 
 @dataclass
-class Weights:
+class WeightKernels:
     """The parameters, in the order of their gradients. One with no gradient counts as empty."""
 
     kernels: Kernels
@@ -72,5 +72,5 @@ class Gradients:
 
     kernels: Kernels
     present: Sequence[bool] | Array
-    weights: Callable[[], Weights]
+    weights: Callable[[], WeightKernels]
     """Called only if a rule needs the weights. That is before any write, so it is safe to raise."""

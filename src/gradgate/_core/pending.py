@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradgate._core.arrays import Array, ArrayBackend
-from gradgate._core.interface import Axes, Gradients, Weights
+from gradgate._core.interface import Axes, Gradients, WeightKernels
 from gradgate._core.norms import Norms
 
 
@@ -66,7 +66,7 @@ class PendingGradients:
         self.kernels = gradients.kernels
         self.backend = self.kernels.backend
         self.xp = self.backend.xp
-        self.weights: Weights | None = None
+        self.weights: WeightKernels | None = None
         self.step: Array = 0
         self.loss: Callable[[], Array] | None = None
         """For a user's rule, as is ``step``."""
@@ -203,7 +203,7 @@ class RuleScope:
         return self.pending.backend
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> WeightKernels:
         assert self.pending.weights is not None, "the rule must declare _needs_weights"
         return self.pending.weights
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.containers import plain
-from gradgate._core.interface import Weights
+from gradgate._core.interface import WeightKernels
 from gradgate._core.pending import RuleScope
 from gradgate._core.seen import Seen, start_of
 
@@ -145,7 +145,7 @@ class Rule(ABC):  # noqa: B024  jsonargparse takes a dataclass's subclasses only
         """The initial state, for this number of tensors."""
         return start_of(self, backend)
 
-    def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
+    def _check(self, scope: RuleScope, names: Sequence[str], weights: WeightKernels) -> None:
         """Raise if the rule cannot work with these weights. Runs before anything is written."""
         return
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from gradgate._diff.merging import jobs_of
 from gradgate._diff.runs import Result
-from gradgate._launch.launcher import Outcome, launch
+from gradgate._launch.launcher import Launched, launch
 
 _OBSERVER = "gradgate.torch._diff.observer:Observer"
 _TAIL_BYTES, _TAIL_LINES = 8000, 20
@@ -49,7 +49,7 @@ def run_command(name: str, line: str, settings: dict[str, Any], purpose: str) ->
     return outcome.results
 
 
-def _problem(outcome: Outcome) -> str | None:
+def _problem(outcome: Launched) -> str | None:
     if status := outcome.status:
         return f"failed with {f'signal {-status}' if status < 0 else f'status {status}'}."
     if outcome.unwatched:

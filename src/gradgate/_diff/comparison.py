@@ -24,7 +24,7 @@ from gradgate._diff.floors import (
     step_gap,
 )
 from gradgate._diff.lining_up import lined_up, other_rows
-from gradgate._diff.runs import ROUNDING, Run, Update, coarsest
+from gradgate._diff.runs import ROUNDING, RecordedUpdate, Run, coarsest
 from gradgate._diff.sketches import Floats, coarse, norms, whole
 
 _SAME_RATE = 1e-6
@@ -35,7 +35,7 @@ _LEAP = 0.1
 
 
 @dataclass
-class Verdict:
+class Judgement:
     verdict: str
     message: str
     update: int | None = None
@@ -46,7 +46,7 @@ class Verdict:
     """Whether measured floors could change it. This one field is not public."""
 
 
-def compare(a: Run, b: Run, most: int) -> Verdict:
+def compare(a: Run, b: Run, most: int) -> Judgement:
     with np.errstate(all="ignore"):
         return _Comparison(a, b).verdict(most)
 
@@ -66,7 +66,7 @@ class _Comparison:
         self._step_gaps: list[Gap] = []
         """Both lists hold the updates that have agreed so far."""
 
-    def verdict(self, most: int) -> Verdict:
+    def verdict(self, most: int) -> Judgement:
         a, b = self._runs
         if (~self._starts_alike & (is_trained(a) | is_trained(b))).any():
             return self._other_start()
@@ -78,18 +78,20 @@ class _Comparison:
             return self._found(min(counts), "data", wording.ends_early(counts))
         return self._same(wording.both_ended(counts[0]) if counts[0] < most else "")
 
-    def _same(self, remark: str) -> Verdict:
+    def _same(self, remark: str) -> Judgement:
         message = wording.same(self._gradient_gaps, self._step_gaps, self._dtype)
-        return Verdict("same", f"{message} {remark}".strip())
+        return Judgement("same", f"{message} {remark}".strip())
 
-    def _found(self, index: int, cause: str, text: str, lines: list[int] | None = None) -> Verdict:
+    def _found(
+        self, index: int, cause: str, text: str, lines: list[int] | None = None
+    ) -> Judgement:
         is_incomparable = index == 0 and cause in ("weights", "data", "random")
         lead = wording.INCOMPARABLE if is_incomparable else f"Update {index} differs:"
         verdict = "incomparable" if is_incomparable else "differs"
         names = [self._names[line] for line in lines or ()]
-        return Verdict(verdict, f"{lead} {text}", index, cause, None, names)
+        return Judgement(verdict, f"{lead} {text}", index, cause, None, names)
 
-    def _other_start(self) -> Verdict:
+    def _other_start(self) -> Judgement:
         a, b = self._runs
         sizes = np.maximum(norms(a.start), norms(b.start))
         apart = np.nan_to_num(norms(a.start - b.start) / sizes)
@@ -103,7 +105,7 @@ class _Comparison:
         floors = np.maximum(first, second / abs(factor))
         return gap_between(a, b / factor, self._elements, least_floor(self._dtype), floors)
 
-    def _gradients(self, index: int) -> Verdict | None:
+    def _gradients(self, index: int) -> Judgement | None:
         a, b = (run.updates[index] for run in self._runs)
         if not (np.isfinite(a.gradients).all() or np.isfinite(b.gradients).all()):
             return self._cannot_tell(index, wording.both_nonfinite(index), None)
@@ -126,7 +128,7 @@ class _Comparison:
         self._gradient_gaps.append(gap)
         return None
 
-    def _is_leap(self, index: int, gap: Gap, a: Update, b: Update) -> bool:
+    def _is_leap(self, index: int, gap: Gap, a: RecordedUpdate, b: RecordedUpdate) -> bool:
         """A run with unseeded draws has a high floor, which must not excuse a sudden difference."""
         if not gap.relative()[0] > _LEAP:
             return False
@@ -137,12 +139,12 @@ class _Comparison:
         is_exact = self._dtype == "float32" or are_equal(self._gradient_gaps + self._step_gaps)
         return earlier <= FLOAT32_FLOOR and is_exact and not has_vanished
 
-    def _cannot_tell(self, index: int, text: str, cause: str | None) -> Verdict:
+    def _cannot_tell(self, index: int, text: str, cause: str | None) -> Judgement:
         if index:
             return self._same(f"But {text}")
-        return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause)
+        return Judgement("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause)
 
-    def _cause(self, index: int, gap: Gap, a: Update, b: Update) -> Verdict:
+    def _cause(self, index: int, gap: Gap, a: RecordedUpdate, b: RecordedUpdate) -> Judgement:
         lines, evidence = gap.beyond, wording.evidence(gap, self._names, "gradients")
         factor = float(np.vdot(a.gradients, b.gradients) / np.vdot(a.gradients, a.gradients))
         if math.isfinite(factor) and factor:
@@ -173,7 +175,7 @@ class _Comparison:
 
     # The rates and the step.
 
-    def _rates(self, index: int) -> Verdict | None:
+    def _rates(self, index: int) -> Judgement | None:
         a, b = (run.updates[index] for run in self._runs)
         apart = abs(a.rates - b.rates) / np.maximum(abs(a.rates), abs(b.rates))
         lines = np.flatnonzero((apart > _SAME_RATE) & a.gradients.any(1)).tolist()
@@ -182,7 +184,7 @@ class _Comparison:
         lines.sort(key=lambda line: -apart[line])
         return self._found(index, "rate", wording.rate(index, a, b, lines, self._names), lines)
 
-    def _step(self, index: int) -> Verdict | None:
+    def _step(self, index: int) -> Judgement | None:
         a, b = (run.updates[index] for run in self._runs)
         self._weights = self._weights + a.changes
         sizes, earlier = norms(self._weights), self._gradient_gaps
@@ -207,7 +209,7 @@ class _Comparison:
         found.may_be_noise = not (is_certain and gap.relative()[0] > _LEAP)
         return found
 
-    def _lost_steps(self, index: int) -> Verdict | None:
+    def _lost_steps(self, index: int) -> Judgement | None:
         """Finds steps that 16-bit weights round away, though each is within the floor."""
         for name, own, other in (("B", self._b, self._a), ("A", self._a, self._b)):
             lines = [line for line, tensor in enumerate(own.tensors) if tensor.dtype != "float32"]
@@ -224,11 +226,11 @@ class _Comparison:
         return None
 
 
-def _drew_differently(a: Update, b: Update) -> bool:
+def _drew_differently(a: RecordedUpdate, b: RecordedUpdate) -> bool:
     return (a.facts.drew or b.facts.drew) and a.facts.states != b.facts.states
 
 
-def _clipped(update: Update) -> Floats:
+def _clipped(update: RecordedUpdate) -> Floats:
     if update.clamped is not None:
         return update.clamped
     return coarse(update.gradients * update.kept[:, None])

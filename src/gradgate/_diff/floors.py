@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate._diff.lining_up import lined_up, other_rows
-from gradgate._diff.runs import ROUNDING, Run, Update, coarsest, nudge_for
+from gradgate._diff.runs import ROUNDING, RecordedUpdate, Run, coarsest, nudge_for
 from gradgate._diff.sketches import Floats, norms, whole
 
 GRADIENTS, CHANGES = 0, 1
@@ -119,11 +119,11 @@ def measured_floors(run: Run, index: int, column: int) -> Floats:
     return found
 
 
-def _sizes(update: Update, column: int) -> Floats:
+def _sizes(update: RecordedUpdate, column: int) -> Floats:
     return np.nan_to_num(norms(update.changes if column == CHANGES else update.gradients))
 
 
-def _shares(update: Update, column: int) -> Floats:
+def _shares(update: RecordedUpdate, column: int) -> Floats:
     assert update.floors is not None
     sizes = _sizes(update, column)
     return np.minimum(update.floors[:, column] / np.where(sizes > 0, sizes, np.inf), 1.0)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradgate._diff.runs import ROUNDING, Rows, Run, Update
+from gradgate._diff.runs import ROUNDING, RecordedUpdate, RowHashes, Run
 from gradgate._diff.sketches import Floats, norms
 
 _SAME_DIRECTION = 0.99
@@ -83,16 +83,16 @@ def _ordered(run: Run, lines: Sequence[int], tensors: Any) -> Run:
             return None
         return np.concatenate([array, np.full((1, *array.shape[1:]), absent)])[list(lines)]
 
-    def ordered(u: Update) -> Update:
+    def ordered(u: RecordedUpdate) -> RecordedUpdate:
         arrays = taken(u.gradients), taken(u.changes), taken(u.rates, np.nan), taken(u.kept, 1.0)
-        return Update(*arrays, taken(u.clamped), u.rows, u.facts, taken(u.floors))
+        return RecordedUpdate(*arrays, taken(u.clamped), u.rows, u.facts, taken(u.floors))
 
     updates = list(map(ordered, run.updates))
     start, floors = taken(run.start), taken(run.backward_floors)
     return replace(run, tensors=tensors, start=start, updates=updates, backward_floors=floors)
 
 
-def rows_in_common(a: Rows, b: Rows) -> int:
+def rows_in_common(a: RowHashes, b: RowHashes) -> int:
     """A row matches one that is equal to it, with or without the padding of either."""
     if (a.number, a.total) == (b.number, b.total):
         return a.number
@@ -119,13 +119,13 @@ def rows_in_common(a: Rows, b: Rows) -> int:
     return len(partners)
 
 
-def comparable_rows(a: Update, b: Update) -> list[str]:
+def comparable_rows(a: RecordedUpdate, b: RecordedUpdate) -> list[str]:
     """If as many elements make another number of rows, the first axis is not the batch's."""
     pairs = {kind: (a.rows[kind], b.rows[kind]) for kind in sorted(a.rows.keys() & b.rows.keys())}
     return [k for k, (x, y) in pairs.items() if x.number == y.number or x.elements != y.elements]
 
 
-def other_rows(a: Update, b: Update) -> tuple[str, int] | None:
+def other_rows(a: RecordedUpdate, b: RecordedUpdate) -> tuple[str, int] | None:
     """The first kind of row that differs, and how many of them the runs share."""
     for kind in comparable_rows(a, b):
         common = rows_in_common(a.rows[kind], b.rows[kind])

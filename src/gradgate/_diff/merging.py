@@ -16,11 +16,11 @@ from gradgate._diff.runs import (
     MOST_ROWS,
     PLACES,
     Facts,
+    RecordedUpdate,
     Result,
-    Rows,
+    RowHashes,
     Run,
     Tensor,
-    Update,
     coarsest,
 )
 from gradgate._diff.sketches import BUCKETS, Floats, coarse, norms, unpacked, whole
@@ -43,10 +43,10 @@ def count_updates(results: Sequence[Result]) -> int:
 
 def merged(results: Sequence[Result], most: int) -> Run:
     tensors: dict[tuple[str, int], Tensor] = {}
-    jobs = [_Job(ranks, tensors) for ranks in jobs_of(results)]
+    jobs = [_RankResults(ranks, tensors) for ranks in jobs_of(results)]
     start, weights = np.zeros((2, len(tensors), BUCKETS))
     is_known = np.zeros(len(tensors), bool)
-    updates: list[Update] = []
+    updates: list[RecordedUpdate] = []
     with np.errstate(all="ignore"):
         for job in jobs:
             first, has = job.add_up([rank["start"] for rank in job.ranks])
@@ -71,7 +71,7 @@ def merged(results: Sequence[Result], most: int) -> Run:
     return Run(list(tensors.values()), start, updates[:most], dtype, is_compiled, pinned)
 
 
-class _Job:
+class _RankResults:
     def __init__(self, ranks: list[Result], tensors: dict[tuple[str, int], Tensor]) -> None:
         """Adds its tensors to those of the run."""
         self.ranks, self._tensors = ranks, tensors
@@ -98,7 +98,7 @@ class _Job:
             has[line] = True
         return total, has
 
-    def update(self, parts: Sequence[dict[str, Any]], weights: Floats) -> Update:
+    def update(self, parts: Sequence[dict[str, Any]], weights: Floats) -> RecordedUpdate:
         """Also brings ``weights`` up to date."""
         gradients, _ = self.add_up([part["gradients"] for part in parts])
         others, _ = self.add_up([part["clipped"] for part in parts], highest=True)
@@ -123,10 +123,10 @@ class _Job:
         facts.outputs = sum(rank.outputs for rank in each)
         facts.states = sorted({state for rank in each for state in rank.states})
         facts.spread = float(np.nan_to_num(whole(others - clipped) / (whole(clipped) or 1.0)))
-        return Update(gradients, changes, rates, kept, clamped, _rows(parts), facts)
+        return RecordedUpdate(gradients, changes, rates, kept, clamped, _rows(parts), facts)
 
 
-def _rows(parts: Sequence[dict[str, Any]]) -> dict[str, Rows]:
+def _rows(parts: Sequence[dict[str, Any]]) -> dict[str, RowHashes]:
     batches = defaultdict(list)
     for part in parts:
         for kind, *fingerprint in part["rows"]:
@@ -136,5 +136,5 @@ def _rows(parts: Sequence[dict[str, Any]]) -> dict[str, Rows]:
         numbers, elements, totals, lists = zip(*found, strict=True)
         hashes = [row for each in lists for row in each] if sum(numbers) <= MOST_ROWS else []
         table = np.array(hashes, "<u4").reshape(-1, 3)
-        rows[kind] = Rows(sum(numbers), sum(elements), sum(totals), table)
+        rows[kind] = RowHashes(sum(numbers), sum(elements), sum(totals), table)
     return rows

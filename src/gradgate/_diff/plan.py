@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from gradgate._diff import wording
-from gradgate._diff.comparison import Verdict, compare
+from gradgate._diff.comparison import Judgement, compare
 from gradgate._diff.floors import BACKWARD_FACTOR, add_backward_floors, add_floors, has_high_floor
 from gradgate._diff.lining_up import comparable_rows
 from gradgate._diff.merging import merged
@@ -79,7 +79,7 @@ class Live:
         return self._start(settings | changed, purpose)
 
 
-def judge(a: Source, b: Source, updates: int) -> Verdict:
+def judge(a: Source, b: Source, updates: int) -> Judgement:
     first, second = a.run(is_pinned=False), b.run(is_pinned=False)
     found = compare(first, second, updates)
     if found.update != 0 or found.cause not in ("data", "random", "gradients"):
@@ -104,7 +104,7 @@ def judge(a: Source, b: Source, updates: int) -> Verdict:
     return found
 
 
-def _with_floors(a: Source, b: Source, updates: int, is_pinned: bool) -> Verdict:
+def _with_floors(a: Source, b: Source, updates: int, is_pinned: bool) -> Judgement:
     found = compare(a.run(is_pinned), b.run(is_pinned), updates)
     if not found.may_be_noise:
         return found
@@ -113,11 +113,11 @@ def _with_floors(a: Source, b: Source, updates: int, is_pinned: bool) -> Verdict
     for name, run in (("A", first), ("B", second)):
         if found.may_be_noise and run.varies_in:
             message = f"{wording.INCOMPARABLE} {wording.does_not_repeat(name, run.varies_in)}"
-            return Verdict("incomparable", message, 0, run.varies_in)
+            return Judgement("incomparable", message, 0, run.varies_in)
     return found
 
 
-def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
+def _unlike_draws(a: Run, b: Run, plain: Judgement) -> Judgement | None:
     """Pinning must not hide that only one run shuffles, or that their dropout differs."""
     kinds = ("dropout", "shuffling") if plain.cause == "data" else ("dropout",)
     first, second = ({kind for kind in run.pinned if kind.startswith(kinds)} for run in (a, b))
@@ -125,23 +125,25 @@ def _unlike_draws(a: Run, b: Run, plain: Verdict) -> Verdict | None:
         return None
     text = wording.other_draws(sorted(first - second), sorted(second - first))
     cause = "data" if "shuffling" in first ^ second else "random"
-    return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause, None, plain.tensors)
+    return Judgement(
+        "incomparable", f"{wording.INCOMPARABLE} {text}", 0, cause, None, plain.tensors
+    )
 
 
-def _hidden_by_pins(a: Source, b: Source, plain: Verdict) -> Verdict | None:
+def _hidden_by_pins(a: Source, b: Source, plain: Judgement) -> Judgement | None:
     """Finds what pinning hides: a draw in one more place, or uneven counts under a mask."""
     first, second = ({k for k in s.run(True).pinned if k.endswith(PLACES)} for s in (a, b))
     if first != second:
         text = wording.other_places(sorted(first - second), sorted(second - first))
-        return Verdict("incomparable", f"{wording.INCOMPARABLE} {text}", 0, "random")
+        return Judgement("incomparable", f"{wording.INCOMPARABLE} {text}", 0, "random")
     as_it_is, pinned = ([s.run(x).updates[0].facts for s in (a, b)] for x in (False, True))
     if (uneven := wording.means_of_means(*as_it_is)) and not wording.means_of_means(*pinned):
         text = f"Update 0 differs, though not with the draws pinned. {uneven[0]}"
-        return Verdict("differs", text, 0, "gradients", None, plain.tensors)
+        return Judgement("differs", text, 0, "gradients", None, plain.tensors)
     return None
 
 
-def _unlike_amounts(a: Run, b: Run) -> Verdict | None:
+def _unlike_amounts(a: Run, b: Run) -> Judgement | None:
     """Where pins have made all rows alike, a batch of any size has the same gradient."""
     if all(kind.startswith(("dropout", "shuffling")) for kind in a.pinned + b.pinned):
         return None
@@ -152,4 +154,4 @@ def _unlike_amounts(a: Run, b: Run) -> Verdict | None:
     if not all(amounts) or amounts[0] == amounts[1]:
         return None
     message = f"{wording.INCOMPARABLE} {wording.other_amounts(noun, *amounts)}"
-    return Verdict("incomparable", message, 0, "data")
+    return Judgement("incomparable", message, 0, "data")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgate._core import schema
-from gradgate._diff.runs import MOST_ROWS, ROUNDING, Facts, Rows, Run, Tensor, Update
+from gradgate._diff.runs import MOST_ROWS, ROUNDING, Facts, RecordedUpdate, RowHashes, Run, Tensor
 from gradgate._diff.sketches import BUCKETS, COARSE_BUCKETS, packed, unpacked
 
 FORMAT, VERSION = "gradgate.recording", 1
@@ -114,7 +114,7 @@ def _loaded(run: dict[str, Any]) -> Run:
         return unpacked(text, "<f4", len(tensors), width).astype(float)
 
     updates = [
-        Update(
+        RecordedUpdate(
             table(update["gradients"]),
             table(update["changes"]),
             unpacked(update["rates"], "<f8", len(tensors)),
@@ -131,7 +131,7 @@ def _loaded(run: dict[str, Any]) -> Run:
     return Run(tensors, table(run["start"]), updates, *rest, backward)
 
 
-def _rows(rows: dict[str, Any]) -> Rows:
+def _rows(rows: dict[str, Any]) -> RowHashes:
     kept = rows["number"] if rows["number"] <= MOST_ROWS else 0
     hashes = unpacked(rows["hashes"], "<u4", kept, 3)
-    return Rows(rows["number"], rows["elements"], rows["total"], hashes)
+    return RowHashes(rows["number"], rows["elements"], rows["total"], hashes)

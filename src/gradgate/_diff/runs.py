@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
     dtype: str
 
 
-class Rows(NamedTuple):
+class RowHashes(NamedTuple):
     """A fingerprint of an update's rows, whatever their order and their batches."""
 
     number: int
@@ -86,7 +86,7 @@ class Facts:
 
 
 @dataclass
-class Update:
+class RecordedUpdate:
     """Each array has a line for each of the run's tensors."""
 
     gradients: Floats
@@ -99,7 +99,7 @@ class Update:
     """What the clip multiplied each gradient by."""
     clamped: Floats | None
     """Coarse sketches from after the clip, if that did more than to multiply."""
-    rows: dict[str, Rows]
+    rows: dict[str, RowHashes]
     facts: Facts
     floors: Floats | None = None
     """How far a nudge moved each gradient (column 0) and each change (column 1)."""
@@ -110,7 +110,7 @@ class Run:
     tensors: list[Tensor]
     start: Floats
     """Sketches of the first weights."""
-    updates: list[Update]
+    updates: list[RecordedUpdate]
     dtype: str
     """The coarsest that it computes in."""
     is_compiled: bool = False

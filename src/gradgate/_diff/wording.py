@@ -10,7 +10,7 @@ import numpy as np
 from gradgate._core.errors import listing
 from gradgate._diff.floors import MARGIN, Gap, are_equal
 from gradgate._diff.lining_up import comparable_rows
-from gradgate._diff.runs import Facts, Run, Update
+from gradgate._diff.runs import Facts, RecordedUpdate, Run
 from gradgate._diff.sketches import whole
 from gradgate._log.wording import counted
 
@@ -37,7 +37,7 @@ def _both(a: Facts, b: Facts) -> list[tuple[str, Facts, Facts]]:
     return [("B", b, a), ("A", a, b)]
 
 
-def _resumed(a: Update, b: Update) -> str | None:
+def _resumed(a: RecordedUpdate, b: RecordedUpdate) -> str | None:
     """The run in which a new process begins at this update."""
     return next((name for name, own, _ in _both(a.facts, b.facts) if own.jump is not None), None)
 
@@ -155,7 +155,9 @@ def ends_early(counts: Sequence[int]) -> str:
     )
 
 
-def data(index: int, kind: str, common: int, a: Update, b: Update, evidence: str) -> str:
+def data(
+    index: int, kind: str, common: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str
+) -> str:
     first, second = a.rows[kind], b.rows[kind]
     noun = "inputs" if kind == "inputs" else "labels"
     shared = f"{common:,} in common" if len(first.hashes) and len(second.hashes) else "not the same"
@@ -178,7 +180,7 @@ def other_amounts(noun: str, first: int, second: int) -> str:
     return f"A has {first:,} {noun} to an update and B has {second:,}. {_SAME_BATCH}"
 
 
-def draws(index: int, a: Update, b: Update, evidence: str) -> str:
+def draws(index: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str) -> str:
     if a.facts.drew != b.facts.drew:
         mend = (
             f"Only {'A' if a.facts.drew else 'B'} draws in its forward pass. Has the other left "
@@ -244,7 +246,9 @@ def unaveraged(a: Facts, b: Facts) -> str:
     return ""
 
 
-def gradients(a: Update, b: Update, gap: Gap, names: Sequence[str], evidence: str) -> str:
+def gradients(
+    a: RecordedUpdate, b: RecordedUpdate, gap: Gap, names: Sequence[str], evidence: str
+) -> str:
     are_known = bool(comparable_rows(a, b))
     text = "the same weights " + ("and rows " if are_known else "") + "give other gradients."
     ratio = whole(b.gradients) / (whole(a.gradients) or math.nan)
@@ -269,7 +273,7 @@ def means_of_means(a: Facts, b: Facts) -> list[str]:
     return sentences
 
 
-def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str:
+def _gradients_mend(a: RecordedUpdate, b: RecordedUpdate, gap: Gap, names: Sequence[str]) -> str:
     for name, own, other in (("B", b, a), ("A", a, b)):
         if not np.isfinite(own.gradients).all():
             return f"{name}'s gradient is not finite, and it steps all the same."
@@ -309,7 +313,9 @@ def skips(a: Facts, b: Facts) -> str:
     )
 
 
-def rate(index: int, a: Update, b: Update, lines: Sequence[int], names: Sequence[str]) -> str:
+def rate(
+    index: int, a: RecordedUpdate, b: RecordedUpdate, lines: Sequence[int], names: Sequence[str]
+) -> str:
     first, second = a.rates[lines[0]], b.rates[lines[0]]
     is_everywhere = len(lines) >= a.gradients.any(1).sum()
     where = "" if is_everywhere else f" for {listing([names[line] for line in lines], 3)}"
@@ -332,7 +338,7 @@ def lost_steps(name: str, share: float) -> str:
     )
 
 
-def other_set_up(index: int, a: Update, b: Update) -> str:
+def other_set_up(index: int, a: RecordedUpdate, b: RecordedUpdate) -> str:
     """What is known to differ between the optimizers or the clips, if anything."""
     if index and a.facts.has_state != b.facts.has_state:
         return (
@@ -352,7 +358,7 @@ def other_set_up(index: int, a: Update, b: Update) -> str:
     return ""
 
 
-def step(index: int, a: Update, b: Update, evidence: str) -> str:
+def step(index: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str) -> str:
     mend = other_set_up(index, a, b)
     for name, own, other in (("B", b, a), ("A", a, b)):
         if not mend and (np.isnan(own.rates) & other.changes.any(1)).any():

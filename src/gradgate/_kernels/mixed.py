@@ -20,7 +20,7 @@ class PartKernels(Kernels, Protocol):
     def count_units(self, axes: Axes) -> int: ...
 
 
-class Part(NamedTuple):
+class KernelPart(NamedTuple):
     """Some of a list's tensors, by their positions in it, and the kernels that handle them."""
 
     indices: tuple[int, ...]
@@ -36,13 +36,13 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, tuple[T, ...]]
 
 
 class MixedKernels:
-    """Kernels over ``count`` tensors, which pass each operation on to the tensor's ``Part``.
+    """Kernels over ``count`` tensors, which pass each operation on to the tensor's ``KernelPart``.
 
     A tensor that is in no part counts as missing. If it is in several, the last one gives its
     result.
     """
 
-    def __init__(self, count: int, parts: Sequence[Part], backend: ArrayBackend) -> None:
+    def __init__(self, count: int, parts: Sequence[KernelPart], backend: ArrayBackend) -> None:
         self.parts = parts
         self.backend = backend
         self.xp = backend.xp
@@ -94,7 +94,7 @@ class MixedKernels:
             start = end
         return self.xp.any(factors != 1)
 
-    def share(self, values: Any, part: Part) -> Array:
+    def share(self, values: Any, part: KernelPart) -> Array:
         """The entries of a per-tensor argument that belong to ``part``, in its backend."""
         if type(values) is float:  # and not NumPy's subclass, which a host may refuse
             return values

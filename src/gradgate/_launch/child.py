@@ -25,7 +25,7 @@ class Stopped(SystemExit):
 
 
 class Observer(Protocol):
-    """It is made with a ``Channel``, in each process that imports the package and in each fork."""
+    """One is made from a ``LauncherLine`` in each fork, and wherever the package is imported."""
 
     def finish(self) -> None:
         """The process is ending. An observer that has seen nothing should save nothing."""
@@ -34,7 +34,7 @@ class Observer(Protocol):
         """This is a fork, which gets a new observer. Take the hooks out, and save nothing."""
 
 
-class Channel:
+class LauncherLine:
     """An observer's line to the launcher. All that passes through it is JSON."""
 
     def __init__(self, folder: Folder, settings: Any) -> None:
@@ -84,13 +84,15 @@ class Channel:
 
 
 class _Child:
-    def __init__(self, folder: Folder, make: Callable[[Channel], Observer], settings: Any) -> None:
+    def __init__(
+        self, folder: Folder, make: Callable[[LauncherLine], Observer], settings: Any
+    ) -> None:
         self._folder, self._make, self._settings = folder, make, settings
         self._first_pid = os.getpid()
         self._begin()
 
     def _begin(self) -> None:
-        self._pid, self._channel = os.getpid(), Channel(self._folder, self._settings)
+        self._pid, self._channel = os.getpid(), LauncherLine(self._folder, self._settings)
         self._observer: Observer | None = self._make(self._channel)
 
     def after_fork(self) -> None:

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 60
 """How long observers may be silent, once the command itself has ended or others wait for them."""
 
 
-class Outcome(NamedTuple):
+class Launched(NamedTuple):
     results: list[Any]
     """What each observer saved last, in the order in which their processes joined."""
     status: int
@@ -47,7 +47,7 @@ def launch(
     package: str = "torch",
     output: IO[bytes] | None = None,
     environment: Mapping[str, str] | None = None,
-) -> Outcome:
+) -> Launched:
     """Run a command, with an observer in each of its Python processes that imports ``package``.
 
     ``observer`` names a ``child.Observer`` as ``"module:Class"``, and ``settings`` is JSON for it.
@@ -74,7 +74,7 @@ def launch(
         unwatched = sorted({file.read_text() for file in folder.path.glob("*.unwatched")})
         status = 0 if was_stopped else 1 if status is None else status
         interrupted_by, observers = next(iter(signals), None), len(folder.names("joined"))
-        return Outcome(results, status, was_stopped, interrupted_by, observers, unwatched)
+        return Launched(results, status, was_stopped, interrupted_by, observers, unwatched)
 
 
 def _follow(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate._log.run import Flags, Floats, Ints, Row, Run, Series
+from gradgate._log.run import Flags, Floats, Ints, LoggedRun, Row, Series
 from gradgate._log.spikes import SpikeDetector
 
 _RECENT_ROWS = 16  # at an event, a tensor's usual norm is the median of this many earlier records
@@ -36,9 +36,9 @@ class Growth(NamedTuple):
 
 
 class Analysis:
-    """The statistics of a ``Run`` that the findings and the charts are made from."""
+    """The statistics of a ``LoggedRun`` that the findings and the charts are made from."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         self.run = run
         detector = SpikeDetector()
         norms = enumerate(run.norm.tolist())

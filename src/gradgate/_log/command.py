@@ -13,7 +13,7 @@ import numpy as np
 from gradgate._core.errors import needs_extra
 from gradgate._log.analysis import Analysis
 from gradgate._log.outputs import PAGE, Output
-from gradgate._log.page.summary import Summary, summarize
+from gradgate._log.page.summary import RunSummary, summarize
 from gradgate._log.reader import NoUpdatesError, read
 from gradgate._log.wording import shown
 
@@ -43,7 +43,7 @@ def watch(logs: Sequence[Path], path: Path) -> None:
     _print(output, f"Watching {', '.join(map(str, logs))}. Ctrl-C stops.")
     names = _names(logs)
     stamps: dict[int, tuple[int, int]] = {}
-    runs: dict[int, Summary] = {}
+    runs: dict[int, RunSummary] = {}
     try:
         while True:
             start, changed = time.monotonic(), False
@@ -89,7 +89,7 @@ def _names(logs: Sequence[Path]) -> list[str]:
     return [str(Path(*path[-depth:])) for path in paths]
 
 
-def _summary(log: Path, name: str, runs: int) -> Summary:
+def _summary(log: Path, name: str, runs: int) -> RunSummary:
     size = log.stat().st_size or None
     bar = tqdm(
         desc=shown(name),
@@ -110,7 +110,7 @@ def _summary(log: Path, name: str, runs: int) -> Summary:
         return summarize(Analysis(run), name, runs)
 
 
-def _lines(runs: Sequence[Summary]) -> list[str]:
+def _lines(runs: Sequence[RunSummary]) -> list[str]:
     lines = []
     for run in runs:
         lines += [f"{run.name}:"] * (len(runs) > 1)

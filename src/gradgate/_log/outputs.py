@@ -34,15 +34,15 @@ def _is_log(head: bytes) -> bool:
     return False
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     is_replaceable: Callable[[bytes], object]
     """Judges a file by its first bytes."""
 
 
-PAGE = Kind("a page of gradgate report", _PAGE_START.match)
-FINDINGS = Kind("a list of findings", _is_findings)
-NEW_LOG = Kind("a log", lambda head: _is_log(head) and len(head.strip().splitlines()) == 1)
+PAGE = FileKind("a page of gradgate report", _PAGE_START.match)
+FINDINGS = FileKind("a list of findings", _is_findings)
+NEW_LOG = FileKind("a log", lambda head: _is_log(head) and len(head.strip().splitlines()) == 1)
 
 
 class Output(NamedTuple):
@@ -50,7 +50,7 @@ class Output(NamedTuple):
 
     path: Path
     option: str
-    kind: Kind
+    kind: FileKind
 
     def check(self, inputs: Iterable[str | Path] = (), noun: str = "file") -> None:
         """Raise unless writing destroys nothing. No file is made or changed."""

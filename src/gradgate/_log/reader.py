@@ -1,4 +1,4 @@
-"""Reading a log into a ``Run``, by column, which takes far less memory than dicts."""
+"""Reading a log into a ``LoggedRun``, by column, which takes far less memory than dicts."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gradgate._log.run import (
     Drop,
     Explained,
     Ints,
+    LoggedRun,
     LoggedSkip,
     Recovered,
     Rollback,
     Row,
-    Run,
     Series,
 )
 
@@ -38,7 +38,7 @@ class NoUpdatesError(ValueError):
     """The log has no record yet."""
 
 
-def read(file: BinaryIO, progress: Callable[[], object] = lambda: None) -> Run:
+def read(file: BinaryIO, progress: Callable[[], object] = lambda: None) -> LoggedRun:
     """The current run in ``file``, or a ``ValueError`` with the line and the cause.
 
     ``progress`` is called now and then.
@@ -173,7 +173,7 @@ class _RunBuilder:
             while entries and next(reversed(entries)) >= kept:
                 entries.popitem()
 
-    def finish(self) -> Run:
+    def finish(self) -> LoggedRun:
         # Only the layouts that are still in use, as an ended run may have had another model.
         rows = (row for key in ("rows", "ratios") for row in self._by_update[key].values())
         layouts = list({id(row.tensors): row.tensors for row in rows}.values())
@@ -189,7 +189,7 @@ class _RunBuilder:
         }
         fields: dict[str, Any] = {key: np.array(column) for key, column in self._columns.items()}
         fields.update(self._by_update)
-        return Run(
+        return LoggedRun(
             steps=np.array(self.steps),
             clipped=np.array(self._clipped, bool),
             series=series,

@@ -27,7 +27,7 @@ _ORIGINALS: weakref.WeakValueDictionary[tuple[str, int], Record] = weakref.WeakV
 """The records that this process has written, by path and ``id``. Any other is new, or a copy."""
 
 
-class Recorder:
+class LineRecorder:
     """Writes the lines of one open file."""
 
     def __init__(self, file: LogFile, path: str) -> None:

@@ -66,7 +66,7 @@ class Rollback(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     """A log's current run. Each array has one entry per update, and a missing number is NaN.
 
     An update is a position in the arrays. The dicts that are keyed by it are in ascending order.

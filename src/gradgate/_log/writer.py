@@ -15,7 +15,7 @@ from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._log.file import LockedError, LogFile, is_regular
 from gradgate._log.numbers import checked_numbers
-from gradgate._log.recorder import Recorder
+from gradgate._log.recorder import LineRecorder
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
@@ -76,7 +76,7 @@ class Log:
                 "log= also takes a gradgate.Log."
             )
         self._path, self._key, self._afresh = os.path.abspath(path), os.path.realpath(path), afresh
-        self._recorder: Recorder | None = None
+        self._recorder: LineRecorder | None = None
         self._closed = self._on_other_rank = self._made_for_gate = False
         self._tensors_every = TENSORS_EVERY
         self._gate: object | None = None
@@ -184,11 +184,11 @@ class Log:
         if self._closed:
             raise ValueError(f"The log {self._path!r} is closed. Make a new gradgate.Log.")
 
-    def _open(self) -> Recorder:
+    def _open(self) -> LineRecorder:
         if self._recorder is None or self._recorder.file.closed:
             self._claim(from_unused=True)
             file = LogFile(self._path, afresh=self._afresh, wait_seconds=_LOCK_WAIT_SECONDS)
-            self._recorder = Recorder(file, self._path)
+            self._recorder = LineRecorder(file, self._path)
             _WRITERS[self._key], self._afresh = self, False
         else:
             self._recorder.follow_path()

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradgate._core import checks
-from gradgate._core.interface import WHOLE, Weights
+from gradgate._core.interface import WHOLE, WeightKernels
 from gradgate._core.pending import RuleScope
 from gradgate._core.rule import Rule
 
@@ -61,7 +61,7 @@ class AGC(Rule):
         if self.unit_axis is not None:
             self._set(unit_axis=checks.integer("unit_axis", self.unit_axis))
 
-    def _check(self, scope: RuleScope, names: Sequence[str], weights: Weights) -> None:
+    def _check(self, scope: RuleScope, names: Sequence[str], weights: WeightKernels) -> None:
         if self.unit_axis is None:
             return
         for index, ndim in enumerate(weights.ndims):
@@ -87,7 +87,7 @@ class AGC(Rule):
         )
         scope.limit_units(axes, scope.backend.array(limits))
 
-    def _axis(self, weights: Weights, index: int) -> int:
+    def _axis(self, weights: WeightKernels, index: int) -> int:
         ndim = weights.ndims[index]
         axis = weights.output_axes[index] if self.unit_axis is None else self.unit_axis
         return axis % ndim if ndim > 1 else WHOLE

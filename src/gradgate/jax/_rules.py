@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.chain import RuleChain
-from gradgate._core.interface import Gradients, Weights
+from gradgate._core.interface import Gradients, WeightKernels
 from gradgate._core.labels import label_of
 from gradgate._core.names import Names
 from gradgate._core.pending import PendingGradients
@@ -112,7 +112,7 @@ class PytreeRules:
         arrays = [jnp.asarray(leaves[index]) for index in indices]
         shards = Shards(self.axes, names.first, arrays, self._leaf_specs(grads, indices))
 
-        def weights() -> Weights:
+        def weights() -> WeightKernels:
             if params is None:
                 raise ValueError("AGC needs the weights. Call update(grads, state, params).")
             matching = counterparts(grads, params)
@@ -124,7 +124,7 @@ class PytreeRules:
                         "the params that the gradients belong to."
                     )
             axes = unit_axes(grads)
-            return Weights(
+            return WeightKernels(
                 JaxKernels(weight_arrays, shards),
                 [weight.ndim for weight in weight_arrays],
                 [axes[index] for index in indices],

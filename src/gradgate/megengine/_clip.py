@@ -14,7 +14,7 @@ from megengine.module import Module
 from gradgate._clipper import BaseClipper
 from gradgate._core import checks
 from gradgate._core.errors import warn
-from gradgate._core.interface import Gradients, Weights
+from gradgate._core.interface import Gradients, WeightKernels
 from gradgate._core.names import Names, named
 from gradgate._core.norms import Norms
 from gradgate._core.report import Report
@@ -76,9 +76,11 @@ class Clipper(BaseClipper):
             )
         names, params, grads = _collect(parameters)
 
-        def weights() -> Weights:
+        def weights() -> WeightKernels:
             with_grad = [None if g is None else p for p, g in zip(params, grads, strict=True)]
-            return Weights(kernels_for(with_grad), [p.ndim for p in params], [0] * len(params))
+            return WeightKernels(
+                kernels_for(with_grad), [p.ndim for p in params], [0] * len(params)
+            )
 
         with _private.plain_shapes():
             present = [grad is not None for grad in grads]

@@ -20,7 +20,7 @@ from gradgate._core.factors import split_for_float32
 from gradgate._core.interface import WHOLE, Axes
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels, grouped
 from gradgate._kernels.native import NativeKernels
 from gradgate._kernels.portable import PortableKernels, entry
 from gradgate.megengine import _private, _xp
@@ -181,10 +181,10 @@ def kernels_for(tensors: Sequence[Tensor | None]) -> PartKernels:
     for on_cpu, indices in grouped(present, lambda i: not traced and _on_cpu(present[i])).items():
         group = [present[i] for i in indices]
         if on_cpu:
-            parts.append(Part(indices, CpuKernels(group)))
+            parts.append(KernelPart(indices, CpuKernels(group)))
         else:
             backend = backend_of(group[0])
-            parts.append(Part(indices, _device_kernels(group, backend)))
+            parts.append(KernelPart(indices, _device_kernels(group, backend)))
     return _combine(len(tensors), parts, backend)
 
 
@@ -199,13 +199,13 @@ def _native_kernels(tensors: Sequence[Tensor]) -> NativeKernels | None:
 def _device_kernels(tensors: Sequence[Tensor], backend: ArrayBackend) -> PartKernels:
     by_device = grouped(range(len(tensors)), lambda i: tensors[i].device.logical_name)
     parts = [
-        Part(indices, MegEngineKernels([tensors[i] for i in indices]))
+        KernelPart(indices, MegEngineKernels([tensors[i] for i in indices]))
         for indices in by_device.values()
     ]
     return _combine(len(tensors), parts, backend)
 
 
-def _combine(count: int, parts: Sequence[Part], backend: ArrayBackend) -> PartKernels:
+def _combine(count: int, parts: Sequence[KernelPart], backend: ArrayBackend) -> PartKernels:
     whole = (
         len(parts) == 1 and len(parts[0].indices) == count and parts[0].kernels.backend == backend
     )

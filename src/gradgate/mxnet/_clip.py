@@ -15,7 +15,7 @@ from gradgate._clipper import BaseClipper
 from gradgate._core import checks
 from gradgate._core.arrays import NUMPY
 from gradgate._core.errors import warn
-from gradgate._core.interface import Gradients, Kernels, Weights
+from gradgate._core.interface import Gradients, Kernels, WeightKernels
 from gradgate._core.names import Names, as_list, named
 from gradgate._core.norms import Norms
 from gradgate._core.report import Report
@@ -81,12 +81,12 @@ class Clipper(BaseClipper):
                 "true one. Call amp.unscale(trainer) before the clip."
             )
 
-        def weights() -> Weights:
+        def weights() -> WeightKernels:
             with_grad = [
                 _as_nd(p.list_data()[:1]) if g else [] for p, g in zip(params, grads, strict=True)
             ]
             ndims = [len(parameter.shape or ()) for parameter in params]
-            return Weights(kernels_for(with_grad), ndims, [0] * len(params))
+            return WeightKernels(kernels_for(with_grad), ndims, [0] * len(params))
 
         with autograd_paused_with_np_shapes():
             present = [bool(copies) for copies in grads]

@@ -13,7 +13,7 @@ from gradgate._core.arrays import NUMPY, Array
 from gradgate._core.interface import WHOLE, Axes, units_of
 from gradgate._core.norms import Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels, grouped
 from gradgate._kernels.native import NativeKernels
 from gradgate._kernels.portable import PortableKernels
 from gradgate.mxnet._arrays import backend_on
@@ -38,7 +38,7 @@ def kernels_for(tensors: Sequence[Copies]) -> PartKernels:
             RowSparseKernels(arrays[0]) if sparse else _dense(arrays) for arrays in by_context
         ]
         parts.append(
-            Part(
+            KernelPart(
                 indices, per_context[0] if len(per_context) == 1 else ReplicatedKernels(per_context)
             )
         )

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
-from gradgate._core.interface import Gradients, Weights
+from gradgate._core.interface import Gradients, WeightKernels
 from gradgate._kernels import overlap
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels
 from gradgate._kernels.native import NativeKernels
 from gradgate.paddle._arrays import Operand
 from gradgate.paddle._kernels import SparseRowKernels, kernels_for
@@ -99,11 +99,11 @@ class Collected:
             kernels = self._dense_kernels()
         if not self._merged:
             return kernels
-        parts = [Part(tuple(range(len(self._pairs))), kernels)]
+        parts = [KernelPart(tuple(range(len(self._pairs))), kernels)]
         for index, merged in self._merged.items():
             height = self._pairs[index][0].shape[0]
             rows = SparseRowKernels(kernels_for([self._operands[index]]), merged.rows(), height)
-            parts.append(Part((index,), rows))
+            parts.append(KernelPart((index,), rows))
         return MixedKernels(len(self._pairs), parts, kernels.backend)
 
     def _dense_kernels(self) -> PartKernels:
@@ -117,7 +117,7 @@ class Collected:
             self._operands[index] = None
         return bool(repeats)
 
-    def _weights(self) -> Weights:
+    def _weights(self) -> WeightKernels:
         parameters = [parameter for parameter, _ in self._pairs]
         weights = [
             None if operand is None or 0 in operand.shape else Operand(parameter)
@@ -125,7 +125,7 @@ class Collected:
         ]
         ndims = [len(parameter.shape) for parameter in parameters]
         # A linear layer's weights are [in, out], and a convolution's [out, in, ...].
-        return Weights(kernels_for(weights), ndims, [int(ndim == 2) for ndim in ndims])
+        return WeightKernels(kernels_for(weights), ndims, [int(ndim == 2) for ndim in ndims])
 
 
 def _view(operand: Operand) -> overlap.View | None:

@@ -14,7 +14,7 @@ from gradgate._core.factors import split_for_float32
 from gradgate._core.interface import Axes, units_of
 from gradgate._core.norms import Axis, Norms
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels
 from gradgate._kernels.native import NativeKernels
 from gradgate._kernels.portable import PortableKernels, entry
 from gradgate.paddle._arrays import Operand, current_backend
@@ -104,7 +104,7 @@ class SparseRowKernels(MixedKernels):
     """Kernels for one sparse gradient: the ``values`` of distinct ``rows``, out of ``height``."""
 
     def __init__(self, values: PartKernels, rows: Sequence[int], height: int) -> None:
-        super().__init__(1, [Part((0,), values)], values.backend)
+        super().__init__(1, [KernelPart((0,), values)], values.backend)
         self._rows, self._height = tuple(rows), height
 
     def count_units(self, axes: Axes) -> int:
@@ -146,5 +146,5 @@ def kernels_for(operands: Sequence[Operand | None]) -> PartKernels:
     if nonempty and len(nonempty) == len(operands):
         return kernels
     return MixedKernels(
-        len(operands), [Part(tuple(nonempty), kernels)] if nonempty else [], kernels.backend
+        len(operands), [KernelPart(tuple(nonempty), kernels)] if nonempty else [], kernels.backend
     )

@@ -15,14 +15,14 @@ from string import Template
 
 from plotly.offline import get_plotlyjs
 
-from gradgate._log.page.summary import Summary
+from gradgate._log.page.summary import RunSummary
 from gradgate._log.wording import counted, percent
 
 _SCRIPTS = ("shared.js", "charts.js", "tooltips.js", "heat.js", "events.js", "main.js")
 _COLORS = 8  # that page.css has for runs
 
 
-def page(runs: Sequence[Summary], watching: bool = False) -> str:
+def page(runs: Sequence[RunSummary], watching: bool = False) -> str:
     """A page that is ``watching`` loads itself again now and then."""
     plotly, own = get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))
     data = {"runs": [run.data for run in runs], "watching": watching, "written": time.time()}
@@ -51,11 +51,11 @@ def _hash(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def _name(runs: Sequence[Summary], index: int) -> str:
+def _name(runs: Sequence[RunSummary], index: int) -> str:
     return f'<i class="dot run-{index % _COLORS}"></i>{html.escape(runs[index].name)}'
 
 
-def _label(runs: Sequence[Summary], index: int) -> str:
+def _label(runs: Sequence[RunSummary], index: int) -> str:
     return f"<h3>{_name(runs, index)}</h3>" if len(runs) > 1 else ""
 
 
@@ -64,7 +64,9 @@ def _list(entries: Mapping[str, str], style: str) -> str:
     return f'<dl class="{style}">{"".join(items)}</dl>'
 
 
-def _table(runs: Sequence[Summary], rows: Sequence[Mapping[str, str]], corner: str = "run") -> str:
+def _table(
+    runs: Sequence[RunSummary], rows: Sequence[Mapping[str, str]], corner: str = "run"
+) -> str:
     """A row for each run, and a column for each key."""
     keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
     head = "".join(f"<th>{key}</th>" for key in [corner, *keys])
@@ -73,7 +75,7 @@ def _table(runs: Sequence[Summary], rows: Sequence[Mapping[str, str]], corner: s
     return f'<div class="scroll"><table class="runs"><tr>{head}</tr>{body}</table></div>'
 
 
-def _limits(runs: Sequence[Summary]) -> str:
+def _limits(runs: Sequence[RunSummary]) -> str:
     if not (limits := sorted({limit for run in runs for limit in run.limits})):
         return "<p>No update has a finite norm above 0.</p>"
     shares = [
@@ -83,7 +85,7 @@ def _limits(runs: Sequence[Summary]) -> str:
     return _table(runs, shares, corner="limit")
 
 
-def _findings(runs: Sequence[Summary], index: int) -> str:
+def _findings(runs: Sequence[RunSummary], index: int) -> str:
     items = []
     for (level, text, _, tensor), step in runs[index].findings:
         target = f'data-run="{index}" data-step="{step}" data-heat="{tensor[0] if tensor else ""}"'

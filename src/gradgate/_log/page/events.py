@@ -13,7 +13,7 @@ import numpy as np
 from gradgate._log.analysis import Analysis
 from gradgate._log.findings.updates import explanation_text, nonfinite, spread, what_happened
 from gradgate._log.page.curves import rounded
-from gradgate._log.run import Run
+from gradgate._log.run import LoggedRun
 from gradgate._log.wording import figure, percent, shown, shown_text
 
 _BYTES_PER_MARK = 40
@@ -47,7 +47,7 @@ def events(analysis: Analysis, budget: int) -> dict[str, Any]:
     return {"marks": marks, "labels": list(labels), "details": details, "total": len(ranked)}
 
 
-def _kind(run: Run, update: int) -> str:
+def _kind(run: LoggedRun, update: int) -> str:
     kinds: dict[str, Container[int]] = {
         "recovery": run.recoveries,
         "skip": run.skips,

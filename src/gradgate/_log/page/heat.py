@@ -11,7 +11,7 @@ import numpy as np
 
 from gradgate._log.analysis import Analysis
 from gradgate._log.page.curves import rounded
-from gradgate._log.run import Floats, Row, Run
+from gradgate._log.run import Floats, LoggedRun, Row
 from gradgate._log.wording import shown
 
 _MAX_COLUMNS = 3000
@@ -73,7 +73,7 @@ def _columns(
             yield int(greatest), True, values[peaks].max(axis=0)
 
 
-def _has_only_bad_batches(run: Run, update: int) -> bool:
+def _has_only_bad_batches(run: LoggedRun, update: int) -> bool:
     """Whether all its batches were dropped, so that the record lists no tensor."""
     skip = run.skips.get(update)
     return skip is not None and skip.reason == "nonfinite" and not len(run.rows[update].tensors)

@@ -21,7 +21,7 @@ _MAX_STARTS = 50
 _LAST_TIME = 2**35  # in seconds, about the year 3000
 
 
-class Summary(NamedTuple):
+class RunSummary(NamedTuple):
     name: str
     headline: dict[str, str]
     findings: list[tuple[RunFinding, int | None]]
@@ -33,7 +33,7 @@ class Summary(NamedTuple):
     """What the page's script draws."""
 
 
-def summarize(analysis: Analysis, name: str, runs: int = 1) -> Summary:
+def summarize(analysis: Analysis, name: str, runs: int = 1) -> RunSummary:
     """``runs`` is the number of runs that will share the page."""
     run = analysis.run
     starts = {int(run.steps[update]): "resumed" for update in run.versions if update}
@@ -48,7 +48,7 @@ def summarize(analysis: Analysis, name: str, runs: int = 1) -> Summary:
         "noted": [shown(finding.tensor[1]) for finding in found if finding.tensor],
         "events": events(analysis, _EVENT_BYTES // runs),
     }
-    return Summary(
+    return RunSummary(
         name=shown(name),
         headline=headline(analysis),
         findings=[(f, None if f.update is None else int(run.steps[f.update])) for f in found],

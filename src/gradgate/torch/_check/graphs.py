@@ -21,7 +21,7 @@ MOVES |= {"Select", "Index", "Resize", "Stack", "Cat"}
 
 
 @dataclass
-class _Site:
+class _LinePasses:
     passes: int = 0
     looks: int = 0
     hits: int = 0
@@ -33,7 +33,7 @@ class GraphCheck(Check):
     """It looks at a few passes from each line. Most of those must show the pattern."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._sites: dict[int, _Site] = {}
+        self._sites: dict[int, _LinePasses] = {}
 
     def look(self, nodes: Sequence[Any]) -> tuple[Any, str, str] | None:
         """The node at fault, the evidence and the fix."""
@@ -42,7 +42,7 @@ class GraphCheck(Check):
     def before_backward(self, backward: Backward, nodes: Sequence[Any]) -> None:
         if backward.place.site not in self._sites and len(self._sites) == _MOST_SITES:
             return
-        site = self._sites.setdefault(backward.place.site, _Site())
+        site = self._sites.setdefault(backward.place.site, _LinePasses())
         site.passes += 1
         if not is_sampled(site.passes - 1):
             return

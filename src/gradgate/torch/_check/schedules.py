@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.wrappers import living
-from gradgate.torch._watch.events import Epoch
+from gradgate.torch._watch.events import LoaderRun
 
 _LENGTHS = ("T_max", "total_steps", "total_iters", "num_training_steps", "t_total", "max_steps")
 
@@ -26,7 +26,7 @@ def schedulers_of(optimizer: Any) -> list[Any]:
     return living(LRScheduler, is_ours)
 
 
-def counts_micro_batches(scheduler: Any, window: int, epoch: Epoch | None) -> bool:
+def counts_micro_batches(scheduler: Any, window: int, epoch: LoaderRun | None) -> bool:
     """Whether its length is whole epochs of micro-batches, or just those that have run."""
     if (length := _length_of(scheduler)) is None or scheduler.last_epoch > length:
         return False
@@ -45,7 +45,7 @@ def _length_of(scheduler: Any) -> int | None:
     return next((settings[name] for name in _LENGTHS if type(settings.get(name)) is int), None)
 
 
-def _batches_in(epoch: Epoch | None) -> set[int]:
+def _batches_in(epoch: LoaderRun | None) -> set[int]:
     """With or without a short last batch, and with or without a share for each rank."""
     if epoch is None or not epoch.rows or not epoch.batch_size:
         return set()

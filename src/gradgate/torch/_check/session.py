@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
-from gradgate._launch.child import Channel
+from gradgate._launch.child import LauncherLine
 from gradgate._log.writer import Log
 from gradgate.torch._check import verdict
 from gradgate.torch._check.checks import CHECKS
@@ -16,7 +16,7 @@ from gradgate.torch._check.log import StepLog
 from gradgate.torch._check.summary import Summary
 from gradgate.torch._check.trainers import Trainers
 from gradgate.torch._watch.events import Backward, Listener, Step
-from gradgate.torch._watch.watch import Watch, failure
+from gradgate.torch._watch.watch import LoopWatch, failure
 
 _UPDATES_BY_HAND = 2
 """After this many updates with no optimizer, the user is told that nothing can be checked."""
@@ -26,7 +26,7 @@ class Session(Listener):
     """Hands each event to all checks. Only rank 0 writes the ``log`` that it is given."""
 
     def __init__(self, log: Callable[[], StepLog] | None = None, launcher: str = "") -> None:
-        self._watch = Watch(self, log is not None, launcher)
+        self._watch = LoopWatch(self, log is not None, launcher)
         self._watcher = self._watch.watcher
         self._checks = [kind(self._watcher) for kind in CHECKS]
         self._summary, self._trainers = Summary(), Trainers()
@@ -132,7 +132,7 @@ class Observer(Session):
     Ranks under another command than rank 0's, as on another machine, hand it their results.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: LauncherLine) -> None:
         self._channel, self._settings = channel, channel.settings
         super().__init__(self._new_log if self._settings["log"] else None, channel.launcher)
         self._earlier: list[Any] | None = None

@@ -17,7 +17,7 @@ from gradgate.torch._diagnosis.lockstep import Team
 from gradgate.torch._diagnosis.raising import WithoutCollectives
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._diagnosis.trials import Trials
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._gradients import layout, wrappers
 from gradgate.torch._gradients.parameters import devices_with_generators
 from gradgate.torch._passes.random_state import RandomState
@@ -69,7 +69,7 @@ def explain(
     shards = fsdp2_gathered(model)
     parameters = [shards.get(p, p) for p in model.parameters()]
     names = [without_wrappers(name) for name, _ in model.named_parameters()]
-    weights = Weights(names, parameters, RunHistory())
+    weights = WeightExaminer(names, parameters, RunHistory())
     team = _team(model, parameters)
     one = Pass(None, batch, loss_of, RandomState(devices_with_generators(parameters)))
     with Rerunner(model, None, [one], communicates=bool(team.groups)) as rerunner:
@@ -81,7 +81,7 @@ def explain(
 
 
 def examine_error(
-    error: Exception, model: torch.nn.Module, one: Pass, weights: Weights, adds_note: bool
+    error: Exception, model: torch.nn.Module, one: Pass, weights: WeightExaminer, adds_note: bool
 ) -> bool:
     """Whether a NaN has set off this error of a pass. One rank may call this alone.
 

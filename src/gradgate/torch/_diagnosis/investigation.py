@@ -17,7 +17,7 @@ from gradgate.torch._diagnosis.origins import Doubt, Origin, worst_value
 from gradgate.torch._diagnosis.raising import place_of
 from gradgate.torch._diagnosis.tables import OddRows, looking_up
 from gradgate.torch._diagnosis.trials import Trials
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._diagnosis.wording import Culprit
 from gradgate.torch._passes.losses import are_same_losses
 
@@ -41,7 +41,7 @@ class _Located(NamedTuple):
 class Investigation:
     """Every rank of the team makes one, and calls the same method."""
 
-    def __init__(self, trials: Trials, weights: Weights) -> None:
+    def __init__(self, trials: Trials, weights: WeightExaminer) -> None:
         self._trials, self._weights, self._odd_rows = trials, weights, OddRows()
         self.lockstep = trials.lockstep
         self._found_rows: dict[int, list[int] | None] = {}

@@ -184,7 +184,7 @@ class Rerunner:
             bad = [losses[key] for key in shares if worst_value(losses[key])]
         origins = [tracker.origins_of(loss) for loss in bad[:1]] if tracker else []
         is_empty = any(map(_is_mean_of_nothing, bad[:1]))
-        norms = _Norms(tracker, origins)
+        norms = _TrackedNorms(tracker, origins)
         if (self._runs_backward and not (bad and self._judges_loss)) or self._communicates:
             counted = [(losses[k], share) for k, share in shares.items() if losses[k].requires_grad]
             silent = [loss for key, loss in losses.items() if key not in shares]
@@ -223,7 +223,7 @@ class Rerunner:
             yield
 
 
-class _Norms(GradientNorms):
+class _TrackedNorms(GradientNorms):
     """Also adds to ``origins`` those of the first gradient that is not finite."""
 
     def __init__(self, tracker: OriginTracker | None, origins: list[frozenset[Origin]]) -> None:

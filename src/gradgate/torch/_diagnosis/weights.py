@@ -21,7 +21,7 @@ _PEAK_GREW = 10
 Peaks = Mapping[str, float]
 
 
-class Weights:
+class WeightExaminer:
     """A model's trained weights, with what is known of their past and of their optimizers."""
 
     def __init__(

@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._diff.merging import count_updates
 from gradgate._diff.runs import Result, coarsest
-from gradgate._launch.child import Channel
+from gradgate._launch.child import LauncherLine
 from gradgate.torch._diff import draws, graphs, private
 from gradgate.torch._diff.nudges import Nudger
 from gradgate.torch._diff.recorder import Draft, Recorder
 from gradgate.torch._diff.rows import RowReader
 from gradgate.torch._guards.coverage import parameters_of
-from gradgate.torch._watch.events import Backward, Clip, Epoch, Listener, Slot, Step
-from gradgate.torch._watch.watch import Watch
+from gradgate.torch._watch.events import Backward, Clip, Listener, LoaderRun, Slot, Step
+from gradgate.torch._watch.watch import LoopWatch
 
 _MOST_SKIPS = 200
 """A run whose steps are all skipped is ended after this many."""
@@ -34,9 +34,9 @@ class Observer(Listener):
     ``spared`` is None, the draws of all lines but those are pinned.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: LauncherLine) -> None:
         self._channel, self._settings = channel, channel.settings
-        self._watch = Watch(self, launcher=channel.launcher)
+        self._watch = LoopWatch(self, launcher=channel.launcher)
         self._watcher = self._watch.watcher
         self._recorder, self._rows = Recorder(), RowReader()
         self._nudger = Nudger(self._settings["nudge"])
@@ -144,7 +144,7 @@ class Observer(Listener):
                     if not self._recorder.updates:
                         self._rows.note_output(rest[1])
 
-    def after_batch(self, epoch: Epoch, batch: Any) -> None:
+    def after_batch(self, epoch: LoaderRun, batch: Any) -> None:
         self._rows.note_batch(batch)
 
     def before_backward(self, backward: Backward, nodes: Sequence[Any]) -> None:

@@ -19,7 +19,7 @@ from gradgate.torch._diagnosis.lockstep import OutOfStep, Team
 from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._diagnosis.spikes import explain_spike
 from gradgate.torch._diagnosis.trials import Trials
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.losses import loss_value
 from gradgate.torch._gradients.parameters import ParameterSet
@@ -85,7 +85,7 @@ class Explainer:
         self._snapshot, self._passes = None, {}
 
     def explain(
-        self, report: Report, drops: int, weights: Callable[[], Weights], is_last: bool
+        self, report: Report, drops: int, weights: Callable[[], WeightExaminer], is_last: bool
     ) -> Explanation | None:
         """Call this for every update. It returns None for a healthy one, or over the limit.
 
@@ -116,7 +116,9 @@ class Explainer:
         """For good, since each further pass would move a state that cannot be put back."""
         self._is_repeatable = False
 
-    def _explain(self, report: Report, has_drops: bool, weights: Weights) -> Explanation | None:
+    def _explain(
+        self, report: Report, has_drops: bool, weights: WeightExaminer
+    ) -> Explanation | None:
         """Where it ``has_drops``, or was applied all the same, a loss that is not finite counts."""
         ranks, snapshot = self._ranks, self._snapshot
         groups = [*ranks.groups, *ranks.model_groups]

@@ -13,7 +13,7 @@ from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import GateLog
 from gradgate._rules.clip import as_rules
 from gradgate.torch._diagnosis.history import RunHistory
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.explainer import Explainer
 from gradgate.torch._gate.loss_scale import LossScale
@@ -108,9 +108,9 @@ class Parts:
             }
         self._log.write(report, drops, **facts)
 
-    def weights(self) -> Weights:
+    def weights(self) -> WeightExaminer:
         parameters = self.parameters
-        return Weights(
+        return WeightExaminer(
             parameters.names.first,
             parameters.tensors,
             self.history,

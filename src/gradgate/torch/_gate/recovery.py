@@ -18,7 +18,7 @@ from gradgate._core.report import Report
 from gradgate._core.schema import INTEGER, NUMBER
 from gradgate._core.skips import RateLimitedLog
 from gradgate.torch._diagnosis.history import Condition, RunHistory
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate.earlier_weights import EarlierWeights
@@ -130,7 +130,7 @@ class Recovery:
             self._has_trusted = True
 
     def why_go_back(
-        self, record: Record, sums: Sums, weights: Weights, ends_run: bool
+        self, record: Record, sums: Sums, weights: WeightExaminer, ends_run: bool
     ) -> str | None:
         """For each window that is decided. A collective, where anything is amiss."""
         failed = 1.0 if _has_failed(record) else sums.lost
@@ -144,7 +144,7 @@ class Recovery:
         self._has_newer &= self._failures.scattered < _PATIENCE_AFTER_SIGNS
         return self._why_risen(record, sums) if math.isfinite(record.norm) else None
 
-    def go_back(self, record: Record, why: str, weights: Weights) -> float | None:
+    def go_back(self, record: Record, why: str, weights: WeightExaminer) -> float | None:
         """Turn the update into a skip. Returns the loss scale that those weights had, if known."""
         options, trusted, history = self._options, self._trusted, self._history
         if (found := record.explanation) is None or found.cause not in OF_THE_WEIGHTS:
@@ -176,7 +176,7 @@ class Recovery:
         )
         log.warn("recovery", message, always=True)
 
-    def after_update(self, record: Record, weights: Callable[[], Weights]) -> None:
+    def after_update(self, record: Record, weights: Callable[[], WeightExaminer]) -> None:
         """After one that was applied, and after ``on_update``, in which an EMA has moved."""
         if not self._has_stepped:  # the optimizers have now made their state
             self._has_stepped = True
@@ -219,7 +219,7 @@ class Recovery:
         for each in (self._trusted, self._newer) if self.is_on else ():
             each.reserve()
 
-    def _keeps_failing(self, sums: Sums, weights: Weights, ends_run: bool) -> bool:
+    def _keeps_failing(self, sums: Sums, weights: WeightExaminer, ends_run: bool) -> bool:
         condition, failures = weights.examine(start=self._trusted.step), self._failures
         has_signs = _has_grown(condition) or not self._history.course.is_calm
         is_due = ends_run or failures.dense >= (_PATIENCE_AFTER_SIGNS if has_signs else _PATIENCE)

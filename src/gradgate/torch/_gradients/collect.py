@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gradgate._core.errors import warn
-from gradgate._core.interface import Gradients, Kernels, Weights
+from gradgate._core.interface import Gradients, Kernels, WeightKernels
 from gradgate._core.names import Names, as_list, named
 from gradgate.torch._gradients import layout
 from gradgate.torch._gradients.aliases import distinct_kernels, resolve_signs
@@ -98,8 +98,10 @@ def gradients_of(
 ) -> Gradients:
     """For gradients that are distinct and whole, and their kernels."""
 
-    def weights() -> Weights:
+    def weights() -> WeightKernels:
         with_grads = [None if g is None else p for p, g in zip(parameters, grads, strict=True)]
-        return Weights(kernels_for(with_grads), [p.ndim for p in parameters], [0] * len(parameters))
+        return WeightKernels(
+            kernels_for(with_grads), [p.ndim for p in parameters], [0] * len(parameters)
+        )
 
     return Gradients(kernels, [grad is not None for grad in grads], weights)

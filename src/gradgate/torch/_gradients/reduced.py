@@ -10,7 +10,7 @@ import torch
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels
 from gradgate.torch._gradients import collectives
 from gradgate.torch._gradients.layout import Round, distinct_groups
 from gradgate.torch._gradients.norms import reduce_norms, reduce_with_codes
@@ -28,7 +28,9 @@ class ReducedKernels:
     def __init__(self, local: PartKernels, rounds: Sequence[Round], device: torch.device) -> None:
         self.backend = shared_backend(device)
         if local.backend != self.backend:
-            local = MixedKernels(len(local), [Part(tuple(range(len(local))), local)], self.backend)
+            local = MixedKernels(
+                len(local), [KernelPart(tuple(range(len(local))), local)], self.backend
+            )
         self._local, self._rounds, self._device = local, rounds, device
         self._measured: Norms | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradgate._core.interface import Axes, Gradients, Weights, units_of
+from gradgate._core.interface import Axes, Gradients, WeightKernels, units_of
 from gradgate._core.norms import Norms
 from gradgate._kernels.mixed import MixedKernels, PartKernels
 from gradgate.torch._gradients import collectives, partial
@@ -53,7 +53,7 @@ def collect_shards(
             replace(parameters, grads, index, settled)
         kernels = None
 
-    def weights() -> Weights:
+    def weights() -> WeightKernels:
         if any(map(is_flat_shard, parameters)):
             raise ValueError(
                 "AGC needs each parameter's shape, which FSDP1 flattens. Use fully_shard, or "
@@ -62,7 +62,7 @@ def collect_shards(
         of_weights = ShardKernels(
             kernels_for(local_parts(parameters)), rounds, parameters, grads, parameters
         )
-        return Weights(of_weights, [p.ndim for p in parameters], [0] * len(parameters))
+        return WeightKernels(of_weights, [p.ndim for p in parameters], [0] * len(parameters))
 
     return Gradients(shard_kernels() if kernels is None else kernels, anywhere > 0, weights)
 

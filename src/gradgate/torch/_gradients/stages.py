@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from gradgate._core.arrays import Array, ArrayBackend
 from gradgate._core.errors import listing
-from gradgate._core.interface import Gradients, Weights
+from gradgate._core.interface import Gradients, WeightKernels
 from gradgate._core.names import Names
-from gradgate._kernels.mixed import MixedKernels, Part
+from gradgate._kernels.mixed import KernelPart, MixedKernels
 from gradgate.torch._gradients.collectives import current_device, gather_objects, note_device
 from gradgate.torch._gradients.layout import Round
 from gradgate.torch._gradients.reduced import ReducedKernels, shared_backend
@@ -48,13 +48,13 @@ class Pipeline:
         backend, count = shared_backend(device), len(self._names.first)
 
         def spread(kernels: Any) -> ReducedKernels:
-            parts = [Part(self._places, kernels)] if self._places else []
+            parts = [KernelPart(self._places, kernels)] if self._places else []
             everywhere = MixedKernels(count, parts, backend)
             # An entry has one owner, or copies on tied stages: the greatest is right for both.
             return ReducedKernels(everywhere, [Round(self._group, {})], device)
 
-        def weights() -> Weights:
-            return Weights(spread(gradients.weights().kernels), self._ndims, [0] * count)
+        def weights() -> WeightKernels:
+            return WeightKernels(spread(gradients.weights().kernels), self._ndims, [0] * count)
 
         kernels = spread(gradients.kernels)
         present = _spread_flags(gradients.present, self._places, count, backend)

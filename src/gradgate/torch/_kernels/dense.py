@@ -17,7 +17,7 @@ import torch
 from gradgate._core.arrays import Array
 from gradgate._core.interface import Axes
 from gradgate._core.norms import Norms
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels, grouped
 from gradgate.torch._kernels import foreach, portable
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import Tensors, dense_addresses, ranges_disjoint
@@ -27,7 +27,7 @@ from gradgate.torch._kernels.stacked import StackedKernels
 _DTYPE, _BYTES = attrgetter("dtype"), attrgetter("nbytes")
 
 
-class _Plan(NamedTuple):
+class _Grouping(NamedTuple):
     """How a list of tensors falls into groups of one dtype."""
 
     groups: list[tuple[int, ...]]
@@ -36,14 +36,14 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _plan(dtypes: tuple[torch.dtype | None, ...]) -> _Plan | None:
+def _plan(dtypes: tuple[torch.dtype | None, ...]) -> _Grouping | None:
     groups = grouped(range(len(dtypes)), dtypes.__getitem__)
     if not all(dtype is None or portable.is_narrow(dtype) for dtype in groups):
         return None
     absent = groups.pop(None, ())
     places = {index: place for place, index in enumerate(sum(groups.values(), ()))}
     places.update(dict.fromkeys(absent, len(places)))
-    return _Plan(list(groups.values()), [places[index] for index in range(len(dtypes))])
+    return _Grouping(list(groups.values()), [places[index] for index in range(len(dtypes))])
 
 
 class DenseKernels:
@@ -52,7 +52,7 @@ class DenseKernels:
     def __init__(
         self,
         tensors: Sequence[Any],
-        plan: _Plan,
+        plan: _Grouping,
         addresses: tuple[int, ...],
         sizes: tuple[int, ...],
     ) -> None:
@@ -147,7 +147,9 @@ class DenseKernels:
         kernels = [StackedKernels(group, dense=True) for group in self._groups]
         if self._uniform:
             return kernels[0]
-        return MixedKernels(len(self), list(map(Part, self._plan.groups, kernels)), self.backend)
+        return MixedKernels(
+            len(self), list(map(KernelPart, self._plan.groups, kernels)), self.backend
+        )
 
 
 def _entries(values: float | list[float], indices: Sequence[int]) -> float | list[float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gradgate._kernels.mixed import Part, PartKernels, grouped
+from gradgate._kernels.mixed import KernelPart, PartKernels, grouped
 from gradgate.torch._kernels.eager import eager_kernels
 from gradgate.torch._kernels.grouping import joined, nonempty
 from gradgate.torch._kernels.memory import Tensors
@@ -21,5 +21,6 @@ def _traced_kernels(tensors: Tensors) -> PartKernels:
     present = nonempty(tensors, range(len(tensors)))
     groups = grouped(present, lambda i: present[i].device).values()
     return joined(
-        tensors, [Part(members, TracedKernels([present[i] for i in members])) for members in groups]
+        tensors,
+        [KernelPart(members, TracedKernels([present[i] for i in members])) for members in groups],
     )

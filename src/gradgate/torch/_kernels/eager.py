@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradgate._kernels.choice import choice
-from gradgate._kernels.mixed import Part, PartKernels
+from gradgate._kernels.mixed import KernelPart, PartKernels
 from gradgate.torch._kernels.dense import DenseKernels
 from gradgate.torch._kernels.grouping import first_present, joined, nonempty, portable_parts
 from gradgate.torch._kernels.memory import Tensors
@@ -27,7 +27,7 @@ def eager_kernels(tensors: Tensors) -> PartKernels:
         # The native kernels cannot take their factors from an accelerator.
         if all(tensor.is_cpu for tensor in nonempty(tensors, rest).values()):
             taken = tuple(sorted(set(range(len(tensors))).difference(rest)))
-            part = Part(taken, TorchNative([tensors[i] for i in taken]))
+            part = KernelPart(taken, TorchNative([tensors[i] for i in taken]))
             return joined(tensors, [part, *portable_parts(tensors, rest, eager_kernels, fast)])
     if fast is None and (dense := DenseKernels.of(tensors)) is not None:
         return dense

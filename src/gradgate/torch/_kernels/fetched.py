@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from gradgate._core.arrays import NUMPY, Array, ArrayBackend
-from gradgate._core.interface import Axes, Gradients, Kernels, Weights
+from gradgate._core.interface import Axes, Gradients, Kernels, WeightKernels
 from gradgate._core.norms import HostNorms, Norms
 from gradgate._core.rule import Rule
 from gradgate._kernels.mixed import MixedKernels
@@ -53,7 +53,7 @@ def fetched(
         plain = isinstance(each, PlainNorms)
         measured[ord] = FetchedNorms(scale) if plain else HostNorms(scale, values.pop(0))
 
-    def weights() -> Weights:
+    def weights() -> WeightKernels:
         found = gradients.weights()
         return replace(found, kernels=FetchedKernels(found.kernels, {}))
 

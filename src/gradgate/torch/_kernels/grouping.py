@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradgate._core.arrays import NUMPY, ArrayBackend
-from gradgate._kernels.mixed import MixedKernels, Part, PartKernels, grouped
+from gradgate._kernels.mixed import KernelPart, MixedKernels, PartKernels, grouped
 from gradgate.torch._kernels import portable
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._kernels.memory import Tensors, is_dense
@@ -27,7 +27,7 @@ def portable_parts(
     indices: Iterable[int],
     for_values: Callable[[Tensors], PartKernels],
     fast: Callable[[Tensors], PartKernels | None] | None = None,
-) -> list[Part]:
+) -> list[KernelPart]:
     """One part for each kind of tensor. ``for_values`` serves the values of a sparse one."""
     present, parts = nonempty(tensors, indices), []
     for (_, _, dense, sparse, _), members in grouped(
@@ -35,7 +35,7 @@ def portable_parts(
     ).items():
         group = [present[i] for i in members]
         kernels = SparseKernels(group[0], for_values) if sparse else fast(group) if fast else None
-        parts.append(Part(members, _portable(group, dense) if kernels is None else kernels))
+        parts.append(KernelPart(members, _portable(group, dense) if kernels is None else kernels))
     return parts
 
 
@@ -49,7 +49,7 @@ def _portable(tensors: list[torch.Tensor], dense: bool) -> TorchPortable:
     )
 
 
-def joined(tensors: Tensors, parts: Sequence[Part]) -> PartKernels:
+def joined(tensors: Tensors, parts: Sequence[KernelPart]) -> PartKernels:
     if len(parts) == 1 and len(parts[0].indices) == len(tensors):
         return parts[0].kernels
     return MixedKernels(len(tensors), parts, _common_backend(parts, first_present(tensors)))
@@ -77,7 +77,7 @@ def _kind(tensor: torch.Tensor, index: int) -> tuple[Any, ...]:
     return tensor.device, dtype, is_dense(tensor), 0, type(tensor) if is_wrapper(tensor) else None
 
 
-def _common_backend(parts: Sequence[Part], first: torch.Tensor | None) -> ArrayBackend:
+def _common_backend(parts: Sequence[KernelPart], first: torch.Tensor | None) -> ArrayBackend:
     """The backend in which the parts' norms are joined: an accelerator's, if there is one."""
     backends = [part.kernels.backend for part in parts]
     for backend in backends:

@@ -46,7 +46,7 @@ class _Selection(NamedTuple):
     chosen: list[int]
 
 
-class _Watched:
+class _WatchedTensors:
     """Copies of the chosen tensors, and ways to notice a write to the others."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Snapshot:
 
     def __init__(self, reachable: Reachable, trained: Sequence[torch.Tensor]) -> None:
         self.reachable, self._trained = reachable, trained
-        self.watched: list[_Watched] = []
+        self.watched: list[_WatchedTensors] = []
 
     @classmethod
     def of(cls, root: Any, copier: HostCopier) -> Snapshot:
@@ -106,7 +106,7 @@ class Snapshot:
         snapshot, tensors = cls(Reachable(), ()), arrays_in(root)
         snapshot.reachable.add_batch(root)
         everything = _Selection([None] * len(tensors), tensors, list(range(len(tensors))))
-        snapshot.watched.append(_Watched(everything, copier, takes_checksums=False))
+        snapshot.watched.append(_WatchedTensors(everything, copier, takes_checksums=False))
         return snapshot
 
     def values(self) -> list[torch.Tensor]:
@@ -165,7 +165,7 @@ class Snapshots:
         self._small: set[Hashable] = set()
         self._caches = {False: _Cache(), True: _Cache()}
         self._current: Snapshot | None = None
-        self._asked: list[tuple[_Watched, Answer]] = []
+        self._asked: list[tuple[_WatchedTensors, Answer]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts afresh, since what this has learned goes by the ``id`` of objects."""
@@ -200,7 +200,7 @@ class Snapshots:
             cache.selection = self._select([*keyed, *((id(each), each) for each in weights)])
         snapshot = Snapshot(found, parameters.tensors)
         if cache.selection.tensors:
-            snapshot.watched.append(_Watched(cache.selection, cache.copier, looks_closely))
+            snapshot.watched.append(_WatchedTensors(cache.selection, cache.copier, looks_closely))
         if not aside:
             self._current = snapshot
         return snapshot
@@ -208,7 +208,7 @@ class Snapshots:
     def add_batch(self, snapshot: Snapshot, batch: Any) -> None:
         """Before the batch's first pass."""
         selection = self._select([("batch", each) for each in snapshot.reachable.add_batch(batch)])
-        snapshot.watched.append(_Watched(selection, Copier(), is_sampled(self._windows)))
+        snapshot.watched.append(_WatchedTensors(selection, Copier(), is_sampled(self._windows)))
 
     def look(self, questions: Questions) -> None:
         """After a window's passes, and before its step writes to the weights."""
@@ -235,7 +235,7 @@ class Snapshots:
             chosen = sorted({*chosen, *_smallest(keyed, _FIRST_WINDOW_BYTES)})
         return _Selection([key for key, _ in keyed], [tensor for _, tensor in keyed], chosen)
 
-    def _learn(self, watched: _Watched, written: Sequence[int]) -> None:
+    def _learn(self, watched: _WatchedTensors, written: Sequence[int]) -> None:
         for index in written:
             if (key := watched.keys[index]) in self._small or key in self._written:
                 continue

@@ -142,7 +142,7 @@ class _Column(NamedTuple):
     """The memory of ``wide``, if that is still end to end."""
 
 
-class Piece:
+class WidePiece:
     """It changes nothing of the model or the optimizer: ``prepare`` says what to write.
 
     Under an optimizer that treats each element by itself, the stand-ins are ``flat`` and local.

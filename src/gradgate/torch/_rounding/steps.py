@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradgate._kernels.mixed import grouped
 from gradgate.torch._private import call_first_after_step, step_without_hooks
-from gradgate.torch._rounding.pieces import COMPENSATION, Part, Piece, in_pieces, write_all
+from gradgate.torch._rounding.pieces import COMPENSATION, Part, WidePiece, in_pieces, write_all
 
 _BY_TENSOR = {"Muon", "Adafactor", "Lamb"}
 _BY_ELEMENT = {"SGD", "ASGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"}
@@ -154,7 +154,7 @@ class WideStep:
             samples = [part.sample(part.of(part.parameter)).clone() for part in self._watched]
             busy = [p.sample(p.of(p.parameter.grad.to_dense())) != 0 for p in self._watched]  # type: ignore[union-attr]
             state = self._optimizer.state
-            pieces = [Piece(parts, state, flat=False) for parts in in_pieces(self.wide, False)]
+            pieces = [WidePiece(parts, state, flat=False) for parts in in_pieces(self.wide, False)]
         with _standing_in(self._optimizer, pieces):
             yield
         self.has_begun = True
@@ -176,8 +176,8 @@ class WideStep:
         sums = torch.stack(torch._foreach_norm(parts, 1)).view(2, -1)
         self.measured.append(([parameter for parameter, _ in sizes], kind, sums))
 
-    def _stepped(self, parts: Sequence[Part]) -> Piece:
-        piece = Piece(parts, self._optimizer.state, self._reach is Reach.ELEMENT)
+    def _stepped(self, parts: Sequence[Part]) -> WidePiece:
+        piece = WidePiece(parts, self._optimizer.state, self._reach is Reach.ELEMENT)
         double = object.__new__(type(self._optimizer))
         vars(double).update(vars(self._optimizer))
         double.param_groups, double.state = piece.groups(), defaultdict(dict, piece.state())
@@ -185,7 +185,7 @@ class WideStep:
         piece.take_state(double.state)
         return piece
 
-    def _write_back(self, piece: Piece) -> None:
+    def _write_back(self, piece: WidePiece) -> None:
         writes, state = piece.prepare(self._unfinished), self._optimizer.state
         others = [p for p in self.half_stepped if all(p is not q.parameter for q in piece.parts)]
         self.half_stepped = [*others, *(part.parameter for part in piece.parts)]
@@ -200,7 +200,7 @@ class WideStep:
 
 
 @contextmanager
-def _standing_in(optimizer: Any, pieces: Sequence[Piece]) -> Iterator[None]:
+def _standing_in(optimizer: Any, pieces: Sequence[WidePiece]) -> Iterator[None]:
     """Changing a parameter's own dtype would cut it off from DDP's hooks."""
     pairs = [pair for piece in pieces for pair in zip(piece.parts, piece.stand_ins, strict=True)]
     stand_ins = {part.parameter: stand_in for part, stand_in in pairs}

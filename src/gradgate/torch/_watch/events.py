@@ -42,7 +42,7 @@ class Term(NamedTuple):
 
 
 @dataclass(eq=False)
-class Epoch:
+class LoaderRun:
     """One run through a ``DataLoader``."""
 
     dataset: int
@@ -66,7 +66,7 @@ class Backward:
     is_divided: bool = False
     """Whether it is one reduction, and that factor comes from a division."""
     loss: float | None = None
-    epoch: Epoch | None = None
+    epoch: LoaderRun | None = None
     """The epoch of the last batch that any loader gave before this pass."""
     batches_before: int = 0
     scale: float = 1.0
@@ -137,7 +137,7 @@ class Slot:
         return [each for each in self.passes if each.number > self.stepped_after]
 
 
-class Decision(NamedTuple):
+class SeenDecision(NamedTuple):
     """What a gate, a callback or one of gradgate's optimizers made of the gradients."""
 
     report: Report
@@ -167,7 +167,7 @@ class Step:
     others: Sequence[Slot]
     """Every known slot, including this optimizer's."""
     skipped: bool = False
-    decision: Decision | None = None
+    decision: SeenDecision | None = None
     last: Backward | None = None
     """The latest pass, whether or not it has reached this optimizer."""
     optimizer_number: int = 0
@@ -197,7 +197,7 @@ class Listener:
     They come under ``no_grad``, except for the first four, which may also be on another thread.
     """
 
-    def after_batch(self, epoch: Epoch, batch: Any) -> None:
+    def after_batch(self, epoch: LoaderRun, batch: Any) -> None:
         """A ``DataLoader`` has given a batch."""
 
     def before_mode(self, module: torch.nn.Module, training: bool) -> None:

@@ -23,7 +23,7 @@ from gradgate.torch._gate.update import Update
 from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gate.window_sums import WindowSums
 from gradgate.torch._watch import private
-from gradgate.torch._watch.events import Decision
+from gradgate.torch._watch.events import SeenDecision
 from gradgate.torch._watch.intercept import intercepted
 from gradgate.torch._watch.watcher import Watcher
 
@@ -258,7 +258,7 @@ class Hooks:
             self._may_stop(None)
 
 
-def _decision_of(updater: Updater, update: Update) -> Decision:
+def _decision_of(updater: Updater, update: Update) -> SeenDecision:
     sums, report, weights = update.sums, update.report, None
     rounds = update.rounder is not None and update.rounder.mode != "nearest"
     if isinstance(sums, WindowSums) and updater._parts is not None:
@@ -266,7 +266,7 @@ def _decision_of(updater: Updater, update: Update) -> Decision:
         weights = [weight * unit for weight in sums.window.weights]
     measured, named = report.tensor_norms, zip(sums.names.first, sums.parameters, strict=True)
     norms = {id(p): measured[name] for name, p in named if name in measured}
-    return Decision(report, updater.engine.rules, sums.batches, weights, rounds, norms)
+    return SeenDecision(report, updater.engine.rules, sums.batches, weights, rounds, norms)
 
 
 def _listed(given: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils import data
 
 from gradgate.torch._watch import private
-from gradgate.torch._watch.events import Epoch
+from gradgate.torch._watch.events import LoaderRun
 
 _FIRST_ROWS = 64
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -18,10 +18,10 @@ _MOST_WRAPPERS = 4
 
 class Loaders:
     def __init__(self) -> None:
-        self.latest: Epoch | None = None
+        self.latest: LoaderRun | None = None
         """The epoch that gave the last batch."""
         self.batches = 0
-        self._epochs: weakref.WeakKeyDictionary[Any, tuple[Any, Epoch]]
+        self._epochs: weakref.WeakKeyDictionary[Any, tuple[Any, LoaderRun]]
         self._epochs = weakref.WeakKeyDictionary()
 
     def note_indices(self, iterator: Any, indices: Any) -> None:
@@ -30,17 +30,17 @@ class Loaders:
         if room := _FIRST_ROWS - len(epoch.first_rows):
             epoch.first_rows += [row for row in rows[:room] if isinstance(row, int)]
 
-    def note_batch(self, iterator: Any) -> Epoch:
+    def note_batch(self, iterator: Any) -> LoaderRun:
         self.latest = self._epoch_of(iterator)
         self.batches += 1
         return self.latest
 
-    def _epoch_of(self, iterator: Any) -> Epoch:
+    def _epoch_of(self, iterator: Any) -> LoaderRun:
         """With persistent workers, one iterator serves all epochs."""
         dataset, sampler, order = private.sources_of(iterator)
         known = self._epochs.get(iterator)
         if known is None or known[0] is not order:
-            epoch = Epoch(id(dataset), _length(dataset), _shuffler(sampler))
+            epoch = LoaderRun(id(dataset), _length(dataset), _shuffler(sampler))
             known = self._epochs[iterator] = order, epoch
         return known[1]
 

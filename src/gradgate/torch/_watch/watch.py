@@ -16,7 +16,7 @@ from gradgate.torch._watch.hooks import Hooks
 from gradgate.torch._watch.watcher import Watcher
 
 
-class Watch:
+class LoopWatch:
     """Tells ``listener`` of each event. After a failure, its own or the listener's, it gives up."""
 
     def __init__(

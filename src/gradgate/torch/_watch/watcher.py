@@ -17,8 +17,8 @@ from gradgate.torch._watch.by_hand import UpdatesByHand
 from gradgate.torch._watch.events import (
     Backward,
     Clip,
-    Decision,
     Listener,
+    SeenDecision,
     Slot,
     Step,
     gradient_norms,
@@ -196,7 +196,7 @@ class Watcher:
         self.begin_change()
         self.notify("before_decision", sums)
 
-    def begin_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> None:
+    def begin_gate_step(self, optimizers: Sequence[Any], decision: SeenDecision) -> None:
         self._pause()
         self.job.join()
         self.ledger.accept()
@@ -204,7 +204,7 @@ class Watcher:
             self.notify("before_step", optimizer)
             self.notify("at_gradients", optimizer, self.ledger.slots_of(parameters_of(optimizer)))
 
-    def end_gate_step(self, optimizers: Sequence[Any], decision: Decision) -> None:
+    def end_gate_step(self, optimizers: Sequence[Any], decision: SeenDecision) -> None:
         for optimizer in optimizers:
             slots = self.ledger.slots_of(parameters_of(optimizer)).items()
             norms = {slot: decision.norms[id(p)] for slot, p in slots if id(p) in decision.norms}
@@ -263,7 +263,7 @@ class Watcher:
         optimizer: Any,
         norms: dict[Slot, float],
         skipped: bool,
-        decision: Decision | None = None,
+        decision: SeenDecision | None = None,
     ) -> None:
         self.steps += 1
         slots = self.ledger.slots_of(parameters_of(optimizer))
@@ -303,9 +303,9 @@ def _wraps_another(optimizer: Any) -> bool:
     return any(isinstance(item, torch.optim.Optimizer) for item in vars(optimizer).values())
 
 
-def _own_decision(optimizer: Any) -> Decision | None:
+def _own_decision(optimizer: Any) -> SeenDecision | None:
     if isinstance(optimizer, FactorTaker) and optimizer.report is not None:
-        return Decision(optimizer.report, optimizer._engine.rules)
+        return SeenDecision(optimizer.report, optimizer._engine.rules)
     return None
 
 

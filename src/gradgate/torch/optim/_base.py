@@ -39,7 +39,7 @@ from gradgate.torch.optim._sums import OptimizerSums
 _KEY, _FORMAT, _VERSION = "gradgate", "gradgate.torch.optim", 1
 
 
-class _Stepper(NamedTuple):
+class _KernelStepper(NamedTuple):
     """How an ``Updater`` steps this optimizer's own kernels."""
 
     apply: Callable[[Update], None]
@@ -145,7 +145,7 @@ class Optimizer(FactorTaker):
         layout = self._current_layout()
         formulas = [self._formula(group) for group in self.param_groups]
         check = partial(self._check_layouts, layout.names)
-        stepper = _Stepper(partial(self._apply, layout, formulas), self._engine)
+        stepper = _KernelStepper(partial(self._apply, layout, formulas), self._engine)
         if (update := take_update(self)) is not None:  # a gate has decided already
             check(grads_of(layout.parameters))
             stepper.step(update)

@@ -16,7 +16,7 @@ from gradgate._diff import recording
 from gradgate._diff.comparison import compare
 from gradgate._diff.lining_up import _ordered
 from gradgate._diff.plan import Recorded, judge
-from gradgate._diff.runs import MOST_ROWS, Rows, Tensor
+from gradgate._diff.runs import MOST_ROWS, RowHashes, Tensor
 from gradgate._diff.sketches import BUCKETS, COARSE_BUCKETS
 
 FROZEN = ROOT / "tests/frozen/recording-1.json"
@@ -54,7 +54,7 @@ def test_a_recording_of_gpt2s_148_tensors_is_under_5_mb_at_worst():
     update.gradients = update.changes = run.start
     update.rates = update.kept = draw.random(148)
     update.clamped, update.floors = draw.normal(size=(148, COARSE_BUCKETS)), draw.random((148, 2))
-    rows = Rows(MOST_ROWS, 0, 0, draw.integers(2**32, size=(MOST_ROWS, 3)))
+    rows = RowHashes(MOST_ROWS, 0, 0, draw.integers(2**32, size=(MOST_ROWS, 3)))
     update.rows, run.updates = {"inputs": rows, "labels of the call": rows}, [update] * 10
     assert len(recording.as_text(recording.Recording(10, run, run))) < 5e6
 

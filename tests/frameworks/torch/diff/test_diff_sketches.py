@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradgate._diff.lining_up import rows_in_common
-from gradgate._diff.runs import Rows
+from gradgate._diff.runs import RowHashes
 from gradgate._diff.sketches import COLUMNS, norms, scattered
 from gradgate.torch._diff.rows import fingerprint
 from gradgate.torch._diff.tensors import sketch
@@ -51,7 +51,7 @@ def test_the_layout_in_memory_does_not_count():
 
 def rows_of(*batches):
     numbers, elements, totals, hashes = zip(*map(fingerprint, batches), strict=True)
-    return Rows(sum(numbers), sum(elements), sum(totals), np.concatenate(hashes))
+    return RowHashes(sum(numbers), sum(elements), sum(totals), np.concatenate(hashes))
 
 
 @given(st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=6), min_size=1), st.booleans())

@@ -13,7 +13,7 @@ import torch
 
 from gradgate.torch._check.graphs import GraphCheck
 from gradgate.torch._passes.nodes import BY_CLASS, inputs, kind, saved
-from gradgate.torch._watch.events import Epoch
+from gradgate.torch._watch.events import LoaderRun
 from gradgate.torch._watch.watcher import Watcher
 
 _LEAST_TARGETS = 6
@@ -30,7 +30,7 @@ class LabelsShiftedTwice(GraphCheck):
         self._read: deque[torch.Tensor] = deque(maxlen=_READ_AHEAD)
         """The last batches' tokens, for an embedding that is frozen, and so not in the graph."""
 
-    def after_batch(self, epoch: Epoch, batch: Any) -> None:
+    def after_batch(self, epoch: LoaderRun, batch: Any) -> None:
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
         if torch.is_tensor(tokens) and "labels" in batch and torch.is_grad_enabled():
             self._read.append(tokens)

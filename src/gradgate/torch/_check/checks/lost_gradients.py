@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.9
 
 
 @dataclass
-class _Site:
+class _Fate:
     """What one optimizer did with the backward passes from one line."""
 
     backward_at: str
@@ -47,7 +47,7 @@ class LostGradients(Check):
     code = "lost-gradients"
 
     def __init__(self, watcher: Watcher) -> None:
-        self._sites: dict[tuple[int, int], _Site] = {}
+        self._sites: dict[tuple[int, int], _Fate] = {}
         self._steps: Counter[int] = Counter()
         self._will_step: weakref.WeakKeyDictionary[Slot, bool] = weakref.WeakKeyDictionary()
 
@@ -59,7 +59,7 @@ class LostGradients(Check):
         self._steps[owner] += bool(cleared or step.window)
         used = _by_site(step.window)
         for (site, where), passes in used.items():
-            self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
+            self._sites.setdefault((owner, site), _Fate(where)).windows[len(passes)] += 1
         empty = not any(step.norms.values())
         if empty and step.last is not None and not (step.last in cleared or step.last.used_by):
             return  # this optimizer's own pass came after the clearing, and has missed it
@@ -68,7 +68,7 @@ class LostGradients(Check):
             lost = passes if empty else self._unused(passes, kept, step)
             if not lost or lost[0].place.in_gate:
                 continue
-            record = self._sites.setdefault((owner, site), _Site(where))
+            record = self._sites.setdefault((owner, site), _Fate(where))
             record.lost.add(step.update, lost[0].cleared_at or where)
             record.passes_lost += len(lost)
             record.empty_steps += empty
@@ -112,7 +112,7 @@ def _by_site(passes: Iterable[Backward]) -> dict[tuple[int, str], list[Backward]
     return found
 
 
-def _fix(site: _Site, steps: int) -> str | None:
+def _fix(site: _Fate, steps: int) -> str | None:
     """The remedy, if the losses have the pattern of a mistake."""
     if site.empty_steps >= _NEARLY_ALL * steps:
         return "call zero_grad() after the step, and not between backward() and the step."

@@ -23,7 +23,7 @@ _MOST_OPTIMIZERS = 16
 
 
 @dataclass
-class _Steps:
+class _OptimizerSteps:
     """The steps of one optimizer."""
 
     where: str
@@ -48,14 +48,14 @@ class NoGradient(Check):
     explained_by = ("untrained-parameters",)
 
     def __init__(self, watcher: Watcher) -> None:
-        self._all: dict[int, _Steps] = {}
+        self._all: dict[int, _OptimizerSteps] = {}
 
     def after_step(self, step: Step) -> None:
         if step.optimizer_number >= _MOST_OPTIMIZERS:
             return
         if not any(step.norms.values()) and any(step.last in slot.cleared for slot in step.slots):
             return  # that is for lost-gradients
-        steps = self._all.setdefault(step.optimizer_number, _Steps(step.where))
+        steps = self._all.setdefault(step.optimizer_number, _OptimizerSteps(step.where))
         steps.count += 1
         steps.with_gradient += any(step.norms.values())
         steps.has_zeros |= bool(step.norms) and not any(step.norms.values())
@@ -67,7 +67,7 @@ class NoGradient(Check):
         for slot in list(filter(is_reached, steps.unreached)):
             del steps.unreached[slot]
 
-    def _note_unreached(self, steps: _Steps, step: Step) -> None:
+    def _note_unreached(self, steps: _OptimizerSteps, step: Step) -> None:
         trained = {slot: p for slot, p in step.slots.items() if p.requires_grad and p.numel()}
         steps.tensors, steps.elements = len(trained), sum(p.numel() for p in trained.values())
         idle = {s: p for s, p in trained.items() if not (s.received or s.stepped_at or s.stamp)}

@@ -34,7 +34,7 @@ _RECENT = 512
 _MOST_SETS = 16
 
 
-class _Copies:
+class _Replica:
     """One rank's samples of some parameters, taken before each step of one optimizer."""
 
     def __init__(self, optimizer: Any, parameters: list[torch.Tensor], in_ddp: bool) -> None:
@@ -71,7 +71,7 @@ class ReplicasDiffer(Check):
 
     def __init__(self, watcher: Watcher) -> None:
         self._wrappers = watcher.wrappers
-        self._copies: dict[tuple[int, ...], tuple[str, _Copies]] = {}
+        self._copies: dict[tuple[int, ...], tuple[str, _Replica]] = {}
 
     def before_step(self, optimizer: Any) -> None:
         if not (layout.running() and dist.get_world_size() > 1):
@@ -95,7 +95,10 @@ class ReplicasDiffer(Check):
             ranks = None if group is None else dist.get_process_group_ranks(group)
             label = f"{ranks} {checksum(str([p.shape for p in parameters]))}"
             turn = sum(other.startswith(f"{label} ") for other, _ in self._copies.values())
-            self._copies[key] = f"{label} {turn}", _Copies(optimizer, parameters, group is not None)
+            self._copies[key] = (
+                f"{label} {turn}",
+                _Replica(optimizer, parameters, group is not None),
+            )
         if (copies := self._copies[key][1]).optimizer() is optimizer:
             copies.sample(parameters)
 

@@ -18,7 +18,7 @@ from gradgate.torch._check.base import Check, Pair
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._gradients import layout
 from gradgate.torch._passes.containers import tensors_in
-from gradgate.torch._watch.events import Backward, Epoch, Step
+from gradgate.torch._watch.events import Backward, LoaderRun, Step
 from gradgate.torch._watch.watcher import Watcher
 
 _KEPT, _LEAST = 32, 2
@@ -33,13 +33,13 @@ class _Shuffles:
     """The epochs of one dataset, as one optimizer has had them."""
 
     optimizer: int
-    last: Epoch
+    last: LoaderRun
     where: str
-    before: Epoch | None = None
+    before: LoaderRun | None = None
     odds: list[float] = field(default_factory=list)
     """For each epoch between the first and the last, ``_odds_against`` its being a repeat."""
 
-    def add(self, epoch: Epoch) -> None:
+    def add(self, epoch: LoaderRun) -> None:
         if epoch is not self.last and len(self.odds) < _KEPT:
             self.odds = self.all_odds()
             self.before, self.last = self.last, epoch
@@ -56,7 +56,7 @@ class _Shuffles:
         return repeated if 2 * repeated > len(odds) and sum(odds) >= _NO_CHANCE else 0
 
 
-def _odds_against(before: Epoch, after: Epoch) -> float:
+def _odds_against(before: LoaderRun, after: LoaderRun) -> float:
     """The logarithm of the odds against two shuffles that begin so alike, or 0 if they differ."""
     pairs = list(zip(before.first_rows, after.first_rows, strict=False))
     rows = [first for first, _ in pairs]
@@ -80,7 +80,7 @@ class SameData(Check):
         self._where = ""
         self._last: Backward | None = None
 
-    def after_batch(self, epoch: Epoch, batch: Any) -> None:
+    def after_batch(self, epoch: LoaderRun, batch: Any) -> None:
         self._note_tensors("batches", batch)
 
     def before_wrapper(self, inputs: Any) -> None:

@@ -17,7 +17,7 @@ from gradgate.torch._check.base import Check, Tally
 from gradgate.torch._check.findings import Finding
 from gradgate.torch._check.schedules import counts_micro_batches, schedulers_of
 from gradgate.torch._check.windows import by_loss, rate_of
-from gradgate.torch._watch.events import Backward, Epoch, Step
+from gradgate.torch._watch.events import Backward, LoaderRun, Step
 from gradgate.torch._watch.watcher import Watcher
 
 _NOTHING, _SPENT = 1.001e-6, 0.01001
@@ -37,7 +37,7 @@ class _Rate:
     """The course of one optimizer's learning rate."""
 
     where: str
-    first_epoch: Epoch | None
+    first_epoch: LoaderRun | None
     steps: int = 0
     peak: float = 0.0
     idle: Tally = field(default_factory=Tally)
@@ -64,7 +64,7 @@ class SchedulePace(Check):
         self._counts: weakref.WeakKeyDictionary[Backward, dict[int, int]]
         self._counts = weakref.WeakKeyDictionary()
         """At each pass, the steps that each scheduler had made, by its ``id``."""
-        self._epoch: Epoch | None = None
+        self._epoch: LoaderRun | None = None
 
     def after_backward(self, backward: Backward, slots: Any) -> None:
         self._epoch = backward.epoch
