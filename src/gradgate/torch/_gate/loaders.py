@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import gc
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +37,6 @@ STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str, "is_
 
 _MAX_STATE_ITEMS = 20_000
 """A loader's state that is larger, as with a shuffle buffer, is too slow to copy at each read."""
-_MAX_WRAPPING = 12
-_COUNTERS = (itertools.count, itertools.repeat, type(iter(range(0))))
 
 
 class LoaderState(NamedTuple):
@@ -66,6 +62,10 @@ class LoaderState(NamedTuple):
 
     def fits(self, loader: Any) -> bool:
         return is_stateful(loader) and self.kind == _kind(loader)
+
+    def has_the_keys_of(self, loader: Any) -> bool:
+        """Asking a ``DataLoader`` for its state would start it."""
+        return is_data_loader(loader) or _have_same_keys(self.values, _copy_of_state(loader))
 
     def give_to(self, loader: Any) -> None:
         source_of(loader).load_state_dict(copy.deepcopy(self.values))
@@ -234,33 +234,6 @@ def is_one_shot(loader: Any) -> bool:
     return isinstance(source, Iterator) and not (code and code.co_names)
 
 
-def streams_in(loader: Any) -> list[Any]:
-    """The innermost iterators that ``loader`` reads from, through wrappers such as ``islice``.
-
-    Counters are left out, since a new wrapper may well bring its own.
-    """
-    seen: dict[int, list[Any]] = {}
-
-    def inside(item: Any, depth: int) -> list[Any]:
-        if id(item) not in seen:
-            seen[id(item)] = []
-            held = _held_by(item) if depth < _MAX_WRAPPING else []
-            found = [stream for each in held for stream in inside(each, depth + 1)]
-            is_stream = isinstance(item, Iterator) and not isinstance(item, _COUNTERS)
-            seen[id(item)] = found or [item] * is_stream
-        return seen[id(item)]
-
-    return inside(source_of(loader), 0)
-
-
-def _held_by(item: Any) -> list[Any]:
-    if isinstance(item, tuple | list | dict):
-        return gc.get_referents(item) if len(item) <= _MAX_WRAPPING else []
-    if frame := getattr(item, "gi_frame", None) if isinstance(item, Generator) else None:
-        return [*gc.get_referents(item), *map(frame.f_globals.get, frame.f_code.co_names)]
-    return gc.get_referents(item) if isinstance(item, Iterator | CellType | FrameType) else []
-
-
 def is_data_loader(loader: Any) -> bool:
     return isinstance(source_of(loader), DataLoader)
 
@@ -291,6 +264,14 @@ def settle_loaded_state(loader: Any) -> None:
     if has_loaded_a_state(loader):
         source = source_of(loader)
         getattr(source, "base_dataloader", source).state_dict()
+
+
+def _have_same_keys(first: Any, second: Any) -> bool:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return True
+    return first.keys() == second.keys() and all(
+        _have_same_keys(first[k], second[k]) for k in first
+    )
 
 
 def _kind(loader: Any) -> str:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from gradgate._core.schema import INTEGER
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState
+from gradgate.torch._gate.streams import Streams, reference
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.batch import Batch, Imprint
 from gradgate.torch._passes.holding import BatchHolder
@@ -75,14 +74,6 @@ def fingerprint(contents: Sequence[Any]) -> list[int]:
     return list(map(checksum, contents[:_FINGERPRINTED_PARTS]))
 
 
-def _reference(item: Any) -> Callable[[], Any]:
-    """A weak one, but for the iterators of C, which have none."""
-    with suppress(TypeError):
-        return weakref.ref(item)
-    kept = item if isinstance(item, Iterator) else None
-    return lambda: kept
-
-
 class LoaderReader:
     """One pass over a loader. It never closes the loader, nor reads more than it is asked to."""
 
@@ -108,8 +99,8 @@ class LoaderReader:
         self._outlasted = 0
         self.loader: Any = loader
         self._iterator: Iterator[Any] | None = None
-        self._source = _reference(loaders.source_of(loader))
-        self._streams: list[Callable[[], Any]] = []
+        self._source = reference(loaders.source_of(loader))
+        self._streams: Streams | None = None
         """Once the loop is left, those from which the held batches came."""
 
     def copy_for(self, loader: Iterable[Any]) -> LoaderReader:
@@ -122,7 +113,7 @@ class LoaderReader:
     def detach(self) -> None:
         """Let go of the loader, whose workers can then end. Only an iterator's batches are kept."""
         if self.is_one_shot and self.held and self.loader is not None:
-            self._streams = list(map(_reference, loaders.streams_in(self.loader)))
+            self._streams = Streams(self.loader)
         self.loader = self._iterator = None
         self._saves_states = False
         self.holder.forget_witness()
@@ -133,17 +124,13 @@ class LoaderReader:
         """Also for a new wrapper around the iterator whose next batches this holds."""
         if self._source() is loaders.source_of(loader):
             return True
-        if not (self.is_awaited and loaders.is_one_shot(loader)):
-            return False
-        theirs = set(map(id, loaders.streams_in(loader)))
-        return bool(theirs) and theirs <= {id(stream()) for stream in self._streams}
+        streams = self._streams if self.held and loaders.is_one_shot(loader) else None
+        return streams is not None and streams.are_those_of(loader)
 
     @property
     def is_awaited(self) -> bool:
         """Whether it holds batches of an iterator that a later loop may go on with."""
-        return bool(self.held) and any(
-            each() is not None for each in [self._source, *self._streams]
-        )
+        return bool(self.held and (self._source() is not None or self._streams))
 
     def has(self, count: int) -> bool:
         """Read until so many batches are held. Says whether the loader had enough."""

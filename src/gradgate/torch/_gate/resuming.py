@@ -45,6 +45,8 @@ def resume_loader(
     """
     loader, trail = reader.loader, point.trail
     states = list(point.loader_states) if reader.is_stateful else []
+    if states and resume == "positioned" and not states[0].has_the_keys_of(loader):
+        states = []  # it is another loader, such as the rest of the first
     skips = resume == "skip" and not loaders.has_loaded_a_state(loader)
     if skips and reader.is_stateful and not states and point.used and not trail.last:
         raise ValueError(

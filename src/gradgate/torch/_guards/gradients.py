@@ -23,8 +23,8 @@ _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 4096
 
 _REMEDY = (
     "Remove zero_grad() and any clipping from the loop, and keep other losses away from these "
-    "parameters with backward(..., inputs=...). If the change is meant, as a mask is, ignore this: "
-    "it is said once."
+    "parameters with backward(..., inputs=...). If it is a mask, ignore this: it is said once. "
+    "To add noise or a penalty, use a hook of the optimizer's step, which sees the true mean."
 )
 
 
@@ -178,9 +178,10 @@ class GradientMonitor:
             self._refuse_zeroed(counts)
         if self._are_cleared():
             self._undo_zero_grad(when)
-        elif self._warned:
+            grads = self._grads  # which another pass may have added to before they were cleared
+        if self._warned:
             return
-        elif counts != self._versions or not all(map(is_, grads, self._grads)):
+        if counts != self._versions or not all(map(is_, grads, self._grads)):
             versions = dict(zip(map(id, self._present), self._versions, strict=True))
             rows = zip(self._watched, grads, self._grads, strict=True)
             changed = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ _PASSES_THROUGH = nodes.RESHAPES | {
 }
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
 _SELECTIONS = nodes.MASKS | {"Index", "MaskedSelect", "Slice", "Expand"}
+_CUTS = {"Select", "Unbind", "Slice", "Index", "IndexSelect", "MaskedSelect", "Gather"}
+_CUTS |= {"Split", "SplitWithSizes", "Mul", "MaskedFill", "Where"}
 _COMPILED = "CompiledFunction"
 _MAX_DEPTH, _MAX_TERMS = 16, 4096
 
@@ -126,9 +128,15 @@ def _of_elements(node: Any, kind: str, depth: int) -> Reduction | None:
     if nodes.kind(below) == "Mean" and 0 in (axes := nodes.reduced_axes(below)):
         rows = math.prod(nodes.input_shape(below)[axis] for axis in axes)
         return Reduction(below, rows * elements, rows * elements if kind == "Mean" else rows)
+    if kind == "Mean" and divisor is not None and _is_sum_over_rows(total := _first_input(below)):
+        return Reduction(total, math.prod(nodes.input_shape(total)), divisor * elements)
     if kind == "Sum":
         return Reduction(node, elements, divisor, is_divided=divisor is not None)
     return Reduction(node, elements, elements)
+
+
+def _is_sum_over_rows(node: Any) -> bool:
+    return nodes.kind(node) == "Sum" and 0 in nodes.reduced_axes(node)
 
 
 def _is_divided_by_number(node: Any) -> bool:
@@ -158,13 +166,26 @@ def _of_list(edges: Sequence[Any], depth: int) -> Reduction | None:
     first, last = (_read(edge, depth + 1) for edge in (ends[0], ends[-1]))
     if first is not None and first.divisor is not None:
         forms = [(name, id(head)) for name, head in map(form_of, (first, last or first))]
-        if forms[0] != forms[1] or last is None:
+        if forms[0] != forms[1] or last is None or _see_the_same_rows(first.node, last.node):
             return first
         if _is_cut_across_rows(first.node):
             return first._replace(
                 divisor=first.divisor * len(edges), elements=first.elements * len(edges)
             )
     return Reduction(first.node if first else ends[0][0], len(edges), len(edges))
+
+
+def _see_the_same_rows(first: Any, second: Any) -> bool:
+    """Whether two losses come from one tensor with no indexing, as at two temperatures."""
+
+    def sources(node: Any) -> Iterator[Any]:
+        for _ in range(_MAX_DEPTH):
+            node = _first_input(node)
+            if node is None or nodes.kind(node) in _CUTS | {"AccumulateGrad"}:
+                return
+            yield node
+
+    return first is not second and not set(sources(first)).isdisjoint(sources(second))
 
 
 def _is_cut_across_rows(node: Any) -> bool:

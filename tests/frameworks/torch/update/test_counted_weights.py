@@ -68,6 +68,18 @@ LOSSES = {
     "stack of samples": lambda o, t, y: torch.stack(
         [F.mse_loss(o[i], t[i]) for i in range(len(o))]
     ).mean(),
+    "two temperatures": lambda o, t, y: torch.stack(
+        [F.cross_entropy(o, y), F.cross_entropy(o / 2, y)]
+    ).mean(),
+    "rows summed first": lambda o, t, y: ((o - t).square().sum(0) / len(o)).mean(),
+    "weighted outputs": lambda o, t, y: (
+        ((o - t).square().mean(0) * t.new_ones(3)).sum() / t.new_ones(3).sum()
+    ),
+    "a mean once more": lambda o, t, y: F.cross_entropy(o, y).mean(),
+    "a penalty computed first": lambda o, t, y: (lambda p: F.cross_entropy(o, y) + p)(
+        o.tanh().mean() * 0
+    ),
+    "scaled and divided": lambda o, t, y: (o - t).square().sum() / o.new_tensor(3.0) / len(o),
     "two means": lambda o, t, y: 2 * F.mse_loss(o, t) - 0.1 * o.sum(1).tanh().mean(),
 }
 
@@ -112,8 +124,10 @@ def test_a_batch_with_no_labels_adds_nothing(way, name, place):
     assert math.isfinite(report.loss)
 
 
-READ_COMPILED = ["cross-entropy", "class weights", "smoothed", "masked sum", "l1"]
-COUNTS_ROWS = ["mse", "rows first", "rows first, twice", "loop of samples", "stack of samples"]
+READ_COMPILED = ["cross-entropy", "class weights", "smoothed", "masked sum", "l1", "mse", "bce"]
+READ_COMPILED += ["a mean once more", "a penalty computed first"]
+COUNTS_ROWS = ["rows first", "rows first, twice", "loop of samples", "stack of samples"]
+COUNTS_ROWS += ["weighted outputs", "scaled and divided", "two means"]
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
@@ -121,7 +135,8 @@ COUNTS_ROWS = ["mse", "rows first", "rows first, twice", "loop of samples", "sta
     ("name", "way", "backend"),
     [
         *((name, "backward", "aot_eager_decomp_partition") for name in READ_COMPILED),
-        *((name, "train", "aot_eager") for name in ["cross-entropy", *COUNTS_ROWS]),
+        *((name, "train", "aot_eager") for name in COUNTS_ROWS),
+        *((name, "backward", "aot_eager") for name in ("cross-entropy", "mse")),
         pytest.param("cross-entropy", "train", "inductor", marks=pytest.mark.slow),
     ],
 )

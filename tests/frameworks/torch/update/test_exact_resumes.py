@@ -1,10 +1,11 @@
 """Wherever a loop is left, saved or loaded, it goes on with the right batch, or refuses."""
 
+import io
 import math
 import random
 import signal
 from contextlib import suppress
-from itertools import chain, count, islice
+from itertools import chain, count, cycle, islice
 
 import numpy as np
 import pytest
@@ -48,6 +49,15 @@ def _relay(stream):
         yield value
 
 
+class _Source:
+    def __init__(self, stream):
+        self.stream, self.unrelated = stream, _OTHER
+
+    def batches(self):
+        return (yield from _relay(self.stream))
+
+
+_OTHER = cycle([0.0])
 WRAPPERS = {
     "islice": lambda stream: islice(stream, 50),
     "map": lambda stream: map(float, stream),
@@ -55,6 +65,9 @@ WRAPPERS = {
     "function": _relay,
     "counted": lambda stream: (value for _, value in zip(range(50), stream, strict=False)),
     "chain": chain,
+    "inner bar": lambda stream: islice(tqdm(stream, file=io.StringIO()), 50),
+    "method": lambda stream: _Source(stream).batches(),
+    "callable": lambda stream: iter(lambda: next(stream), None),
 }
 STREAMS = {
     "generator": lambda: (float(value) for value in range(100)),
@@ -87,6 +100,34 @@ def test_a_new_stream_gets_no_batch_of_the_last(wrapper, stream):
     for _ in range(2):
         feed_some(rig, WRAPPERS[wrapper](STREAMS[stream]()), 3)
     assert rig.used == [[0.5], [1.0], [1.5]]
+
+
+@pytest.mark.parametrize("shares", ["a log", "another stream"])
+def test_a_new_generator_that_shares_something_else_starts_afresh(shares, tmp_path):
+    def logged():
+        for value in range(9):
+            print(value, file=log)
+            yield float(value)
+
+    def paired():
+        for value in [0.0, 1.0, 2.0, 3.0, 4.0]:
+            yield value + next(_OTHER)
+
+    rig = Rig(accumulate=2)
+    with (tmp_path / "log").open("w") as log:
+        for _ in range(2):
+            feed_some(rig, logged() if shares == "a log" else paired(), 3)
+    assert rig.used == [[0.5], [1.0], [1.5]]
+
+
+def test_a_stream_that_the_user_has_positioned_gets_no_state_of_the_whole():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"x": list(range(8))}).to_iterable_dataset()
+    rig = Rig(accumulate=2)
+    list(islice(rig.gate.train(rows, lambda row: rig.toy(float(row["x"]))), 2))
+    list(rig.gate.train(rows.skip(4), lambda row: rig.toy(float(row["x"])), resume="positioned"))
+    assert rig.used == [[0.5], [2.5], [4.5], [6.5]]
 
 
 @pytest.mark.parametrize("wrap", [lambda stream: stream, WRAPPERS["islice"]])

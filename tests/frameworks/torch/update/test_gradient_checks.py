@@ -57,7 +57,7 @@ def test_a_deliberate_mask_keeps_working():
             rig.toy.w.grad.mul_(torch.tensor([1.0, 0.0]))
             rig.gate.step()
 
-    the_one_warning(loop, "as a mask is")
+    the_one_warning(loop, "If it is a mask")
     assert rig.toy.w.tolist() == close([-3, 0])
 
 
@@ -189,6 +189,16 @@ def test_zeroing_in_place_between_two_windows_is_harmless():
         rig.optimizer.zero_grad(set_to_none=False)
         rig.feed(gradient)
     assert rig.toy.w.item() == -3
+
+
+def test_a_pass_that_was_added_before_a_zero_grad_gets_its_own_warning():
+    rig = Rig(accumulate=2)
+    rig.feed(1.0)
+    rig.toy(1.0).backward()
+    rig.optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="changed between") as caught:
+        rig.feed(1.0)
+    assert "will not be their mean" in str(caught[-1].message)
 
 
 def test_another_backward_pass_into_an_open_window_warns():

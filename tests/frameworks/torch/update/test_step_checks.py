@@ -206,6 +206,14 @@ def test_a_scheduler_step_left_in_the_loop_is_refused():
     assert gate.updates == 3
 
 
+def test_and_so_is_one_of_a_chain_in_every_second_update():
+    toy, inner, _ = scheduled()
+    scheduler = torch.optim.lr_scheduler.ChainedScheduler([inner])
+    gate = Gate(toy, inner.optimizer, scheduler=scheduler)
+    with pytest.raises(RuntimeError, match="is stepped by the loop"):
+        [scheduler.step() for report in gate.train([1.0] * 20, toy) if report.step % 2]
+
+
 def test_a_schedule_may_be_wound_forward_shared_and_stepped_after_skips():
     toy, scheduler, make = scheduled()
     gates = make(), make()
