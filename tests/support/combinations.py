@@ -428,6 +428,8 @@ def noting_collectives():
     with ExitStack() as stack:
         for name in ("all_reduce", "all_gather", "broadcast"):
             stack.enter_context(mock.patch.object(dist, name, noting(name, getattr(dist, name))))
+        exchange = noting("all_gather", dist.all_to_all_single)  # which stands for one on gloo
+        stack.enter_context(mock.patch.object(dist, "all_to_all_single", exchange))
         for module, name in (
             (lockstep, "gather_objects"),
             (passes, "first_given"),

@@ -23,7 +23,7 @@ from support.toy import loss_of, network
 HANG_SECONDS = 20
 SOURCE = str(Path(gradgate.__file__).parent)
 # What reports a failure, or hands it on, must itself work.
-_FILES = ("watch.py", "signals.py", "errors.py")
+_FILES = ("watch.py", "channel.py", "signals.py", "errors.py")
 _NAMES = {"enter", "leave", "together", "_together", "attending", "in_pass", "passes_meet"}
 _NAMES |= {
     "wrapper",

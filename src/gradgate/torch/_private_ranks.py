@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -101,11 +103,50 @@ def store_of(group: Any) -> Any:
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
-def count_of_collectives(group: Any) -> int:
-    """Those that this rank has started on the group. 0 for a back end that does not count."""
-    with suppress(RuntimeError):
-        return int(group._get_sequence_number_for_group())
-    return 0
+def living_groups() -> list[Any]:
+    """Those that this rank is in, and has not destroyed."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def counts_of_collectives(group: Any, exact: bool = False) -> list[int]:
+    """Those that this rank has started on each of the group's back ends, if they count.
+
+    gloo counts sends and receives too, in which ranks may differ, so ``exact`` leaves it out.
+    """
+    with suppress(RuntimeError, AttributeError):
+        backends = [each for each in _backends(group) if not (exact and each.name() == "gloo")]
+        return [int(backend._get_sequence_number_for_group()) for backend in backends]
+    return []
+
+
+def timeout_of(group: Any) -> float:
+    with suppress(AttributeError):  # a back end from outside PyTorch need not have options
+        return float(max(each.options._timeout for each in _backends(group)).total_seconds())
+    return float(torch.distributed.default_pg_timeout.total_seconds())
+
+
+def collective_of(frame: FrameType) -> tuple[str, Any] | None:
+    """The name and the group of the collective that this frame has started and waits for."""
+    module, name = torch.distributed.distributed_c10d, frame.f_code.co_name
+    if frame.f_globals is not vars(module) or "send" in name or "recv" in name:
+        return None
+    names = frame.f_locals
+    return (name, names.get("group") or module.GroupMember.WORLD) if "work" in names else None
+
+
+def main_thread_has_ended() -> bool:
+    """The public ``is_alive`` stays true while Python waits for a pool of threads at exit."""
+    return getattr(threading, "_SHUTTING_DOWN", False) or not threading.main_thread().is_alive()
+
+
+def error_in_hand(thread: int) -> BaseException | None:
+    """The error that a thread is handling. Python before 3.12 gives a triple."""
+    found: Any = sys._current_exceptions().get(thread)
+    return found[1] if isinstance(found, tuple) else found  # type: ignore[no-any-return]
 
 
 def cut_connections(groups: Sequence[Any]) -> None:
@@ -113,7 +154,7 @@ def cut_connections(groups: Sequence[Any]) -> None:
 
     gloo has no abort, but closes all its connections when a receive times out.
     """
-    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    backends = [backend for group in groups for backend in _backends(group)]
     for backend in (each for each in backends if each.name() == "gloo"):
         peer = (backend.rank() + 1) % backend.size()
         with suppress(RuntimeError):
@@ -153,6 +194,19 @@ def fsdp_is_in_pass(part: Any) -> bool:
     """For a wrapper of FSDP1, or a unit of FSDP2."""
     state = getattr(part, "_training_state", None) or getattr(part, "training_state", None)
     return state is not None and state.name != "IDLE"
+
+
+def surround_gathers(part: Any, block: Callable[[], Any] | None) -> None:
+    """Have a wrapper of FSDP1, or a unit of FSDP2, gather its parameters in ``block``, or in none.
+
+    Module hooks cannot replace an error, and would make a compiled model compile again.
+    """
+    owner = getattr(part, "_handle", part)
+    for name in ("unshard", "wait_for_unshard"):
+        if method := getattr(type(owner), name, None):
+            vars(owner).pop(name, None)
+            if block is not None:
+                setattr(owner, name, block()(method.__get__(owner)))
 
 
 def fsdp1_is_in_backward(module: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -89,6 +89,11 @@ class FSDPControl:
 
     def is_in_pass(self) -> bool:
         return any(map(_private_ranks.fsdp_is_in_pass, [*self._units, *self._version1]))
+
+    def surround_gathers(self, block: Callable[[], Any] | None) -> None:
+        """FSDP's collectives in the user's own forward pass then run in ``block``."""
+        for part in [*self._units, *self._version1]:
+            _private_ranks.surround_gathers(part, block)
 
     def recover(self) -> None:
         """After a pass that has failed on all ranks. Raises unless they can start a new window."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -67,9 +68,9 @@ class Ranks:
         self.place = [dist.get_rank(), dist.get_world_size()] if spanned else [0, 1]
         self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self._ddp_wrappers)
         """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
-        self.lockstep = bool(self.groups) and (
-            bool(self.fsdp) or any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
-        )
+        modules = model.modules() if self.groups else ()
+        self._norms = {type(m) for m in modules if isinstance(m, torch.nn.SyncBatchNorm)}
+        self.lockstep = bool(self.groups) and bool(self.fsdp or self._norms)
         """Whether every micro-batch communicates, so that all ranks need as many."""
         self._ddp_spans_all = all(
             dist.get_world_size(wrapper.groups[0]) == self.size for wrapper in self._ddp_wrappers
@@ -87,12 +88,23 @@ class Ranks:
                 wrappers.note_that_none_was_found(self.model)
         if self.spans_ranks:
             self.watch = Watch(self._spanned)
-            self.watch.add_probe(self.fsdp.is_in_pass)
+            self.watch.add_model(self.fsdp.is_in_pass, self._norms)
+            self.fsdp.surround_gathers(self.watch.explaining)
         # With wide sums DDP would average only the last micro-batch, and in a smaller group only
         # over some ranks.
         averages_itself = has_wide_sums or not self._ddp_spans_all
         self.ddp = DDPControl([wrapper.module for wrapper in self._ddp_wrappers], averages_itself)
         self.is_controlled = True
+
+    def belong_to(self, gate: object) -> None:
+        """Called by the gate's constructor, whose caller is noted."""
+        if self.watch is not None:
+            self.watch.add_gate(gate, sys._getframe(2).f_code)
+
+    def restore(self) -> None:
+        """Hand the wrappers back as they were found."""
+        self.ddp.restore()
+        self.fsdp.surround_gathers(None)
 
     def before_window(self, parameters: Sequence[torch.Tensor]) -> None:
         """A model may have been wrapped since the gate was made."""

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from gradgate.torch._distributed.channel import fatal
+from gradgate.torch._distributed.places import REMEDY
 from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gradients.collectives import collective_device, gather_objects
 from gradgate.torch._kernels.arrays import backend_on
@@ -64,7 +66,13 @@ def checksum(text: str) -> int:
 
 
 def exchange(status: Status, groups: Sequence[Any]) -> Status:
-    return Status._make(gather(status, groups).T)
+    every = Status._make(gather(status, groups).T)
+    # NCCL pairs any collectives, so what has come may be a piece of another rank's weights.
+    if not (set(every.phase.tolist()) <= set(Phase) and every.gate.all()):
+        why = fatal(f"Rank {dist.get_rank()}'s gate has met another rank's collective. {REMEDY}")
+        Watch(groups).give_up(why)
+        raise RuntimeError(why)
+    return every
 
 
 def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
@@ -74,12 +82,20 @@ def gather(values: Sequence[float], groups: Sequence[Any]) -> Any:
         device = collective_device(group, torch.device("cpu"))
         # A collective waits for the current stream, so on an accelerator it gets an idle one.
         stream = torch.Stream(device) if device.type in ("cuda", "xpu") else nullcontext()
-        with Watch([group]).together(meets=True), stream:
+        with Watch([group]).exchanging(), stream:
             ours = backend_on(device).array(rows.ravel().tolist())
             every = ours.new_empty(dist.get_world_size(group), len(ours))
-            dist.all_gather(list(every), ours, group)
+            if _is_gloo(group, device):
+                # gloo would pair an all-gather with FSDP's, and abort the process over their sizes.
+                dist.all_to_all_single(every, ours.repeat(len(every), 1), group=group)
+            else:
+                dist.all_gather(list(every), ours, group)
             rows = every.numpy(force=True).reshape(-1, len(values))
     return rows
+
+
+def _is_gloo(group: Any, device: torch.device) -> bool:
+    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group)
 
 
 def first_given(value: Any, groups: Sequence[Any]) -> Any:

@@ -177,6 +177,7 @@ class Gate:
         host = host_for(model, as_list(optimizer), as_list(scheduler))
         given = {"scaler": scaler, "scheduler": scheduler, "data_group": data_group}
         self._assemble(Parts(model, optimizer, host, options, **given))
+        self._parts.ranks.belong_to(self)
         self._clip, self._accumulate = clip, accumulate
 
     def _assemble(self, parts: Parts) -> None:

@@ -135,7 +135,7 @@ class Parts:
         """Hand the model back as it was found, and close the log."""
         if not self.closed:
             self.closed = True
-            self.ranks.ddp.restore()
+            self.ranks.restore()
             self.health.stop_watching()
             self.forget_passes()
             if self._log is not None:

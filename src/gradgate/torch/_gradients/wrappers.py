@@ -16,6 +16,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._private_ranks import (
     DDPInternals,
     fsdp1_groups,
+    fsdp2_gathered,
     fsdp2_shards,
     fsdp2_units,
     is_flat_shard,
@@ -113,6 +114,12 @@ def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
 def find(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> list[Wrapper]:
     """The wrappers in ``model`` that hold any of ``parameters``."""
     held = set(map(id, parameters))
+    if not held.isdisjoint(map(id, fsdp2_gathered(model))):
+        raise ValueError(
+            "The optimizer holds the whole parameters that FSDP2 gathers for a forward pass, so it "
+            "would never train their shards. Make it before the first forward pass, or call "
+            "model.reshard() first."
+        )
     every = [*_ddp(model, held), *fsdp1(model), *_fsdp2(model)]
     return [wrapper for wrapper in every if not held.isdisjoint(map(id, wrapper.parameters))]
 
