@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from gpu_kit import Line, Setting, Unavailable, checked, process_group
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.utils import parameters_to_vector
@@ -238,6 +240,7 @@ def as_a_rank(setting: Setting, folder: str, rank: int, pipe: Any) -> None:
     if device == "cpu":
         watch.PATIENCE_SECONDS = 1.0
     process_group(setting, folder, rank, 2)
+    second_group = torch.distributed.new_group()  # as the first is given up
     model, windows = network(device), random(device, 3, 2, 2, 8, 16)
     compare, batches = expectation(model, windows.flatten(1, 3)), windows[:, :, rank].flatten(0, 1)
     ddp = nn.parallel.DistributedDataParallel(model, None if device == "cpu" else [rank])
@@ -258,12 +261,34 @@ def as_a_rank(setting: Setting, folder: str, rank: int, pipe: Any) -> None:
             return f"raised after {time.monotonic() - start:.0f} s"
         raise AssertionError("it went on alone")
 
+    def is_short() -> str:
+        watch.PATIENCE_SECONDS = min(watch.PATIENCE_SECONDS, 4.0)
+        if device != "cpu":
+            torch.cuda.set_device(rank)
+        sharded = network(device)
+        fully_shard(sharded, mesh=DeviceMesh.from_group(second_group, setting.device))
+        uneven = gate_of(sharded)
+        try:
+            for batch in batches[: 2 - rank]:
+                uneven.backward(loss_of(sharded, batch))
+                uneven.step()
+            uneven.flush()
+        except RuntimeError as error:
+            if "run out of batches" not in str(error):
+                raise
+        else:
+            raise AssertionError("it went on")
+        assert uneven.updates == 1, f"it made {uneven.updates} updates"
+        return "raised"
+
     pipe.send(checked(f"DDP without `set_device`, rank {rank}", SAME_UPDATE, trains))
     if rank == 0:
         pipe.send(checked("Rank 1 leaves its loop", "rank 0 raises, and says why", is_left))
     else:
         for _ in gate.train(list(batches), loss):
             break
+    pipe.recv()
+    pipe.send(checked(f"FSDP2, uneven loaders, rank {rank}", "it raises, and says why", is_short))
     pipe.recv()
 
 
@@ -281,9 +306,11 @@ def two_ranks(setting: Setting) -> Iterator[Line]:
                 theirs.close()
                 processes.append(process)
                 pipes.append(ours)
-            # The first wait includes the start. The last is far below the group's own time-out.
-            for rank, seconds in [(0, None), (1, RANK_SECONDS), (0, RANK_SECONDS)]:
-                if not pipes[rank].poll(seconds):
+            for turn, rank in enumerate([0, 1, 0, 0, 1]):
+                for pipe in pipes if turn == 3 else ():
+                    pipe.send("go on")
+                # The first wait includes the start. The others are far below the group's time-out.
+                if not pipes[rank].poll(RANK_SECONDS if turn else None):
                     yield Line("Two ranks", verdict=f"FAILED: rank {rank} hangs")
                     return
                 yield pipes[rank].recv()

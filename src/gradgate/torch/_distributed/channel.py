@@ -57,6 +57,8 @@ class Channel:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self._prefix = f"gradgate/{restarts}/{_lives[self._name]}"
         self.program = Program()
+        self.siblings: weakref.WeakSet[Channel] = weakref.WeakSet()
+        """Those of the groups that a model spans together with this one."""
         self.before_exchange: list[int] | None = None
         """While this rank is in an exchange, the counts of collectives before it."""
         self.broken: str | None = None

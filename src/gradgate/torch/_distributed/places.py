@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-EXCHANGE = "the gate, as in flush()"
+EXCHANGE = "a call of its gate, such as flush()"
 _HAVE_A_ROOT = ("broadcast()", "gather()", "reduce()", "scatter()")
 """One rank may finish these before another has begun."""
 

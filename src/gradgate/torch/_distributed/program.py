@@ -8,6 +8,7 @@ import threading
 import traceback
 import weakref
 from types import CodeType, FrameType
+from typing import Any
 
 from gradgate.torch import _private_ranks
 
@@ -19,8 +20,8 @@ class Program:
         self.thread: int | None = None
         """The last that has waited for the other ranks."""
         self.gates_made = 0
-        self.norm_forwards: set[CodeType] = set()
-        """Those of the model's ``SyncBatchNorm`` layers, which keep no state to ask."""
+        self.norms: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Its ``SyncBatchNorm`` layers, which keep no state that says whether they are running."""
         self._makers: weakref.WeakKeyDictionary[object, CodeType] = weakref.WeakKeyDictionary()
 
     def add_gate(self, gate: object, maker: CodeType) -> None:
@@ -33,8 +34,11 @@ class Program:
         return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
     def is_in_norm(self) -> bool:
-        frames = self.frames() if self.norm_forwards else ()
-        return any(f.f_code in self.norm_forwards and f.f_locals["self"].training for f in frames)
+        """Only in training mode does such a layer communicate."""
+        norms = {id(norm): type(norm).forward.__code__ for norm in self.norms if norm.training}
+        codes = set(norms.values())
+        frames = self.frames() if norms else ()
+        return any(f.f_code in codes and id(f.f_locals.get("self")) in norms for f in frames)
 
     def end(self) -> str:
         """How the program has ended, if it has. The process may live on in other threads."""

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate._core.errors import listing
 from gradgate.torch._distributed.ddp import DDPControl
 from gradgate.torch._distributed.fsdp import FSDPControl
-from gradgate.torch._distributed.status import Phase, Status, exchange
+from gradgate.torch._distributed.status import Phase, Status, checksum, exchange
 from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gradients import collectives, layout, wrappers
 from gradgate.torch._gradients.dtensors import local
@@ -69,18 +69,21 @@ class Ranks:
         self.shares_divisor = bool(self.groups) and bool(self.fsdp or not self._ddp_wrappers)
         """Whether any backward pass may add the ranks' gradients. Under DDP the gate says which."""
         modules = model.modules() if self.groups else ()
-        self._norms = {type(m) for m in modules if isinstance(m, torch.nn.SyncBatchNorm)}
+        self._norms = [m for m in modules if isinstance(m, torch.nn.SyncBatchNorm)]
         self.lockstep = bool(self.groups) and bool(self.fsdp or self._norms)
         """Whether every micro-batch communicates, so that all ranks need as many."""
         self._ddp_spans_all = all(
             dist.get_world_size(wrapper.groups[0]) == self.size for wrapper in self._ddp_wrappers
         )
         self._first_active = self._number = 0
+        self._parameters, self._trained_differ = parameters, False
 
     def take_control(self, parameters: Sequence[torch.Tensor], has_wide_sums: bool) -> None:
         """From now on the gate tells DDP when to reduce, and averages what no wrapper has."""
         for wrapper in self._ddp_wrappers if self._data_group is not None else ():
             _check_same_ranks(wrapper.groups[0], self._data_group)
+        if layout.running():
+            wrappers.refuse_gathered(self.model, parameters)
         if not self.groups and layout.running() and dist.get_world_size() > 1:
             wrappers.refuse_outer_wrapper(parameters)
             self._may_be_wrapped = True
@@ -174,8 +177,11 @@ class Ranks:
         self.ddp.refuse_join()
         will_reduce = ours.before_backward and self.ddp.armed
         number = self._number or -next(_numbers)
-        status = exchange(ours._replace(will_reduce=will_reduce, gate=number), self.groups)
+        trained = checksum(str([p.requires_grad for p in self._parameters]))
+        ours = ours._replace(will_reduce=will_reduce, gate=number, trained=trained)
+        status = exchange(ours, self.groups)
         self._check_same_gate(status.gate)
+        self._trained_differ = len(set(status.trained.tolist())) > 1
         if status.before_backward.any() and not status.will_reduce.all():
             if self.ddp.records_static_graph and status.will_reduce.any():
                 raise RuntimeError(
@@ -271,6 +277,7 @@ class Ranks:
         dtype_of: Callable[[torch.Tensor], torch.dtype],
     ) -> list[torch.Tensor | None]:
         """``sums``, averaged in place where no wrapper has done so, and made where absent."""
+        self._parameters = parameters
         if self.fsdp:
             self.fsdp.average_replicas(dict(zip(map(id, parameters), sums, strict=True)))
         done = (
@@ -286,6 +293,8 @@ class Ranks:
         if not left:
             return sums
         kinds = [_kind(sums[i]) for i in left]
+        if self._trained_differ:
+            self._refuse_frozen_on_some([parameters[i] for i in left], kinds)
         anywhere = collectives.all_reduce_max(kinds, self.groups, self.device)
         # Only a rank that lacks a gradient has to wait, to learn whether another has it.
         if any(sums[i] is None and parameters[i].requires_grad for i in left):
@@ -298,6 +307,18 @@ class Ranks:
             tensors = [local(total) for total in copies]
             collectives.all_reduce_sum(tensors, group, divisor=dist.get_world_size(group))
         return sums
+
+    def _refuse_frozen_on_some(self, parameters: Sequence[torch.Tensor], kinds: list[int]) -> None:
+        """A rank leaves what it has frozen out of the average, so the ranks' sizes would differ."""
+        left_out = [
+            not (kind or p.requires_grad) for p, kind in zip(parameters, kinds, strict=True)
+        ]
+        both = collectives.all_reduce_max(kinds + left_out, self.groups, self.device)
+        if both.view(2, -1).all(0).any():
+            raise ValueError(
+                "A parameter is frozen on some ranks, and has a gradient on others. Change "
+                "requires_grad on all ranks at the same update, as in on_update."
+            )
 
     def check_place(self, saved: Sequence[int]) -> None:
         if list(saved) != self.place:

@@ -55,6 +55,8 @@ class Status(NamedTuple):
     failed: Any = False
     gate: Any = 0
     """Tells several gates on the same ranks apart."""
+    trained: Any = 0
+    """A checksum of which parameters require a gradient."""
 
     def any_in(self, *phases: Phase) -> bool:
         return not set(self.phase.tolist()).isdisjoint(phases)

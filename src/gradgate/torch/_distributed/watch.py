@@ -12,7 +12,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
@@ -36,11 +36,12 @@ class Watch:
     def __init__(self, groups: Sequence[Any]) -> None:
         self._channels = [_channel_of(group) for group in groups if dist.get_world_size(group) > 1]
 
-    def add_model(self, is_in_pass: Callable[[], bool], norms: Iterable[Any]) -> None:
-        """``norms`` are the classes of its ``SyncBatchNorm`` layers."""
+    def add_model(self, is_in_pass: Callable[[], bool], norms: Sequence[Any]) -> None:
+        """``norms`` are its ``SyncBatchNorm`` layers."""
         for channel in self._channels:
             channel.probes.append(weakref.WeakMethod(is_in_pass))
-            channel.program.norm_forwards.update(kind.forward.__code__ for kind in norms)
+            channel.program.norms.update(norms)
+            channel.siblings.update(self._channels)
 
     def add_gate(self, gate: object, maker: CodeType) -> None:
         for channel in self._channels:
@@ -193,7 +194,7 @@ def _look_at(channels: Sequence[Channel]) -> None:
             if why := channel.tick(PATIENCE_SECONDS):
                 # A collective of the user's own fails with the back end's words.
                 logging.getLogger("gradgate").error(why)
-                _give_up([each for each in channels if each is channel or each.may_wait], why)
+                _give_up([channel, *(each for each in channel.siblings if each.may_wait)], why)
 
 
 @atexit.register  # on import, so that the thread outlasts the handlers that are registered later

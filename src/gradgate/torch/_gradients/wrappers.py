@@ -85,6 +85,16 @@ def refuse_outer_wrapper(parameters: Sequence[torch.Tensor]) -> None:
             )
 
 
+def refuse_gathered(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> None:
+    """After a forward pass alone, ``model.parameters()`` lists these in place of the shards."""
+    if not set(map(id, parameters)).isdisjoint(map(id, fsdp2_gathered(model))):
+        raise ValueError(
+            "The optimizer holds the whole parameters that FSDP2 gathers for a forward pass, so it "
+            "would never train their shards. Make it before the first forward pass, or call "
+            "model.reshard() first."
+        )
+
+
 def _is_wrapper(module: Any) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
@@ -114,12 +124,6 @@ def _ddp(model: torch.nn.Module, held: set[int]) -> Iterator[Wrapper]:
 def find(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> list[Wrapper]:
     """The wrappers in ``model`` that hold any of ``parameters``."""
     held = set(map(id, parameters))
-    if not held.isdisjoint(map(id, fsdp2_gathered(model))):
-        raise ValueError(
-            "The optimizer holds the whole parameters that FSDP2 gathers for a forward pass, so it "
-            "would never train their shards. Make it before the first forward pass, or call "
-            "model.reshard() first."
-        )
     every = [*_ddp(model, held), *fsdp1(model), *_fsdp2(model)]
     return [wrapper for wrapper in every if not held.isdisjoint(map(id, wrapper.parameters))]
 

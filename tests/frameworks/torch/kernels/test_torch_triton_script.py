@@ -31,9 +31,8 @@ def test_a_rehearsal_goes_through_every_part():
         assert any(word in row[0] for row in rows), word
     for word in ("make_graphed", "reduce-overhead", "set_device", "leaves", "memory", "explain"):
         assert any(word in row[0] and row[-1] == "passed" for row in rows), word
-    assert [row[-1] for row in rows if row[0].startswith(("`rounding", "`recover"))] == [
-        "passed"
-    ] * 2
+    later = ("`rounding", "`recover", "FSDP2, uneven")
+    assert [row[-1] for row in rows if row[0].startswith(later)] == ["passed"] * 4
     assert all(" ms, " in row[2] for row in rows if row[-1] in ("met", "missed"))
     assert "are the faster path" in output
 

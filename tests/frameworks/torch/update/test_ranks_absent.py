@@ -129,7 +129,8 @@ def _paired_with_weights(rank):
         gate = gate_of(model_of("DDP", group))
         if rank:
             return outcome(gate.flush)
-        dist.all_gather(list(torch.zeros(2, 12, dtype=DOUBLE)), torch.randn(12).double(), group)
+        size = len(status.Status._fields)
+        dist.all_gather(list(torch.zeros(2, size, dtype=DOUBLE)), torch.randn(size).double(), group)
         return None
 
 
@@ -237,6 +238,22 @@ def _evaluated_before_the_optimizer(rank):
 
 def test_an_optimizer_of_fsdp2s_gathered_parameters_is_refused(two):
     two.run(_evaluated_before_the_optimizer)
+
+
+def _freezes_alone(rank, setup):
+    with own_group() as group:
+        model, gate = wrapped(setup, network(DOUBLE), group)
+        feed(gate, model, data_of(rank, 1))
+        before = weights_of(model)
+        next(model.parameters()).requires_grad_(rank == 0)
+        with pytest.raises(ValueError, match="frozen on some ranks"):
+            feed(gate, model, data_of(rank, 1))
+        return weights_of(model) == before
+
+
+@pytest.mark.parametrize("setup", ["DDP", "no wrapper"])
+def test_a_parameter_that_only_one_rank_freezes_is_an_error_on_all(two, setup):
+    assert two.run(_freezes_alone, setup) == [True, True]
 
 
 def _evaluates_alone(rank):
