@@ -16,6 +16,7 @@ from gradgate._core.errors import listing
 from gradgate.torch._private_ranks import (
     DDPInternals,
     fsdp1_groups,
+    fsdp2_gathered,
     fsdp2_shards,
     fsdp2_units,
     is_flat_shard,
@@ -82,6 +83,16 @@ def refuse_outer_wrapper(parameters: Sequence[torch.Tensor]) -> None:
                 "gate after wrapping, and pass it the wrapper rather than its .module. For a part "
                 "of the wrapped model, pass data_group= too."
             )
+
+
+def refuse_gathered(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> None:
+    """After a forward pass alone, ``model.parameters()`` lists these in place of the shards."""
+    if not set(map(id, parameters)).isdisjoint(map(id, fsdp2_gathered(model))):
+        raise ValueError(
+            "The optimizer holds the whole parameters that FSDP2 gathers for a forward pass, so it "
+            "would never train their shards. Make it before the first forward pass, or call "
+            "model.reshard() first."
+        )
 
 
 def _is_wrapper(module: Any) -> bool:
