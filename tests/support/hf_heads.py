@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from support.hf_trainers import RATE, rows, sgd, weights
+from support.hf_trainers import RATE, Rig, rows, sgd, weights
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -24,6 +24,12 @@ def t5():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(vocab_size=16, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
     return hf.T5ForConditionalGeneration(config)
+
+
+def gpt2():
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 6}
+    return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=16, **sizes, **dropout))
 
 
 def vit():
@@ -76,6 +82,7 @@ HEADS = {
         by_token,
     ),
     "causal": (llama(hf.LlamaForCausalLM), by_token),
+    "gpt2": (gpt2, by_token),
     "mixtral": (mixtral, by_token),
 }
 
@@ -87,6 +94,20 @@ def model_of(head):
 
 def data_of(head, count=COUNT):
     return list(map(HEADS[head][1], rows(count)))
+
+
+def blank(data, *indices):
+    empty = torch.full((6,), -100)
+    return [{**row, "labels": empty} if i in indices else row for i, row in enumerate(data)]
+
+
+def rig_of(folder, head, *callbacks, kind=Rig, data=None, size=2, window=4, **options):
+    options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": window}
+    return kind(folder, *callbacks, model=model_of(head), data=data or data_of(head), **options)
+
+
+def outcome(rig):
+    return weights(rig.run().model), rig.logged("loss")
 
 
 def own_loss(model, batch):

@@ -82,12 +82,6 @@ class Rig(Trainer):
     def _get_train_sampler(self, *_):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    def _get_num_items_in_batch(self, batches, device):
-        """Transformers 4 counts each row's first label too, which nothing predicts."""
-        if IS_VERSION_4 and type(self.model).__name__.endswith("ForCausalLM"):
-            batches = [{"labels": batch["labels"][:, 1:]} for batch in batches]
-        return super()._get_num_items_in_batch(batches, device)
-
     def compute_loss(self, *arguments, **options):
         loss = super().compute_loss(*arguments, **options)
         return loss * self.spoil.get(self.state.global_step, 1)

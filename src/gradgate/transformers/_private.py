@@ -102,9 +102,9 @@ def count_own_labels(trainer: Any, batch: Any, total: Any) -> torch.Tensor:
     return torch.as_tensor(count).sum() * _ranks_per_replica(trainer)
 
 
-def total_of_one_batch(trainer: Any, batch: Any, total: Any) -> torch.Tensor:
-    """The ``num_items_in_batch`` with which a loss is the mean over this batch alone."""
-    count, gpus = count_own_labels(trainer, batch, total).clamp(min=1), trainer.args.n_gpu
+def total_of_one_batch(trainer: Any, count: torch.Tensor) -> torch.Tensor:
+    """The ``num_items_in_batch`` with which a loss is the mean over ``count`` labels."""
+    count, gpus = count.clamp(min=1), trainer.args.n_gpu
     return (count / gpus).expand(gpus, 1) if gpus > 1 else count
 
 
@@ -112,9 +112,20 @@ def labels_per_batch(trainer: Any, total: Any) -> torch.Tensor:
     """The mean count of a window's batches. ``nn.DataParallel`` has a total for each GPU."""
     totals, batches = torch.as_tensor(total).float(), trainer.current_gradient_accumulation_steps
     if trainer.args.average_tokens_across_devices:
-        replicas = trainer.accelerator.num_processes / _ranks_per_replica(trainer)
-        return totals.mean() / (batches * replicas)  # type: ignore[no-any-return]
+        return totals.mean() / (batches * replicas_of(trainer))  # type: ignore[no-any-return]
     return totals.sum() / batches  # type: ignore[no-any-return]
+
+
+def flat_parameters(trainer: Any) -> list[torch.Tensor]:
+    """Those in which FSDP1 adds up a window's whole gradients, until it reduces them."""
+    wrappers = trainer.model_wrapped.modules() if trainer.is_fsdp_enabled else ()
+    handles = (vars(wrapper).get("_handle") for wrapper in wrappers)
+    return [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
+
+
+def replicas_of(trainer: Any) -> int:
+    """How many ranks get different batches."""
+    return max(int(trainer.accelerator.num_processes) // _ranks_per_replica(trainer), 1)
 
 
 def _ranks_per_replica(trainer: Any) -> int:
@@ -222,6 +233,9 @@ class TrainerPatches:
 
     def intercept_loss(self, compute_loss: Callable[[partial[Any]], Any]) -> None:
         self._shadow(self._trainer, "compute_loss", compute_loss)
+
+    def intercept_count(self, count: Callable[[partial[Any]], Any]) -> None:
+        self._shadow(self._trainer, "_get_num_items_in_batch", count)
 
     def release(self) -> bool:
         """Says whether there was anything to release."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +15,18 @@ from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private_ranks import fsdp2_gathered
-from gradgate.transformers._private import LossCall, averaging_tokens, window_of
+from gradgate.transformers._labels import counts_first_labels, labelled_at, token_labels
+from gradgate.transformers._private import LossCall, averaging_tokens, replicas_of, window_of
+from gradgate.transformers._terms import terms_of
 
 _HUGE = 2**50
 """A divisor that leaves nothing of a term, so that even a small undivided term stands out."""
 _VANISHED = 2.0**-45
 _NOISE = 0.02
 """How much two passes in 16 bits may differ, where a device's kernels are not deterministic."""
+_SAME = 1e-5
+_PRIME = 1021
+"""A count that is easy to find again in a graph."""
 
 
 class Kind(Enum):
@@ -39,7 +43,13 @@ class Kind(Enum):
 class Verdict(NamedTuple):
     kind: Kind
     rank_factor: int = 1
-    """What ``compute_loss`` multiplies by under ``average_tokens_across_devices``."""
+    """What an undivided loss is multiplied by under ``average_tokens_across_devices``."""
+    surplus: int = 0
+    """See ``LabelCount``."""
+    lacks_ranks: bool = False
+    """Whether the loss is divided by the count of all ranks, and not multiplied by their number."""
+    has_ranks: bool = False
+    """Whether it is so multiplied even without ``average_tokens_across_devices``."""
 
 
 class ProbeFailed(Exception):
@@ -47,61 +57,125 @@ class ProbeFailed(Exception):
 
 
 def probe(trainer: Any, parts: Parts, call: LossCall) -> Verdict | None:
-    """Two to four forward passes that leave no trace, and the same verdict on all ranks.
+    """A few passes that leave no trace, and the same verdict on all ranks.
 
     It returns None if the batch shows nothing, as its loss is 0 or not finite on every rank.
     """
     try:
-        return _judge(trainer, partial(_losses, trainer, partial(_run_aside, parts, False), call))
+        return _Probe(trainer, parts, call, with_gradients=False).verdict()
     except ProbeFailed:  # the loss may take gradients of its own, as a gradient penalty does
-        return _judge(trainer, partial(_losses, trainer, partial(_run_aside, parts, True), call))
+        return _Probe(trainer, parts, call, with_gradients=True).verdict()
 
 
-def _judge(trainer: Any, losses_with: Callable[[int, int, bool], list[float]]) -> Verdict | None:
-    whole = losses_with(1, 1, False)
-    if not (ranks := [rank for rank, loss in enumerate(whole) if 0 < loss < math.inf]):
-        return None
+class _Probe:
+    """Each method makes the same passes on all ranks, and reads the result of one of them."""
 
-    def share_left(items: int, batches: int, averages: bool = False) -> float:
-        losses = losses_with(items, batches, averages)
-        if not math.isfinite(share := losses[ranks[0]] / whole[ranks[0]]):
+    def __init__(self, trainer: Any, parts: Parts, call: LossCall, with_gradients: bool) -> None:
+        self._trainer, self._parts, self._call = trainer, parts, call
+        self._with_gradients = with_gradients
+        losses = self._losses(call, 1)
+        self._rank = next((rank for rank, loss in enumerate(losses) if 0 < loss < math.inf), None)
+        self._whole = losses[self._rank or 0]
+
+    def verdict(self) -> Verdict | None:
+        if self._rank is None:
+            return None
+        kind, args = self._kind(), self._trainer.args
+        devices = self._trainer.accelerator.num_processes * max(args.n_gpu, 1)
+        averages = devices > 1 and args.average_tokens_across_devices
+        rank_factor = round(self._share_left(1, averages=True)) if averages else 1
+        if kind in (Kind.UNDIVIDED, Kind.BY_BATCHES) or self._call.total is None:
+            return Verdict(kind, rank_factor)
+        verdict = Verdict(kind, surplus=self._surplus())
+        if not averages or rank_factor > 1 or replicas_of(self._trainer) == 1:
+            return verdict
+        has_ranks = self._has_ranks()
+        return verdict._replace(has_ranks=has_ranks, lacks_ranks=not has_ranks)
+
+    def _kind(self) -> Kind:
+        if (without_items := self._share_left(_HUGE)) < _VANISHED:
+            return Kind.BY_LABELS
+        ignores_items = abs(without_items - 1) < _NOISE
+        if (without_either := self._share_left(_HUGE, _HUGE)) < _VANISHED:
+            return Kind.BY_BATCHES if ignores_items else Kind.BY_LABELS
+        is_mixed = not ignores_items or abs(without_either - 1) >= _NOISE
+        return Kind.MIXED if is_mixed else Kind.UNDIVIDED
+
+    def _surplus(self) -> int:
+        """Gives each row a first label, and looks whether the loss and the count both grow."""
+        batch = self._call.inputs
+        if token_labels(batch) is None:
+            return 0
+        is_counted = counts_first_labels(self._trainer, batch, self._call.total)
+        without, with_first, with_all = (
+            self._share_left(1, inputs=labelled_at(batch, columns))
+            for columns in ([-1], [0, -1], slice(None))
+        )
+        if abs(with_first - without) > _NOISE * without:
+            return -(is_counted is False)
+        reads_labels = with_all != without or "shift_labels" in batch
+        is_dropped = reads_labels and abs(with_first - without) <= _SAME * without
+        return int(is_dropped and is_counted is True)
+
+    def _has_ranks(self) -> bool:
+        """No argument changes the number of ranks, so this looks for it in the graph."""
+        replicas, call = replicas_of(self._trainer), self._call
+        found: list[tuple[bool, bool]] = []
+
+        def looking(*arguments: Any, **options: Any) -> Any:
+            loss = call.function(*arguments, **options)
+            for factor in (factor for term in terms_of(loss) for factor in term.factors):
+                times = (_PRIME / replicas,) if factor.divides else (replicas, replicas / _PRIME)
+                count = _PRIME if factor.divides else 1 / _PRIME
+                found.append((any(map(factor.is_near, times)), factor.is_near(count)))
+            return loss
+
+        self._losses(call._replace(function=looking), _PRIME, with_gradients=True)
+        ours = [any(each[index] for each in found) for index in range(2)]
+        has_ranks, has_count = (each[self._rank or 0] for each in self._gathered(ours))
+        if not (has_ranks or has_count):
+            raise ProbeFailed(
+                "its graph does not show whether it is also multiplied by the number of ranks, as "
+                "it must be, since num_items_in_batch counts the labels of all ranks"
+            )
+        return bool(has_ranks)
+
+    def _share_left(
+        self, items: int, batches: int = 1, averages: bool = False, inputs: Any = None
+    ) -> float:
+        call = self._call if inputs is None else self._call._replace(inputs=inputs)
+        loss = self._losses(call, items, batches, averages)[self._rank or 0]
+        if not math.isfinite(share := loss / self._whole):
             raise ProbeFailed("the loss was then not finite")
         return share
 
-    if (without_items := share_left(_HUGE, 1)) < _VANISHED:
-        return Verdict(Kind.BY_LABELS)
-    ignores_items = abs(without_items - 1) < _NOISE
-    if (without_either := share_left(_HUGE, _HUGE)) < _VANISHED:
-        return Verdict(Kind.BY_BATCHES if ignores_items else Kind.BY_LABELS)
-    if not ignores_items or abs(without_either - 1) >= _NOISE:
-        return Verdict(Kind.MIXED)
-    if len(whole) * max(trainer.args.n_gpu, 1) > 1 and trainer.args.average_tokens_across_devices:
-        return Verdict(Kind.UNDIVIDED, round(share_left(1, 1, averages=True)))
-    return Verdict(Kind.UNDIVIDED)
+    def _losses(
+        self,
+        call: LossCall,
+        items: int,
+        batches: int = 1,
+        averages: bool = False,
+        with_gradients: bool = False,
+    ) -> list[float]:
+        """The size of each rank's loss, if the window had so many labels and micro-batches."""
+        if call.total is not None:
+            call = call._replace(total=call.total * 0 + items)
+        loss, reason = 0.0, None
+        try:
+            with window_of(self._trainer, batches), averaging_tokens(self._trainer, averages):
+                loss = _run_aside(self._parts, with_gradients or self._with_gradients, call)
+        except Exception as error:
+            reason = f"that raised {type(error).__name__}: {error}"
+        losses, failures = self._gathered([abs(loss), reason is not None])
+        if any(failures):
+            raise ProbeFailed(reason or "that failed on another rank")
+        return losses
 
-
-def _losses(
-    trainer: Any,
-    run: Callable[[LossCall], float],
-    call: LossCall,
-    items: int,
-    batches: int,
-    averages: bool,
-) -> list[float]:
-    """The size of each rank's loss, if the window had so many labels and micro-batches."""
-    if call.total is not None:
-        call = call._replace(total=call.total * 0 + items)
-    loss, reason = 0.0, None
-    try:
-        with window_of(trainer, batches), averaging_tokens(trainer, averages):
-            loss = run(call)
-    except Exception as error:
-        reason = f"that raised {type(error).__name__}: {error}"
-    ours = torch.tensor([[abs(loss), reason is not None]], device=trainer.accelerator.device)
-    losses, failures = trainer.accelerator.gather(ours).T.tolist()
-    if any(failures):
-        raise ProbeFailed(reason or "that failed on another rank")
-    return list(losses)
+    def _gathered(self, values: Sequence[float]) -> list[list[float]]:
+        """For each value, that of every rank."""
+        accelerator = self._trainer.accelerator
+        ours = torch.tensor([values], dtype=torch.float32, device=accelerator.device)
+        return list(accelerator.gather(ours).T.tolist())
 
 
 def _run_aside(parts: Parts, with_gradients: bool, call: LossCall) -> float:

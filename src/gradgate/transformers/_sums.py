@@ -37,7 +37,7 @@ class ClosedWindow(NamedTuple):
     totals: torch.Tensor
     ranks: int
     may_scale: bool
-    """False if the share is known to be 1."""
+    """False if the share is known to be 1, or else 0."""
 
     def missing_loss(self) -> torch.Tensor:
         """What this rank's losses lack to add up to their part of the true mean."""
@@ -60,8 +60,6 @@ class TrainerSums(Sums):
         """Whether the Trainer alone would have weighed them otherwise. ``report`` sets it."""
 
     def unscale(self, backend: ArrayBackend) -> Unscale | None:
-        if not self._window.may_scale:
-            return None
         values = self._totals.value
         totals = Totals._make(values if backend is NUMPY else to_backend(backend, values))
         if backend is NUMPY and totals.share == 1:
@@ -71,7 +69,7 @@ class TrainerSums(Sums):
         )
         is_empty = totals.share == 0
         factor = 1 / backend.ones_where(is_empty, backend.array(totals.share))
-        return Unscale(factor, limits, limits, is_empty & (totals.drops > 0))
+        return Unscale(factor, limits, limits, is_empty)
 
     def loss(self) -> float:
         totals = Totals._make(map(float, self._totals.value))
@@ -81,7 +79,8 @@ class TrainerSums(Sums):
         totals, scale = Totals._make(map(float, self._totals.value)), self._loss_scale.value
         self.drops, self.is_corrected = round(totals.drops), totals.corrections > 0
         self.lost = self.drops / (len(self._window.losses) * self._window.ranks)
-        record = outcome.record(overflowed=bool(self.drops and not totals.share))
+        nothing = not totals.share
+        record = outcome.record(empty=nothing and not self.drops, overflowed=nothing)
         if self._own_limit:
             add_own_clip(record, self._own_limit, self._outside)
         record.dropped, losses = self._window.dropped, self._losses.value.tolist()

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradgate._core.errors import warn
 from gradgate.torch._gate.counting import ALIKE, Counter
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes.counts import Reduction, reduction_of
 from gradgate.torch._passes.rows import guess_rows
 from gradgate.transformers import _private
+from gradgate.transformers._labels import IGNORED, LabelCount, token_labels
 from gradgate.transformers._private import LossCall
 from gradgate.transformers._probe import Kind, ProbeFailed, Verdict, probe
+from gradgate.transformers._terms import Term, is_divided_by_literal, terms_of
 
 Run = Callable[[LossCall], Any]
 """Makes the forward pass that is trained on."""
 
-_IGNORED_LABEL = -100
 _MAX_PART = 8
 """A batch that is no larger than the window's first has at most this part, however few labels the
 first has. That keeps float16 gradients near the size that the loss scale is tuned for."""
@@ -44,11 +44,14 @@ class Weigher:
     and 6 the parts are 1, 0.5 and 1.5. If they do not average 1, ``TrainerSums`` makes up for it.
     """
 
-    def __init__(self, trainer: Any, parts: Parts) -> None:
+    def __init__(self, trainer: Any, parts: Parts, labels: LabelCount) -> None:
         self._trainer, self._parts, self._counter = trainer, parts, Counter(parts.parameters)
+        self._labels = labels
         self._verdict: Verdict | None = None
+        self._shows_total: bool | None = None
+        """Whether each mean in the first divided loss was seen to be divided by the count."""
         args, ranks = trainer.args, trainer.accelerator.num_processes
-        self._is_off = args.gradient_accumulation_steps * ranks * max(args.n_gpu, 1) == 1
+        self._is_alone = args.gradient_accumulation_steps * ranks * max(args.n_gpu, 1) == 1
         self.start_window()
 
     def start_window(self) -> None:
@@ -67,37 +70,46 @@ class Weigher:
         """Whether it has a loss that came before the verdict, and was 0 or not finite."""
         return bool(self._undecided)
 
+    @property
+    def has_rescaled(self) -> Any:
+        """Whether a divided loss has got another divisor than the Trainer's."""
+        return self._labels.differs | (self._verdict is not None and self._verdict.lacks_ranks)
+
     def share(self, position: int, inputs: Any, total: Any) -> Share:
         """For a loss that was left alone, this works out what the Trainer has multiplied it by."""
         if position in self._shares:
             return self._shares[position]
         if self._unit is not None and position in self._undecided:
             return Share(weight := self._undecided[position], weight / self._unit)
-        trainer = self._trainer
-        by_batches = self._verdict is not None and self._verdict.kind is Kind.BY_BATCHES
-        if total is None or by_batches or _private.divides_by_window(trainer, total):
+        trainer, total = self._trainer, self._labels.of_window(total)
+        if total is None or _private.divides_by_window(trainer, total):
             return Share(1.0, 1.0)
-        weight = _private.count_own_labels(trainer, inputs, total)
+        weight = self._labels.of_batch(inputs, total)
         return Share(weight, torch.nan_to_num(weight / _private.labels_per_batch(trainer, total)))
 
     def weigh(self, position: int, length: int, call: LossCall, run: Run) -> Any:
         """In the place of ``compute_loss``, for a window of ``length`` micro-batches."""
         trainer = self._trainer
-        if self._is_off or _private.vouches_for_scaling(trainer):
-            return run(call)
         divides = _private.divides_by_window(trainer, call.total)
-        if self._verdict is None and not divides:
-            try:
-                self._verdict = probe(trainer, self._parts, call)
-            except ProbeFailed as error:
-                return self._give_up(call, run, str(error))
-        verdict = Verdict(Kind.UNDIVIDED) if divides else self._verdict
-        if verdict is not None and verdict.kind in (Kind.BY_LABELS, Kind.BY_BATCHES):
+        may_miscount = not divides and call.total is not None
+        if _private.vouches_for_scaling(trainer) or (
+            self._is_alone and not (may_miscount and token_labels(call.inputs) is not None)
+        ):
             return run(call)
+        if self._verdict is None and not divides:
+            self._verdict = self._probe(call, run)
+            self._labels.surplus = self._verdict.surplus if self._verdict else 0
+        verdict = Verdict(Kind.UNDIVIDED) if divides else self._verdict
+        call = call._replace(total=self._labels.of_window(call.total))
+        if self._is_alone:
+            return run(call)
+        if verdict is not None and verdict.kind is Kind.BY_LABELS:
+            self._check_divided(loss := run(call), call.total)
+            return loss * _private.replicas_of(trainer) if verdict.lacks_ranks else loss
 
         inputs = as_it_is_now(call.inputs)
         is_mixed = verdict is not None and verdict.kind is Kind.MIXED
-        loss = run(call) if verdict is None else self._own_mean(call, run, is_mixed)
+        loss = run(call) if verdict is None else self._own_mean(call, run, verdict, length)
         reduction = reduction_of(loss) if loss.numel() == 1 else None
         if loss.numel() > 1 and verdict is not None and not is_mixed:
             loss = self._mean_over_gpus(loss, inputs, call.total)
@@ -108,24 +120,65 @@ class Weigher:
 
         part = self._part(weight, size, form)
         # The Trainer goes on to divide by the number of batches that it has fetched, or not at all.
-        factor = part * ((trainer.current_gradient_accumulation_steps if divides else 1) / length)
+        divisor = trainer.current_gradient_accumulation_steps if divides else 1
+        if verdict.kind is Kind.BY_BATCHES:
+            divisor = length
+        elif not (divides or is_mixed or form == ALIKE):
+            window = trainer.args.gradient_accumulation_steps
+            divisor = window if is_divided_by_literal(loss, window, inputs) else 1
+        factor = part * (divisor / length)
         if form == ALIKE:  # a sum, which stays as the Trainer would have it
             self._shares[position] = Share(weight, torch.ones_like(part))
             return loss * verdict.rank_factor
         self._shares[position] = Share(weight, part, factor * (1 / verdict.rank_factor) != 1)
         return _unless_empty(loss * factor.to(loss.dtype), reduction, weight)
 
-    def _own_mean(self, call: LossCall, run: Run, is_mixed: bool) -> torch.Tensor:
-        """The loss as if this batch were the whole window, so that every term is a mean."""
+    def _probe(self, call: LossCall, run: Run) -> Verdict | None:
+        try:
+            return probe(self._trainer, self._parts, call)
+        except ProbeFailed as error:
+            reason = str(error)
+        run(call)  # an error of the loss's own comes first
+        raise ValueError(
+            "GateCallback cannot tell how the loss is divided. It ran compute_loss with other "
+            f"counts and labels, and {reason}. If the loss is a mean, set "
+            "trainer.model_accepts_loss_kwargs = False. If it is already scaled for the whole "
+            "window, set trainer.loss_is_scaled_for_ga = True."
+        )
+
+    def _check_divided(self, loss: torch.Tensor, total: Any) -> None:
+        """The verdict was of the first loss. Another task, or a later term, may be a plain mean."""
+        if self._shows_total is False or total is None or loss.numel() != 1:
+            return
+        means = [term for term in terms_of(loss) if term.is_mean]
+        others = [term for term in means if not any(f.is_tensor(total) for f in term.factors)]
+        if self._shows_total is None:
+            self._shows_total = bool(means) and not others
+            return
+        length = self._trainer.current_gradient_accumulation_steps
+        divisors = total, length, self._trainer.args.gradient_accumulation_steps
+        if not all(_is_divided_or_zero(term, divisors) for term in others):
+            raise ValueError(
+                "The run's first loss was divided by num_items_in_batch, and this one has a mean "
+                "that is not, which would count once for each micro-batch. Leave "
+                "num_items_in_batch out of compute_loss and return a mean for every batch. Or "
+                "scale each loss yourself, and set trainer.loss_is_scaled_for_ga = True."
+            )
+
+    def _own_mean(self, call: LossCall, run: Run, verdict: Verdict, length: int) -> torch.Tensor:
+        """The loss as if this batch were the whole window, so that every term is a mean.
+
+        One that the user divides by the window is divided by ``length``, in a short window too.
+        """
         trainer = self._trainer
         if call.total is not None:
-            call = call._replace(
-                total=_private.total_of_one_batch(trainer, call.inputs, call.total)
-            )
+            count = self._labels.of_batch(call.inputs, call.total)
+            count = count * _private.replicas_of(trainer) if verdict.has_ranks else count
+            call = call._replace(total=_private.total_of_one_batch(trainer, count))
         with _private.averaging_tokens(trainer, False):
-            if not is_mixed:
+            if verdict.kind is Kind.UNDIVIDED:
                 return run(call)  # type: ignore[no-any-return]
-            with _private.window_of(trainer, 1):
+            with _private.window_of(trainer, 1 if verdict.kind is Kind.MIXED else length):
                 return run(call)  # type: ignore[no-any-return]
 
     def _count(
@@ -150,8 +203,8 @@ class Weigher:
 
     def _count_labels(self, labels: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
         if total is None:
-            return labels.ne(_IGNORED_LABEL).sum()
-        return _private.count_own_labels(self._trainer, inputs, total)
+            return labels.ne(IGNORED).sum()
+        return self._labels.of_batch(inputs, total)
 
     def _mean_over_gpus(self, losses: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
         """``nn.DataParallel`` returns a mean for each GPU, and the Trainer counts them alike."""
@@ -176,15 +229,10 @@ class Weigher:
         is_alike = (self._form == form) | (self._form == 0) | (weight == 0)
         return torch.where(is_alike, weight / self._unit, 1.0)
 
-    def _give_up(self, call: LossCall, run: Run, reason: str) -> Any:
-        self._is_off, loss = True, run(call)  # an error of the loss's own comes first
-        warn(
-            "GateCallback cannot tell whether the loss is divided by num_items_in_batch. It ran "
-            f"compute_loss with other counts, and {reason}. If the loss is a "
-            "mean, its gradients are too large: set trainer.model_accepts_loss_kwargs = False. If "
-            "it is divided, set trainer.loss_is_scaled_for_ga = True."
-        )
-        return loss
+
+def _is_divided_or_zero(term: Term, divisors: tuple[Any, ...]) -> bool:
+    """This may wait for a device, which a loss of the first one's form never comes to."""
+    return any(f.is_near(n) for f in term.factors for n in (divisors if f.divides else (0,)))
 
 
 def as_it_is_now(inputs: Any) -> Any:

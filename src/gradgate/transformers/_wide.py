@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from gradgate.torch._gate.gradient_sums import LONG_WINDOW
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
+from gradgate.transformers._private import flat_parameters
 
 
 class WideSums:
     """Holds the sums until the window's last pass, which finds them in ``.grad`` again."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: ParameterSet, trainer: Any) -> None:
+        self._parameters, self._flat = parameters, flat_parameters(trainer)
+        self._flat_sums: dict[torch.Tensor, torch.Tensor] = {}
         self._sums: dict[torch.Tensor, tuple[torch.Tensor, torch.dtype]] = {}
 
     def take(self, length: int) -> None:
@@ -30,8 +34,17 @@ class WideSums:
             else:
                 self._sums[parameter] = _added(held[0], grad.detach()), grad.dtype
             parameter.grad = None
+        for flat in self._flat:  # FSDP1 keeps views of these gradients, so they stay in place
+            if (grad := flat.grad) is not None and grad.dtype.itemsize == 2:
+                total = self._flat_sums.get(flat)
+                self._flat_sums[flat] = grad.float() if total is None else total.add_(grad)
+                grad.zero_()
 
     def put_back(self) -> None:
+        while self._flat_sums:
+            flat, total = self._flat_sums.popitem()
+            if flat.grad is not None:
+                flat.grad.copy_(total.add_(flat.grad))
         while self._sums:
             parameter, (total, dtype) = self._sums.popitem()
             if parameter.grad is not None:

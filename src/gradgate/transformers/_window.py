@@ -12,6 +12,7 @@ from gradgate.torch._gate.parts import Parts
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
 from gradgate.torch._private_ranks import fsdp2_gathered
+from gradgate.transformers._labels import LabelCount
 from gradgate.transformers._private import LossCall
 from gradgate.transformers._sums import ClosedWindow, Totals
 from gradgate.transformers._weights import Run, Share, Weigher, as_it_is_now
@@ -21,7 +22,8 @@ from gradgate.transformers._wide import WideSums
 class TrainerWindow:
     def __init__(self, trainer: Any, parts: Parts) -> None:
         self._trainer, self._parts = trainer, parts
-        self._weigher, self._wide = Weigher(trainer, parts), WideSums(parts.parameters)
+        self.labels, self._wide = LabelCount(trainer), WideSums(parts.parameters, trainer)
+        self._weigher = Weigher(trainer, parts, self.labels)
         self.start()
 
     def start(self) -> None:
@@ -37,6 +39,7 @@ class TrainerWindow:
         """``total`` is the Trainer's count of the window's labels, if it has one."""
         if not self.losses:
             self._length = self._trainer.current_gradient_accumulation_steps
+            self.labels.start_window()
         self._parts.before_forward(opens_window=not self.losses)
         self._batches[len(self.losses) :] = [(as_it_is_now(inputs), total)]
         if self._trainer.accelerator.sync_gradients:  # this pass averages over the ranks
@@ -73,12 +76,14 @@ class TrainerWindow:
         zero = losses.new_zeros((), dtype=dtype)
         is_weighed = self._weigher.has_weighed
         may_scale = is_weighed or self._parts.skips.drops
-        parts, corrections = zero + self._length, zero
+        parts, corrections = zero + self._length, zero + self._weigher.has_rescaled
         if may_scale or self._weigher.has_undecided:
             shares = list(map(self._share, range(len(losses))))
             kept = [share for index, share in enumerate(shares) if index not in self._dropped]
             parts = sum((share.part for share in kept), zero)
-            corrections = sum((share.is_corrected for share in kept), zero)
+            corrections = sum((share.is_corrected for share in kept), corrections)
+        else:
+            parts = parts * ~self._is_empty(losses)
         finite = losses.nan_to_num(0.0, 0.0, 0.0) if self._dropped else losses
         ours = Totals(
             finite.sum().to(dtype), parts / self._length, zero + len(self._dropped), corrections
@@ -91,6 +96,12 @@ class TrainerWindow:
         totals = torch.stack(sums._replace(loss=sums.loss / ranks, share=share))
         self.closed = ClosedWindow(losses, tuple(self._dropped), totals, ranks, may_scale)
         return self.closed
+
+    def _is_empty(self, losses: torch.Tensor) -> torch.Tensor:
+        """Whether a window that was left alone has no labels, and no loss without them."""
+        counts = [self.labels.at_most(*batch) for batch in self._batches]
+        has_none = torch.stack([count.to(losses.device) for count in counts]) == 0
+        return (has_none & (losses.isnan() | (losses == 0))).all()
 
     def _share(self, position: int) -> Share:
         return self._weigher.share(position, *self._batches[position])

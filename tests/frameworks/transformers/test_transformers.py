@@ -114,14 +114,6 @@ def test_a_skip_changes_nothing_and_names_the_one_tensor(tmp_path, own, caplog):
     assert f"Step 2 was skipped because the gradients of {CULPRIT!r} held NaN" in caplog.text
 
 
-def test_a_window_without_labels_is_the_trainers_to_apply_and_is_told(tmp_path, caplog):
-    data = [{**row, "labels": torch.full((6,), -100)} for row in rows(4)]
-    callback = GateCallback(clip=LIMIT)
-    Rig(tmp_path, callback, data=data).run()
-    assert (callback.report.skipped, callback.report.norm) == (False, 0)
-    assert "finite gradients, and the loss was not finite" in caplog.text
-
-
 def test_a_spike_is_skipped(tmp_path):
     spy, reports = Spy(), []
     callback = GateCallback(clip=[gradgate.SkipSpikes(warmup=4), LIMIT], on_skip=reports.append)

@@ -7,7 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ranks
-from support.hf_heads import HEADS, data_of, large_batches, model_of, own_loss
+from support.hf_heads import (
+    HEADS,
+    blank,
+    data_of,
+    large_batches,
+    model_of,
+    outcome,
+    own_loss,
+    rig_of,
+)
+from support.hf_losses import each_token, masked_mean, of_logits, with_loss, with_routers
 from support.hf_trainers import LIMIT, Rig, alone, shard, weights  # noqa: F401
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
@@ -17,43 +27,6 @@ from gradgate.transformers import GateCallback
 
 two = ranks.fixture(2)
 SAID = "weighs each micro-batch"
-
-
-def rig_of(folder, head, *callbacks, kind=Rig, data=None, size=2, window=4, **options):
-    options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": window}
-    return kind(folder, *callbacks, model=model_of(head), data=data or data_of(head), **options)
-
-
-def outcome(rig):
-    return weights(rig.run().model), rig.logged("loss")
-
-
-def with_loss(function):
-    """A Trainer whose `compute_loss` is `function(trainer, logits, labels, total)`."""
-
-    class Custom(Rig):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            logits = model(inputs["input_ids"]).logits
-            return function(self, logits, inputs["labels"], num_items_in_batch)
-
-    return Custom
-
-
-def each_token(logits, labels):
-    return cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")
-
-
-def masked_mean(logits, labels):
-    return each_token(logits, labels).sum() / (labels[:, 1:] != -100).sum()
-
-
-def of_logits(function):
-    return lambda model, batch: function(model(batch["input_ids"]).logits, batch["labels"])
-
-
-def blank(data, *indices):
-    empty = torch.full((6,), -100)
-    return [{**row, "labels": empty} if i in indices else row for i, row in enumerate(data)]
 
 
 @pytest.mark.parametrize("head", [head for head in HEADS if head != "mixtral"])
@@ -136,9 +109,6 @@ def test_label_smoothing(tmp_path):
 
 RIGHT = {
     "by labels": lambda _, logits, labels, total: each_token(logits, labels).sum() / total,
-    "by hand": lambda trainer, logits, labels, _: (
-        masked_mean(logits, labels) / trainer.args.gradient_accumulation_steps
-    ),
     "a sum": lambda _, logits, labels, __: each_token(logits, labels).sum(),
 }
 
@@ -147,7 +117,7 @@ RIGHT = {
 def test_a_loss_that_is_divided_or_is_a_sum_keeps_its_bits_in_silence(tmp_path, name, caplog):
     options = {
         "kind": with_loss(RIGHT[name]),
-        "data": blank(data_of("causal"), 0, 1)[2 * (name == "by hand") :],
+        "data": blank(data_of("causal"), 0, 1),
     }
     ours = outcome(rig_of(tmp_path, "causal", GateCallback(), **options))
     assert ours == outcome(rig_of(tmp_path, "causal", **options))
@@ -204,26 +174,6 @@ def test_a_mean_that_takes_gradients_of_its_own(tmp_path):
 
     kind = with_loss(lambda _, logits, labels, __: penalized(logits, labels))
     assert outcome(rig_of(tmp_path, "causal", GateCallback(), kind=kind)) == large_batches("causal")
-
-
-def test_a_loss_that_cannot_be_probed_is_left_alone_and_told(tmp_path):
-    def loss(_, logits, labels, total):
-        if total > 1000:
-            raise RuntimeError("too many labels")
-        return each_token(logits, labels).sum() / total
-
-    rig = rig_of(tmp_path, "causal", GateCallback(), kind=with_loss(loss))
-    with pytest.warns(UserWarning, match="cannot tell.*too many labels.*loss_is_scaled") as caught:
-        assert outcome(rig) == large_batches("causal")
-    assert len(caught) == 1
-
-
-def with_routers(model, batch, size=2):
-    """A router's loss mixes the rows, so it is the mean of the micro-batches' by their labels."""
-    pieces = [{key: each[i : i + size] for key, each in batch.items()} for i in range(0, 8, size)]
-    counts = [(piece["labels"][:, 1:] != -100).sum() for piece in pieces]
-    routers = sum(model(**p).aux_loss * count for p, count in zip(pieces, counts, strict=True))
-    return of_logits(masked_mean)(model, batch) + 0.5 * routers / sum(counts)
 
 
 def test_a_routers_loss_counts_once(tmp_path):

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from support import ranks
-from support.hf_trainers import Rig, alone, shard  # noqa: F401
+from support.hf_trainers import Rig, alone, sgd, shard  # noqa: F401
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import TrainerCallback
 
 from gradgate.transformers import GateCallback
@@ -21,7 +23,7 @@ class Regression(torch.nn.Module):
         return {"loss": (self.layer(x).float() - 1).square().mean()}
 
 
-def error_of(folder, window, *callbacks, replicas=1, gain=1, prepare=lambda rig: rig):
+def error_of(folder, window, *callbacks, replicas=1, gain=1, prepare=lambda rig: rig, part=None):
     """With zero weights the true gradient is -2 times the mean row."""
     rows = torch.rand(window * replicas, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": window}
@@ -35,6 +37,7 @@ def error_of(folder, window, *callbacks, replicas=1, gain=1, prepare=lambda rig:
 
     prepare(Rig(folder, *callbacks, Reading(), model=Regression(), **options)).run()
     true = -2 * gain * rows.double().mean(0)
+    true = true if part is None else true.chunk(replicas)[part]
     return ((seen[0].double() - true).norm() / true.norm()).item()
 
 
@@ -53,6 +56,24 @@ def _on_a_rank(rank, folder, sharded):
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 def test_and_so_on_two_ranks(two, tmp_path, sharded):
     assert max(two.run(_on_a_rank, tmp_path, sharded)) < 0.01
+
+
+def _under_fsdp1(rank, folder, own_parameters):
+    def wrap(rig):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": own_parameters}
+        rig.model_wrapped = rig.model = model = FullyShardedDataParallel(rig.model, **options)
+        rig.args.remove_unused_columns = False
+        rig.optimizer, rig.is_fsdp_enabled = sgd(model), True
+        rig.accelerator.prepare_model = lambda *_, **__: model  # which shards only on a GPU
+        rig.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()
+        return rig
+
+    return error_of(folder, 256, GateCallback(), replicas=2, prepare=wrap, part=rank)
+
+
+@pytest.mark.parametrize("own_parameters", [False, True])
+def test_and_so_under_fsdp1(two, tmp_path, own_parameters):
+    assert max(two.run(_under_fsdp1, tmp_path, own_parameters)) < 0.01
 
 
 def test_a_short_window_adds_up_in_the_gradients_themselves(tmp_path):
