@@ -14,6 +14,7 @@ from gradgate._rules.clip import Clip
 from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._gate import TrainerGate, estimating
 from gradgate.lightning._packages import Callback
+from gradgate.lightning._place import Place
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._tuning import searches_without_gate
 from gradgate.torch._gate.options import Options
@@ -59,6 +60,9 @@ class GateCallback(Callback):
     """
 
     _gate: TrainerGate | None = None
+    _place: Place
+    """Only during a fit."""
+    _has_failed = False
     _unsaveable: str | None = None
     """Why there is no state to save, after a fit that ended in half an update."""
 
@@ -152,13 +156,22 @@ class GateCallback(Callback):
             if self._options.get("explain"):  # a pickle may be older than the option
                 _refusals.check_explainable(pl_module)
             self._report = self._unsaveable = None
+            self._place, self._has_failed = Place(trainer), False
+            self._patches.callback(delattr, self, "_place")
+            self._patches.enter_context(self._place.follow())
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
             self._patches.enter_context(searches_without_gate(trainer, self._set_aside))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
         TrainerInternals(trainer).load_loader_states()
+        place = _checkpoint.place_of(self._state, trainer.global_rank)
+        if self._loaded and trainer.ckpt_path is not None and place is not None:
+            self._place.load(place)
         self._open(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._place.restore_random_state()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._gate is not None
@@ -194,6 +207,7 @@ class GateCallback(Callback):
         self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._has_failed = True
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -205,16 +219,22 @@ class GateCallback(Callback):
         """Give the state for a checkpoint. In mid-window every rank must call this.
 
         Returns:
-            The counters, the rules' state and any open window. Before a fit it is empty.
+            The counters, the rules' state, any open window, and this rank's place in its data
+            and random numbers. Before a fit it is empty.
 
         Raises:
             RuntimeError: If the fit ended with only some of its optimizers stepped.
         """
         if self._gate is not None:
-            return _checkpoint.of_all_ranks(self._gate)
+            return _checkpoint.of_all_ranks(self._gate, self._place)
         if self._unsaveable is not None:
             raise RuntimeError(self._unsaveable)
         return self._state and _checkpoint.gathered(self._state)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        states = checkpoint.get("callbacks", {})
+        if self.state_key in states and not self._has_failed:  # the others may not be saving
+            states[self.state_key] = _checkpoint.with_all_places(states[self.state_key])
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._state, self._loaded = {}, False  # the checkpoint may be of a run with no gate
@@ -257,7 +277,7 @@ class GateCallback(Callback):
         try:
             self._unsaveable = gate.abandon_step()
             if self._unsaveable is None:
-                self._state = _checkpoint.of_this_rank(gate)
+                self._state = _checkpoint.of_this_rank(gate, self._place)
         finally:
             gate.release()
 

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core import checks, schema
+from gradgate.lightning import _place
 from gradgate.lightning._gate import TrainerGate
 from gradgate.torch._distributed.watch import Watch
 from gradgate.torch._gate import state as gate_state
 from gradgate.torch._gradients.collectives import gather_on_first
 
-_FORMAT, _VERSION = "gradgate.lightning.GateCallback", 1
+_FORMAT, _VERSION = "gradgate.lightning.GateCallback", 2
 # Where the ranks have saved one mean, only the first has gradients.
 _WINDOW = {
     **gate_state.WINDOW_SCHEMA,
@@ -28,8 +29,8 @@ MAX_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""
 
 
-def of_this_rank(gate: TrainerGate) -> dict[str, Any]:
-    """``windows`` holds this rank's open window alone, until it is ``gathered``."""
+def of_this_rank(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
+    """``windows`` and ``places`` hold this rank's alone, until they are gathered."""
     saved = gate.save()
     window = saved["window"]
     return {
@@ -38,10 +39,11 @@ def of_this_rank(gate: TrainerGate) -> dict[str, Any]:
         "gate": {**saved, "window": None},
         "windows": [] if window is None else [window],
         "updated_at": gate.host.updated_at,
+        "places": [place.stored()],
     }
 
 
-def of_all_ranks(gate: TrainerGate) -> dict[str, Any]:
+def of_all_ranks(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
     trainer = gate.trainer
     shared = (
         gate.has_window
@@ -51,7 +53,7 @@ def of_all_ranks(gate: TrainerGate) -> dict[str, Any]:
     with _together() if gate.has_window else nullcontext():
         if shared:
             gate.average_open_sums()
-        state = of_this_rank(gate)
+        state = of_this_rank(gate, place)
     if shared and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None
     return gathered(state)
@@ -70,9 +72,24 @@ def gathered(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "windows": every or windows}
 
 
+def with_all_places(state: dict[str, Any]) -> dict[str, Any]:
+    """On rank 0. All ranks call it, as they do ``Trainer.save_checkpoint``."""
+    places = state.get("places", ())
+    if len(places) != 1 or not dist.is_initialized() or dist.get_world_size() == 1:
+        return state
+    with _together():
+        return {**state, "places": gather_on_first(places[0], dist.group.WORLD) or places}
+
+
+def place_of(state: Mapping[str, Any], rank: int) -> Any:
+    """The first rank's if this one has none. Version 1 has no places."""
+    places = state.get("places") or [None]
+    return places[rank if rank < len(places) else 0]
+
+
 def check(state: Mapping[str, Any]) -> None:
     checks.stored(state, _FORMAT, _VERSION, *_SCHEMA)
-    schema.check(state, _SCHEMA)
+    schema.check(state, _SCHEMA | ({"places": [_place.SCHEMA]} if state["version"] > 1 else {}))
     gate_state.check(state["gate"])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -24,7 +25,7 @@ class TrainerInternals:
         support.check_version()
         require = support.require
         require(trainer.fit_loop, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
-        require(trainer.fit_loop, "_load_combined_loader_states")
+        require(trainer.fit_loop, "_load_combined_loader_states", "_combined_loader")
         self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
         require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
@@ -53,19 +54,82 @@ class TrainerInternals:
         stack.enter_context(replaced(self._automatic, "run", run_batch))
         stack.enter_context(replaced(self._epoch, "_should_accumulate", accumulates))
         stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
-        start = partial(self._start_epoch, self._epoch.on_run_start)
-        stack.enter_context(replaced(self._epoch, "on_run_start", start))
         return stack
 
-    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        """In a resumed epoch Lightning would repeat the first batches, and never reach the last."""
-        used, loaders = self._epoch.batch_progress.current.ready, fetcher.combined_loader.flattened
+    def watch_loaders(
+        self,
+        start_epoch: Callable[[Callable[[], None]], None],
+        start: Callable[[Callable[[], Any], Callable[[], Any]], None],
+        read: Callable[[Callable[[], Any]], Any],
+    ) -> ExitStack:
+        """Put these around the start of an epoch, and the training loaders' ``iter`` and ``next``.
+
+        Each is given the call that it stands in for, and ``start`` that of ``next`` as well.
+        """
+        stack, loop = ExitStack(), self._trainer.fit_loop
+        load_states, on_run_start = loop._load_combined_loader_states, self._epoch.on_run_start
+
+        def watch() -> None:
+            if (combined := loop._combined_loader) is None or hasattr(combined, "is_watched"):
+                return
+            found = type(combined)
+
+            def iterate(_: Any) -> Any:
+                start(partial(found.__iter__, combined), partial(found.__next__, combined))
+                return combined
+
+            members = {"__iter__": iterate, "is_watched": True}
+            members["__next__"] = lambda _: read(partial(found.__next__, combined))
+            unwatch.close()  # the last loaders, if the Trainer has made new ones
+            combined.__class__ = type(found.__name__, (found,), members)
+            unwatch.callback(setattr, combined, "__class__", found)
+
+        def before_first_start() -> None:
+            load_states()
+            watch()
+
+        unwatch = stack.enter_context(ExitStack())
+        watch()
+        stack.enter_context(replaced(loop, "_load_combined_loader_states", before_first_start))
+        stack.enter_context(
+            replaced(self._epoch, "on_run_start", lambda f: start_epoch(partial(on_run_start, f)))
+        )
+        return stack
+
+    @property
+    def loaders(self) -> list[Any]:
+        return list(self._trainer.fit_loop._combined_loader.flattened)
+
+    @property
+    def batches_used(self) -> int:
+        """In this epoch."""
+        return int(self._epoch.batch_progress.current.ready)
+
+    @property
+    def step_reads_batches(self) -> bool:
+        """Whether ``training_step`` takes ``dataloader_iter``."""
+        return not hasattr(self._trainer.fit_loop._data_fetcher, "prefetch_batches")
+
+    def forget_ended_stream(self) -> None:
+        """Resumed after a stream's last batch, Lightning would take the next epoch for over too."""
+        progress = self._epoch.batch_progress
+        if progress.is_last_batch and self._trainer.num_training_batches == math.inf:
+            progress.reset_on_run()
+
+    def restart_loaders(self) -> None:
+        """Once the epoch has started."""
+        fetcher = self._trainer.fit_loop._data_fetcher
+        iter(fetcher)
+        fetcher.fetched += self.batches_used
+
+    def skip_in_fixed_order(self) -> None:
+        """Pass over the batches that were used, for a checkpoint that does not hold their order."""
+        fetcher, used = self._trainer.fit_loop._data_fetcher, self.batches_used
         is_midway = self._epoch.restarting and 0 < used < (fetcher.length or 0)
-        if is_midway and all(map(_repeats_its_order, loaders)):
+        if is_midway and all(map(_repeats_its_order, self.loaders)):
             iter(fetcher)  # now that the samplers have been told the epoch
             for _ in range(used):
                 next(fetcher.iterator)
-        start(fetcher)
 
     def load_loader_states(self) -> None:
         """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had

@@ -147,8 +147,8 @@ def test_the_frozen_sample_loads():
     gate.load_state_dict(saved)
     trainer(gate).fit(module, Batches([3.0, 4.0]))
     assert module.used == [[1.5], [3.5]]
-    with pytest.raises(ValueError, match="format version 2"):
-        gate.load_state_dict({**saved, "version": 2})
+    with pytest.raises(ValueError, match="format version 3"):
+        gate.load_state_dict({**saved, "version": 3})
 
 
 def test_the_state_of_another_model_is_refused(tmp_path):

@@ -77,7 +77,7 @@ def resume_loader(
             "resume='positioned' with what is left."
         )
     if (states or skips) and found and trail.last:
-        _check_last_batch(found, trail, loaders.has_known_order(loader))
+        check_last_batch(found, trail, loaders.has_known_order(loader))
 
 
 def _catch_up(
@@ -119,7 +119,7 @@ def resume_iterator(reader: LoaderReader, used: int, resume: str | None) -> None
         reader.release(1)
 
 
-def _check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) -> None:
+def check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) -> None:
     """Whether skipping has led to the batch that the saved run read last."""
     last, before_last = fingerprint(trail.last), fingerprint(trail.before_last)
     if found == last:
