@@ -16,6 +16,7 @@ from gradgate._rules.clip import Clip
 from gradgate.paddle._engines import GraphDecision, GroupRuleEngine, overflow_report
 from gradgate.paddle._gradients import Collected, Pairs, is_distributed, is_tensor, label
 from gradgate.paddle._private import Caller, check_private_names, find_caller, split_by_fleet
+from gradgate.paddle._scalers import refuse_scaled_gradients
 
 _NO_OPTIMIZER = Caller([], [], overflowed=False, can_skip=True)
 
@@ -88,7 +89,8 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
         Raises:
             NonFiniteGradientError: If a gradient holds NaN or inf, under ``on_nonfinite="raise"``.
             ValueError: If a rule's pattern matches no name, if this rank has only a part of the
-                gradients, or if the optimizer cannot skip and might have to.
+                gradients, if they still carry a loss scale, or if the optimizer cannot skip and
+                might have to.
         """
         _refuse_parts(parameters)
         if isinstance(parameters, paddle.nn.Layer):
@@ -102,6 +104,7 @@ class Clipper(BaseClipper, ClipGradBase):  # type: ignore[misc]
                 "Parameters in a static graph hold no gradients. Give the Clipper to the optimizer "
                 "as grad_clip=."
             )
+        refuse_scaled_gradients()
         names, distinct = named(parameters, is_tensor)
         pairs = [(parameter, _gradient(parameter)) for parameter in distinct]
         if pairs and all(g is None and p.stop_gradient and not p.persistable for p, g in pairs):

@@ -59,6 +59,17 @@ def values_of_rows(selected_rows: Any) -> Any:
     return selected_rows._get_tensor_from_selected_rows()
 
 
+def round_of(scaler: Any) -> Any:
+    """An object that the scaler replaces after each update."""
+    PADDLE.require(scaler, "_optimizer_states")
+    return scaler._optimizer_states
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Since its last update, for any optimizer."""
+    return any(each["state"].name != "INIT" for each in round_of(scaler).values())
+
+
 def split_by_fleet(model: object) -> str | None:
     """The kind of parallelism, if any, under which a rank has only a part of the gradients."""
     if (groups := topology._HYBRID_PARALLEL_GROUP) is not None:

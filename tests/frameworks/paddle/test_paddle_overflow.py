@@ -56,3 +56,22 @@ def test_an_overflow_in_a_tensor_that_is_not_clipped(path):
     assert math.isnan(clipper.report.norm)
     assert clipper.state_dict()["rules"] == before
     assert not np.concatenate(model.values()).any()
+
+
+@pytest.mark.parametrize("dynamic_scale", [True, False])
+def test_a_clip_before_unscale_is_refused_in_each_update(dynamic_scale):
+    model, scaler = Dial({"a": (2,)}), scaler_on_the_cpu(use_dynamic_loss_scaling=dynamic_scale)
+    optimizer, clipper = paddle.optimizer.SGD(1.0, model.parameters()), Clipper(1.0)
+    for _ in range(2):
+        with paddle.amp.auto_cast(enable=False, dtype="float16"):
+            scaler.scale(model(a=tensor([3, 4]))).backward()
+        with pytest.raises(ValueError, match=r"scaler\.unscale_"):
+            clipper(model)
+        scaler.unscale_(optimizer)
+        assert clipper(model).norm == 5
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+    model(a=tensor([3, 4])).backward()  # with the scaler idle
+    assert clipper(model).norm == 5
+    assert np.concatenate(model.values()) == pytest.approx([-1.2, -1.6])
