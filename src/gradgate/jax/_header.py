@@ -1,11 +1,12 @@
 """The header of a state: the format's version and the leaves' names, as the bytes of JSON.
 
 A checkpoint is restored into the tree that ``init`` makes, so a further leaf would keep every older
-checkpoint from loading. But all headers start with the same bytes, ``{"version": ``, and these
-have room for the two things that the first release did not store:
+checkpoint from loading. But all headers start with the same bytes, and these have room for
+what the first release did not store:
 
 - Bytes 0 to 8, while a window that was given ``value=`` is open: a zero, and then the mean so far.
 - Byte 11: a tab for the space says that the rules' states are sorted by their patterns.
+- Bytes 13 to 24, by exclusive or: the skips in a row, their debt, and whether they are too many.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from gradgate._core.arrays import Array
 _VERSION = 1
 _START = b'{"version'
 _SORTED_AT, _TAB = 11, 9
+_SKIPS, _NO_SKIPS = slice(13, 25), np.frombuffer(b', "names": [', np.uint8)
 
 
 def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
@@ -34,7 +36,9 @@ def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
 
 
 def names_in(header: Array) -> list[str]:
-    stored = json.loads(_START + np.asarray(header, np.uint8).tobytes()[len(_START) :])
+    text = np.array(header, np.uint8)
+    text[_SKIPS] = _NO_SKIPS
+    stored = json.loads(_START + text.tobytes()[len(_START) :])
     if stored["version"] > _VERSION:
         raise ValueError(
             f"This state has format version {stored['version']}, and this gradgate reads up to "
@@ -49,6 +53,24 @@ def is_sorted(header: Array) -> Array:
 
 def marked_sorted(header: Array) -> Array:
     return jnp.asarray(header).at[_SORTED_AT].set(_TAB)
+
+
+def stored_skips(header: Array) -> tuple[Array, Array]:
+    """Those in a row, and the debt."""
+    data = (jnp.asarray(header)[_SKIPS] ^ _NO_SKIPS).reshape(3, 4)
+    in_a_row, debt, _ = lax.bitcast_convert_type(data, jnp.float32)
+    return in_a_row, debt
+
+
+def with_skips(header: Array, in_a_row: Array, debt: Array, is_over: Array) -> Array:
+    values = jnp.stack([jnp.asarray(each, jnp.float32) for each in (in_a_row, debt, is_over)])
+    data = lax.bitcast_convert_type(values, jnp.uint8).reshape(-1) ^ _NO_SKIPS
+    return jnp.concatenate([header[: _SKIPS.start], data, header[_SKIPS.stop :]])
+
+
+def has_too_many_skips(header: Array) -> bool:
+    """On the host."""
+    return bool((np.asarray(header, np.uint8)[_SKIPS] ^ _NO_SKIPS)[-4:].any())
 
 
 def stored_value(header: Array, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
