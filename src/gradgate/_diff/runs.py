@@ -25,7 +25,7 @@ def coarsest(*dtypes: str) -> str:
 def nudge_for(dtype: str) -> float:
     """The share by which a second run's first weights are moved, to see what rounding can do.
 
-    In float32 that is 32 roundings, so that it also tips any ReLU that a rounding could tip.
+    In float32 that is 32 roundings, so that it also flips any ReLU that a rounding could flip.
     """
     return max(ROUNDING[dtype], 32 * ROUNDING["float32"])
 
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
     dtype: str
 
 
-class Rows(NamedTuple):
+class RowHashes(NamedTuple):
     """A fingerprint of an update's rows, whatever their order and their batches."""
 
     number: int
@@ -86,7 +86,7 @@ class Facts:
 
 
 @dataclass
-class Update:
+class RecordedUpdate:
     """Each array has a line for each of the run's tensors."""
 
     gradients: Floats
@@ -99,7 +99,7 @@ class Update:
     """What the clip multiplied each gradient by."""
     clamped: Floats | None
     """Coarse sketches from after the clip, if that did more than to multiply."""
-    rows: dict[str, Rows]
+    rows: dict[str, RowHashes]
     facts: Facts
     floors: Floats | None = None
     """How far a nudge moved each gradient (column 0) and each change (column 1)."""
@@ -110,14 +110,14 @@ class Run:
     tensors: list[Tensor]
     start: Floats
     """Sketches of the first weights."""
-    updates: list[Update]
+    updates: list[RecordedUpdate]
     dtype: str
     """The coarsest that it computes in."""
     is_compiled: bool = False
     pinned: list[str] = field(default_factory=list)
     """The kinds of draw that were pinned, such as ``randn``, and perhaps ``randn in 2 places``."""
     varies_in: str | None = None
-    """The cause by which it differs from its own reruns, or "". None until it has had any."""
+    """Why it differs from its own reruns: "" if it does not, and None before the first."""
     backward_floors: Floats | None = None
     """How far each first gradient moved when only the backward pass rounded anew."""
 

@@ -10,8 +10,9 @@ import numpy as np
 from gradgate._core.errors import listing
 from gradgate._diff.floors import MARGIN, Gap, are_equal
 from gradgate._diff.lining_up import comparable_rows
-from gradgate._diff.runs import Facts, Run, Update
+from gradgate._diff.runs import Facts, RecordedUpdate, Run
 from gradgate._diff.sketches import whole
+from gradgate._log.wording import counted
 
 INCOMPARABLE = "The runs cannot be compared:"
 _SAME_BATCH = "Make batch size × micro-batches × ranks equal, and treat a last short window alike."
@@ -28,10 +29,6 @@ def _share(value: float) -> str:
     return f"{value:.0e}".replace("e-0", "e-") if value else "0"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("h") else "s")
-
-
 def _factor(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.{3 + (abs(value - 1) < 0.1) * 2}g}"
 
@@ -40,7 +37,7 @@ def _both(a: Facts, b: Facts) -> list[tuple[str, Facts, Facts]]:
     return [("B", b, a), ("A", a, b)]
 
 
-def _resumed(a: Update, b: Update) -> str | None:
+def _resumed(a: RecordedUpdate, b: RecordedUpdate) -> str | None:
     """The run in which a new process begins at this update."""
     return next((name for name, own, _ in _both(a.facts, b.facts) if own.jump is not None), None)
 
@@ -49,7 +46,7 @@ def evidence(gap: Gap, names: Sequence[str], what: str) -> str:
     lines = gap.beyond
     (most, floor), count = gap.relative(lines[:1]), int((gap.sizes != 0).sum())
     return (
-        f"The {what} differ in {len(lines)} of {_counted(count, 'tensor')}, most in "
+        f"The {what} differ in {len(lines)} of {counted(count, 'tensor')}, most in "
         f"{names[lines[0]]!r}: by {_share(most)}, where rounding explains {_share(floor)}."
     )
 
@@ -62,7 +59,7 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
         max(gap.relative() for gap in gaps) for gaps in (gradients, steps)
     )
     text = (
-        f"The runs train alike over {_counted(len(steps), 'update')}. The gradients differ by at "
+        f"The runs train alike over {counted(len(steps), 'update')}. The gradients differ by at "
         f"most {_share(gradient)} and the steps by {_share(step)}, where rounding in {dtype} "
         f"explains {_share(gradient_floor)} and {_share(min(step_floor, 1))}."
     )
@@ -83,7 +80,7 @@ def same(gradients: Sequence[Gap], steps: Sequence[Gap], dtype: str) -> str:
 
 
 def both_ended(count: int) -> str:
-    return f"Both commands ended after {_counted(count, 'update')}."
+    return f"Both commands ended after {counted(count, 'update')}."
 
 
 def both_nonfinite(index: int) -> str:
@@ -153,16 +150,18 @@ def jump(name: str, size: float) -> str:
 def ends_early(counts: Sequence[int]) -> str:
     short, long = ("A", "B") if counts[0] < counts[1] else ("B", "A")
     return (
-        f"{short} ends after {_counted(min(counts), 'update')}, and {long} goes on. Up to there "
+        f"{short} ends after {counted(min(counts), 'update')}, and {long} goes on. Up to there "
         f"they agree. Look for a last window that is dropped, or pass --updates {min(counts)}."
     )
 
 
-def data(index: int, kind: str, common: int, a: Update, b: Update, evidence: str) -> str:
+def data(
+    index: int, kind: str, common: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str
+) -> str:
     first, second = a.rows[kind], b.rows[kind]
     noun = "inputs" if kind == "inputs" else "labels"
     shared = f"{common:,} in common" if len(first.hashes) and len(second.hashes) else "not the same"
-    text = f"A has {_counted(first.number, 'row')} of {noun} and B has {second.number:,}, {shared}."
+    text = f"A has {counted(first.number, 'row')} of {noun} and B has {second.number:,}, {shared}."
     repeats = [len(rows.hashes) - len(np.unique(rows.hashes, axis=0)) for rows in (first, second)]
     if name := _resumed(a, b):
         mend = f"{name} resumes here: restore its place in the data, and its random state."
@@ -181,7 +180,7 @@ def other_amounts(noun: str, first: int, second: int) -> str:
     return f"A has {first:,} {noun} to an update and B has {second:,}. {_SAME_BATCH}"
 
 
-def draws(index: int, a: Update, b: Update, evidence: str) -> str:
+def draws(index: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str) -> str:
     if a.facts.drew != b.facts.drew:
         mend = (
             f"Only {'A' if a.facts.drew else 'B'} draws in its forward pass. Has the other left "
@@ -247,7 +246,9 @@ def unaveraged(a: Facts, b: Facts) -> str:
     return ""
 
 
-def gradients(a: Update, b: Update, gap: Gap, names: Sequence[str], evidence: str) -> str:
+def gradients(
+    a: RecordedUpdate, b: RecordedUpdate, gap: Gap, names: Sequence[str], evidence: str
+) -> str:
     are_known = bool(comparable_rows(a, b))
     text = "the same weights " + ("and rows " if are_known else "") + "give other gradients."
     ratio = whole(b.gradients) / (whole(a.gradients) or math.nan)
@@ -272,7 +273,7 @@ def means_of_means(a: Facts, b: Facts) -> list[str]:
     return sentences
 
 
-def _gradients_mend(a: Update, b: Update, gap: Gap, names: Sequence[str]) -> str:
+def _gradients_mend(a: RecordedUpdate, b: RecordedUpdate, gap: Gap, names: Sequence[str]) -> str:
     for name, own, other in (("B", b, a), ("A", a, b)):
         if not np.isfinite(own.gradients).all():
             return f"{name}'s gradient is not finite, and it steps all the same."
@@ -307,12 +308,14 @@ def _mixer(a: Facts, b: Facts) -> str | None:
 
 def skips(a: Facts, b: Facts) -> str:
     return (
-        f"before it, A has skipped {_counted(a.skips, 'step')} and B {b.skips}, as a GradScaler or "
+        f"before it, A has skipped {counted(a.skips, 'step')} and B {b.skips}, as a GradScaler or "
         "a gate does on NaN or inf. If the loss scale is only settling, lower its init_scale."
     )
 
 
-def rate(index: int, a: Update, b: Update, lines: Sequence[int], names: Sequence[str]) -> str:
+def rate(
+    index: int, a: RecordedUpdate, b: RecordedUpdate, lines: Sequence[int], names: Sequence[str]
+) -> str:
     first, second = a.rates[lines[0]], b.rates[lines[0]]
     is_everywhere = len(lines) >= a.gradients.any(1).sum()
     where = "" if is_everywhere else f" for {listing([names[line] for line in lines], 3)}"
@@ -335,7 +338,7 @@ def lost_steps(name: str, share: float) -> str:
     )
 
 
-def other_set_up(index: int, a: Update, b: Update) -> str:
+def other_set_up(index: int, a: RecordedUpdate, b: RecordedUpdate) -> str:
     """What is known to differ between the optimizers or the clips, if anything."""
     if index and a.facts.has_state != b.facts.has_state:
         return (
@@ -355,7 +358,7 @@ def other_set_up(index: int, a: Update, b: Update) -> str:
     return ""
 
 
-def step(index: int, a: Update, b: Update, evidence: str) -> str:
+def step(index: int, a: RecordedUpdate, b: RecordedUpdate, evidence: str) -> str:
     mend = other_set_up(index, a, b)
     for name, own, other in (("B", b, a), ("A", a, b)):
         if not mend and (np.isnan(own.rates) & other.changes.any(1)).any():

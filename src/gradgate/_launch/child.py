@@ -25,7 +25,7 @@ class Stopped(SystemExit):
 
 
 class Observer(Protocol):
-    """It is made with a ``Channel``, in each process that imports the package and in each fork."""
+    """One is made from a ``LauncherLine`` in each fork, and wherever the package is imported."""
 
     def finish(self) -> None:
         """The process is ending. An observer that has seen nothing should save nothing."""
@@ -34,7 +34,7 @@ class Observer(Protocol):
         """This is a fork, which gets a new observer. Take the hooks out, and save nothing."""
 
 
-class Channel:
+class LauncherLine:
     """An observer's line to the launcher. All that passes through it is JSON."""
 
     def __init__(self, folder: Folder, settings: Any) -> None:
@@ -50,7 +50,7 @@ class Channel:
         self._write("result", result)
 
     def save_now_and_then(self, result: Callable[[], Any]) -> None:
-        """In case the process is killed. It saves as often as takes 1% of the time."""
+        """Save in case the process is killed, using at most about 1% of its time."""
         if (start := time.monotonic()) >= self._next_save:
             self.save(result())
             self._next_save = start + min((time.monotonic() - start) / _SAVING_SHARE, 10)
@@ -62,7 +62,7 @@ class Channel:
         return [self._folder.read(f"{name}.result") for name in names]
 
     def stop(self, peers: int = 1) -> NoReturn:
-        """End the whole command, once so many processes have come here. Save first."""
+        """End the whole command once ``peers`` processes have called this. Save first."""
         self._write("stopping", peers)
         deadline = time.monotonic() + _GO_SECONDS
         while self._folder.has("task") and not self._folder.has("go"):
@@ -84,13 +84,15 @@ class Channel:
 
 
 class _Child:
-    def __init__(self, folder: Folder, make: Callable[[Channel], Observer], settings: Any) -> None:
+    def __init__(
+        self, folder: Folder, make: Callable[[LauncherLine], Observer], settings: Any
+    ) -> None:
         self._folder, self._make, self._settings = folder, make, settings
         self._first_pid = os.getpid()
         self._begin()
 
     def _begin(self) -> None:
-        self._pid, self._channel = os.getpid(), Channel(self._folder, self._settings)
+        self._pid, self._channel = os.getpid(), LauncherLine(self._folder, self._settings)
         self._observer: Observer | None = self._make(self._channel)
 
     def after_fork(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate._log.run import Flags, Floats, Ints, Row, Run, Series
+from gradgate._log.run import Flags, Floats, Ints, LoggedRun, Row, Series
 from gradgate._log.spikes import SpikeDetector
 
 _RECENT_ROWS = 16  # at an event, a tensor's usual norm is the median of this many earlier records
@@ -27,7 +27,7 @@ class Rise(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Of a peak or of a norm of weights, from its first record to its greatest finite one."""
+    """How much a peak or a weight norm grew, from its first record to its greatest."""
 
     name: str
     series: Series
@@ -36,9 +36,9 @@ class Growth(NamedTuple):
 
 
 class Analysis:
-    """The statistics of a ``Run`` that the findings and the charts are made from."""
+    """The statistics of a ``LoggedRun`` that the findings and the charts are made from."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         self.run = run
         detector = SpikeDetector()
         norms = enumerate(run.norm.tolist())
@@ -85,7 +85,7 @@ class Analysis:
         return sorted(found, key=lambda growth: -growth.times)
 
     def _was_zero(self, name: str, ratios: Row) -> bool:
-        """A norm is taken after the step, but a tensor of zeros has then moved by inf."""
+        """Whether the tensor started as zeros, which shows as an update ratio of inf."""
         at_zero = ratios.tensors[np.isinf(ratios.values)]
         return name in map(self.run.names.__getitem__, at_zero.tolist())
 

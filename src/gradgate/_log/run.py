@@ -66,7 +66,7 @@ class Rollback(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     """A log's current run. Each array has one entry per update, and a missing number is NaN.
 
     An update is a position in the arrays. The dicts that are keyed by it are in ascending order.
@@ -115,7 +115,7 @@ class Run:
         return self.matrix([self.rows[update] for update in updates])
 
     def recorded(self, key: str) -> Series:
-        """A column where the log has it, be that as NaN."""
+        """The updates for which the log has this column, including recorded NaNs."""
         values = getattr(self, key)
         is_known = ~np.isnan(values)
         if (given := self.series.get(("nan", key))) is not None:

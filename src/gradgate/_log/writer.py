@@ -15,7 +15,7 @@ from gradgate._core.record import Record
 from gradgate._core.report import Report
 from gradgate._log.file import LockedError, LogFile, is_regular
 from gradgate._log.numbers import checked_numbers
-from gradgate._log.recorder import Recorder
+from gradgate._log.recorder import LineRecorder
 
 TENSORS_EVERY = 20
 """The default number of updates from one record of each tensor's norm to the next."""
@@ -76,7 +76,7 @@ class Log:
                 "log= also takes a gradgate.Log."
             )
         self._path, self._key, self._afresh = os.path.abspath(path), os.path.realpath(path), afresh
-        self._recorder: Recorder | None = None
+        self._recorder: LineRecorder | None = None
         self._closed = self._on_other_rank = self._made_for_gate = False
         self._tensors_every = TENSORS_EVERY
         self._gate: object | None = None
@@ -87,10 +87,10 @@ class Log:
     def write(self, report: Report | None, /, **numbers: Any) -> None:
         """Record a step, with any numbers of your own.
 
-        A step is recorded once. For a report that is in the log already, as a gate's is, only
-        the numbers are added, in place of any of the same name. A copy of it replaces no number:
-        JAX makes one for each micro-batch of the next window, and so does unpickling. Copies of
-        two steps in a row, written as those steps first were, are a run that has started again.
+        If the log has this report, with the same step and values, only the numbers are added.
+        The original replaces numbers of the same name, and a copy, from JAX or a pickle, does
+        not. Copies of two steps in a row are a deterministic run that has started again, unless
+        they bring only names that those steps were not first written with.
 
         Args:
             report: What a gate, a ``Clipper``, an optimizer or JAX reported. With None, nothing
@@ -184,11 +184,11 @@ class Log:
         if self._closed:
             raise ValueError(f"The log {self._path!r} is closed. Make a new gradgate.Log.")
 
-    def _open(self) -> Recorder:
+    def _open(self) -> LineRecorder:
         if self._recorder is None or self._recorder.file.closed:
             self._claim(from_unused=True)
             file = LogFile(self._path, afresh=self._afresh, wait_seconds=_LOCK_WAIT_SECONDS)
-            self._recorder = Recorder(file, self._path)
+            self._recorder = LineRecorder(file, self._path)
             _WRITERS[self._key], self._afresh = self, False
         else:
             self._recorder.follow_path()

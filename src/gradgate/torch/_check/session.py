@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
-from gradgate._launch.child import Channel
+from gradgate._launch.child import LauncherLine
 from gradgate._log.writer import Log
 from gradgate.torch._check import verdict
 from gradgate.torch._check.checks import CHECKS
@@ -16,17 +16,17 @@ from gradgate.torch._check.log import StepLog
 from gradgate.torch._check.summary import Summary
 from gradgate.torch._check.trainers import Trainers
 from gradgate.torch._watch.events import Backward, Listener, Step
-from gradgate.torch._watch.watch import Watch, failure
+from gradgate.torch._watch.watch import LoopWatch, failure
 
 _UPDATES_BY_HAND = 2
-"""After so many, the user is told that nothing can be checked."""
+"""After this many updates with no optimizer, the user is told that nothing can be checked."""
 
 
 class Session(Listener):
     """Hands each event to all checks. Only rank 0 writes the ``log`` that it is given."""
 
     def __init__(self, log: Callable[[], StepLog] | None = None, launcher: str = "") -> None:
-        self._watch = Watch(self, log is not None, launcher)
+        self._watch = LoopWatch(self, log is not None, launcher)
         self._watcher = self._watch.watcher
         self._checks = [kind(self._watcher) for kind in CHECKS]
         self._summary, self._trainers = Summary(), Trainers()
@@ -69,8 +69,7 @@ class Session(Listener):
         if any(check.wants_lines for check in self._checks):
             self._watcher.trace_forward()
 
-    def _close(self) -> None:
-        self._watch.close()
+    def _flush_log(self) -> None:
         if self._log is not None:
             self._attempt("the log", self._log.flush)
 
@@ -120,7 +119,8 @@ class Block(Session):
         return self._findings
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close()
+        self._watch.close()
+        self._flush_log()
         job = self._watcher.job
         results = job.share(self._result(), range(job.size) if kind is None else ())
         verdict.fill(self._findings, results)
@@ -132,7 +132,7 @@ class Observer(Session):
     Ranks under another command than rank 0's, as on another machine, hand it their results.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: LauncherLine) -> None:
         self._channel, self._settings = channel, channel.settings
         super().__init__(self._new_log if self._settings["log"] else None, channel.launcher)
         self._earlier: list[Any] | None = None
@@ -166,8 +166,7 @@ class Observer(Session):
         if self._is_finished or not (watcher.has_trained or self._watch.gave_up):
             return
         self._is_finished = True
-        if self._log is not None:
-            self._attempt("the log", self._log.flush)
+        self._flush_log()
         job, local, results = watcher.job, self._local_ranks(), [self._result()]
         if 0 not in local:
             job.share(results[0], ())
@@ -177,7 +176,7 @@ class Observer(Session):
         self._channel.save(results)
 
     def _local_ranks(self) -> list[int]:
-        """Those under this command. Until the ranks have said, the command's own place tells."""
+        """The ranks under this command. Until all have joined, RANK is used to guess."""
         job = self._watcher.job
         return job.local or ([job.rank] if self._settings["is_rank"] else list(range(job.size)))
 

@@ -13,13 +13,14 @@ from gradgate._core.skips import SkipPolicy
 from gradgate._log.writer import GateLog
 from gradgate._rules.clip import as_rules
 from gradgate.torch._diagnosis.history import RunHistory
-from gradgate.torch._diagnosis.weights import Weights
+from gradgate.torch._diagnosis.weights import WeightExaminer
 from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._gate.explainer import Explainer
 from gradgate.torch._gate.loss_scale import LossScale
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.rates import rates_of
 from gradgate.torch._gate.recovery import Recovery
+from gradgate.torch._gate.schedulers import Schedulers
 from gradgate.torch._gate.stepper import OptimizerStepper, checked_schedulers
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
@@ -59,7 +60,7 @@ class Parts:
         self.engine.bind(parameters.names)
         self.scale = LossScale(host.scaler(scaler), parameters)
         self.coverage = CoverageCheck(parameters)
-        self.schedulers = checked_schedulers(scheduler, host)
+        self.schedulers = Schedulers(checked_schedulers(scheduler, host))
         self.ranks = ranks = Ranks(
             model if wrapped is None else wrapped,
             parameters.tensors,
@@ -107,9 +108,9 @@ class Parts:
             }
         self._log.write(report, drops, **facts)
 
-    def weights(self) -> Weights:
+    def weights(self) -> WeightExaminer:
         parameters = self.parameters
-        return Weights(
+        return WeightExaminer(
             parameters.names.first,
             parameters.tensors,
             self.history,

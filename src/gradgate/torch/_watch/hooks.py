@@ -23,7 +23,7 @@ from gradgate.torch._gate.update import Update
 from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gate.window_sums import WindowSums
 from gradgate.torch._watch import private
-from gradgate.torch._watch.events import Decision
+from gradgate.torch._watch.events import SeenDecision
 from gradgate.torch._watch.intercept import intercepted
 from gradgate.torch._watch.watcher import Watcher
 
@@ -51,7 +51,7 @@ class Hooks:
 
     def install(self, stack: ExitStack) -> None:
         self._stack, scaler = stack, torch.amp.GradScaler
-        # The compiler takes seconds to import. Any optimizer does so, and a loader's worker not.
+        # The compiler is slow to import. Any optimizer imports it, but a loader's worker need not.
         stack.callback(AfterImport("torch._dynamo", self._with_compiler).close)
         for function, around in (
             (torch.autograd.backward, self._backward),
@@ -90,7 +90,7 @@ class Hooks:
         self._aside(install)
 
     def _with_accelerate(self) -> None:
-        """Not as it is imported, since it may be what imports PyTorch."""
+        """Called at the first pass: Accelerate may be half imported when the watch starts."""
         self._has_accelerate = True
         accelerator = sys.modules["accelerate.accelerator"].Accelerator
         self._intercept(accelerator.clip_grad_norm_, self._accelerate_clip)
@@ -258,7 +258,7 @@ class Hooks:
             self._may_stop(None)
 
 
-def _decision_of(updater: Updater, update: Update) -> Decision:
+def _decision_of(updater: Updater, update: Update) -> SeenDecision:
     sums, report, weights = update.sums, update.report, None
     rounds = update.rounder is not None and update.rounder.mode != "nearest"
     if isinstance(sums, WindowSums) and updater._parts is not None:
@@ -266,7 +266,7 @@ def _decision_of(updater: Updater, update: Update) -> Decision:
         weights = [weight * unit for weight in sums.window.weights]
     measured, named = report.tensor_norms, zip(sums.names.first, sums.parameters, strict=True)
     norms = {id(p): measured[name] for name, p in named if name in measured}
-    return Decision(report, updater.engine.rules, sums.batches, weights, rounds, norms)
+    return SeenDecision(report, updater.engine.rules, sums.batches, weights, rounds, norms)
 
 
 def _listed(given: Any) -> list[torch.Tensor]:

@@ -16,7 +16,7 @@ from gradgate.torch._watch.hooks import Hooks
 from gradgate.torch._watch.watcher import Watcher
 
 
-class Watch:
+class LoopWatch:
     """Tells ``listener`` of each event. After a failure, its own or the listener's, it gives up."""
 
     def __init__(
@@ -89,4 +89,4 @@ class _Obstacle(Exception):
 
 def failure(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
-    return f"the checker failed with {type(error).__name__}: {first_line}"
+    return f"gradgate failed with {type(error).__name__}: {first_line}"

@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gradgate._log.wording import counted
 from gradgate.torch._check.base import Check, Tally
-from gradgate.torch._check.findings import Finding, counted, short
+from gradgate.torch._check.findings import Finding, short
 from gradgate.torch._guards.coverage import held_by_any_optimizer
 from gradgate.torch._watch.events import Backward, Slot, Step
 from gradgate.torch._watch.watcher import Watcher
@@ -22,8 +23,8 @@ _NEARLY_ALL = 0.9
 
 
 @dataclass
-class _Site:
-    """What became of the passes from one line, in the eyes of one optimizer."""
+class _Fate:
+    """What one optimizer did with the backward passes from one line."""
 
     backward_at: str
     lost: Tally = field(default_factory=Tally)
@@ -31,9 +32,9 @@ class _Site:
     leftovers: bool = False
     """Whether less than a window was lost, just before a full one."""
     empty_steps: int = 0
-    """Those that found no gradient at all, after a pass from here."""
+    """The steps that found no gradient at all, after a pass from this line."""
     windows: Counter[int] = field(default_factory=Counter)
-    """How often a step used so many of them."""
+    """For each number of passes, how many steps used that many."""
     named: bool = False
     """Whether the lost ones were plainly for training: of one of PyTorch's losses, with no hook."""
 
@@ -46,7 +47,7 @@ class LostGradients(Check):
     code = "lost-gradients"
 
     def __init__(self, watcher: Watcher) -> None:
-        self._sites: dict[tuple[int, int], _Site] = {}
+        self._sites: dict[tuple[int, int], _Fate] = {}
         self._steps: Counter[int] = Counter()
         self._will_step: weakref.WeakKeyDictionary[Slot, bool] = weakref.WeakKeyDictionary()
 
@@ -58,7 +59,7 @@ class LostGradients(Check):
         self._steps[owner] += bool(cleared or step.window)
         used = _by_site(step.window)
         for (site, where), passes in used.items():
-            self._sites.setdefault((owner, site), _Site(where)).windows[len(passes)] += 1
+            self._sites.setdefault((owner, site), _Fate(where)).windows[len(passes)] += 1
         empty = not any(step.norms.values())
         if empty and step.last is not None and not (step.last in cleared or step.last.used_by):
             return  # this optimizer's own pass came after the clearing, and has missed it
@@ -67,7 +68,7 @@ class LostGradients(Check):
             lost = passes if empty else self._unused(passes, kept, step)
             if not lost or lost[0].place.in_gate:
                 continue
-            record = self._sites.setdefault((owner, site), _Site(where))
+            record = self._sites.setdefault((owner, site), _Fate(where))
             record.lost.add(step.update, lost[0].cleared_at or where)
             record.passes_lost += len(lost)
             record.empty_steps += empty
@@ -75,7 +76,7 @@ class LostGradients(Check):
             record.leftovers |= len(lost) < len(kept) == record.usual
 
     def _unused(self, passes: list[Backward], kept: list[Backward], step: Step) -> list[Backward]:
-        """Of the cleared passes from one line. ``kept`` are those from there that the step used."""
+        """Those of one line's cleared passes that nothing used. The step used ``kept``."""
         unused = [each for each in passes if not each.used_by]
         # Losses that were each divided by their number were meant to be summed.
         divisors = {term.divisor for each in passes for term in each.terms}
@@ -93,7 +94,7 @@ class LostGradients(Check):
     def finding(self, updates: int) -> Finding | None:
         for (owner, _), site in self._sites.items():
             if site.lost and (fix := _fix(site, self._steps[owner])):
-                passes = counted(site.passes_lost, "backward pass", "backward passes")
+                passes = counted(site.passes_lost, "backward pass")
                 return self._found(
                     site.lost.where,
                     f"The gradients of {passes} at {short(site.backward_at)} were cleared before "
@@ -111,7 +112,7 @@ def _by_site(passes: Iterable[Backward]) -> dict[tuple[int, str], list[Backward]
     return found
 
 
-def _fix(site: _Site, steps: int) -> str | None:
+def _fix(site: _Fate, steps: int) -> str | None:
     """The remedy, if the losses have the pattern of a mistake."""
     if site.empty_steps >= _NEARLY_ALL * steps:
         return "call zero_grad() after the step, and not between backward() and the step."
