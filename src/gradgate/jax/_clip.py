@@ -7,16 +7,11 @@ import optax
 from gradgate._rules.clip import Clip
 from gradgate.jax._mesh import AxisName
 from gradgate.jax._rules import PytreeRules, jit_when_eager
-from gradgate.jax._skips import SkipLimit
 from gradgate.jax._state import ClipState
 
 
 def clip(
-    clip: Clip,
-    *,
-    max_consecutive_skips: int | None = 100,
-    axis_name: AxisName = None,
-    specs: Any = None,
+    clip: Clip, *, axis_name: AxisName = None, specs: Any = None
 ) -> optax.GradientTransformation:
     """Apply rules to the gradients, as a link in an ``optax.chain``.
 
@@ -26,7 +21,6 @@ def clip(
     Args:
         clip: A limit for the joint norm, a rule, a list of these, any of them as text, or None to
             only measure and check.
-        max_consecutive_skips: As in ``gate``, for the steps that get zeros.
         axis_name: Under ``shard_map``, the axis or axes along which leaves are sharded.
         specs: The leaves' ``PartitionSpec``s, as ``in_specs=`` takes them. They are needed only
             for ``AGC``, and with ``check_vma=False``.
@@ -47,7 +41,7 @@ def clip(
         >>> [round(x, 5) for x in updates.tolist()]
         [-0.6, -0.8]
     """
-    rules, limit = PytreeRules(clip, axis_name, specs), SkipLimit(max_consecutive_skips)
+    rules = PytreeRules(clip, axis_name, specs)
     for rule in rules.rules:
         if rule._skips:
             raise ValueError(
@@ -58,7 +52,7 @@ def clip(
     @jit_when_eager
     def run(updates: Any, state: ClipState, params: Any) -> tuple[Any, ClipState]:
         write, state = rules.decide(state, updates, params, zero=True)
-        return write(), state._replace(header=limit.after_window(state.header, state.last.skipped))
+        return write(), state
 
     def update(updates: Any, state: ClipState, params: Any = None) -> Any:
         return run(updates, state, params)

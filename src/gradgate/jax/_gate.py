@@ -209,30 +209,35 @@ class _Gate:
         zero_updates: Any,
         drops: Array,
     ) -> tuple[Any, GateState]:
+        limit, lost = self._limit, drops / jnp.minimum(state.batches, _MAX_POSITIONS)
+        must_skip = (state.weight == 0) | limit.must_skip(state.clip.header, lost)
         write, clip = self._rules.decide(
-            state.clip, mean, params, force_skip=state.weight == 0, loss=extra.get("value")
+            state.clip, mean, params, force_skip=must_skip, loss=extra.get("value")
         )
+        counted = limit.count(clip.header, clip.last.skipped, lost)
 
-        def step() -> tuple[Any, Any]:
+        def skip() -> tuple[Any, Any, Array]:
+            return zero_updates(), state.inner, limit.told(counted)
+
+        def step() -> tuple[Any, Any, Array]:
             # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's
             # pass, where scaling outside it would write a copy of the gradients.
             clipped = cast_like(write(), dtypes)
             updates, inner = self._optimizer.update(clipped, state.inner, params, **extra)
-            return updates, cast_like(inner, state.inner)
+            return updates, cast_like(inner, state.inner), counted
 
         # The step must be the true branch. With the branches swapped, XLA copies the optimizer's
         # whole state before the cond, even if that state is donated.
-        updates, inner = lax.cond(~clip.last.skipped, step, lambda: (zero_updates(), state.inner))
+        updates, inner, header = lax.cond(~clip.last.skipped, step, skip)
         # Holding the state back as well would make XLA copy it in every step, which makes
-        # AdamW several times slower. So the limit tells the user at once.
+        # AdamW several times slower. So such a state is refused from then on.
         is_finite = _starts_finite(updates)
         updates = jax.tree.map(partial(jnp.where, is_finite), updates, zero_updates())
         last = clip.last
         last = last._replace(
             skipped=last.skipped | ~is_finite, nonfinite=last.nonfinite | ~is_finite
         )
-        lost = drops / jnp.minimum(state.batches, _MAX_POSITIONS)
-        header = self._limit.after_window(clip.header, last.skipped, lost, ~is_finite)
+        header = limit.after_step(header, is_finite)
         clip, applies = clip._replace(header=header, last=last), ~last.skipped
         return updates, state._replace(
             clip=clip, inner=inner, updates=state.updates + applies, last_weight=state.weight

@@ -9,11 +9,10 @@ import numpy as np
 
 from gradgate._core import chain
 from gradgate._core.arrays import Array
-from gradgate._core.errors import TooManySkipsError
 from gradgate._core.report import Report, report_of
 from gradgate._core.rule import State
-from gradgate.jax._header import has_too_many_skips, names_in
-from gradgate.jax._skips import TOO_MANY
+from gradgate.jax._header import names_in
+from gradgate.jax._skips import check_status
 from gradgate.jax._trees import unboxed
 
 
@@ -83,8 +82,9 @@ def report(state: Any) -> Report | None:
 
     Raises:
         ValueError: If there is no such state, or several, or a stack of them as from ``vmap``.
+            Or if the optimizer in a ``gate`` has made updates that are not finite.
         TypeError: Under ``jit``.
-        TooManySkipsError: If it is past its ``max_consecutive_skips``.
+        TooManySkipsError: If a ``gate`` is past its ``max_consecutive_skips``.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -116,8 +116,7 @@ def report(state: Any) -> Report | None:
         )
     clip, weight, dropped = jax.device_get((clip, weight, dropped))
     names = names_in(clip.header)
-    if has_too_many_skips(clip.header):
-        raise TooManySkipsError(TOO_MANY)
+    check_status(clip.header)
     if not clip.decisions:
         return None
     step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)

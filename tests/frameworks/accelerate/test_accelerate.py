@@ -188,6 +188,35 @@ def test_a_scheduler_built_on_the_prepared_optimizer_sees_it_step():
     assert toy.w.item() == -3
 
 
+def test_an_optimizer_step_that_is_left_in_the_loop_moves_no_weight():
+    toy, model, optimizer, _ = prepared_toy(start())
+    gate = Gate(model, optimizer, accumulate=2)
+
+    def window():
+        for gradient in (1.0, 3.0):
+            gate.backward(model([gradient]))
+            optimizer.step()
+            gate.step()
+
+    with pytest.warns(UserWarning, match=r"Remove optimizer\.step"):
+        window()
+    assert toy.w.item() == -2
+
+
+def test_a_scheduler_step_that_is_left_in_the_loop_is_refused():
+    _, model, optimizer, scheduler = prepared_toy(start())
+    gate = Gate(model, optimizer, scheduler=scheduler)
+
+    def loop():
+        for _ in range(5):
+            gate.backward(model([1.0]))
+            gate.step()
+            scheduler.step()
+
+    with pytest.raises(RuntimeError, match=r"Remove scheduler\.step"):
+        loop()
+
+
 def test_accelerates_flag_for_accumulation_cannot_swallow_an_update():
     accelerator = start()
     toy, model, optimizer, scheduler = prepared_toy(accelerator)

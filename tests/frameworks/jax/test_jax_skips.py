@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradgate import TooManySkipsError
-from gradgate.jax import _skips, clip, gate, report
+from gradgate.jax import _skips, gate, report
 
 SAID = "learns next to nothing"
 
@@ -58,7 +58,7 @@ def test_the_report_raises_after_too_many_in_a_row(gradients):
         ({}, ([1] + [math.nan] * 99) * 3, -3, True),
         ({}, [1, math.nan] * 500, -500, False),
         ({"max_consecutive_skips": None}, [math.nan] * 300, 0, False),
-        ({"on_nonfinite": "drop", "accumulate": 16}, ([1] + [math.nan] * 15) * 200, -200, True),
+        ({"on_nonfinite": "drop", "accumulate": 16}, ([1] + [math.nan] * 15) * 200, -199, True),
         ({"on_nonfinite": "drop", "accumulate": 2}, [1, math.nan] * 200, -200, False),
     ],
 )
@@ -67,10 +67,14 @@ def test_a_scan_that_loses_nearly_all_says_so_once(caplog, options, gradients, w
     assert (found, is_refused(state), caplog.text.count(SAID)) == (weight, is_over, is_over)
 
 
-@pytest.mark.parametrize("count", [100, 101])
-def test_so_does_a_clip_that_gives_only_zeros(caplog, count):
-    weight, state = scanned(optax.chain(clip(1.0), optax.sgd(1.0)))(jnp.full(count, math.nan))
-    assert (weight, is_refused(state), SAID in caplog.text) == (0, count > 100, count > 100)
+def test_the_limit_adds_no_predicate_to_a_healthy_step():
+    def conds(most):
+        optimizer, one = gate(optax.sgd(1.0), max_consecutive_skips=most), jnp.ones(2)
+        equations = jax.make_jaxpr(optimizer.update)(one, optimizer.init(one)).eqns
+        found = [each for each in equations if each.primitive.name == "cond"]
+        return len(found), str(found[-1].params["branches"][1]).count("cond[")
+
+    assert conds(100) == conds(None) == (1, 0)
 
 
 @pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
@@ -90,15 +94,12 @@ def test_without_a_limit_the_program_can_be_exported():
     assert jax.export.export(run)(jnp.ones(2)).call(jnp.ones(2)) == -2
 
 
-def test_a_rate_that_is_not_finite_is_told_at_once_and_counts_as_0(caplog):
-    def run(rate):
-        inner = optax.adam(lambda count: jnp.where(count == 1, rate, 0.1))
-        return float(scanned(gate(inner))(jnp.float32([1, -3, 2]))[0])
-
-    expected = run(0.0)
-    assert not caplog.text
-    assert run(math.nan) == expected
-    assert "learning rate" in caplog.text
+def test_a_rate_that_is_not_finite_stops_the_run_with_its_last_good_weights(caplog):
+    optimizer = gate(optax.sgd(lambda count: jnp.where(count == 1, math.nan, 1.0)))
+    weight, state = scanned(optimizer)(jnp.float32([1, 2, 4, 8]))
+    assert (weight, caplog.text.count("learning rate")) == (-1, 1)
+    with pytest.raises(ValueError, match=r"learning rate.*init\(\)"):
+        report(state)
 
 
 def test_a_bad_limit_is_refused():
