@@ -9,6 +9,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax import export
 
 from gradgate import TooManySkipsError
 from gradgate.jax import _skips, gate, report
@@ -91,7 +92,7 @@ def test_only_a_run_in_trouble_calls_the_host(monkeypatch, mapped):
 
 def test_without_a_limit_the_program_can_be_exported():
     run = jax.jit(lambda g: scanned(gate(optax.sgd(1.0), max_consecutive_skips=None))(g)[0])
-    assert jax.export.export(run)(jnp.ones(2)).call(jnp.ones(2)) == -2
+    assert export.export(run)(jnp.ones(2)).call(jnp.ones(2)) == -2
 
 
 def test_a_rate_that_is_not_finite_stops_the_run_with_its_last_good_weights(caplog):

@@ -180,6 +180,28 @@ def test_a_resumed_run_can_be_resumed(tmp_path):
     assert again == (seen[6:], weight)
 
 
+class Failing(pl.Callback):
+    def on_before_backward(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == 6:
+            raise OSError("The disk is full.")
+
+
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
+def test_the_epoch_keeps_its_rows_after_an_exception(tmp_path):
+    seen, _ = run(shuffled, tmp_path)
+    saver = pl.callbacks.OnExceptionCheckpoint(tmp_path)
+    with pytest.raises(OSError, match="full"):
+        run(shuffled, tmp_path, savers=[Failing(), saver])
+    resumed, _ = run(shuffled, tmp_path, saver.ckpt_path, seed=99, max_epochs=2)
+    assert [row for row, _ in resumed] == [row for row, _ in seen[6:8]]
+
+
+def test_and_where_lightning_leaves_out_a_validation(tmp_path):
+    seen, _ = run(shuffled, tmp_path, val_check_interval=2, max_epochs=1)
+    resumed, _ = run(shuffled, tmp_path, tmp_path / "2.ckpt", val_check_interval=2, max_epochs=1)
+    assert [row for row, _ in resumed] == [row for row, _ in seen[2:]]
+
+
 class OwnOrder(Sampler):
     def __init__(self, order):
         self.order = order

@@ -16,6 +16,7 @@ from support.hf_heads import (
     outcome,
     own_loss,
     rig_of,
+    without_first_labels,
 )
 from support.hf_losses import each_token, masked_mean, of_logits, with_loss, with_routers
 from support.hf_trainers import LIMIT, Rig, alone, shard, weights  # noqa: F401
@@ -117,7 +118,7 @@ RIGHT = {
 def test_a_loss_that_is_divided_or_is_a_sum_keeps_its_bits_in_silence(tmp_path, name, caplog):
     options = {
         "kind": with_loss(RIGHT[name]),
-        "data": blank(data_of("causal"), 0, 1),
+        "data": blank(without_first_labels(data_of("causal"), range(11)), 0, 1),
     }
     ours = outcome(rig_of(tmp_path, "causal", GateCallback(), **options))
     assert ours == outcome(rig_of(tmp_path, "causal", **options))

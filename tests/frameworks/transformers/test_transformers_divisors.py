@@ -5,7 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ranks
-from support.hf_heads import blank, data_of, large_batches, model_of, outcome, rig_of
+from support.hf_heads import (
+    blank,
+    data_of,
+    large_batches,
+    model_of,
+    outcome,
+    rig_of,
+    without_first_labels,
+)
 from support.hf_losses import each_token, masked_mean, of_logits, with_loss, with_routers
 from support.hf_trainers import Rig, Spy, alone, weights  # noqa: F401
 from torch.nn.functional import cross_entropy
@@ -14,13 +22,6 @@ import gradgate
 from gradgate.transformers import GateCallback
 
 two = ranks.fixture(2)
-
-
-def without_first_labels(data, indices):
-    def masked(row):
-        return {**row, "labels": row["labels"].masked_fill(torch.arange(6) == 0, -100)}
-
-    return [masked(row) if i in indices else row for i, row in enumerate(data)]
 
 
 @settings(max_examples=5)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from gradgate.torch._private import without_dispatch_modes
+
 RESHAPES = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
 )
@@ -69,8 +71,12 @@ def saved(node: Any, name: str) -> Any:
     hook = getattr(raw, "unpack_hook", False)
     if raw is None or hook is None or getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
         return getattr(node, f"_saved_{name}", None)
-    found: list[torch.Tensor] = []
-    if not hasattr(raw, "unpack_hook"):  # in older releases, a second pair of hooks is refused
-        with suppress(RuntimeError):
-            raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
+    if hasattr(raw, "unpack_hook"):
+        return None
+    found: list[torch.Tensor] = node.metadata.get(name, [])
+    # Older releases refuse a second pair of hooks, so a number is kept for whoever asks next.
+    with suppress(RuntimeError), without_dispatch_modes():
+        raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
+    if found and found[0].numel() == 1:
+        node.metadata[name] = found
     return found[0] if found else None
