@@ -101,13 +101,6 @@ def blank(data, *indices):
     return [{**row, "labels": empty} if i in indices else row for i, row in enumerate(data)]
 
 
-def without_first_labels(data, indices):
-    def masked(row):
-        return {**row, "labels": row["labels"].masked_fill(torch.arange(6) == 0, -100)}
-
-    return [masked(row) if i in indices else row for i, row in enumerate(data)]
-
-
 def rig_of(folder, head, *callbacks, kind=Rig, data=None, size=2, window=4, **options):
     options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": window}
     return kind(folder, *callbacks, model=model_of(head), data=data or data_of(head), **options)

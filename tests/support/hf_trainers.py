@@ -12,8 +12,6 @@ from accelerate.state import AcceleratorState, GradientState
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from gradgate.transformers import GateCallback
-
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 CULPRIT = "model.norm.weight"
 LIMIT, RATE = 0.25, 0.5
@@ -53,17 +51,6 @@ def rows(count=24):
     return [{"input_ids": row, "labels": row.masked_fill(mask, -100)} for row, mask in pairs]
 
 
-def as_reference(trainer):
-    """Transformers 4 counts each row's first label. Without the callback, this mends it."""
-    is_alone = not any(isinstance(c, GateCallback) for c in trainer.callback_handler.callbacks)
-    if IS_VERSION_4 and is_alone and type(trainer.model).__name__.endswith("ForCausalLM"):
-        count = trainer._get_num_items_in_batch
-        trainer._get_num_items_in_batch = lambda batches, device: count(
-            [{"labels": b["labels"][:, 1:]} if "labels" in b else b for b in batches], device
-        )
-    return trainer
-
-
 class Rig(Trainer):
     """SGD with momentum on rows in their order. `spoil` maps steps to a factor for the loss."""
 
@@ -91,10 +78,15 @@ class Rig(Trainer):
             callbacks=list(callbacks),
             optimizers=(optimizer, None),
         )
-        as_reference(self)
 
     def _get_train_sampler(self, *_):
         return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    def _get_num_items_in_batch(self, batches, device):
+        """Transformers 4 counts each row's first label too, which nothing predicts."""
+        if IS_VERSION_4 and type(self.model).__name__.endswith("ForCausalLM"):
+            batches = [{"labels": batch["labels"][:, 1:]} for batch in batches]
+        return super()._get_num_items_in_batch(batches, device)
 
     def compute_loss(self, *arguments, **options):
         loss = super().compute_loss(*arguments, **options)

@@ -117,20 +117,6 @@ def test_a_gate_under_shard_map_skips_on_all_devices_and_recovers(accumulate):
     assert report(state).weight == 4 * accumulate
 
 
-@pytest.mark.parametrize("way", ["jit", "shard_map"])
-def test_too_many_skips_are_told_on_several_devices(way, caplog):
-    axes = AXES if way == "shard_map" else None
-    optimizer = gate(optax.sgd(1.0), max_consecutive_skips=0, axis_name=axes)
-    grads = {**draw(0), "flat": np.full(8, math.nan, np.float32)}
-    if axes:
-        _, state = mapped(optimizer)(grads)
-    else:
-        _, state = jax.jit(optimizer.update)(spread(grads, mesh_of()), optimizer.init(grads))
-    with pytest.raises(gradgate.TooManySkipsError):
-        report(state)
-    assert "learns next to nothing" in caplog.text
-
-
 def test_a_weight_that_differs_between_devices_is_refused():
     optimizer = gate(optax.sgd(1.0), axis_name="x")
 

@@ -18,7 +18,7 @@ _logger = logging.getLogger("gradgate")
 
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
-TOLERATED_LOSS, LEAST_PATIENCE = 0.8, 100
+_TOLERATED_LOSS, _LEAST_PATIENCE = 0.8, 100
 """Losing more than this share of the batches runs up a debt, and losing less pays it off. A skip
 adds 1. The run ends once the debt is above ``max_consecutive_skips``, and above this patience."""
 
@@ -80,7 +80,7 @@ class SkipPolicy:
         """Whether one more skip is too many."""
         limit = self._max_in_a_row
         return limit is not None and (
-            self._in_a_row >= limit or self._debt + 1 > max(limit, LEAST_PATIENCE)
+            self._in_a_row >= limit or self._debt + 1 > max(limit, _LEAST_PATIENCE)
         )
 
     def apply(self, report: Report, cause: str | None = None, lost: float = 0.0) -> None:
@@ -94,8 +94,8 @@ class SkipPolicy:
             self._count_recovery(report)
             return
         if self._debt or lost or record.skipped:
-            excess = (1.0 if record.skipped else lost) - TOLERATED_LOSS
-            self._debt = max(0.0, round(self._debt + excess / (1 - TOLERATED_LOSS), 9))
+            excess = (1.0 if record.skipped else lost) - _TOLERATED_LOSS
+            self._debt = max(0.0, round(self._debt + excess / (1 - _TOLERATED_LOSS), 9))
         if record.tensor_norms and not (
             record.skipped
             or record.nonfinite_batches
@@ -161,10 +161,10 @@ class SkipPolicy:
             self._on_skip(report)
 
     def _check_debt(self, report: Report) -> None:
-        if self._max_in_a_row is not None and self._debt > max(self._max_in_a_row, LEAST_PATIENCE):
+        if self._max_in_a_row is not None and self._debt > max(self._max_in_a_row, _LEAST_PATIENCE):
             raise TooManySkipsError(
                 f"By step {report.step} the run has skipped or dropped more than "
-                f"{TOLERATED_LOSS:.0%} of its batches for over {self._debt - 1:.0f} updates, so "
+                f"{_TOLERATED_LOSS:.0%} of its batches for over {self._debt - 1:.0f} updates, so "
                 f"it learns next to nothing.{_remedy(report, 'pass max_consecutive_skips=None')}"
             )
 

@@ -19,7 +19,6 @@ from gradgate.jax._arrays import current_backend
 from gradgate.jax._header import stored_value, with_value
 from gradgate.jax._mesh import AxisName, varying_axes, zeros_varying
 from gradgate.jax._rules import PytreeRules, cast_like, jit_when_eager
-from gradgate.jax._skips import SkipLimit
 from gradgate.jax._state import DroppingState, GateState
 from gradgate.jax._trees import FILTER, check_arrays, is_float
 
@@ -33,7 +32,6 @@ def gate(
     clip: Clip = None,
     accumulate: Accumulate = 1,
     on_nonfinite: Literal["skip", "drop"] = "skip",
-    max_consecutive_skips: int | None = 100,
     axis_name: AxisName = None,
     specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -48,9 +46,6 @@ def gate(
             only measure and check.
         accumulate: A number of micro-batches, a ``Budget`` or a ``Schedule`` by update, or text.
         on_nonfinite: Whether NaN or inf skips the window, or makes its batch count as of weight 0.
-        max_consecutive_skips: After more skips in a row, the ``gradgate`` logger says so and
-            ``report`` raises ``TooManySkipsError``. With None the program holds no host callback,
-            as JAX's persistent cache and ``jax.export`` require.
         axis_name: Under ``shard_map``, the axis or axes along which leaves are sharded.
         specs: The leaves' ``PartitionSpec``s, as ``in_specs=`` takes them. They are needed only
             for ``AGC``, and with ``check_vma=False``.
@@ -88,8 +83,7 @@ def gate(
             'by epoch. Pass gradgate.Schedule({...}, unit="update").'
         )
     rules = PytreeRules(clip, axis_name, specs)
-    limit = SkipLimit(max_consecutive_skips)
-    transformation = _Gate(optax.with_extra_args_support(optimizer), rules, schedule, limit)
+    transformation = _Gate(optax.with_extra_args_support(optimizer), rules, schedule)
     if checks.choice("In JAX, on_nonfinite", on_nonfinite, "skip", "drop") == "drop":
         dropping = _DroppingGate(transformation, rules.axes, schedule)
         return optax.GradientTransformationExtraArgs(dropping.init, dropping.update)
@@ -99,10 +93,7 @@ def gate(
 class _Gate:
     """The ``init`` and ``update`` functions of the transformation that ``gate`` returns."""
 
-    def __init__(
-        self, optimizer: Any, rules: PytreeRules, schedule: Schedule, limit: SkipLimit
-    ) -> None:
-        self._limit = limit
+    def __init__(self, optimizer: Any, rules: PytreeRules, schedule: Schedule) -> None:
         self._optimizer, self._rules, self._schedule = optimizer, rules, schedule
         self._accumulates = any(length != 1 for _, length in schedule._changes)
         self._step = jit_when_eager(self._accumulate_and_step)
@@ -131,12 +122,6 @@ class _Gate:
         flush: Any = False,
         **extra: Any,
     ) -> Any:
-        return self.add(updates, state, params, weight, {**extra, "flush": flush}, drops=0)
-
-    def add(
-        self, updates: Any, state: GateState, params: Any, weight: Any, extra: Any, drops: Array
-    ) -> Any:
-        """``drops`` counts the window's dropped batches."""
         if not isinstance(state, GateState) or (state.sums is not None) != self._accumulates:
             raise ValueError(
                 "The state was made for another accumulate= or on_nonfinite=. Pass the saved "
@@ -147,7 +132,7 @@ class _Gate:
                 "value_fn= computes the loss of one micro-batch, and the gradients are those of a "
                 "window. Use a line search with accumulate=1."
             )
-        return self._step(updates, state, params, self.checked_weight(weight), extra, drops)
+        return self._step(updates, state, params, self.checked_weight(weight), flush, extra)
 
     def checked_weight(self, weight: Any) -> Array:
         if weight is None:
@@ -166,9 +151,8 @@ class _Gate:
         return weight
 
     def _accumulate_and_step(
-        self, grads: Any, state: GateState, params: Any, weight: Array, extra: Any, drops: Array
+        self, grads: Any, state: GateState, params: Any, weight: Array, flush: Array, extra: Any
     ) -> tuple[Any, GateState]:
-        flush = (extra := dict(extra)).pop("flush", False)
         weight = jnp.asarray(weight, state.weight.dtype)
         # A traced weight cannot raise. An invalid one becomes NaN, which skips its window.
         weight = jnp.where((weight >= 0) & (weight < math.inf), weight, math.nan)
@@ -187,7 +171,7 @@ class _Gate:
                 else _single_batch_mean(grads, weight)
             )
             updates, state = self._clip_and_step(
-                mean, _optimizer_dtypes(grads, params), state, params, extra, zero_updates, drops
+                mean, _optimizer_dtypes(grads, params), state, params, extra, zero_updates
             )
             batches, total, sums = jax.tree.map(
                 lambda leaf: zeros_varying(leaf, varying_axes(leaf)), (state.batches, total, sums)
@@ -200,45 +184,30 @@ class _Gate:
         return lax.cond(closes, close, lambda state: (zero_updates(), state), state)  # type: ignore[no-any-return]
 
     def _clip_and_step(
-        self,
-        mean: Any,
-        dtypes: Any,
-        state: GateState,
-        params: Any,
-        extra: Any,
-        zero_updates: Any,
-        drops: Array,
+        self, mean: Any, dtypes: Any, state: GateState, params: Any, extra: Any, zero_updates: Any
     ) -> tuple[Any, GateState]:
-        limit, lost = self._limit, drops / jnp.minimum(state.batches, _MAX_POSITIONS)
-        must_skip = (state.weight == 0) | limit.must_skip(state.clip.header, lost)
         write, clip = self._rules.decide(
-            state.clip, mean, params, force_skip=must_skip, loss=extra.get("value")
+            state.clip, mean, params, force_skip=state.weight == 0, loss=extra.get("value")
         )
-        counted = limit.count(clip.header, clip.last.skipped, lost)
 
-        def skip() -> tuple[Any, Any, Array]:
-            return zero_updates(), state.inner, limit.told(counted)
-
-        def step() -> tuple[Any, Any, Array]:
+        def step() -> tuple[Any, Any]:
             # XLA cannot fuse across a cond. Scaling inside it becomes part of the optimizer's
             # pass, where scaling outside it would write a copy of the gradients.
             clipped = cast_like(write(), dtypes)
             updates, inner = self._optimizer.update(clipped, state.inner, params, **extra)
-            return updates, cast_like(inner, state.inner), counted
+            return updates, cast_like(inner, state.inner)
 
         # The step must be the true branch. With the branches swapped, XLA copies the optimizer's
         # whole state before the cond, even if that state is donated.
-        updates, inner, header = lax.cond(~clip.last.skipped, step, skip)
-        # Holding the state back as well would make XLA copy it in every step, which makes
-        # AdamW several times slower. So such a state is refused from then on.
+        updates, inner = lax.cond(~clip.last.skipped, step, lambda: (zero_updates(), state.inner))
+        # Holding the state back as well would make XLA copy it in every step.
         is_finite = _starts_finite(updates)
         updates = jax.tree.map(partial(jnp.where, is_finite), updates, zero_updates())
         last = clip.last
         last = last._replace(
             skipped=last.skipped | ~is_finite, nonfinite=last.nonfinite | ~is_finite
         )
-        header = limit.after_step(header, is_finite)
-        clip, applies = clip._replace(header=header, last=last), ~last.skipped
+        clip, applies = clip._replace(last=last), ~last.skipped
         return updates, state._replace(
             clip=clip, inner=inner, updates=state.updates + applies, last_weight=state.weight
         )
@@ -306,7 +275,7 @@ class _DroppingGate:
         bad = ((lax.psum(count, self._axes) if self._axes else count) > 0) & (weight > 0)
         dropped = state.dropped | (bad & (jnp.arange(self._positions) == state.gate.batches))
         weight = jnp.where(bad, 0, jnp.asarray(weight, state.gate.weight.dtype))
-        updates, inner = self._inner.add(grads, state.gate, params, weight, extra, dropped.sum())
+        updates, inner = self._inner.update(grads, state.gate, params, weight=weight, **extra)
         closed = inner.batches == 0
         last_dropped = jnp.where(closed, dropped, state.last_dropped)
         return updates, DroppingState(inner, dropped & ~closed, last_dropped, state.drops + bad)

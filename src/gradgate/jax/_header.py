@@ -1,12 +1,11 @@
 """The header of a state: the format's version and the leaves' names, as the bytes of JSON.
 
 A checkpoint is restored into the tree that ``init`` makes, so a further leaf would keep every older
-checkpoint from loading. But all headers start with the same bytes, and these have room for
-what the first release did not store:
+checkpoint from loading. But all headers start with the same bytes, ``{"version": ``, and these
+have room for the two things that the first release did not store:
 
 - Bytes 0 to 8, while a window that was given ``value=`` is open: a zero, and then the mean so far.
 - Byte 11: a tab for the space says that the rules' states are sorted by their patterns.
-- Bytes 13 to 24, by exclusive or: the skips in a row, their debt, and what has gone wrong.
 """
 
 from __future__ import annotations
@@ -23,7 +22,6 @@ from gradgate._core.arrays import Array
 _VERSION = 1
 _START = b'{"version'
 _SORTED_AT, _TAB = 11, 9
-_SKIPS, _NO_SKIPS = slice(13, 25), np.frombuffer(b', "names": [', np.uint8)
 
 
 def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
@@ -36,10 +34,7 @@ def header_for(names: Sequence[str], as_long_as: Sequence[str]) -> Array:
 
 
 def names_in(header: Array) -> list[str]:
-    text = bytearray(_START + np.asarray(header, np.uint8).tobytes()[len(_START) :])
-    if len(text) > _SKIPS.stop:
-        text[_SKIPS] = _NO_SKIPS.tobytes()
-    stored = json.loads(text)
+    stored = json.loads(_START + np.asarray(header, np.uint8).tobytes()[len(_START) :])
     if stored["version"] > _VERSION:
         raise ValueError(
             f"This state has format version {stored['version']}, and this gradgate reads up to "
@@ -54,24 +49,6 @@ def is_sorted(header: Array) -> Array:
 
 def marked_sorted(header: Array) -> Array:
     return jnp.asarray(header).at[_SORTED_AT].set(_TAB)
-
-
-def stored_skips(header: Array) -> tuple[Array, Array, Array]:
-    """Those in a row, the debt, and a status that is 0 while all is well."""
-    data = (jnp.asarray(header)[_SKIPS] ^ _NO_SKIPS).reshape(3, 4)
-    in_a_row, debt, status = lax.bitcast_convert_type(data, jnp.float32)
-    return in_a_row, debt, status
-
-
-def with_skips(header: Array, in_a_row: Array, debt: Array, status: Array) -> Array:
-    values = jnp.stack([jnp.asarray(each, jnp.float32) for each in (in_a_row, debt, status)])
-    data = lax.bitcast_convert_type(values, jnp.uint8).reshape(-1) ^ _NO_SKIPS
-    return jnp.concatenate([header[: _SKIPS.start], data, header[_SKIPS.stop :]])
-
-
-def status_in(header: Array) -> int:
-    """On the host."""
-    return int((np.asarray(header, np.uint8)[_SKIPS] ^ _NO_SKIPS).view(np.float32)[-1])
 
 
 def stored_value(header: Array, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:

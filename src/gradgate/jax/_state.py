@@ -12,7 +12,6 @@ from gradgate._core.arrays import Array
 from gradgate._core.report import Report, report_of
 from gradgate._core.rule import State
 from gradgate.jax._header import names_in
-from gradgate.jax._skips import check_status
 from gradgate.jax._trees import unboxed
 
 
@@ -82,9 +81,7 @@ def report(state: Any) -> Report | None:
 
     Raises:
         ValueError: If there is no such state, or several, or a stack of them as from ``vmap``.
-            Or if the optimizer in a ``gate`` has made updates that are not finite.
         TypeError: Under ``jit``.
-        TooManySkipsError: If a ``gate`` is past its ``max_consecutive_skips``.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -116,7 +113,6 @@ def report(state: Any) -> Report | None:
         )
     clip, weight, dropped = jax.device_get((clip, weight, dropped))
     names = names_in(clip.header)
-    check_status(clip.header)
     if not clip.decisions:
         return None
     step, weight = int(clip.decisions) - 1, None if weight is None else float(weight)

@@ -234,9 +234,6 @@ class TrainerPatches:
     def intercept_loss(self, compute_loss: Callable[[partial[Any]], Any]) -> None:
         self._shadow(self._trainer, "compute_loss", compute_loss)
 
-    def intercept_count(self, count: Callable[[partial[Any]], Any]) -> None:
-        self._shadow(self._trainer, "_get_num_items_in_batch", count)
-
     def release(self) -> bool:
         """Says whether there was anything to release."""
         shadows, self._shadows = self._shadows, []

@@ -15,7 +15,6 @@ from gradgate.torch._diagnosis.rerun import Pass, Rerunner
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private_ranks import fsdp2_gathered
-from gradgate.transformers._labels import counts_first_labels, labelled_at, token_labels
 from gradgate.transformers._private import LossCall, averaging_tokens, replicas_of, window_of
 from gradgate.transformers._terms import terms_of
 
@@ -24,7 +23,6 @@ _HUGE = 2**50
 _VANISHED = 2.0**-45
 _NOISE = 0.02
 """How much two passes in 16 bits may differ, where a device's kernels are not deterministic."""
-_SAME = 1e-5
 _PRIME = 1021
 """A count that is easy to find again in a graph."""
 
@@ -44,8 +42,6 @@ class Verdict(NamedTuple):
     kind: Kind
     rank_factor: int = 1
     """What an undivided loss is multiplied by under ``average_tokens_across_devices``."""
-    surplus: int = 0
-    """See ``LabelCount``."""
     lacks_ranks: bool = False
     """Whether the loss is divided by the count of all ranks, and not multiplied by their number."""
     has_ranks: bool = False
@@ -86,7 +82,7 @@ class _Probe:
         rank_factor = round(self._share_left(1, averages=True)) if averages else 1
         if kind in (Kind.UNDIVIDED, Kind.BY_BATCHES) or self._call.total is None:
             return Verdict(kind, rank_factor)
-        verdict = Verdict(kind, surplus=self._surplus())
+        verdict = Verdict(kind)
         if not averages or rank_factor > 1 or replicas_of(self._trainer) == 1:
             return verdict
         has_ranks = self._has_ranks()
@@ -100,22 +96,6 @@ class _Probe:
             return Kind.BY_BATCHES if ignores_items else Kind.BY_LABELS
         is_mixed = not ignores_items or abs(without_either - 1) >= _NOISE
         return Kind.MIXED if is_mixed else Kind.UNDIVIDED
-
-    def _surplus(self) -> int:
-        """Gives each row a first label, and looks whether the loss and the count both grow."""
-        batch = self._call.inputs
-        if token_labels(batch) is None:
-            return 0
-        is_counted = counts_first_labels(self._trainer, batch, self._call.total)
-        without, with_first, with_all = (
-            self._share_left(1, inputs=labelled_at(batch, columns))
-            for columns in ([-1], [0, -1], slice(None))
-        )
-        if abs(with_first - without) > _NOISE * without:
-            return -(is_counted is False)
-        reads_labels = with_all != without or "shift_labels" in batch
-        is_dropped = reads_labels and abs(with_first - without) <= _SAME * without
-        return int(is_dropped and is_counted is True)
 
     def _has_ranks(self) -> bool:
         """No argument changes the number of ranks, so this looks for it in the graph."""
@@ -140,11 +120,8 @@ class _Probe:
             )
         return bool(has_ranks)
 
-    def _share_left(
-        self, items: int, batches: int = 1, averages: bool = False, inputs: Any = None
-    ) -> float:
-        call = self._call if inputs is None else self._call._replace(inputs=inputs)
-        loss = self._losses(call, items, batches, averages)[self._rank or 0]
+    def _share_left(self, items: int, batches: int = 1, averages: bool = False) -> float:
+        loss = self._losses(self._call, items, batches, averages)[self._rank or 0]
         if not math.isfinite(share := loss / self._whole):
             raise ProbeFailed("the loss was then not finite")
         return share

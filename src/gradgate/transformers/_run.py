@@ -93,7 +93,6 @@ class TrainerRun:
         if parts.skips.drops or options.health:
             patches.intercept_backward(self._window.backward)
         patches.intercept_loss(self._compute_loss)
-        patches.intercept_count(self._window.labels.note)
 
     def before_step(self) -> Report:
         return self._decide()

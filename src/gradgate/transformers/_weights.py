@@ -13,7 +13,6 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes.counts import Reduction, reduction_of
 from gradgate.torch._passes.rows import guess_rows
 from gradgate.transformers import _private
-from gradgate.transformers._labels import IGNORED, LabelCount, token_labels
 from gradgate.transformers._private import LossCall
 from gradgate.transformers._probe import Kind, ProbeFailed, Verdict, probe
 from gradgate.transformers._terms import Term, is_divided_by_literal, terms_of
@@ -21,6 +20,7 @@ from gradgate.transformers._terms import Term, is_divided_by_literal, terms_of
 Run = Callable[[LossCall], Any]
 """Makes the forward pass that is trained on."""
 
+_IGNORED = -100
 _MAX_PART = 8
 """A batch that is no larger than the window's first has at most this part, however few labels the
 first has. That keeps float16 gradients near the size that the loss scale is tuned for."""
@@ -44,9 +44,8 @@ class Weigher:
     and 6 the parts are 1, 0.5 and 1.5. If they do not average 1, ``TrainerSums`` makes up for it.
     """
 
-    def __init__(self, trainer: Any, parts: Parts, labels: LabelCount) -> None:
+    def __init__(self, trainer: Any, parts: Parts) -> None:
         self._trainer, self._parts, self._counter = trainer, parts, Counter(parts.parameters)
-        self._labels = labels
         self._verdict: Verdict | None = None
         self._shows_total: bool | None = None
         """Whether each mean in the first divided loss was seen to be divided by the count."""
@@ -71,9 +70,9 @@ class Weigher:
         return bool(self._undecided)
 
     @property
-    def has_rescaled(self) -> Any:
-        """Whether a divided loss has got another divisor than the Trainer's."""
-        return self._labels.differs | (self._verdict is not None and self._verdict.lacks_ranks)
+    def has_rescaled(self) -> bool:
+        """Whether a divided loss has been multiplied by the number of ranks."""
+        return self._verdict is not None and self._verdict.lacks_ranks
 
     def share(self, position: int, inputs: Any, total: Any) -> Share:
         """For a loss that was left alone, this works out what the Trainer has multiplied it by."""
@@ -81,27 +80,22 @@ class Weigher:
             return self._shares[position]
         if self._unit is not None and position in self._undecided:
             return Share(weight := self._undecided[position], weight / self._unit)
-        trainer, total = self._trainer, self._labels.of_window(total)
+        trainer = self._trainer
         if total is None or _private.divides_by_window(trainer, total):
             return Share(1.0, 1.0)
-        weight = self._labels.of_batch(inputs, total)
+        weight = _private.count_own_labels(trainer, inputs, total)
         return Share(weight, torch.nan_to_num(weight / _private.labels_per_batch(trainer, total)))
 
     def weigh(self, position: int, length: int, call: LossCall, run: Run) -> Any:
         """In the place of ``compute_loss``, for a window of ``length`` micro-batches."""
         trainer = self._trainer
         divides = _private.divides_by_window(trainer, call.total)
-        may_miscount = not divides and call.total is not None
-        if _private.vouches_for_scaling(trainer) or (
-            self._is_alone and not (may_miscount and token_labels(call.inputs) is not None)
-        ):
+        if self._is_alone or _private.vouches_for_scaling(trainer):
             return run(call)
         if self._verdict is None and not divides:
             self._verdict = self._probe(call, run)
-            self._labels.surplus = self._verdict.surplus if self._verdict else 0
         verdict = Verdict(Kind.UNDIVIDED) if divides else self._verdict
-        call = call._replace(total=self._labels.of_window(call.total))
-        if self._is_alone:
+        if verdict is not None and verdict.kind is Kind.BY_BATCHES:
             return run(call)
         if verdict is not None and verdict.kind is Kind.BY_LABELS:
             self._check_divided(loss := run(call), call.total)
@@ -109,7 +103,7 @@ class Weigher:
 
         inputs = as_it_is_now(call.inputs)
         is_mixed = verdict is not None and verdict.kind is Kind.MIXED
-        loss = run(call) if verdict is None else self._own_mean(call, run, verdict, length)
+        loss = run(call) if verdict is None else self._own_mean(call, run, verdict)
         reduction = reduction_of(loss) if loss.numel() == 1 else None
         if loss.numel() > 1 and verdict is not None and not is_mixed:
             loss = self._mean_over_gpus(loss, inputs, call.total)
@@ -119,17 +113,12 @@ class Weigher:
             return _unless_empty(loss, reduction, weight)
 
         part = self._part(weight, size, form)
-        # The Trainer goes on to divide by the number of batches that it has fetched, or not at all.
-        divisor = trainer.current_gradient_accumulation_steps if divides else 1
-        if verdict.kind is Kind.BY_BATCHES:
-            divisor = length
-        elif not (divides or is_mixed or form == ALIKE):
-            window = trainer.args.gradient_accumulation_steps
-            divisor = window if is_divided_by_literal(loss, window, inputs) else 1
-        factor = part * (divisor / length)
-        if form == ALIKE:  # a sum, which stays as the Trainer would have it
+        window, is_sum = trainer.args.gradient_accumulation_steps, form == ALIKE
+        if is_sum or (not (divides or is_mixed) and is_divided_by_literal(loss, window, inputs)):
             self._shares[position] = Share(weight, torch.ones_like(part))
-            return loss * verdict.rank_factor
+            return loss * verdict.rank_factor if is_sum else loss  # as the Trainer would have a sum
+        # The Trainer goes on to divide by the number of batches that it has fetched, or not at all.
+        factor = part * ((trainer.current_gradient_accumulation_steps if divides else 1) / length)
         self._shares[position] = Share(weight, part, factor * (1 / verdict.rank_factor) != 1)
         return _unless_empty(loss * factor.to(loss.dtype), reduction, weight)
 
@@ -141,7 +130,7 @@ class Weigher:
         run(call)  # an error of the loss's own comes first
         raise ValueError(
             "GateCallback cannot tell how the loss is divided. It ran compute_loss with other "
-            f"counts and labels, and {reason}. If the loss is a mean, set "
+            f"counts, and {reason}. If the loss is a mean, set "
             "trainer.model_accepts_loss_kwargs = False. If it is already scaled for the whole "
             "window, set trainer.loss_is_scaled_for_ga = True."
         )
@@ -165,20 +154,17 @@ class Weigher:
                 "scale each loss yourself, and set trainer.loss_is_scaled_for_ga = True."
             )
 
-    def _own_mean(self, call: LossCall, run: Run, verdict: Verdict, length: int) -> torch.Tensor:
-        """The loss as if this batch were the whole window, so that every term is a mean.
-
-        One that the user divides by the window is divided by ``length``, in a short window too.
-        """
+    def _own_mean(self, call: LossCall, run: Run, verdict: Verdict) -> torch.Tensor:
+        """The loss as if this batch were the whole window, so that every term is a mean."""
         trainer = self._trainer
         if call.total is not None:
-            count = self._labels.of_batch(call.inputs, call.total)
+            count = _private.count_own_labels(trainer, call.inputs, call.total)
             count = count * _private.replicas_of(trainer) if verdict.has_ranks else count
             call = call._replace(total=_private.total_of_one_batch(trainer, count))
         with _private.averaging_tokens(trainer, False):
             if verdict.kind is Kind.UNDIVIDED:
                 return run(call)  # type: ignore[no-any-return]
-            with _private.window_of(trainer, 1 if verdict.kind is Kind.MIXED else length):
+            with _private.window_of(trainer, 1):
                 return run(call)  # type: ignore[no-any-return]
 
     def _count(
@@ -193,7 +179,7 @@ class Weigher:
         elif reduction is not None:
             weight, size = reduction.divisor, reduction.elements
             form = self._counter.count(loss, None, None, is_alone=False).form % _FORMS + _FORMS
-        else:  # as for a compiled model
+        else:  # the graph does not show it
             labels = _labels_of(inputs)
             weight, size, form = self._count_labels(labels, inputs, total), labels.numel(), _FORMS
         dtype = backend_on(loss.device).dtype
@@ -203,8 +189,8 @@ class Weigher:
 
     def _count_labels(self, labels: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
         if total is None:
-            return labels.ne(IGNORED).sum()
-        return self._labels.of_batch(inputs, total)
+            return labels.ne(_IGNORED).sum()
+        return _private.count_own_labels(self._trainer, inputs, total)
 
     def _mean_over_gpus(self, losses: torch.Tensor, inputs: Any, total: Any) -> torch.Tensor:
         """``nn.DataParallel`` returns a mean for each GPU, and the Trainer counts them alike."""
@@ -238,6 +224,11 @@ def _is_divided_or_zero(term: Term, divisors: tuple[Any, ...]) -> bool:
 def as_it_is_now(inputs: Any) -> Any:
     """``compute_loss`` may take the labels out of its batch."""
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
+
+
+def labels_at_most(batch: Any, total: Any) -> torch.Tensor:
+    """A number that is 0 only if the batch is known to have no labels."""
+    return _labels_of(batch).ne(_IGNORED).sum() if total is None else torch.as_tensor(total).sum()
 
 
 def _labels_of(inputs: Any) -> torch.Tensor:

@@ -12,18 +12,16 @@ from gradgate.torch._gate.parts import Parts
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
 from gradgate.torch._private_ranks import fsdp2_gathered
-from gradgate.transformers._labels import LabelCount
 from gradgate.transformers._private import LossCall
 from gradgate.transformers._sums import ClosedWindow, Totals
-from gradgate.transformers._weights import Run, Share, Weigher, as_it_is_now
+from gradgate.transformers._weights import Run, Share, Weigher, as_it_is_now, labels_at_most
 from gradgate.transformers._wide import WideSums
 
 
 class TrainerWindow:
     def __init__(self, trainer: Any, parts: Parts) -> None:
         self._trainer, self._parts = trainer, parts
-        self.labels, self._wide = LabelCount(trainer), WideSums(parts.parameters, trainer)
-        self._weigher = Weigher(trainer, parts, self.labels)
+        self._weigher, self._wide = Weigher(trainer, parts), WideSums(parts.parameters, trainer)
         self.start()
 
     def start(self) -> None:
@@ -39,7 +37,6 @@ class TrainerWindow:
         """``total`` is the Trainer's count of the window's labels, if it has one."""
         if not self.losses:
             self._length = self._trainer.current_gradient_accumulation_steps
-            self.labels.start_window()
         self._parts.before_forward(opens_window=not self.losses)
         self._batches[len(self.losses) :] = [(as_it_is_now(inputs), total)]
         if self._trainer.accelerator.sync_gradients:  # this pass averages over the ranks
@@ -99,7 +96,7 @@ class TrainerWindow:
 
     def _is_empty(self, losses: torch.Tensor) -> torch.Tensor:
         """Whether a window that was left alone has no labels, and no loss without them."""
-        counts = [self.labels.at_most(*batch) for batch in self._batches]
+        counts = [labels_at_most(*batch) for batch in self._batches]
         has_none = torch.stack([count.to(losses.device) for count in counts]) == 0
         return (has_none & (losses.isnan() | (losses == 0))).all()
 

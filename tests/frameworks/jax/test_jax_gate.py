@@ -394,5 +394,4 @@ def test_a_rate_that_is_not_finite_never_reaches_the_weights(rate, accumulate):
             params = optax.apply_updates(params, updates)
         seen.append((params, state.updates))
     assert jax.tree.all(jax.tree.map(np.array_equal, *seen))
-    with pytest.raises(ValueError, match="such a learning rate"):
-        report(state)
+    assert (report(state).skipped, report(state).reason) == (True, "nonfinite")

@@ -16,7 +16,6 @@ from support.hf_heads import (
     outcome,
     own_loss,
     rig_of,
-    without_first_labels,
 )
 from support.hf_losses import each_token, masked_mean, of_logits, with_loss, with_routers
 from support.hf_trainers import LIMIT, Rig, alone, shard, weights  # noqa: F401
@@ -30,7 +29,7 @@ two = ranks.fixture(2)
 SAID = "weighs each micro-batch"
 
 
-@pytest.mark.parametrize("head", [head for head in HEADS if head != "mixtral"])
+@pytest.mark.parametrize("head", [head for head in HEADS if head not in ("gpt2", "mixtral")])
 def test_each_head_equals_its_large_batch(tmp_path, head):
     rig, expected = rig_of(tmp_path, head, callback := GateCallback()), large_batches(head)
     assert outcome(rig) == expected
@@ -118,7 +117,7 @@ RIGHT = {
 def test_a_loss_that_is_divided_or_is_a_sum_keeps_its_bits_in_silence(tmp_path, name, caplog):
     options = {
         "kind": with_loss(RIGHT[name]),
-        "data": blank(without_first_labels(data_of("causal"), range(11)), 0, 1),
+        "data": blank(data_of("causal"), 0, 1),
     }
     ours = outcome(rig_of(tmp_path, "causal", GateCallback(), **options))
     assert ours == outcome(rig_of(tmp_path, "causal", **options))

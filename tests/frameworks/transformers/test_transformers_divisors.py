@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import ranks
 from support.hf_heads import (
     blank,
@@ -12,7 +10,6 @@ from support.hf_heads import (
     model_of,
     outcome,
     rig_of,
-    without_first_labels,
 )
 from support.hf_losses import each_token, masked_mean, of_logits, with_loss, with_routers
 from support.hf_trainers import Rig, Spy, alone, weights  # noqa: F401
@@ -24,46 +21,13 @@ from gradgate.transformers import GateCallback
 two = ranks.fixture(2)
 
 
-@settings(max_examples=5)
-@given(st.integers(1, 3), st.integers(1, 3), st.sets(st.integers(0, 10)))
-def test_first_labels_do_not_count_whichever_rows_have_them(tmp_path, size, window, masked):
-    data = without_first_labels(data_of("gpt2"), masked)
-    rig = rig_of(tmp_path, "gpt2", GateCallback(), data=data, size=size, window=window)
-    assert outcome(rig) == large_batches("gpt2", data, size=size * window)
-
-
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
-def test_nor_in_a_compiled_model(tmp_path):
-    rig = rig_of(tmp_path, "gpt2", GateCallback(), data=data_of("gpt2", 8))
-    rig.model.compile(backend="eager")
-    assert outcome(rig) == large_batches("gpt2", data_of("gpt2", 8))
-
-
-def test_a_count_that_happens_to_be_right_keeps_the_bits_in_silence(tmp_path, caplog):
-    data = without_first_labels(data_of("gpt2"), range(11))
-    ours = outcome(rig_of(tmp_path, "gpt2", GateCallback(), data=data))
-    assert ours == outcome(rig_of(tmp_path, "gpt2", data=data))
-    assert not caplog.text
-    rig_of(tmp_path, "gpt2", GateCallback()).run()
-    assert caplog.text.count("The Trainer alone would not") == 1
-
-
-def test_first_labels_count_if_the_loss_does_not_shift(tmp_path):
-    def loss(_, logits, labels, total):
-        return cross_entropy(logits.mT, labels, reduction="sum") / total
-
-    mean = of_logits(lambda logits, labels: cross_entropy(logits.mT, labels))
-    rig = rig_of(tmp_path, "causal", GateCallback(), kind=with_loss(loss))
-    assert outcome(rig) == large_batches("causal", loss_of=mean)
-
-
-def test_a_count_of_a_subclass_stays(tmp_path):
-    class ByRows(Rig):
-        def _get_num_items_in_batch(self, batches, device):
-            return torch.tensor(sum(len(batch["labels"]) for batch in batches))
-
-    ours = outcome(rig_of(tmp_path, "gpt2", GateCallback(), kind=ByRows))
-    assert ours == outcome(rig_of(tmp_path, "gpt2", kind=ByRows))
+def test_gpt2_keeps_the_trainers_own_count_which_is_the_same_for_any_window(tmp_path, caplog):
+    ours = outcome(rig_of(tmp_path, "gpt2", GateCallback()))
+    assert ours == outcome(rig_of(tmp_path, "gpt2"))
+    assert ours[0] == pytest.approx(
+        outcome(rig_of(tmp_path, "gpt2", size=8, window=1))[0], abs=1e-6
+    )
+    assert "gradgate" not in [record.name for record in caplog.records]
 
 
 def named_mean(logits, labels):
@@ -80,15 +44,8 @@ BY_THE_WINDOW = {
 
 
 @pytest.mark.parametrize("name", BY_THE_WINDOW)
-def test_a_mean_that_is_divided_by_the_window(tmp_path, name):
-    rig = rig_of(tmp_path, "causal", GateCallback(), kind=with_loss(BY_THE_WINDOW[name]))
-    assert outcome(rig) == large_batches("causal")
-
-
-@pytest.mark.parametrize("name", ["literal", "setting"])
-def test_and_keeps_its_bits_in_silence_if_the_batches_are_equal(tmp_path, name, caplog):
-    data = [{**row, "labels": row["input_ids"]} for row in data_of("causal", 16)]
-    options = {"kind": with_loss(BY_THE_WINDOW[name]), "data": data}
+def test_a_mean_that_is_divided_by_the_window_keeps_its_bits_in_silence(tmp_path, name, caplog):
+    options = {"kind": with_loss(BY_THE_WINDOW[name])}
     ours = outcome(rig_of(tmp_path, "causal", GateCallback(), **options))
     assert ours == outcome(rig_of(tmp_path, "causal", **options))
     assert not caplog.text
@@ -186,7 +143,7 @@ def _on_a_rank(rank, folder, head, name):
 
 @pytest.mark.parametrize(
     ("head", "name"),
-    [("gpt2", None), ("mixtral", "forgets them"), *(("gpt2", n) for n in list(OVER_RANKS)[:3])],
+    [("mixtral", "forgets them"), *(("causal", n) for n in list(OVER_RANKS)[:3])],
 )
 def test_two_ranks_equal_the_large_batch_whoever_multiplies(two, tmp_path, head, name):
     options = {"loss_of": with_routers} if head == "mixtral" else {}
@@ -195,5 +152,5 @@ def test_two_ranks_equal_the_large_batch_whoever_multiplies(two, tmp_path, head,
 
 
 def test_both_ranks_refuse_a_loss_that_does_not_show_it(two, tmp_path):
-    for message in two.run(_on_a_rank, tmp_path, "gpt2", "hides them"):
+    for message in two.run(_on_a_rank, tmp_path, "causal", "hides them"):
         assert "multiplied by the number of ranks" in message

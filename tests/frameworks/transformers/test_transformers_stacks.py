@@ -11,7 +11,6 @@ from support.hf_trainers import (
     LIMIT,
     Rig,
     Spy,
-    as_reference,
     forget,
     llama,
     reference,
@@ -74,8 +73,7 @@ def trl_trainer(kind, folder, *callbacks, count=12, **options):
     shared["processing_class"] = tokenizer()
     if kind == "SFT":
         data = Dataset.from_list([{"text": text(i, 2 + i % 4)} for i in range(count)])
-        args = SFTConfig(str(folder), **options)
-        return as_reference(SFTTrainer(model, args, train_dataset=data, **shared))
+        return SFTTrainer(model, SFTConfig(str(folder), **options), train_dataset=data, **shared)
     if kind == "GRPO":
         data = Dataset.from_list([{"prompt": text(i, 2)} for i in range(count)])
         args = GRPOConfig(str(folder), num_generations=2, max_completion_length=4, **options)
