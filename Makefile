@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+# The tests start many Pythons, each of which would compile gradgate again with no bytecode cache.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
 .PHONY: demo test quick lint test-main test-legacy test-oldest test-firefox docs stress bench gpu system-demo system-test system-firefox

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import pkgutil
 import signal
@@ -46,6 +47,12 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("oldest"):
         config.hook.pytest_deselected(items=[i for i in items if oldest.is_left_out(i.nodeid)])
         items[:] = [item for item in items if not oldest.is_left_out(item.nodeid)]
+
+
+def pytest_collection_finish():
+    """Every framework is imported by now, and each `gc.collect()` would spend a second on them."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -1,5 +1,6 @@
 """Real processes over gloo on loopback, kept between tests as they are slow to start."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,6 +22,7 @@ multiprocessing.set_forkserver_preload(["pytest", "hypothesis", *_PRELOADED])
 
 
 def _serve(rank, size, store, pipe, environment):
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK

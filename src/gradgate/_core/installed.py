@@ -27,4 +27,4 @@ def is_installed(file: str) -> bool:
 def is_library(module_name: str) -> bool:
     if module_name.partition(".")[0] in ("torch", "gradgate", *sys.builtin_module_names):
         return True
-    return is_installed(getattr(sys.modules.get(module_name), "__file__", None) or "")
+    return is_installed(str(getattr(sys.modules.get(module_name), "__file__", None) or ""))

@@ -97,7 +97,8 @@ def steps_as_shipped(optimizer: Any) -> bool:
     own = vars(optimizer).get("step")
     is_wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
     module = str(getattr(getattr(type(optimizer), "step", None), "__module__", ""))
-    has_hooks = bool(vars(optimizer).get("_optimizer_step_post_hooks"))
+    hooks = vars(optimizer).get("_optimizer_step_post_hooks", {}).values()
+    has_hooks = any(not str(getattr(h, "__module__", "")).startswith("gradgate.") for h in hooks)
     return module.startswith(("torch.optim.", "gradgate.")) and not (is_wrapped or has_hooks)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -49,15 +50,7 @@ def compiled_count(node: Any, output: int) -> tuple[int, Any] | None:
             return None
         term, places = recipe
         saved = [*node.symints, *node.saved_tensors, *getattr(node, "_tensors_no_vc_check", ())]
-
-        def value_of(item: Node) -> Any:
-            if item.op == "placeholder":
-                return saved[places[item]]
-            if item.op == "get_attr":
-                return getattr(item.graph.owning_module, str(item.target))
-            arguments, options = map_arg((item.args, item.kwargs), value_of)
-            return item.target(*arguments, **options)  # type: ignore[operator]
-
+        value_of = partial(_value_of, saved, places)
         with torch.no_grad():
             divisor, elements, mask = map_arg((term.divisor, term.elements, term.mask), value_of)
         if mask is not None:  # the count may have been clamped to 1
@@ -65,6 +58,15 @@ def compiled_count(node: Any, output: int) -> tuple[int, Any] | None:
         if shape := getattr(elements, "shape", elements):
             return math.prod(shape), math.prod(shape) if divisor is None else divisor
     return None
+
+
+def _value_of(saved: list[Any], places: dict[Node, int], node: Node) -> Any:
+    if node.op == "placeholder":
+        return saved[places[node]]
+    if node.op == "get_attr":
+        return getattr(node.graph.owning_module, str(node.target))
+    arguments, options = map_arg((node.args, node.kwargs), partial(_value_of, saved, places))
+    return node.target(*arguments, **options)  # type: ignore[operator]
 
 
 def _recipe(function: Any, output: int) -> _Recipe | None:

@@ -395,6 +395,6 @@ def test_our_own_examples_get_no_finding(name, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name])
     with check() as findings:
-        runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert (findings, findings.unchecked) == ([], {})
     assert findings.updates

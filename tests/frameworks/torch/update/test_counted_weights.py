@@ -1,6 +1,7 @@
 """Without weight=, a batch counts by what its loss is a mean of."""
 
 import copy
+import gc
 import json
 import math
 
@@ -13,6 +14,7 @@ from support import ranks, simulated
 from support.gates import DOUBLE, assert_same, sgd, sgd_gate
 from support.parallel import gated, weights_of
 from support.toy import batches, joined, network, stored
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradgate import Budget
@@ -153,6 +155,23 @@ def test_a_compiled_loss_equals_the_large_batch(name, way, backend):
 
     run(gate, way, window, lambda batch: forward(*batch)[-1])
     assert_same(model, after_large_batch(loss, window)[0])
+
+
+def test_reading_a_compiled_count_keeps_no_tensor_alive():
+    model, gate = sgd_gate()
+    forward = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend="aot_eager")
+    for _ in range(2):  # the compiler itself keeps the first batch for a while
+        ((inputs, _, labels),) = labelled([6])
+        loss, memory = forward(inputs, labels), StorageWeakRef(inputs.untyped_storage())
+        gc.disable()
+        try:
+            gate.backward(loss)
+            del inputs, loss
+            is_freed = memory.expired()
+        finally:
+            gc.enable()
+        gate.step()
+    assert is_freed
 
 
 def test_a_loss_whose_tensors_are_offloaded_is_counted():
