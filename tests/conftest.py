@@ -55,6 +55,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_generate_tests(metafunc):
     """Run each test that asks for a `host` on every framework, by every kernel path that it has.
 

@@ -14,7 +14,7 @@ from gradgate._rules.clip import Clip
 from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._gate import TrainerGate, estimating
 from gradgate.lightning._packages import Callback
-from gradgate.lightning._place import Place
+from gradgate.lightning._place import Place, place_of
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._tuning import searches_without_gate
 from gradgate.torch._gate.options import Options
@@ -165,7 +165,7 @@ class GateCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
         TrainerInternals(trainer).load_loader_states()
-        place = _checkpoint.place_of(self._state, trainer.global_rank)
+        place = place_of(self._state, trainer.global_rank)
         if self._loaded and trainer.ckpt_path is not None and place is not None:
             self._place.load(place)
         self._open(trainer)
@@ -253,6 +253,8 @@ class GateCallback(Callback):
             _checkpoint.restore(self._gate, state_dict)
         else:
             self._state, self._loaded = state_dict, True
+            if place := getattr(self, "_place", None):  # a fit is being set up
+                place.expect(state_dict)
 
     def __repr__(self) -> str:
         return (

@@ -81,15 +81,11 @@ def with_all_places(state: dict[str, Any]) -> dict[str, Any]:
         return {**state, "places": gather_on_first(places[0], dist.group.WORLD) or places}
 
 
-def place_of(state: Mapping[str, Any], rank: int) -> Any:
-    """The first rank's if this one has none. Version 1 has no places."""
-    places = state.get("places") or [None]
-    return places[rank if rank < len(places) else 0]
-
-
 def check(state: Mapping[str, Any]) -> None:
     checks.stored(state, _FORMAT, _VERSION, *_SCHEMA)
     schema.check(state, _SCHEMA | ({"places": [_place.SCHEMA]} if state["version"] > 1 else {}))
+    for place in state.get("places", ()):
+        schema.check(place, {key: kind for key, kind in _place.OPTIONAL.items() if key in place})
     gate_state.check(state["gate"])
 
 

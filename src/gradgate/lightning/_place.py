@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from gradgate._core import schema
 from gradgate.lightning import _reading
 from gradgate.lightning._private import TrainerInternals
@@ -27,6 +29,17 @@ SCHEMA = {
     "reading": schema.OrNone(_reading.SCHEMA),
 }
 """What ``Place.stored`` returns."""
+OPTIONAL = {
+    "monitored": schema.Values(schema.NUMBER),
+    "built": {"epoch": schema.INTEGER, "random": random_state.SCHEMA},
+}
+"""For plateau schedulers; and for loaders that the Trainer makes anew from time to time."""
+
+
+def place_of(state: Mapping[str, Any], rank: int) -> Any:
+    """The first rank's if this one has none. Version 1 has no places."""
+    places = state.get("places") or [None]
+    return places[rank if rank < len(places) else 0]
 
 
 class Place:
@@ -42,16 +55,30 @@ class Place:
         self._random: RandomState | None = None
         """The state that was loaded. Lightning may validate again first, so it is set late."""
         self._replay: _Replay | None = None
+        self._built: Mapping[str, Any] | None = None
+        """The epoch and the random state in which the present loaders were made."""
+        self._builds_again = False
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
-        return self._internals.watch_loaders(self._start_epoch, self._start, self._read)
+        stack = self._internals.watch_loaders(self._start_epoch, self._start, self._read)
+        stack.enter_context(self._internals.mend_restarts())
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            stack.enter_context(self._internals.around_building(self._build))
+        return stack
+
+    def expect(self, state: Mapping[str, Any]) -> None:
+        """As soon as the checkpoint is read, since the loaders are made before ``load``."""
+        self._built = (place_of(state, self._trainer.global_rank) or {}).get("built")
+        self._builds_again = bool(self._built)
 
     def stored(self) -> dict[str, Any]:
         if self._saved is not None:
             return dict(self._saved)
-        reading = self._reading
+        reading, optional = self._reading, {"built": self._built}
+        optional["monitored"] = self._internals.monitored()
         return {
+            **{key: value for key, value in optional.items() if value},
             "rank": self._trainer.global_rank,
             "ranks": self._trainer.world_size,
             "random": (self._random or RandomState(self._devices)).stored(),
@@ -62,6 +89,12 @@ class Place:
     def load(self, saved: Mapping[str, Any]) -> None:
         """Another rank's place gives the order of the data, and not its random numbers."""
         self._saved = saved
+        for name, value in saved.get("monitored", {}).items():
+            self._trainer.callback_metrics.setdefault(
+                name, torch.tensor(value, dtype=torch.float64)
+            )
+        if self._internals.plateaus_are_due:
+            self._internals.step_plateaus()
         if self._is_ours(saved):
             self._random = RandomState.loaded(saved["random"], self._devices)
 
@@ -69,6 +102,18 @@ class Place:
         state, self._random = self._random, None
         if state is not None:
             state.restore()
+
+    def _build(self, build: Callable[[], None]) -> None:
+        """A resumed run first makes the loaders that the saved one had, in the same way."""
+        if self._builds_again and (built := self._built):
+            self._builds_again = False
+            state = RandomState.loaded(built["random"])
+            with self._internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
+                build()
+            return
+        self.restore_random_state()
+        self._built = {"epoch": self._trainer.current_epoch, "random": RandomState().stored()}
+        build()
 
     def _is_ours(self, saved: Mapping[str, Any]) -> bool:
         trainer = self._trainer
@@ -82,7 +127,7 @@ class Place:
             start()
             return
         if reading["epoch"] != self._trainer.current_epoch:
-            internals.forget_ended_stream()
+            internals.forget_ended_epoch()
         sources, used = internals.loaders, internals.batches_used
         is_left = all(map(loaders.is_stateful, sources)) and not all(reading["states"])
         is_same_epoch = used or reading["epoch"] == self._trainer.current_epoch

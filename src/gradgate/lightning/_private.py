@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 from torch.utils import data
 
 from gradgate.lightning._packages import package_of
+from gradgate.torch._gate.loaders import keeping_random_state
 from gradgate.torch._hosts.base import replaced
 from gradgate.torch._hosts.lightning import support_of
 
@@ -26,7 +26,11 @@ class TrainerInternals:
         require = support.require
         require(trainer.fit_loop, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
         require(trainer.fit_loop, "_load_combined_loader_states", "_combined_loader")
+        require(
+            trainer.fit_loop, "reset", "setup_data", "on_advance_end", "_should_reload_train_dl"
+        )
         self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
+        require(self._epoch.val_loop, "increment_progress_to_evaluation_end")
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
         require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
         require(self._epoch, "_num_ready_batches_reached", "_batches_that_stepped")
@@ -42,6 +46,8 @@ class TrainerInternals:
         if isinstance(trainer.precision_plugin, scaling):
             require(trainer.precision_plugin, "scaler")
         self._update_lr_schedulers = self._epoch.update_lr_schedulers
+        self.plateaus_are_due = False
+        """Whether the checkpoint was saved at an epoch's end, before such schedulers stepped."""
 
     def take_over(
         self,
@@ -110,10 +116,70 @@ class TrainerInternals:
         """Whether ``training_step`` takes ``dataloader_iter``."""
         return not hasattr(self._trainer.fit_loop._data_fetcher, "prefetch_batches")
 
-    def forget_ended_stream(self) -> None:
-        """Resumed after a stream's last batch, Lightning would take the next epoch for over too."""
-        progress = self._epoch.batch_progress
-        if progress.is_last_batch and self._trainer.num_training_batches == math.inf:
+    def around_building(self, build: Callable[[Callable[[], None]], None]) -> Any:
+        """Until the result is closed, ``build`` gets each call that makes new training loaders."""
+        loop = self._trainer.fit_loop
+        found = loop.setup_data
+
+        def setup_data() -> None:
+            if loop._combined_loader is None or loop._should_reload_train_dl:
+                build(found)
+
+        return replaced(loop, "setup_data", setup_data)
+
+    def in_epoch(self, epoch: int) -> AbstractContextManager[None]:
+        return replaced(self._trainer.fit_loop.epoch_progress.current, "completed", epoch)
+
+    def mend_restarts(self) -> ExitStack:
+        """Until the result is closed, a resumed Trainer does what one that never stopped would."""
+        stack, loop, validation = ExitStack(), self._trainer.fit_loop, self._epoch.val_loop
+        reset, end_epoch = loop.reset, loop.on_advance_end
+        pass_over_validation = validation.increment_progress_to_evaluation_end
+
+        def reset_loop() -> None:
+            epochs = loop.epoch_progress.total
+            if self._epoch.batch_progress.is_last_batch and epochs.started == epochs.processed:
+                # With max_steps it would go back into that epoch, and count it as the next one.
+                if loop.restarting and epochs.ready == epochs.started:
+                    super(type(loop), type(loop)).restarting.fset(loop, False)  # type: ignore[misc]
+                self.plateaus_are_due = epochs.completed < epochs.processed
+            reset()
+
+        def end_of_epoch() -> None:
+            end_epoch()
+            if loop.restarting and self.epoch_is_over:  # in which case it leaves them out
+                self.step_plateaus()
+
+        def with_the_same_draws() -> None:
+            with keeping_random_state():  # it starts the validation's loaders
+                pass_over_validation()
+
+        stack.enter_context(replaced(loop, "reset", reset_loop))
+        stack.enter_context(replaced(loop, "on_advance_end", end_of_epoch))
+        stack.enter_context(
+            replaced(validation, "increment_progress_to_evaluation_end", with_the_same_draws)
+        )
+        return stack
+
+    def monitored(self) -> dict[str, float]:
+        """The values that the plateau schedulers go by."""
+        metrics = self._trainer.callback_metrics if self._plateaus() else {}
+        return {
+            c.monitor: float(metrics[c.monitor]) for c in self._plateaus() if c.monitor in metrics
+        }
+
+    def step_plateaus(self) -> None:
+        """For the epoch that has just been counted, as far as their values are known."""
+        known = self.monitored()
+        with self.in_epoch(self._trainer.current_epoch - 1):
+            self.step_schedulers([c for c in self._plateaus() if c.monitor in known], "epoch", True)
+
+    def _plateaus(self) -> list[Any]:
+        return [each for each in self._trainer.lr_scheduler_configs if each.reduce_on_plateau]
+
+    def forget_ended_epoch(self) -> None:
+        """Lightning goes by the next epoch's length to tell whether the last one was over."""
+        if (progress := self._epoch.batch_progress).is_last_batch:
             progress.reset_on_run()
 
     def restart_loaders(self) -> None:

@@ -70,8 +70,10 @@ def is_divided_by_literal(loss: torch.Tensor, window: int, batch: Any) -> bool:
         return False
     if not (rest.is_mean or nodes.kind(node) in _SUMS):
         return False
+    if not outer.divides:  # a coefficient, as in 0.25 * focal.mean()
+        return False
     may_be_rows = bool(rest.factors) and guess_rows(batch) == window
-    if outer.divides and window > 2 and not may_be_rows:
+    if window > 2 and not may_be_rows:
         return True
     raise ValueError(
         f"compute_loss divides a mean by {window}, which is also gradient_accumulation_steps, and "

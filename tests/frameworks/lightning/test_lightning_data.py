@@ -268,3 +268,68 @@ def test_a_checkpoint_of_version_1_goes_on_in_a_fixed_order(tmp_path):
     torch.save(checkpoint, tmp_path / "2.ckpt")
     resumed, _ = run(lambda: DataLoader(ROWS), tmp_path, tmp_path / "2.ckpt")
     assert [row for row, _ in resumed] == [row for row, _ in seen[2:]]
+
+
+class Changing(pl.LightningModule):
+    """Its loader may depend on the epoch, and its rate falls at the end of each but the first."""
+
+    def __init__(self, rows, has_plateau):
+        super().__init__()
+        self.w, self.seen = torch.nn.Parameter(torch.zeros(())), []
+        self.rows, self.has_plateau = rows, has_plateau
+
+    def train_dataloader(self):
+        return DataLoader(self.rows(self.current_epoch), 2, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(ROWS[:1])
+
+    def training_step(self, batch):
+        self.seen.append(batch.tolist())
+        return (self.w - batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("flat", 1.0)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        if not self.has_plateau:
+            return optimizer
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "flat"}}
+
+
+RELOADS = {"reload_dataloaders_every_n_epochs": 1}
+SET_UPS = {
+    "max_steps": {"max_steps": 100},
+    "plateau": {"has_plateau": True, "limit_val_batches": 1},
+    "plateau and max_steps": {"has_plateau": True, "limit_val_batches": 1, "max_steps": 100},
+    "shards": {"rows": lambda e: ROWS + 10 * e, "reload_dataloaders_every_n_epochs": 2},
+    "random subsets": {"rows": lambda _: torch.randperm(50)[:7].float(), **RELOADS},
+    "growing": {"rows": lambda e: torch.arange(8.0 + 4 * e), **RELOADS},
+    "rare validation": {"limit_val_batches": 1, "check_val_every_n_epoch": 3},
+}
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+@pytest.mark.parametrize("every", [None, 1], ids=["by epoch", "by update"])
+@pytest.mark.parametrize("name", SET_UPS)
+def test_the_trainers_own_ways_to_restart_change_nothing(tmp_path, name, every):
+    options = {"max_epochs": 4, "limit_val_batches": 0, "num_sanity_val_steps": 0, **SET_UPS[name]}
+    arguments = options.pop("rows", lambda _: ROWS), options.pop("has_plateau", False)
+
+    def fit(start=None):
+        torch.manual_seed(start is None)
+        saver = pl.callbacks.ModelCheckpoint(
+            tmp_path / str(start is None), "{step}", save_top_k=-1, every_n_train_steps=every
+        )
+        own = trainer(GateCallback(accumulate=2), saver, **options)
+        own.fit(module := Changing(*arguments), ckpt_path=start)
+        return module.seen, module.w.item()
+
+    seen, weight = fit()
+    # By update, the second is from just before a validation, which a resumed Trainer leaves out.
+    by_epoch = (6,) if name == "rare validation" else (2, 4 + (name == "growing"))
+    for step in by_epoch if not every else (3,) if arguments[1] else (2, 3):
+        rest, last = fit(tmp_path / f"True/step={step}.ckpt")
+        assert (rest, last) == (seen[2 * step :], weight), step

@@ -55,6 +55,7 @@ def test_a_mean_that_is_divided_by_the_window_keeps_its_bits_in_silence(tmp_path
     ("size", "window", "mean"),
     [
         (2, 4, lambda *batch: named_mean(*batch) / 3),
+        (2, 4, lambda *batch: 0.25 * named_mean(*batch)),
         (2, 2, lambda *batch: (named_mean(*batch) + named_mean(*batch)) / 2),
         (2, 2, lambda *batch: 0.5 * named_mean(*batch) + 0.5 * named_mean(*batch)),
         (3, 3, lambda logits, labels: each_token(logits, labels).sum() / len(labels)),
@@ -82,7 +83,6 @@ def two_tasks(_, logits, labels, total):
     ("loss", "window", "message"),
     [
         (lambda _, *batch: named_mean(*batch[:2]) / 2, 2, "divides a mean by 2.*remove"),
-        (lambda _, *batch: named_mean(*batch[:2]) * 0.25, 4, "divides a mean by 4.*remove"),
         (fussy, 4, "cannot tell.*too many labels.*loss_is_scaled"),
         (two_tasks, 4, "first loss was divided.*loss_is_scaled"),
     ],
