@@ -28,6 +28,9 @@ LEFT_OUT = {
     "Transformers 4 cannot load an optimizer on several CPU ranks": [
         "*/test_transformers.py::test_two_ranks_resume_exactly"
     ],
+    "the Trainer of Transformers 4 divides BERT's loss, so there is no fault to find": [
+        *("*::test_a_loop?transformers_bert?", "*::test_under_a_trainer_*?transformers_bert-*")
+    ],
     "PyTorch 2.7 cannot compile its own clip into one graph": [
         "*::test_compiled_loops_keep_their_graphs?clip-*"
     ],

@@ -88,9 +88,9 @@ class _Namespace:
 
     def where(self, condition: Array, first: Any, second: Any) -> Array:
         condition = self.asarray(condition, self._backend.xp.bool)
-        first, second = (
-            self.asarray(x) if isinstance(x, int | float) else x for x in (first, second)
-        )
+        first, second = [  # PyTorch 2.7 can trace neither a generator nor a union here
+            self.asarray(x) if isinstance(x, (int, float)) else x for x in (first, second)
+        ]
         return self._backend.xp.where(condition, first, second)
 
     def minimum(self, first: Any, second: Any) -> Array:
