@@ -88,7 +88,7 @@ class _Namespace:
 
     def where(self, condition: Array, first: Any, second: Any) -> Array:
         condition = self.asarray(condition, self._backend.xp.bool)
-        first, second = [  # PyTorch 2.7 can trace neither a generator nor a union here
+        first, second = [  # PyTorch 2.7 cannot trace a union of types
             self.asarray(x) if isinstance(x, (int, float)) else x for x in (first, second)
         ]
         return self._backend.xp.where(condition, first, second)
@@ -190,7 +190,7 @@ def _as_started(rule: Any, state: dict[str, Array], backend: ArrayBackend) -> di
 
 def _array(rule: Any, method: str, what: str, value: Any, backend: ArrayBackend) -> Array:
     try:
-        if value is None or isinstance(value, str | Mapping):
+        if value is None or isinstance(value, (str, Mapping)):
             raise TypeError
         if isinstance(value, Sequence) and value and backend is not NUMPY:
             return backend.xp.stack([backend.array(item) for item in value])
