@@ -211,14 +211,14 @@ class Updater:
         """The weights have changed by now, so an error in one line must not stop the later ones."""
         report, sums, applied = update.report, update.sums, not update.skip
         self.updates += applied
-        if applied:
-            parts.history.after_step(sums.parameters)
         self.drops += sums.drops
-        self._told_ranks = False
-        parts.buffers.end_window()
-        parts.coverage.end_window()
-        parts.forget_passes()
-        errors = FirstError()
+        self._told_ranks, errors = False, FirstError()
+        with errors:  # or this rank would leave out the collectives below
+            if applied:
+                parts.history.after_step(sums.parameters)
+            parts.buffers.end_window()
+            parts.coverage.end_window()
+            parts.forget_passes()
         with errors:
             parts.scale.update(report)
         with errors, parts.ranks.together():
@@ -231,11 +231,13 @@ class Updater:
         if report.skipped and report.recovered is not None:
             with errors:
                 parts.recovery.announce(report, parts.skips.log)
-        if applied or not errors:  # after a skip that raises, they stay for a post-mortem
-            sums.clear()
-        self.adopt_next_rules()
+        with errors:
+            if applied or not errors:  # after a skip that raises, they stay for a post-mortem
+                sums.clear()
+            self.adopt_next_rules()
         if applied:
-            parts.schedulers.step(errors)
+            with errors:
+                parts.schedulers.step(errors)
             if parts.options.on_update is not None:  # last, so that a state saved in it is whole
                 with errors:
                     parts.options.on_update(report)
