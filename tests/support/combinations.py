@@ -17,7 +17,7 @@ import torch.distributed as dist
 import gradgate
 from gradgate.torch import Gate, optim
 from gradgate.torch._diagnosis import lockstep
-from gradgate.torch._gate import passes, window_sums
+from gradgate.torch._gate import turns, window_sums
 from support.parallel import WRAPS, weights_of
 from support.toy import stored
 
@@ -432,7 +432,7 @@ def noting_collectives():
         stack.enter_context(mock.patch.object(dist, "all_to_all_single", exchange))
         for module, name in (
             (lockstep, "gather_objects"),
-            (passes, "first_given"),
+            (turns, "first_given"),
             (window_sums, "first_given"),
         ):
             stack.enter_context(mock.patch.object(module, name, as_one(getattr(module, name))))

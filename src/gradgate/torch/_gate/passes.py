@@ -6,8 +6,8 @@ import gc
 import math
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,16 +16,18 @@ from gradgate.torch._diagnosis.explain import examine_error
 from gradgate.torch._diagnosis.holders import holds_nan
 from gradgate.torch._diagnosis.raising import may_come_from_nan
 from gradgate.torch._diagnosis.rerun import Pass
-from gradgate.torch._distributed.status import first_given, gather
+from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate.accumulator import Accumulator
-from gradgate.torch._gate.counting import ALIKE, ZERO, Basis, Count
+from gradgate.torch._gate.counting import ALIKE, ZERO, Count
 from gradgate.torch._gate.cut_check import CutCheck
 from gradgate.torch._gate.losses import checked_losses, loss_value
 from gradgate.torch._gate.metrics import Metrics, checked_metrics
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.plan import HeldBatch, WindowPlan
-from gradgate.torch._gate.reruns import RerunCheck, Reruns
-from gradgate.torch._gate.splitting import REMEDY, Piece, Splitter, is_out_of_memory
+from gradgate.torch._gate.reruns import RerunCheck
+from gradgate.torch._gate.splitting import REMEDY, Piece, is_out_of_memory
+from gradgate.torch._gate.task import Task
+from gradgate.torch._gate.turns import Turn, Turns
 from gradgate.torch._gate.weighting import ExactWeighting, Weighting, Weights
 from gradgate.torch._gate.window import Verdict, Window
 from gradgate.torch._passes import graphs
@@ -36,42 +38,6 @@ T = TypeVar("T")
 Losses = dict[Any, torch.Tensor]
 
 _UNTIL_CLOSED = FixedLength(sys.maxsize)
-
-
-class Task(NamedTuple):
-    """What all windows of one call of ``Gate.train`` or ``Gate.update`` share."""
-
-    loss_of: Callable[[Any], Any]
-    weight: Callable[[Any], Any] | None
-    splitter: Splitter
-    reruns: Reruns
-    may_repeat: bool
-    """Whether a batch may be run more than once."""
-    basis: Basis
-
-    @property
-    def is_weighted(self) -> bool:
-        return self.basis is Basis.GIVEN
-
-    @property
-    def counts(self) -> bool:
-        """Whether a batch's weight is known only once its loss is."""
-        return self.basis is Basis.LOSS
-
-
-class _Turn(NamedTuple):
-    """One pass to make. A pass that only keeps FSDP company has no position."""
-
-    position: int | None
-    piece: Piece
-    number: int
-    pieces: Sequence[Piece]
-    is_last: bool
-
-    @property
-    def key(self) -> Hashable:
-        """Names the rows of the pass."""
-        return self.position, self.number, *[each.size for each in self.pieces]
 
 
 class WindowPasses:
@@ -87,13 +53,10 @@ class WindowPasses:
         devices: Sequence[torch.device],
         budget: Budget | None,
     ) -> None:
-        """``spare`` is an old batch, with which a rank that has run out can still run FSDP.
-
-        With a ``budget``, ``held`` grows until the counts of its losses fill that.
-        """
+        """With a ``budget``, ``held`` grows until the counts of its losses fill that."""
         self._budget, self._passes_made, self._watched = budget, 0, len(held)
         self._parts, self._accumulator, self._task = parts, accumulator, task
-        self._held, self.spare, self._devices = held, spare, devices
+        self._held, self._devices = held, devices
         self.snapshot = parts.snapshots.take(task.loss_of, task.may_repeat)
         if task.may_repeat:
             parts.snapshots.add_batch(self.snapshot, [batch.value for batch in held])
@@ -103,12 +66,12 @@ class WindowPasses:
             self._after_skip = parts.snapshots.take(task.loss_of, may_repeat=False, aside=True)
         self._check = RerunCheck(self.snapshot, task.reruns)
         self._keys: list[Any] | None = None
-        self._turn: _Turn | None = None
+        self.turns = Turns(parts, task, held, spare, devices, self._check, bool(budget))
         self._random_state_after: RandomState | None = None
         self._raised: set[int] = set()
         """The batches in which a NaN has set off an error, until they are dropped."""
         parts.recovery.before_window()
-        self._has_run = self._has_filled = self.was_cut = False
+        self._has_run = self._has_filled = False
 
     def fill(self, plan: WindowPlan, goes_on: bool = False) -> Exception | None:
         """Leave the batches' sums in the accumulator's window; if it ``goes_on``, the new ones'.
@@ -171,13 +134,13 @@ class WindowPasses:
         if self._has_run and not goes_on:
             self._rewind()
         while True:
-            self._has_run, self._turn = True, None
+            self._has_run, self.turns.current = True, None
             try:
                 if self._task.splitter.is_unproven and not goes_on:
                     self._check_cut()
                 return work()
             except Exception as error:
-                splitter, turn = self._task.splitter, self._turn
+                splitter, turn = self._task.splitter, self.turns.current
                 if not (splitter.enabled and turn and is_out_of_memory(error)):
                     if turn and len(turn.pieces) > 1 and splitter.is_unproven:
                         raise TypeError(
@@ -250,7 +213,7 @@ class WindowPasses:
             explainer.restores_records = task.reruns.restore_records
         if is_new:
             parts.health.before_forward()
-        for turn in self._turns(plan):
+        for turn in self.turns.of(plan, self._passes_made):
             position, piece, index, pieces, is_last = turn
             parts.ranks.ddp.set_sync(is_last)
             may_drop = drops_at_once and position is not None and len(pieces) == 1
@@ -292,7 +255,7 @@ class WindowPasses:
         self._passes_made = plan.passes
         return window
 
-    def _is_bad_batch(self, error: Exception, turn: _Turn) -> bool:
+    def _is_bad_batch(self, error: Exception, turn: Turn) -> bool:
         """Whether the window goes on without it. Otherwise the error may have gained a note."""
         parts, position, piece = self._parts, turn.position, turn.piece
         parts.health.stop_watching()
@@ -326,7 +289,7 @@ class WindowPasses:
         weighting = ExactWeighting(plan.totals, parts.ranks.size)
         factor = 1.0 if parts.scale.current() is None else 0.0
         parts.ranks.ddp.set_sync(False)
-        for position, piece, *_ in self._turns(plan):
+        for position, piece, *_ in self.turns.of(plan, self._passes_made):
             losses, _ = self._forward(piece)
             count = self._count(losses, piece, plan.passes)
             has_weight = count is None or count.size
@@ -339,45 +302,6 @@ class WindowPasses:
             flags += [] if position is None else [(position, flag) for flag in found]
             del losses
         return flags
-
-    def _turns(self, plan: WindowPlan) -> Iterator[_Turn]:
-        """Under FSDP a rank with fewer batches fills up with passes that add nothing."""
-        task, fsdp = self._task, self._parts.ranks.fsdp
-        kept = [(i, batch) for i, batch in enumerate(self._held) if not batch.is_dropped]
-        spare = self._find_spare(plan) if fsdp else None
-        made, may_close = self._passes_made, not (task.splitter.enabled or self._budget)
-        for count, (position, batch) in enumerate(kept[made:], start=made + 1):
-            if batch.random_state is not None:
-                batch.random_state.restore()
-            elif task.may_repeat:
-                batch.random_state = RandomState(self._devices)
-            pieces = task.splitter.pieces(batch)
-            self.was_cut |= len(pieces) > 1
-            # DDP must not reduce in a pass that may be followed by others.
-            is_last = count == (plan.passes if fsdp else len(kept)) and may_close
-            for index, piece in enumerate(pieces):
-                self._turn = _Turn(position, piece, index, pieces, is_last)
-                if count == 1 and not index:
-                    self._check.before_first_pass(self._turn.key)
-                yield self._turn
-        if spare is not None and len(kept) < plan.passes:
-            random_state, snapshots = RandomState(self._devices), self._parts.snapshots
-            before = snapshots.take(task.loss_of, aside=True)
-            snapshots.add_batch(before, spare.value)
-            for count in range(max(len(kept), made) + 1, plan.passes + 1):
-                piece = Piece(spare.value, dict.fromkeys(spare.weights, 0.0), 0)
-                yield _Turn(None, piece, 0, [piece], count == plan.passes and may_close)
-                before.restore()
-            self._parts.buffers.after_batch()
-            random_state.restore()
-
-    def _find_spare(self, plan: WindowPlan) -> HeldBatch | None:
-        """A rank that has not had one batch gets a copy of another rank's."""
-        if not plan.all_have_one:
-            ours = self.spare and (self.spare.value, self.spare.weights)
-            found = first_given(ours, self._parts.ranks.groups)
-            self.spare = self.spare or (found and HeldBatch(*found))
-        return self.spare
 
     def _random_state(self, position: int | None, index: int) -> RandomState:
         known = self._held[position].random_state if position is not None and not index else None

@@ -19,7 +19,7 @@ from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.counting import Basis
 from gradgate.torch._gate.losses import check_same_keys, weigh
 from gradgate.torch._gate.parts import Parts
-from gradgate.torch._gate.passes import Task, WindowPasses
+from gradgate.torch._gate.passes import WindowPasses
 from gradgate.torch._gate.plan import (
     HeldBatch,
     WindowPlan,
@@ -31,6 +31,7 @@ from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.reader import LoaderReader
 from gradgate.torch._gate.reruns import Reruns
 from gradgate.torch._gate.splitting import CutRecord, SplitLimit, Splitter
+from gradgate.torch._gate.task import Task
 from gradgate.torch._gate.update import Update
 from gradgate.torch._gate.updater import Updater
 from gradgate.torch._gate.weighting import Weights
@@ -236,7 +237,7 @@ class WindowRunner:
         sums.held = [batch.value for batch in held]
         position.after_window(len(held), from_loader=reader is not None)
         position.is_uneven |= reader is not None and plan.batches != plan.passes * parts.ranks.size
-        self.split_limit.after_window(passes.was_cut)
+        self.split_limit.after_window(passes.turns.was_cut)
         if update.skip:
             passes.go_back(after_skip=True)
         return update
@@ -252,7 +253,7 @@ class WindowRunner:
         parts, accumulator, updater = self._parts, self._accumulator, self._updater
         may_drop, may_probe = parts.skips.drops and self.reruns.are_possible, True
         while True:
-            self._spare = passes.spare
+            self._spare = passes.turns.spare
             accumulator.agree_to_close(Phase.CLOSE, accumulator.policy(0, 0))
             update = updater.decide(sums := accumulator.close())
             report, totals = update.report, sums.totals

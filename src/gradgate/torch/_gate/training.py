@@ -11,11 +11,11 @@ from gradgate.torch._distributed.ranks import Ranks
 from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loop import Loop
-from gradgate.torch._gate.passes import Task
 from gradgate.torch._gate.plan import announcing_failure
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.reader import LoaderReader
 from gradgate.torch._gate.runner import WindowRunner
+from gradgate.torch._gate.task import Task
 from gradgate.torch._gate.updater import Updater
 
 
