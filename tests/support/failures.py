@@ -25,16 +25,8 @@ SOURCE = str(Path(gradgate.__file__).parent)
 # What reports a failure, or hands it on, must itself work.
 _FILES = ("watch.py", "channel.py", "signals.py", "errors.py")
 _NAMES = {"enter", "leave", "together", "_together", "attending", "in_pass", "passes_meet"}
-_NAMES |= {
-    "wrapper",
-    "in_lockstep",
-    "_add",
-    "_run",
-    "_update",
-    "require_open",
-    "announcing_failure",
-    "__bool__",
-}
+_NAMES |= {"in_lockstep", "_run", "require_open", "announcing_failure", "__bool__"}
+_ENTRIES = {"operate", "backward", "_backward", "step", "flush", "_update"}
 
 
 class Injected(Exception):
@@ -89,6 +81,7 @@ def fail_at_call(rank, setup, way, number, goes_on):
     def count(frame, event, _):
         code = frame.f_code
         is_ours = code.co_filename.startswith(SOURCE) and not code.co_filename.endswith(_FILES)
+        is_ours &= not (code.co_filename.endswith("stepwise.py") and code.co_name in _ENTRIES)
         if event == "call" and is_ours and code.co_name not in _NAMES and frame.f_lasti <= 2:
             calls[0] += 1
             if calls[0] == number:

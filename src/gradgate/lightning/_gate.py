@@ -24,7 +24,6 @@ from gradgate.torch._gate.gate import Gate
 from gradgate.torch._gate.losses import checked_weight
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.parts import Parts
-from gradgate.torch._gate.window_sums import WindowSums
 
 _LOGGED = (
     *("norm", "norm_after", "clipped", "skipped"),
@@ -82,7 +81,16 @@ class TrainerGate(Gate):
 
     def add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
         """As ``backward``, which is refused under ``explain=True``."""
-        self._add(loss, weight, None, options)
+        with self._logging():
+            self._stepwise.backward(loss, weight, None, options)
+
+    def step(self) -> Report | None:
+        with self._logging():
+            return super().step()
+
+    def flush(self) -> Report | None:
+        with self._logging():
+            return super().flush()
 
     def begin_batch(self) -> None:
         trainer, index = self.trainer, self._internals.batch_in_epoch
@@ -90,7 +98,7 @@ class TrainerGate(Gate):
             self.close_window()
         left = 1 if trainer.is_last_batch else trainer.num_training_batches - index
         self._position.follow(trainer.current_epoch, index, left if 0 < left < math.inf else None)
-        self._settle()
+        self._stepwise.settle()
         self._parts.before_forward(opens_window=not self.has_window)
 
     def step_if_due(self) -> Report | None:
@@ -121,7 +129,7 @@ class TrainerGate(Gate):
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._state.load_version_1(state)
-        self._settle()
+        self._stepwise.settle()
 
     def abandon_step(self) -> str | None:
         """When a fit ends. Returns why there is no state to save, if half an update is applied."""
@@ -141,9 +149,10 @@ class TrainerGate(Gate):
         with self._patches:
             self._shut_down()
 
-    def _update(self) -> tuple[Report, WindowSums]:
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
         try:
-            return super()._update()
+            yield
         finally:  # a skip that raises is logged too
             report = self.report
             if report is not None and report is not self._logged and not self._updater.unfinished:
@@ -176,7 +185,7 @@ class TrainerGate(Gate):
             if window is None:
                 self._internals.zero_grad(batch_idx, optimizer)
             weight = result.extra.get("weight")
-            self._add(loss, weight, None, {})
+            self.add(loss, weight, {})
             if explainer is not None and (window := self._accumulator.window) is not None:
                 is_dropped = len(window.weights) - 1 in window.dropped
                 usual = self._accumulator.usual_weight or 1.0

@@ -1,11 +1,10 @@
-"""``Gate``: the public face of an update, and the loop of ``backward`` and ``step``."""
+"""``Gate``: the public face of an update. Each method hands its work to one of the parts."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from functools import wraps
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -16,60 +15,28 @@ from gradgate._core.errors import warn
 from gradgate._core.recover import Recover
 from gradgate._core.report import Report
 from gradgate._core.schedule import Accumulate, as_schedule
-from gradgate._core.signals import DeferredSignals
-from gradgate._core.windows import Budget, WindowPolicy
+from gradgate._core.windows import Budget
 from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip, as_rules
-from gradgate.torch._distributed.status import Phase
 from gradgate.torch._gate import state
 from gradgate.torch._gate.accumulator import Accumulator
 from gradgate.torch._gate.epoch import RUNNING, Epoch
 from gradgate.torch._gate.loop import Loop
-from gradgate.torch._gate.losses import check_options, checked_weight
-from gradgate.torch._gate.metrics import checked_metrics
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.position import LoaderPosition
 from gradgate.torch._gate.runner import WindowRunner
 from gradgate.torch._gate.stepper import as_list
+from gradgate.torch._gate.stepwise import StepwiseLoop
 from gradgate.torch._gate.training import Reports, TrainingLoop
-from gradgate.torch._gate.updater import DROPPED, Updater
-from gradgate.torch._gate.window import Verdict
-from gradgate.torch._gate.window_sums import WindowSums
-from gradgate.torch._gradients.dtensors import whole
+from gradgate.torch._gate.updater import Updater
 from gradgate.torch._hosts import fabric
 from gradgate.torch._hosts.find import host_for
-from gradgate.torch._passes.graphs import checked_loss
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 Losses: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
 Metrics: TypeAlias = Mapping[str, float | torch.Tensor | None]
 Weights: TypeAlias = float | torch.Tensor | Mapping[str, float | torch.Tensor]
-
-
-def operation(method: F) -> F:
-    """Decorates methods that change state.
-
-    It defers signals, and afterwards sets DDP's sync flag for the next forward pass.
-    """
-
-    @wraps(method)
-    def wrapper(gate: Gate, *arguments: Any, **options: Any) -> Any:
-        gate._parts.require_open()
-        ranks = gate._parts.ranks
-        try:
-            with DeferredSignals():
-                ranks.enter()
-                try:
-                    return method(gate, *arguments, **options)
-                finally:
-                    gate._settle()
-        except BaseException as error:
-            ranks.leave(error)
-            raise
-
-    return cast(F, wrapper)
 
 
 class Gate:
@@ -184,12 +151,11 @@ class Gate:
         self._parts, self._accumulator = parts, Accumulator(parts)
         self._updater = Updater(parts.engine, parts.stepper, parts)
         self._position = LoaderPosition(parts.parameters, parts.buffers)
-        self._runner = WindowRunner(parts, self._accumulator, self._updater, self._position)
-        self._state = state.StateFormat(
-            parts, self._accumulator, self._updater, self._position, self._runner
-        )
+        owners = parts, self._accumulator, self._updater, self._position
+        self._runner, self._stepwise = WindowRunner(*owners), StepwiseLoop(*owners)
+        self._state = state.StateFormat(*owners, self._runner)
         parts.open_log()
-        self._settle()
+        self._stepwise.settle()
 
     @property
     def report(self) -> Report | None:
@@ -202,13 +168,8 @@ class Gate:
         return self._clip
 
     @clip.setter
-    @operation
     def clip(self, clip: Clip) -> None:
-        rules, parts = as_rules(clip), self._parts
-        if parts.stepper.engine_for(rules) is not parts.engine:  # else the optimizer keeps its own
-            RuleChain(rules, parts.parameters.names)  # which refuses a pattern that matches nothing
-            self._updater.next_rules = rules
-        self._clip = clip
+        self._stepwise.operate(self._set_clip, clip)
 
     @property
     def accumulate(self) -> Accumulate:
@@ -216,14 +177,13 @@ class Gate:
         return self._accumulate
 
     @accumulate.setter
-    @operation
     def accumulate(self, accumulate: Accumulate) -> None:
-        self._accumulator.schedule, self._accumulate = as_schedule(accumulate), accumulate
+        self._stepwise.operate(self._set_accumulate, accumulate)
 
     @property
     def window(self) -> int | Budget:
         """The number of micro-batches in a full window at present, or its ``Budget``."""
-        policy = self._policy()
+        policy = self._stepwise.policy()
         return policy if isinstance(policy, Budget) else policy.length
 
     @property
@@ -415,7 +375,7 @@ class Gate:
         with self._parts.ranks.attending():
             loader = fabric.resumable(loader, self.epochs)
             epoch = Epoch(self._position, self._parts.ranks, loader, resume)
-        RUNNING[batches := Loop(self._batches_of(epoch), epoch.note_leaving)] = epoch
+        RUNNING[batches := Loop(self._stepwise.batches_of(epoch), epoch.note_leaving)] = epoch
         return batches
 
     def backward(
@@ -460,7 +420,7 @@ class Gate:
                 "gate.train(loader, loss_of) or gate.update(batches, loss_of). Or leave explain "
                 "out, and call gradgate.torch.explain(model, loss_of, batch) after a skip."
             )
-        self._add(loss, weight, metrics, options)
+        self._stepwise.backward(loss, weight, metrics, options)
 
     def step(self) -> Report | None:
         """After each ``backward``: update if the window is full or the epoch is at its last batch.
@@ -483,23 +443,8 @@ class Gate:
             >>> gate.step() is None
             True
         """
-        self._parts.require_open()
-        window, monitor = self._accumulator.window, self._accumulator.store.monitor
-        if self._updater.unfinished is not None or (
-            window and window.awaits_step and window.is_due
-        ):
-            return self._close_and_update()
-        if window is None or not window.awaits_step:
-            raise RuntimeError(
-                "gate.step() has no new micro-batch. Call gate.backward(loss) before each step, in "
-                "place of loss.backward(); to close a short window, call gate.flush()."
-            )
-        window.awaits_step = False
-        if monitor.moved_in_forward:
-            monitor.check("between two micro-batches of a window")
-        return None
+        return self._stepwise.step()
 
-    @operation
     def flush(self) -> Report | None:
         """Update from a window that is not full, as at the end of an endless loop.
 
@@ -515,15 +460,7 @@ class Gate:
             >>> gate.flush().weight
             1.0
         """
-        report = None
-        # A rank stays here, taking part in the others' updates, until all of them flush.
-        while self._updater.unfinished or self._accumulator.agree_to_close(
-            Phase.FLUSH, self._policy()
-        ):
-            report, sums = self._update()
-            if sums.window.all_flush:
-                break
-        return report
+        return self._stepwise.flush()
 
     def close(self) -> None:
         """Hand the model back as it was found, and close the log.
@@ -578,7 +515,6 @@ class Gate:
         """
         return self._state.save()
 
-    @operation
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where ``state_dict`` was taken.
 
@@ -600,7 +536,7 @@ class Gate:
             >>> gate.updates
             0
         """
-        self._state.load(state_dict)
+        self._stepwise.operate(self._state.load, state_dict)
 
     def __repr__(self) -> str:
         window = self._accumulator.window
@@ -611,140 +547,15 @@ class Gate:
             shown.append(f"weighting={basis.value!r}")
         return f"Gate({', '.join(shown + ['closed'] * self._parts.closed)})"
 
-    # The loop of backward and step.
+    def _set_clip(self, clip: Clip) -> None:
+        rules, parts = as_rules(clip), self._parts
+        if parts.stepper.engine_for(rules) is not parts.engine:  # else the optimizer keeps its own
+            RuleChain(rules, parts.parameters.names)  # which refuses a pattern that matches nothing
+            self._updater.next_rules = rules
+        self._clip = clip
 
-    @operation
-    def _add(
-        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
-    ) -> None:
-        with self._parts.ranks.in_lockstep():
-            self._add_batch(loss, weight, checked_metrics(metrics), options)
-
-    def _add_batch(
-        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
-    ) -> None:
-        parts, accumulator, position = self._parts, self._accumulator, self._position
-        parts.host.before_backward(loss)
-        size = checked_weight(weight)
-        checked_loss(loss, needs_graph=size > 0 or parts.ranks.wrapped)
-        check_options(options)
-        if self._updater.unfinished is not None:
-            self._updater.give_up()
-        window = accumulator.admit(position.finished, self._updater.updates, weight is not None)
-        earlier = len(window.weights)
-        parts.traces.note_batch(opens_window=not earlier)
-        try:
-            count = accumulator.count(loss, None, window.policy) if weight is None else None
-            is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
-            is_dropped = is_dropped and (count is None or count.exact().size > 0)
-            weights = {None: 0.0 if is_dropped else size}
-            with parts.host.operating():
-                accumulator.add(
-                    {None: loss}, weights, earlier, position.left, options, count, metrics
-                )
-        except BaseException:
-            self._after_failure(earlier, has_counted=len(window.weights) > earlier)
-            raise
-        position.batches += 1
-        position.note_used()
-        if is_dropped:
-            window.dropped[earlier] = True
-            parts.buffers.check_now(bad_batch=True)
-        parts.traces.after_batch(parts.skips.drops, is_dropped)
-        parts.host.after_backward(loss)
-
-    def _after_failure(self, earlier: int, has_counted: bool) -> None:
-        window = self._accumulator.window
-        if window is None:
-            self._position.note_lost_window()
-            if earlier:
-                message = (
-                    f"A backward pass failed, so {earlier} earlier micro-batches were dropped."
-                )
-                self._parts.skips.log.warn("dropped", message)
-        elif has_counted and window.verdict is Verdict.FAILED:
-            # The caller will not call step() for this batch, but the other ranks do.
-            self._position.note_used()
-            if window.is_due:
-                self._close_and_update()
-        elif not window.weights:
-            self._accumulator.discard()
-
-    @operation
-    def _close_and_update(self) -> Report:
-        if self._updater.unfinished is None:
-            self._accumulator.agree_to_close(Phase.CLOSE, self._policy())
-        return self._update()[0]
-
-    def _update(self) -> tuple[Report, WindowSums]:
-        """Decide on the closed window and apply that; or finish an update whose step has failed."""
-        accumulator, updater = self._accumulator, self._updater
-        if (update := updater.unfinished) is None:
-            with self._parts.ranks.together(meets=True):
-                sums = accumulator.close()
-                try:
-                    update = updater.decide(sums)
-                except BaseException:
-                    if sums.is_spoiled:  # otherwise the window stays, for another step()
-                        accumulator.discard(DROPPED)
-                    raise
-                accumulator.hand_over(sums)
-                size = self._parts.ranks.size
-                self._position.is_uneven |= sums.totals.batches != sums.batches * size
-                updater.prepare(update)
-        return updater.apply(update, self.epochs), cast(WindowSums, update.sums)
-
-    def _batches_of(self, epoch: Epoch) -> Generator[Any]:
-        parts, accumulator, is_early = self._parts, self._accumulator, False
-        try:
-            parts.ranks.enter()
-            parts.buffers.check_now()
-            while True:
-                parts.require_open()
-                window = accumulator.window
-                # The state may have been saved between backward() and step().
-                if epoch.is_starting and (self._updater.unfinished or (window and window.is_due)):
-                    self._close_and_update()
-                fills = accumulator.next_batch_fills(self.epochs, self.updates)
-                if not epoch.advance(accumulator.window is None, fills):
-                    break
-                if parts.ranks.ddp:
-                    self._settle()
-                parts.traces.mark(parts.buffers.latest, is_close=True)
-                yield epoch.batch()
-                parts.ranks.enter()
-            self._finish_epoch()
-        except BaseException as error:
-            is_early = True
-            if not isinstance(error, GeneratorExit):
-                parts.ranks.leave(error)
-            raise
-        finally:
-            epoch.leave(is_early)
-            self._settle()
-        epoch.finish_zipped()
-
-    @operation
-    def _finish_epoch(self) -> None:
-        self._position.at_end()
-        self.flush()  # in case the last batch was passed over, or len() was wrong
-        self._parts.buffers.check_now()
-        self._position.finish()
-
-    def _policy(self) -> WindowPolicy:
-        return self._accumulator.policy(self._position.finished, self._updater.updates)
-
-    def _settle(self) -> None:
-        """Adopt rules that were waiting, and make ready for the user's next forward pass."""
-        updater = self._updater
-        if updater.next_rules is not None and not (self._accumulator.window or updater.unfinished):
-            updater.adopt_next_rules()
-        if self._parts.options.health and not (self._accumulator.window or self._parts.closed):
-            self._parts.health.before_forward(again=False)
-        if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
-            position = self._position
-            is_last = position.left == 1 and position.in_hand == position.used
-            ddp.set_sync(is_last or self._accumulator.next_batch_fills(self.epochs, self.updates))
+    def _set_accumulate(self, accumulate: Accumulate) -> None:
+        self._accumulator.schedule, self._accumulate = as_schedule(accumulate), accumulate
 
     def _shut_down(self) -> None:
         """The gradients and the window stay, to be saved."""
