@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from counts import Calls, counts, table
@@ -36,17 +37,20 @@ def pytorchs(parameters: list[torch.Tensor], kind: str, **options: float) -> Cal
 def steps(parameters: list[torch.Tensor], name: str) -> Calls:
     """PyTorch's comes first."""
     kind, options = KINDS[name]
+
+    def ours(kind: str, **given: Any) -> Callable[[], None]:
+        # The default also samples 16-bit weights in a few steps, and all steps here must be alike.
+        return getattr(optim, kind)(parameters, rounding="nearest", **options, **given).step
+
     calls: Calls = {
         f"PyTorch's clip and fused {name}": pytorchs(parameters, kind, **options),
-        f"`{kind}(clip=1.0)`": getattr(optim, kind)(parameters, clip=1.0, **options).step,
+        f"`{kind}(clip=1.0)`": ours(kind, clip=1.0),
     }
     if kind == "AdamW":
-        calls["`AdamW(clip=TensorNorm(0.5))`"] = optim.AdamW(parameters, clip=TensorNorm(0.5)).step
-        calls["`Lamb(clip=1.0)`"] = optim.Lamb(parameters, clip=1.0).step
+        calls["`AdamW(clip=TensorNorm(0.5))`"] = ours(kind, clip=TensorNorm(0.5))
+        calls["`Lamb(clip=1.0)`"] = ours("Lamb", clip=1.0)
         if parameters[0].itemsize == 2:
-            calls["`AdamW(clip=1.0, kahan=True)`"] = optim.AdamW(
-                parameters, clip=1.0, kahan=True
-            ).step
+            calls["`AdamW(clip=1.0, kahan=True)`"] = ours(kind, clip=1.0, kahan=True)
     return calls
 
 
