@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -177,7 +178,7 @@ class Ranks:
         self.ddp.refuse_join()
         will_reduce = ours.before_backward and self.ddp.armed
         number = self._number or -next(_numbers)
-        trained = checksum(str([p.requires_grad for p in self._parameters]))
+        trained = checksum(bytes(map(attrgetter("requires_grad"), self._parameters)))
         ours = ours._replace(will_reduce=will_reduce, gate=number, trained=trained)
         status = exchange(ours, self.groups)
         self._check_same_gate(status.gate)

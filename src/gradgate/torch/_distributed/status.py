@@ -62,13 +62,23 @@ class Status(NamedTuple):
         return not set(self.phase.tolist()).isdisjoint(phases)
 
 
-def checksum(text: str) -> int:
+_FLAGS = ("has_window", "before_backward", "will_reduce", "failed")
+"""The fields that travel as the bits of one number."""
+
+
+def checksum(text: str | bytes) -> int:
     """Of 24 bits, which a float32 holds exactly."""
-    return zlib.crc32(text.encode()) & 0xFFFFFF
+    return zlib.crc32(text.encode() if isinstance(text, str) else text) & 0xFFFFFF
 
 
 def exchange(status: Status, groups: Sequence[Any]) -> Status:
-    every = Status._make(gather(status, groups).T)
+    values = status._asdict()
+    flags = sum(bool(values.pop(name)) << bit for bit, name in enumerate(_FLAGS))
+    *columns, flags_of_all = gather([*values.values(), flags], groups).T
+    every = Status(
+        **dict(zip(values, columns, strict=True)),
+        **{name: flags_of_all // 2**bit % 2 for bit, name in enumerate(_FLAGS)},
+    )
     # NCCL pairs any collectives, so what has come may be a piece of another rank's weights.
     if not (set(every.phase.tolist()) <= set(Phase) and every.gate.all()):
         why = fatal(f"Rank {dist.get_rank()}'s gate has met another rank's collective. {REMEDY}")
