@@ -9,7 +9,7 @@ from gradgate._core import checks
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import LoaderReader, Trail
-from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader
+from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader, try_going_on
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
 from gradgate.torch._passes.copies import Copies
@@ -44,7 +44,7 @@ class LoaderPosition:
         """Whether ``used`` was loaded from another rank, for which it differed."""
         self._reader: LoaderReader | None = None
         self._left_behind: list[LoaderReader] = []
-        """Earlier readers that hold a batch, in case their iterator comes again."""
+        """Earlier readers that hold a batch, in case their stream comes again."""
         self._resting: Point | None = None
         """The point, while no loop is running."""
         self._mark: tuple[Point, Copies] | None = None
@@ -234,17 +234,18 @@ class LoaderPosition:
             resume_iterator(reader, point.used, resume)
         else:
             holder = last.holder if last is not None and is_same else BatchHolder()
-            reader = LoaderReader(loader, holder, is_inert=is_nested)
+            reader, has_gone_on = LoaderReader(loader, holder, is_inert=is_nested), False
             if is_nested and (resume or goes_on):  # which passes over batches by itself
                 reader.trail = Trail(point.used)
             elif resume and (point.used or self.order is not None):
-                devices = self._parameters.devices_with_generators()
-                resume_loader(reader, point, self.order, self.length, resume, devices)
+                reader, has_gone_on = self._resume(reader, point, resume)
             else:
                 self._start_epoch(reader, point.loader_states)
                 point = Point(0, point.batches)
                 self._take_over_batches(reader)
-            if not point.used or not (resume == "positioned" or reader.states):
+            if has_gone_on:
+                self.length = None  # its len() may be that of the whole, of the rest or of a pass
+            elif not point.used or not (resume == "positioned" or reader.states):
                 self.length = loaders.length_of(loader)
         if last is not None and not is_same and last.is_awaited:
             self._left_behind = [*self._left_behind[1 - _MAX_LEFT_BEHIND :], last]
@@ -254,14 +255,38 @@ class LoaderPosition:
         self._was_loaded = self.is_foreign = False
         return reader
 
+    def _resume(self, reader: LoaderReader, point: Point, resume: str) -> tuple[LoaderReader, bool]:
+        """Also says whether the loader has gone on by itself, so that nothing is passed over."""
+        last = None if self._was_loaded or reader.is_stateful else self._reader
+        if last is not None and not last.may_go_on_in(reader.loader):
+            last = None
+        if last is not None:
+            last.copy_held()
+            if resume == "skip" and (trial := try_going_on(last, reader, self.order)):
+                trial.put_first(last, point.used)
+                return trial, True
+        devices = self._parameters.devices_with_generators()
+        resume_loader(reader, point, self.order, self.length, resume, devices)
+        if resume == "skip" or last is None or not (last.held and reader.follows(last)):
+            return reader, False
+        reader.put_first(last, point.used)
+        return reader, True
+
     def _take_over_batches(self, reader: LoaderReader) -> None:
-        """Those that an earlier loop has read from the same iterator, and has not used."""
+        """Those that an earlier loop has read from the same stream, and has not used."""
         self._left_behind = [each for each in self._left_behind if each.is_awaited]
-        for earlier in () if self._was_loaded else self._left_behind:
-            if earlier.is_of(reader.loader):
+        loader, last = reader.loader, [self._reader] if self._reader and self._reader.held else []
+        for earlier in () if self._was_loaded else (*last, *self._left_behind):
+            if earlier.is_one_shot and earlier.is_of(loader):
                 earlier.values()
-                reader.held, earlier.held = earlier.held, []
-                reader.trail = Trail(len(reader.held))
+                reader.put_first(earlier, 0)
+                return
+            # One with a length was not read ahead, and a plain loop would have lost the same.
+            if earlier.may_go_on_in(loader) and loaders.length_of(loader) is None:
+                earlier.copy_held()
+                if reader.follows(earlier):
+                    reader.put_first(earlier, 0)
+                earlier.held = []
                 return
 
     def _start_epoch(self, reader: LoaderReader, states: Sequence[LoaderState]) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from gradgate._core.schema import INTEGER
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.cursors import Cursors
 from gradgate.torch._gate.loaders import LoaderState
 from gradgate.torch._gate.streams import Streams, reference
 from gradgate.torch._passes import random_state
-from gradgate.torch._passes.batch import Batch, Imprint
+from gradgate.torch._passes.batch import Batch, Imprint, Overwritten
 from gradgate.torch._passes.holding import BatchHolder
 from gradgate.torch._passes.random_state import RandomState
 from gradgate.torch._private import forget_loaded_state
@@ -102,6 +104,9 @@ class LoaderReader:
         self._source = reference(loaders.source_of(loader))
         self._streams: Streams | None = None
         """Once the loop is left, those from which the held batches came."""
+        self._cursors: Cursors | None = None
+        self._first: Sequence[Any] = ()
+        """The contents of the pass's first batch."""
 
     def copy_for(self, loader: Iterable[Any]) -> LoaderReader:
         """A reader for a new loop over the same iterator, which takes over the held batches."""
@@ -111,13 +116,18 @@ class LoaderReader:
         return reader
 
     def detach(self) -> None:
-        """Let go of the loader, whose workers can then end. Only an iterator's batches are kept."""
+        """Let go of the loader, whose workers can then end.
+
+        The held batches are kept only if the loader may go on after them.
+        """
         if self.is_one_shot and self.held and self.loader is not None:
             self._streams = Streams(self.loader)
+        if self._cursors is not None and self.loader is not None:
+            self._cursors.note_leaving(self.loader)
         self.loader = self._iterator = None
         self._saves_states = False
         self.holder.forget_witness()
-        if not self.is_one_shot:
+        if not (self.is_one_shot or self._cursors):
             self.held = []
 
     def is_of(self, loader: Iterable[Any]) -> bool:
@@ -129,8 +139,36 @@ class LoaderReader:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether it holds batches of an iterator that a later loop may go on with."""
-        return bool(self.held and (self._source() is not None or self._streams))
+        """Whether it holds batches of a loader that a later loop may go on with."""
+        return bool(self.held and (self._source() is not None or self._streams or self._cursors))
+
+    def may_go_on_in(self, loader: Iterable[Any]) -> bool:
+        """For a loader that is no iterator. Only its next read can tell: see ``follows``."""
+        return self._cursors is not None and self._cursors.are_of(loader)
+
+    def copy_held(self) -> None:
+        """Before the loader starts another pass. ``values`` raises for a batch that is lost."""
+        self._outlasted = len(self.held)
+        with suppress(Overwritten):
+            for batch in self.held:
+                batch.take_over()
+            self._outlasted = 0
+
+    def follows(self, earlier: LoaderReader) -> bool:
+        """Whether the loader has gone on where that reader left it. This reads its next batch."""
+        if not self.has(1):
+            return True
+        known = [earlier._first, *(batch.contents for batch in earlier.held)]
+        if self.held[0].contents and fingerprint(self.held[0].contents) in map(fingerprint, known):
+            return False
+        return earlier._cursors is not None and earlier._cursors.have_gone_on(self.loader)
+
+    def put_first(self, earlier: LoaderReader, used: int) -> None:
+        """Take over the batches that it has not used. They come after ``used`` others."""
+        self.held, earlier.held = [*earlier.held, *self.held], []
+        self._outlasted = earlier._outlasted
+        self._cursors = earlier._cursors  # which has seen the loader move for longer
+        self.trail = self.trail._replace(reads=used + len(self.held), draws=())
 
     def has(self, count: int) -> bool:
         """Read until so many batches are held. Says whether the loader had enough."""
@@ -192,7 +230,8 @@ class LoaderReader:
             return ()
         if first in draws:  # starting the loader is a part of its first read
             draws.pop(first).restore()
-        iterator = self._start(first < target and (self.is_one_shot or self._loaded is not None))
+        looks_at_first = not first or self.is_one_shot or self._loaded is not None
+        iterator = self._start(first < target and looks_at_first)
         for stop in sorted({*draws, min(used, max(target - 1, first))}):
             if (reads := self.trail.reads) <= stop <= min(used, target - 1):
                 self.trail = Trail(reads + sum(1 for _ in islice(iterator, stop - reads)))
@@ -247,5 +286,8 @@ class LoaderReader:
             forget_loaded_state(loaders.source_of(self.loader))
             if not (first or loaded.read):  # the state was that at the end of the epoch before
                 return self._start(reads_first)
+        if self._leaves_trail and not self.is_one_shot:
+            self._cursors = Cursors(self.loader)
+            self._first = Batch(first[0]).contents if first else ()
         self._iterator = chain(map(first.pop, [0] * len(first)), iterator)
         return self._iterator

@@ -106,6 +106,26 @@ def _catch_up(
     return fingerprint(found)
 
 
+def try_going_on(
+    last: LoaderReader, fresh: LoaderReader, order: Order | None
+) -> LoaderReader | None:
+    """A reader that follows ``last``, or None if the loader has started again.
+
+    The loader is tried in the order that it had, in which a new start shows by its first batch.
+    """
+    loader, found = fresh.loader, Order.of(fresh.loader)
+    trial = LoaderReader(loader, fresh.holder)
+    if order is not None:
+        order.give_to(loader)
+    try:
+        with loaders.keeping_random_state():
+            if order is not None and order.random_state is not None:
+                order.random_state.restore()
+            return trial if trial.follows(last) else None
+    finally:
+        found.give_to(loader)
+
+
 def resume_iterator(reader: LoaderReader, used: int, resume: str | None) -> None:
     """For an iterator that this gate has been reading, whose next batches are known."""
     ahead = used - (reader.trail.reads - len(reader.held))

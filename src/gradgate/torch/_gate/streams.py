@@ -63,7 +63,7 @@ def _innermost(loader: Any, ignored: tuple[type, ...]) -> list[Any]:
 
 
 def _is_bar(item: Any) -> bool:
-    return "iterable" in _attributes(item)
+    return "iterable" in attributes(item)
 
 
 def _is_stream(item: Any) -> bool:
@@ -79,7 +79,7 @@ def _held_by(item: Any) -> list[Any]:
         return [*(item.__closure__ or ()), *map(item.__globals__.get, item.__code__.co_names)]
     if isinstance(item, GeneratorType) and (frame := item.gi_frame) is not None:
         held = [each for each in gc.get_referents(item) if not isinstance(each, FunctionType)]
-        tables = [frame.f_globals, *map(_attributes, frame.f_locals.values())]
+        tables = [frame.f_globals, *map(attributes, frame.f_locals.values())]
         named = [table.get(name) for table in tables for name in frame.f_code.co_names]
         return held + [each for each in named if not isinstance(each, FunctionType)]
     if isinstance(item, FrameType):  # before Python 3.11, a generator's values are in its frame
@@ -88,6 +88,6 @@ def _held_by(item: Any) -> list[Any]:
     return gc.get_referents(item) if is_wrapper else []
 
 
-def _attributes(item: Any) -> dict[str, Any]:
+def attributes(item: Any) -> dict[str, Any]:
     found = getattr(item, "__dict__", None)
     return found if type(found) is dict else {}

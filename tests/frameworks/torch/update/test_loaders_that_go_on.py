@@ -1,0 +1,230 @@
+"""A loader that is no iterator may go on where it was left, or start again. No batch is lost."""
+
+import io
+import queue
+import random
+from collections import deque
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+from support.toy import Rig
+from torch.utils.data import DataLoader, IterableDataset
+
+VALUES = [float(value) for value in range(60)]
+
+
+class Kept(IterableDataset):
+    def __init__(self):
+        self.stream = (value for value in VALUES)
+
+    def __iter__(self):
+        for value in self.stream:  # noqa: UP028 (yield from would close it)
+            yield value
+
+
+class Returned(Kept):
+    def __iter__(self):
+        return self.stream
+
+
+class Cursor(IterableDataset):
+    def __init__(self):
+        self.state = {"place": 0}
+
+    def __iter__(self):
+        while (place := self.state["place"]) < len(VALUES):
+            self.state["place"] += 1
+            yield VALUES[place]
+
+
+class Refilling(Cursor):
+    def __init__(self):
+        super().__init__()
+        self.buffer = torch.zeros(20_000, dtype=torch.float64)
+
+    def __iter__(self):
+        return map(self.buffer.fill_, super().__iter__())
+
+
+class Popping:
+    def __init__(self):
+        self.left = deque(VALUES)
+
+    def __iter__(self):
+        while self.left:
+            yield self.left.popleft()
+
+
+class Queued:
+    def __init__(self):
+        self.queue = queue.Queue()
+        for value in [*VALUES, None]:
+            self.queue.put(value)
+
+    def __iter__(self):
+        return iter(self.queue.get_nowait, None)
+
+
+class Lines:
+    def __init__(self):
+        self.file = io.BufferedReader(io.BytesIO("\n".join(map(str, VALUES)).encode()))
+
+    def __iter__(self):
+        return map(float, self.file)
+
+
+def closure():
+    stream = iter(VALUES)
+
+    class Closure:
+        def __iter__(self):
+            return (value for value in stream)
+
+    return Closure()
+
+
+def sampled():
+    class Sampler:
+        indices = None
+
+        def __iter__(self):
+            self.indices = self.indices or count()
+            return islice(self.indices, 40)
+
+    return DataLoader(VALUES, batch_size=None, sampler=Sampler())
+
+
+GOING_ON = [Kept, Returned, Cursor, Refilling, Popping, Queued, Lines, closure, sampled]
+GOING_ON += [lambda: DataLoader(Kept(), None), lambda: DataLoader(Cursor(), None)]
+
+
+def value_of(batch):
+    return float(torch.as_tensor(batch).flatten()[0])
+
+
+def feed_some(rig, loader, batches, **options):
+    """Returns the values that the loop was given."""
+    given = []
+    for batch in rig.gate.epoch(loader, **options):
+        given.append(value_of(batch))
+        rig.feed(given[-1])
+        if len(given) == batches:
+            break
+    return given
+
+
+@pytest.mark.parametrize("resume", [None, "skip", "positioned"])
+@pytest.mark.parametrize("make", GOING_ON)
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_break_loses_no_batch(make, resume, batches):
+    rig, loader = Rig(accumulate=2), make()
+    for _ in range(6):
+        feed_some(rig, loader, batches, resume=resume)
+    assert rig.used == [[2 * step + 0.5] for step in range(3 * batches)]
+
+
+@pytest.mark.parametrize("resume", [None, "skip", "positioned"])
+@pytest.mark.parametrize("make", GOING_ON)
+@pytest.mark.parametrize("bad", [1, 7])
+def test_a_window_that_failed_comes_again(make, resume, bad):
+    rig, loader = Rig(accumulate=3), make()
+    with pytest.raises(ZeroDivisionError):
+        list(rig.gate.train(loader, lambda x: rig.toy(value_of(x) + 0 / (value_of(x) - bad))))
+    reports = rig.gate.train(loader, lambda x: rig.toy(value_of(x)), weight=1, resume=resume)
+    list(islice(reports, 5 - bad // 3))
+    assert rig.used == [[pytest.approx(3 * step + 1)] for step in range(5)]
+
+
+@pytest.mark.parametrize("make", GOING_ON)
+def test_training_in_stages_goes_on(make):
+    rig, loader = Rig(accumulate=2), make()
+    for updates in (2, 5, 6):
+        list(rig.gate.train(loader, lambda x: rig.toy(value_of(x)), updates=updates))
+    assert rig.used == [[2 * step + 0.5] for step in range(6)]
+
+
+def test_two_that_take_turns_each_in_a_new_data_loader_lose_no_batch():
+    rig, datasets, given = Rig(accumulate=100), [Kept(), Cursor()], []
+    for dataset in datasets * 4:
+        given += feed_some(rig, DataLoader(dataset, None), 2)
+    assert given == [value + half for value in (0, 2, 4, 6) for half in (0, 1, 0, 1)]
+
+
+@pytest.mark.parametrize("make", [Kept, Cursor, Popping])
+def test_the_last_batch_of_a_stream_is_kept_too(make):
+    rig, loader = Rig(accumulate=2), make()
+    assert feed_some(rig, loader, 59) + feed_some(rig, loader, 9) == VALUES
+    assert rig.used[-1] == [58.5]
+
+
+class Counting:
+    """It counts what it has given, and shuffles by the global generator, or not at all."""
+
+    def __init__(self, shuffles=False):
+        self.seen, self.shuffles = 0, shuffles
+
+    def __iter__(self):
+        for value in random.sample(VALUES, len(VALUES)) if self.shuffles else VALUES:
+            self.seen += 1
+            yield value
+
+
+class Reshuffling:
+    """It keeps its place in an attribute, and shuffles in place the array that it gives out."""
+
+    def __init__(self):
+        self.rows, self.rng = np.repeat(VALUES, 10_000).reshape(60, -1), np.random.default_rng(0)
+        self.epoch = 0
+
+    def __iter__(self):
+        self.rng.shuffle(self.rows)
+        self.epoch += 1
+        for place, row in enumerate(self.rows):
+            self.place = place
+            yield row
+
+
+class Wrapping:
+    def __init__(self):
+        self.loader = DataLoader(VALUES, None, shuffle=True, generator=torch.Generator())
+
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        return (batch for batch in self.batches)
+
+
+class Rewinding(Lines):
+    def __iter__(self):
+        self.file.seek(0)
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("make", [Counting, Reshuffling, Wrapping, Rewinding])
+@pytest.mark.parametrize("batches", [1, 2, 7])
+def test_one_that_starts_again_gives_what_it_gives_a_plain_loop(make, batches):
+    rig, loader, plain = Rig(accumulate=100), make(), make()
+    for _ in range(4):
+        assert feed_some(rig, loader, batches) == list(map(value_of, islice(plain, batches)))
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_one_that_counts_and_starts_again_is_skipped_through(shuffles):
+    random.seed(0)
+    expected, rig, loader = list(Counting(shuffles)), Rig(accumulate=4), Counting(shuffles)
+    random.seed(0)
+    given = [value for _ in range(3) for value in feed_some(rig, loader, 5, resume="skip")]
+    assert given == expected[:15]
+
+
+def test_one_that_the_user_has_put_back_gives_no_batch_twice():
+    class Noisy(Cursor):
+        def __iter__(self):
+            return (value + random.random() / 2 for value in super().__iter__())
+
+    rig, loader = Rig(accumulate=4), Noisy()
+    given = feed_some(rig, loader, 5)
+    loader.state["place"] = 5
+    given += feed_some(rig, loader, 5, resume="positioned")
+    assert list(map(int, given)) == list(range(10))
