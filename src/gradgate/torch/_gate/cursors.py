@@ -35,19 +35,20 @@ class Cursors:
 
     def __init__(self, loader: Any) -> None:
         self._keeper = reference(_keeper_of(loader))
-        self._first = self._last = _places(loader)
+        self._first, self._last = _places(loader), Places()
 
     def note_leaving(self, loader: Any) -> None:
         """Only the streams that it still has, and the numbers that the pass has moved, are kept."""
-        self._last = _places(loader)
-        self._first = {
-            path: first
+        places = _places(loader)
+        self._last = {
+            path: last
             for path, first in self._first.items()
-            if _is_same_stream(first, last := self._last.get(path)) or _direction(first, last)
+            if (last := places.get(path)) is not None
+            and (_is_same_stream(first, last) or _direction(first, last))
         }
 
     def __bool__(self) -> bool:
-        return bool(self._first) and self._keeper() is not None
+        return bool(self._last) and self._keeper() is not None
 
     def are_of(self, loader: Any) -> bool:
         return bool(self) and self._keeper() is _keeper_of(loader)
@@ -55,8 +56,8 @@ class Cursors:
     def have_gone_on(self, loader: Any) -> bool:
         """After a read of the loader's next pass."""
         places = _places(loader)
-        for path, first in self._first.items():
-            last, now = self._last[path], places.get(path)
+        for path, last in self._last.items():
+            first, now = self._first[path], places.get(path)
             if _is_same_stream(last, now) or _direction(first, last) * _direction(last, now) > 0:
                 return True
         return False

@@ -159,16 +159,20 @@ class LoaderReader:
         if not self.has(1):
             return True
         known = [earlier._first, *(batch.contents for batch in earlier.held)]
-        if self.held[0].contents and fingerprint(self.held[0].contents) in map(fingerprint, known):
+        # Batches on an accelerator all look alike, since their values are not read.
+        differ = fingerprint(earlier.trail.last) != fingerprint(earlier.trail.before_last)
+        if differ and fingerprint(self.held[0].contents) in map(fingerprint, known):
             return False
         return earlier._cursors is not None and earlier._cursors.have_gone_on(self.loader)
 
     def put_first(self, earlier: LoaderReader, used: int) -> None:
         """Take over the batches that it has not used. They come after ``used`` others."""
-        self.held, earlier.held = [*earlier.held, *self.held], []
+        own, self.held, earlier.held = self.held, [*earlier.held, *self.held], []
         self._outlasted = earlier._outlasted
         self._cursors = earlier._cursors  # which has seen the loader move for longer
-        self.trail = self.trail._replace(reads=used + len(self.held), draws=())
+        seen = [earlier.trail.before_last, earlier.trail.last]
+        *_, before_last, last = seen + [batch.contents for batch in own]
+        self.trail = Trail(used + len(self.held), self.trail.ended, (), last, before_last)
 
     def has(self, count: int) -> bool:
         """Read until so many batches are held. Says whether the loader had enough."""

@@ -159,6 +159,20 @@ def test_the_last_batch_of_a_stream_is_kept_too(make):
     assert rig.used[-1] == [58.5]
 
 
+def test_batches_that_look_alike_are_kept_too():
+    """As those on an accelerator do."""
+
+    class Hidden(Cursor):
+        def __iter__(self):
+            return ((torch.empty(2, device="meta"), x.__float__) for x in super().__iter__())
+
+    rig, loader = Rig(accumulate=2), Hidden()
+    for _ in range(6):
+        for _, value in islice(rig.gate.epoch(loader), 1):
+            rig.feed(value())
+    assert rig.used == [[0.5], [2.5], [4.5]]
+
+
 class Counting:
     """It counts what it has given, and shuffles by the global generator, or not at all."""
 
