@@ -26,7 +26,7 @@ from gradgate._diff.comparison import Judgement
 from gradgate._diff.plan import Live, judge
 from gradgate._launch.child import LauncherLine, Stopped
 from gradgate._launch.folder import Folder
-from gradgate.torch._diff.observer import Observer
+from gradgate.torch._diff.observer import DiffObserver
 
 UPDATES, SECONDS = 10, 240
 
@@ -96,7 +96,7 @@ def _rank(job: Job, rank: int, index: int, place: str, settings: dict[str, Any])
         store, limit = f"file://{place}/store{index}", timedelta(seconds=SECONDS)
         dist.init_process_group("gloo", store, limit, world_size=job.ranks, rank=rank)
     loop = pkgutil.resolve_name(f"diff_corpus.{job.loop}")
-    observer = Observer(channel := LauncherLine(Folder(place), settings))
+    observer = DiffObserver(channel := LauncherLine(Folder(place), settings))
     with open(os.devnull, "w") as sys.stdout, suppress(Stopped):
         loop(**dict(job.options))
     sys.stdout = sys.__stdout__

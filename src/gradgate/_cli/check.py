@@ -67,7 +67,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         if log is not None and not arguments.log.path.is_fifo() and not arguments.log.stream():
             Log(log).close()
         settings = {"updates": arguments.updates, "log": log, "is_rank": is_rank}
-        outcome = launch(command, "gradgate.torch._check.session:Observer", settings)
+        outcome = launch(command, "gradgate.torch._check.session:CheckObserver", settings)
     except (OSError, RuntimeError, ValueError) as error:
         parser.error(str(error))
     status = _FAILED if outcome.status else _CLEAN

@@ -16,7 +16,7 @@ from gradgate._diff.merging import jobs_of
 from gradgate._diff.runs import Result
 from gradgate._launch.launcher import Launched, launch
 
-_OBSERVER = "gradgate.torch._diff.observer:Observer"
+_OBSERVER = "gradgate.torch._diff.observer:DiffObserver"
 _TAIL_BYTES, _TAIL_LINES = 8000, 20
 _PROGRESS_SECONDS = 15
 

@@ -27,7 +27,7 @@ _PRIME = 1021
 """A count that is easy to find again in a graph."""
 
 
-class Kind(Enum):
+class LossKind(Enum):
     BY_LABELS = auto()
     """The whole loss is divided by ``num_items_in_batch``."""
     BY_BATCHES = auto()
@@ -38,8 +38,8 @@ class Kind(Enum):
     """Only some terms are divided, as where a router's loss is added to a language model's."""
 
 
-class Verdict(NamedTuple):
-    kind: Kind
+class ProbeResult(NamedTuple):
+    kind: LossKind
     rank_factor: int = 1
     """What an undivided loss is multiplied by under ``average_tokens_across_devices``."""
     lacks_ranks: bool = False
@@ -52,7 +52,7 @@ class ProbeFailed(Exception):
     """On all ranks alike. The message is the reason."""
 
 
-def probe(trainer: Any, parts: Parts, call: LossCall) -> Verdict | None:
+def probe(trainer: Any, parts: Parts, call: LossCall) -> ProbeResult | None:
     """A few passes that leave no trace, and the same verdict on all ranks.
 
     It returns None if the batch shows nothing, as its loss is 0 or not finite on every rank.
@@ -73,29 +73,29 @@ class _Probe:
         self._rank = next((rank for rank, loss in enumerate(losses) if 0 < loss < math.inf), None)
         self._whole = losses[self._rank or 0]
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> ProbeResult | None:
         if self._rank is None:
             return None
         kind, args = self._kind(), self._trainer.args
         devices = self._trainer.accelerator.num_processes * max(args.n_gpu, 1)
         averages = devices > 1 and args.average_tokens_across_devices
         rank_factor = round(self._share_left(1, averages=True)) if averages else 1
-        if kind in (Kind.UNDIVIDED, Kind.BY_BATCHES) or self._call.total is None:
-            return Verdict(kind, rank_factor)
-        verdict = Verdict(kind)
+        if kind in (LossKind.UNDIVIDED, LossKind.BY_BATCHES) or self._call.total is None:
+            return ProbeResult(kind, rank_factor)
+        verdict = ProbeResult(kind)
         if not averages or rank_factor > 1 or replicas_of(self._trainer) == 1:
             return verdict
         has_ranks = self._has_ranks()
         return verdict._replace(has_ranks=has_ranks, lacks_ranks=not has_ranks)
 
-    def _kind(self) -> Kind:
+    def _kind(self) -> LossKind:
         if (without_items := self._share_left(_HUGE)) < _VANISHED:
-            return Kind.BY_LABELS
+            return LossKind.BY_LABELS
         ignores_items = abs(without_items - 1) < _NOISE
         if (without_either := self._share_left(_HUGE, _HUGE)) < _VANISHED:
-            return Kind.BY_BATCHES if ignores_items else Kind.BY_LABELS
+            return LossKind.BY_BATCHES if ignores_items else LossKind.BY_LABELS
         is_mixed = not ignores_items or abs(without_either - 1) >= _NOISE
-        return Kind.MIXED if is_mixed else Kind.UNDIVIDED
+        return LossKind.MIXED if is_mixed else LossKind.UNDIVIDED
 
     def _has_ranks(self) -> bool:
         """No argument changes the number of ranks, so this looks for it in the graph."""

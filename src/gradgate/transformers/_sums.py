@@ -18,7 +18,7 @@ from gradgate.torch._kernels.arrays import to_backend
 from gradgate.transformers._own_clip import add_own_clip
 
 
-class Totals(NamedTuple):
+class TrainerTotals(NamedTuple):
     """A window's figures over all ranks."""
 
     loss: Any
@@ -41,7 +41,7 @@ class ClosedWindow(NamedTuple):
 
     def missing_loss(self) -> torch.Tensor:
         """What this rank's losses lack to add up to their part of the true mean."""
-        share = Totals._make(self.totals).share
+        share = TrainerTotals._make(self.totals).share
         factor: torch.Tensor = 1 / share.where(share > 0, 1.0)
         return self.losses.nan_to_num(0.0, 0.0, 0.0).sum() * (factor - 1)
 
@@ -61,7 +61,7 @@ class TrainerSums(Sums):
 
     def unscale(self, backend: ArrayBackend) -> Unscale | None:
         values = self._totals.value
-        totals = Totals._make(values if backend is NUMPY else to_backend(backend, values))
+        totals = TrainerTotals._make(values if backend is NUMPY else to_backend(backend, values))
         if backend is NUMPY and totals.share == 1:
             return None
         limits = backend.constant(
@@ -72,11 +72,11 @@ class TrainerSums(Sums):
         return Unscale(factor, limits, limits, is_empty)
 
     def loss(self) -> float:
-        totals = Totals._make(map(float, self._totals.value))
+        totals = TrainerTotals._make(map(float, self._totals.value))
         return totals.loss / totals.share if totals.share else math.nan
 
     def report(self, outcome: Outcome) -> Report:
-        totals, scale = Totals._make(map(float, self._totals.value)), self._loss_scale.value
+        totals, scale = TrainerTotals._make(map(float, self._totals.value)), self._loss_scale.value
         self.drops, self.is_corrected = round(totals.drops), totals.corrections > 0
         self.lost = self.drops / (len(self._window.losses) * self._window.ranks)
         nothing = not totals.share

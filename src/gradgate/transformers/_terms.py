@@ -31,7 +31,7 @@ class Factor(NamedTuple):
         return both and self.value.data_ptr() == tensor.data_ptr()
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """One of the things that a loss adds up."""
 
     factors: tuple[Factor, ...]
@@ -44,8 +44,8 @@ class Term(NamedTuple):
         return is_named or any(factor.divides for factor in self.factors)
 
 
-def terms_of(loss: torch.Tensor) -> Iterator[Term]:
-    waiting = [Term((), loss.grad_fn)] if loss.grad_fn else []
+def terms_of(loss: torch.Tensor) -> Iterator[Summand]:
+    waiting = [Summand((), loss.grad_fn)] if loss.grad_fn else []
     for _ in range(_MAX_NODES):
         if not waiting:
             return
@@ -61,10 +61,10 @@ def terms_of(loss: torch.Tensor) -> Iterator[Term]:
 
 def is_divided_by_literal(loss: torch.Tensor, window: int, batch: Any) -> bool:
     """Whether a mean ends in ``/ 4``, in windows of 4. It raises if the 4 may be anything else."""
-    factors, node = _below_factors(Term((), loss.grad_fn))
+    factors, node = _below_factors(Summand((), loss.grad_fn))
     if window == 1 or not factors or window <= _addends(node):  # as in (a + b) / 2
         return False
-    outer, rest = factors[0], Term(factors[1:], node)
+    outer, rest = factors[0], Summand(factors[1:], node)
     is_on_host = not isinstance(outer.value, torch.Tensor) or outer.value.is_cpu
     if not (is_on_host and outer.is_near(window if outer.divides else 1 / window)):
         return False
@@ -83,7 +83,7 @@ def is_divided_by_literal(loss: torch.Tensor, window: int, batch: Any) -> bool:
     )
 
 
-def _below_factors(term: Term) -> Term:
+def _below_factors(term: Summand) -> Summand:
     factors, node = term
     while len(inputs := nodes.inputs(node) if node else []) == 1:
         if (kind := nodes.kind(node)) in ("Mul", "Div"):
@@ -96,7 +96,7 @@ def _below_factors(term: Term) -> Term:
         elif kind not in nodes.RESHAPES | {"Neg"}:
             break
         node = inputs[0]
-    return Term(factors, node)
+    return Summand(factors, node)
 
 
 def _addends(node: Any) -> int:

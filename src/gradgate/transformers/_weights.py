@@ -14,8 +14,8 @@ from gradgate.torch._passes.counts import Reduction, reduction_of
 from gradgate.torch._passes.rows import guess_rows
 from gradgate.transformers import _private
 from gradgate.transformers._private import LossCall
-from gradgate.transformers._probe import Kind, ProbeFailed, Verdict, probe
-from gradgate.transformers._terms import Term, is_divided_by_literal, terms_of
+from gradgate.transformers._probe import LossKind, ProbeFailed, ProbeResult, probe
+from gradgate.transformers._terms import Summand, is_divided_by_literal, terms_of
 
 Run = Callable[[LossCall], Any]
 """Makes the forward pass that is trained on."""
@@ -46,7 +46,7 @@ class Weigher:
 
     def __init__(self, trainer: Any, parts: Parts) -> None:
         self._trainer, self._parts, self._counter = trainer, parts, Counter(parts.parameters)
-        self._verdict: Verdict | None = None
+        self._verdict: ProbeResult | None = None
         self._shows_total: bool | None = None
         """Whether each mean in the first divided loss was seen to be divided by the count."""
         args, ranks = trainer.args, trainer.accelerator.num_processes
@@ -94,15 +94,15 @@ class Weigher:
             return run(call)
         if self._verdict is None and not divides:
             self._verdict = self._probe(call, run)
-        verdict = Verdict(Kind.UNDIVIDED) if divides else self._verdict
-        if verdict is not None and verdict.kind is Kind.BY_BATCHES:
+        verdict = ProbeResult(LossKind.UNDIVIDED) if divides else self._verdict
+        if verdict is not None and verdict.kind is LossKind.BY_BATCHES:
             return run(call)
-        if verdict is not None and verdict.kind is Kind.BY_LABELS:
+        if verdict is not None and verdict.kind is LossKind.BY_LABELS:
             self._check_divided(loss := run(call), call.total)
             return loss * _private.replicas_of(trainer) if verdict.lacks_ranks else loss
 
         inputs = as_it_is_now(call.inputs)
-        is_mixed = verdict is not None and verdict.kind is Kind.MIXED
+        is_mixed = verdict is not None and verdict.kind is LossKind.MIXED
         loss = run(call) if verdict is None else self._own_mean(call, run, verdict)
         reduction = reduction_of(loss) if loss.numel() == 1 else None
         if loss.numel() > 1 and verdict is not None and not is_mixed:
@@ -122,7 +122,7 @@ class Weigher:
         self._shares[position] = Share(weight, part, factor * (1 / verdict.rank_factor) != 1)
         return _unless_empty(loss * factor.to(loss.dtype), reduction, weight)
 
-    def _probe(self, call: LossCall, run: Run) -> Verdict | None:
+    def _probe(self, call: LossCall, run: Run) -> ProbeResult | None:
         try:
             return probe(self._trainer, self._parts, call)
         except ProbeFailed as error:
@@ -154,7 +154,7 @@ class Weigher:
                 "scale each loss yourself, and set trainer.loss_is_scaled_for_ga = True."
             )
 
-    def _own_mean(self, call: LossCall, run: Run, verdict: Verdict) -> torch.Tensor:
+    def _own_mean(self, call: LossCall, run: Run, verdict: ProbeResult) -> torch.Tensor:
         """The loss as if this batch were the whole window, so that every term is a mean."""
         trainer = self._trainer
         if call.total is not None:
@@ -162,7 +162,7 @@ class Weigher:
             count = count * _private.replicas_of(trainer) if verdict.has_ranks else count
             call = call._replace(total=_private.total_of_one_batch(trainer, count))
         with _private.averaging_tokens(trainer, False):
-            if verdict.kind is Kind.UNDIVIDED:
+            if verdict.kind is LossKind.UNDIVIDED:
                 return run(call)  # type: ignore[no-any-return]
             with _private.window_of(trainer, 1):
                 return run(call)  # type: ignore[no-any-return]
@@ -216,7 +216,7 @@ class Weigher:
         return torch.where(is_alike, weight / self._unit, 1.0)
 
 
-def _is_divided_or_zero(term: Term, divisors: tuple[Any, ...]) -> bool:
+def _is_divided_or_zero(term: Summand, divisors: tuple[Any, ...]) -> bool:
     """This may wait for a device, which a loss of the first one's form never comes to."""
     return any(f.is_near(n) for f in term.factors for n in (divisors if f.divides else (0,)))
 

@@ -13,7 +13,7 @@ from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
 from gradgate.torch._private_ranks import fsdp2_gathered
 from gradgate.transformers._private import LossCall
-from gradgate.transformers._sums import ClosedWindow, Totals
+from gradgate.transformers._sums import ClosedWindow, TrainerTotals
 from gradgate.transformers._weights import Run, Share, Weigher, as_it_is_now, labels_at_most
 from gradgate.transformers._wide import WideSums
 
@@ -82,11 +82,11 @@ class TrainerWindow:
         else:
             parts = parts * ~self._is_empty(losses)
         finite = losses.nan_to_num(0.0, 0.0, 0.0) if self._dropped else losses
-        ours = Totals(
+        ours = TrainerTotals(
             finite.sum().to(dtype), parts / self._length, zero + len(self._dropped), corrections
         )
         accelerator = self._trainer.accelerator
-        sums = Totals._make(accelerator.reduce(torch.stack(ours), "sum"))
+        sums = TrainerTotals._make(accelerator.reduce(torch.stack(ours), "sum"))
         ranks = accelerator.num_processes
         # What the Trainer has divided by itself is whole, unless it is empty or has lost a batch.
         share = (sums.share / ranks).where((sums.drops > 0) | (sums.share == 0) | is_weighed, 1.0)

@@ -126,7 +126,7 @@ class Block(Session):
         verdict.fill(self._findings, results)
 
 
-class Observer(Session):
+class CheckObserver(Session):
     """``gradgate check``, in one of the command's processes. It saves a list of results.
 
     Ranks under another command than rank 0's, as on another machine, hand it their results.

@@ -27,7 +27,7 @@ _MOST_SKIPS = 200
 """A run whose steps are all skipped is ended after this many."""
 
 
-class Observer(Listener):
+class DiffObserver(Listener):
     """Its settings say how many ``updates`` to record, and what to change in the run.
 
     ``nudge`` moves the first weights, and ``factor`` multiplies each loss's gradient. Unless

@@ -24,7 +24,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gradgate.torch import _private_ranks
-from gradgate.torch._distributed.places import EXCHANGE, Place, absent, why_stuck
+from gradgate.torch._distributed.places import EXCHANGE, RankPlace, absent, why_stuck
 from gradgate.torch._distributed.program import Program
 
 _LOOKS_IN_PATIENCE = 4
@@ -40,7 +40,7 @@ class _Stall:
     def __init__(self, counts: list[int]) -> None:
         self.counts, self.start = counts, time.monotonic()
         self.looked_at, self.has_collected = self.start, False
-        self.place: Place | None = None
+        self.place: RankPlace | None = None
         self.placed_at = self.start
         self.note: str | None = None
         """The last that this rank has read or written in this place."""
@@ -178,7 +178,7 @@ class Channel:
             return None
         return _stays_away(self._read(f"why/{count}"))
 
-    def _compare(self, ours: Place, stall: _Stall) -> str | None:
+    def _compare(self, ours: RankPlace, stall: _Stall) -> str | None:
         """All ranks write to one key, each after reading it. Only a note that is new counts."""
         note = self._read("place")
         is_new, stall.note = stall.note not in (None, note), note
@@ -197,7 +197,7 @@ class Channel:
             self._store.set(f"{self._prefix}/place", stall.note)
         return None
 
-    def _place(self, may_wait: bool) -> Place:
+    def _place(self, may_wait: bool) -> RankPlace:
         program, living, call, group = self.program, _private_ranks.living_groups(), "", ""
         groups = filter(None, [*living, self._group()])
         exact = {g.group_name: _private_ranks.counts_of_collectives(g, exact=True) for g in groups}
@@ -207,19 +207,19 @@ class Channel:
             call, group = f"{found[0]}()", found[1].group_name
         end = program.end() or ("" if self._group() in living else "has destroyed its group")
         gates = program.gates_made, program.gate_lost()
-        return Place(self._rank, counts, exact, may_wait, call, group, end, *gates)
+        return RankPlace(self._rank, counts, exact, may_wait, call, group, end, *gates)
 
     def _read(self, name: str) -> str:
         key = f"{self._prefix}/{name}"
         return str(self._store.get(key).decode()) if self._store.check([key]) else ""
 
 
-def _written(place: Place) -> str:
+def _written(place: RankPlace) -> str:
     return json.dumps([time.time(), place])  # the time tells a new note from the last
 
 
-def _parsed(note: str) -> Place:
-    return Place(*json.loads(note)[1])
+def _parsed(note: str) -> RankPlace:
+    return RankPlace(*json.loads(note)[1])
 
 
 def _stays_away(who: str) -> str:

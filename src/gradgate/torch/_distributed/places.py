@@ -19,7 +19,7 @@ REMEDY = (
 )
 
 
-class Place(NamedTuple):
+class RankPlace(NamedTuple):
     """Where a rank is. It goes through the store as JSON."""
 
     rank: int
@@ -40,7 +40,7 @@ class Place(NamedTuple):
     gate_lost: str = ""
     """Why it has none of them left, if so."""
 
-    def waits_for(self, other: Place, group: str) -> bool:
+    def waits_for(self, other: RankPlace, group: str) -> bool:
         """Whether this rank has started a collective there that cannot end without the other."""
         if group not in other.exact_counts:
             return False
@@ -55,12 +55,12 @@ def absent(cause: str) -> str:
     return cause if " with " in cause else f"{cause}. {REMEDY}"
 
 
-def why_stuck(one: Place, other: Place, group: str) -> str | None:
+def why_stuck(one: RankPlace, other: RankPlace, group: str) -> str | None:
     """Why these ranks cannot go on, if that is sure. Neither has lately started a collective."""
     return _waits_in_vain(one, other, group) or _waits_in_vain(other, one, group)
 
 
-def _waits_in_vain(ours: Place, theirs: Place, group: str) -> str | None:
+def _waits_in_vain(ours: RankPlace, theirs: RankPlace, group: str) -> str | None:
     if _is_mismatch(ours, theirs, group):
         return _apart(ours, theirs)
     if not ours.waits_for(theirs, group):
@@ -72,14 +72,14 @@ def _waits_in_vain(ours: Place, theirs: Place, group: str) -> str | None:
     return _apart(theirs, ours) if theirs.waits_for(ours, theirs.group) else None
 
 
-def _is_mismatch(ours: Place, theirs: Place, group: str) -> bool:
+def _is_mismatch(ours: RankPlace, theirs: RankPlace, group: str) -> bool:
     """Whether the other rank has started another collective in the place of the one we are in."""
     if ours.group != group or ours.counts != theirs.counts or ours.call == theirs.call:
         return False
     return theirs.group == group or ours.counts == ours.exact_counts[group] != []
 
 
-def _apart(blocked: Place, other: Place) -> str:
+def _apart(blocked: RankPlace, other: RankPlace) -> str:
     return (
         f"The ranks wait for each other: rank {blocked.rank} in {blocked.call}, and rank "
         f"{other.rank} in {other.call or 'another collective'}. {REMEDY}"

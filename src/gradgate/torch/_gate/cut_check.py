@@ -34,7 +34,7 @@ Forward = Callable[[Piece], tuple[dict[Any, torch.Tensor], Weights]]
 """Gives a piece's losses and their weights."""
 
 
-class _Measured(NamedTuple):
+class _PieceMean(NamedTuple):
     """The weighted mean of some pieces' losses, and a sample of its gradients."""
 
     loss: float
@@ -96,7 +96,7 @@ class CutCheck:
             return fits
         raise _refusal(why)
 
-    def _outcome(self, pieces: Sequence[Piece]) -> _Measured:
+    def _outcome(self, pieces: Sequence[Piece]) -> _PieceMean:
         """Each loss is a mean by its own weights, which are known only after the forward pass."""
         totals = {key: sum(piece.weights[key] for piece in pieces) for key in pieces[0].weights}
         model, counts, losses, samples = self._parts.parameters.model, [], [], []
@@ -121,15 +121,15 @@ class CutCheck:
                 self._accumulator.discard()
                 self._snapshot.restore(records=True)
         if not sum(counts):
-            return _Measured(math.nan, None, math.nan, math.nan)
-        return _Measured(
+            return _PieceMean(math.nan, None, math.nan, math.nan)
+        return _PieceMean(
             float(np.average(losses, weights=counts)),
             np.average(samples, axis=0, weights=counts),
             float(np.abs(losses).max()),
             float(np.linalg.norm(samples, axis=1).max()),
         )
 
-    def _difference(self, whole: _Measured, halves: _Measured, has_gradients: bool) -> str | None:
+    def _difference(self, whole: _PieceMean, halves: _PieceMean, has_gradients: bool) -> str | None:
         slack = 10 if self._draws.has_seen_16_bits else 1
         loss_size = max(whole.loss_size, halves.loss_size)
         if abs(whole.loss - halves.loss) > slack * _LOSS_TOLERANCE * loss_size:
@@ -162,7 +162,7 @@ def _shares(weights: Weights, totals: Weights) -> Weights:
     }
 
 
-def _distance(first: _Measured, second: _Measured) -> float:
+def _distance(first: _PieceMean, second: _PieceMean) -> float:
     return float(np.linalg.norm(first.gradients - second.gradients))
 
 

@@ -25,7 +25,7 @@ from gradgate.torch._private_ranks import fsdp2_gathered, is_flat_shard
 _UNKNOWN = -1.0
 
 
-class _Measured(NamedTuple):
+class _MeasuredPass(NamedTuple):
     """One backward pass: a micro-batch, or a piece of one."""
 
     position: int
@@ -43,7 +43,7 @@ class HealthMonitor:
         self._every, self._parameters, self._ranks = every, parameters, ranks
         self._engine = engine
         self.noise = noise.NoiseScale()
-        self._passes: list[_Measured] = []
+        self._passes: list[_MeasuredPass] = []
         self._has_one_mean = True
         self._sample: WeightSample | None = None
         self._peaks = PeakWatch(parameters.model)
@@ -99,7 +99,7 @@ class HealthMonitor:
         self._found = list(peaks), Answer(np.array(list(peaks.values())))
         norms = norms if len(norms) == len(weights) else [_UNKNOWN] * len(weights)
         self.start_window()
-        self._passes = list(map(_Measured, range(len(weights)), weights, norms))
+        self._passes = list(map(_MeasuredPass, range(len(weights)), weights, norms))
 
     @contextmanager
     def measuring(
@@ -123,7 +123,7 @@ class HealthMonitor:
             norm = norms.total() / max(shares) / (1.0 if scale is None else scale.item())
         # Losses with unequal shares make no mean of which each micro-batch is a sample.
         self._has_one_mean &= all(math.isclose(share, shares[0]) for share in shares)
-        self._passes.append(_Measured(position, weight, norm))
+        self._passes.append(_MeasuredPass(position, weight, norm))
 
     def before_step(self, record: Record) -> None:
         if self._every is None or record.step % self._every:
@@ -146,7 +146,7 @@ class HealthMonitor:
             record.update_ratios, record.weight_norms = sample.ratios_and_norms()
 
     def _noise_scale(
-        self, passes: Sequence[_Measured], is_whole: bool, norm: float
+        self, passes: Sequence[_MeasuredPass], is_whole: bool, norm: float
     ) -> float | None:
         counted = [each for each in passes if each.weight]
         ours = [

@@ -15,7 +15,7 @@ from gradgate._core.rule import Rule
 from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gradients.dtensors import local
 from gradgate.torch._kernels.dispatch import kernels_for
-from gradgate.torch._watch.places import Place
+from gradgate.torch._watch.places import CodePlace
 
 SAME_SHARE = 0.01
 """The relative difference of two shares that rounding to 16 bits can explain."""
@@ -59,7 +59,7 @@ class LoaderRun:
 class Backward:
     """One backward pass."""
 
-    place: Place
+    place: CodePlace
     terms: list[Term] = field(default_factory=list)
     factor: float = 1.0
     """What the whole loss was multiplied by last, less the loss scale."""

@@ -25,7 +25,7 @@ _PLUMBING_FOLDERS = tuple(
 _TRAINER_FILE = re.compile(r"(transformers|lightning|lightning.pytorch).(trainer|loops)")
 
 
-class Place(NamedTuple):
+class CodePlace(NamedTuple):
     where: str
     """The innermost ``file:line`` of the user's own code."""
     site: int
@@ -35,7 +35,7 @@ class Place(NamedTuple):
     """Whether that line only starts a trainer, which has done the rest."""
 
 
-def here() -> Place:
+def here() -> CodePlace:
     """If all of the program is installed, as under ``-m``, the user's code is all but PyTorch."""
     own: list[tuple[str, int]] = []
     installed, in_gate, in_trainer = [], False, False
@@ -51,7 +51,7 @@ def here() -> Place:
             installed.append((file, frame.f_lineno))
         frame = frame.f_back
     lines = own or installed or [("<unknown>", 0)]
-    return Place("{}:{}".format(*lines[0]), hash(tuple(lines)), in_gate, in_trainer)
+    return CodePlace("{}:{}".format(*lines[0]), hash(tuple(lines)), in_gate, in_trainer)
 
 
 def line_of(node: Any) -> str | None:

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradgate.torch import Gate
 from gradgate.torch._distributed import status
-from gradgate.torch._distributed.places import EXCHANGE, Place, why_stuck
+from gradgate.torch._distributed.places import EXCHANGE, RankPlace, why_stuck
 
 two, three = ranks.fixture(2), ranks.fixture(3)
 PATIENCE, SLOW = 0.2, 1.0
@@ -343,7 +343,7 @@ def test_a_rank_whose_program_has_ended(tmp_path, how, cause):
 
 
 def on_nccl(rank, count, world=0, **fields):
-    return Place(rank, [count], {"data": [count], "world": [world]}, **fields)
+    return RankPlace(rank, [count], {"data": [count], "world": [world]}, **fields)
 
 
 IN_FLUSH = {"may_wait": True, "call": EXCHANGE, "group": "data"}
