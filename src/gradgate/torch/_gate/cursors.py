@@ -1,16 +1,16 @@
-"""Telling whether a loader that is no iterator has gone on where it was left, or started again.
+"""Where a loader that is no iterator may keep its place from one pass to the next.
 
-Its batches cannot show that, since a new shuffle also gives new ones. But a loader that goes on
-must keep its place somewhere: in an iterator that outlives the pass, or in a number that keeps
-moving in one direction.
+Its batches cannot show that it has gone on, since a new shuffle also gives new ones. But it must
+keep its place somewhere: in a stream that outlives the pass, or in a value that the pass changes.
 """
 
 from __future__ import annotations
 
 import inspect
 import io
+import mmap
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,96 +19,103 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gradgate.torch._gate.loaders import has_known_order, source_of
-from gradgate.torch._gate.streams import attributes, reference
+from gradgate.torch._gate.loaders import has_known_order, is_one_shot, source_of
+from gradgate.torch._gate.streams import attributes, is_queue, iterables_behind, reference
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS = 4, 12, 2000
 _CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
 
 Path = tuple[Any, ...]
-Places = dict[Path, int | Callable[[], Any]]
-"""Each is a number, or a reference to a stream."""
+Places = dict[Path, Any]
+"""By the ``id`` of a loader and the names below it: a plain value, or a reference to a stream."""
 
 
 class Cursors:
-    """Where a loader may keep its place. Make one just after the first read of a pass."""
+    """Make one just after the first read of a pass. It keeps no loader alive."""
 
     def __init__(self, loader: Any) -> None:
-        self._keeper = reference(_keeper_of(loader))
-        self._first, self._last = _places(loader), Places()
+        self._keepers = list(map(reference, _keepers_of(loader)))
+        self._first, self._last = self._places(), Places()
 
-    def note_leaving(self, loader: Any) -> None:
-        """Only the streams that it still has, and the numbers that the pass has moved, are kept."""
-        places = _places(loader)
+    def note_leaving(self) -> None:
+        """Only the streams that it still has, and the values that the pass has changed, count."""
         self._last = {
             path: last
-            for path, first in self._first.items()
-            if (last := places.get(path)) is not None
-            and (_is_same_stream(first, last) or _direction(first, last))
+            for path, last in self._places().items()
+            if path in self._last or (path in self._first and _is_in_use(self._first[path], last))
         }
+        used = {path[0] for path in self._last}
+        self._keepers = [each for each in self._keepers if id(each()) in used]
 
     def __bool__(self) -> bool:
-        return bool(self._last) and self._keeper() is not None
+        return bool(self._last) and all(each() is not None for each in self._keepers)
 
     def are_of(self, loader: Any) -> bool:
-        return bool(self) and self._keeper() is _keeper_of(loader)
+        ours = {id(each()) for each in self._keepers}
+        return bool(self) and ours <= set(map(id, _keepers_of(loader)))
 
-    def have_gone_on(self, loader: Any) -> bool:
-        """After a read of the loader's next pass."""
-        places = _places(loader)
-        for path, last in self._last.items():
-            first, now = self._first[path], places.get(path)
-            if _is_same_stream(last, now) or _direction(first, last) * _direction(last, now) > 0:
-                return True
-        return False
+    def moved_from_start(self) -> list[bool]:
+        """For each cursor, whether it is elsewhere than after the pass's first read."""
+        return self._moved_from(self._first)
 
+    def moved_from_end(self) -> list[bool]:
+        return self._moved_from(self._last)
 
-def _keeper_of(loader: Any) -> Any:
-    """A new ``DataLoader`` may be made for each loop over one stream."""
-    source = source_of(loader)
-    is_streamed = isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset)
-    return source.dataset if is_streamed and not source.num_workers else source
+    def _moved_from(self, then: Places) -> list[bool]:
+        now = self._places()
+        return [path in now and _is_in_use(then[path], now[path]) for path in self._last]
 
-
-def _direction(first: Any, second: Any) -> int:
-    if not (isinstance(first, int) and isinstance(second, int)):
-        return 0
-    return (second > first) - (second < first)
-
-
-def _is_same_stream(first: Any, second: Any) -> bool:
-    return callable(first) and callable(second) and first() is second() is not None
-
-
-def _places(loader: Any) -> Places:
-    keeper, places, seen = _keeper_of(loader), Places(), set()
-    waiting: deque[tuple[Path, Any]] = deque(
-        ((name,), each) for name, each in _members(keeper).items()
-    )
-    for _ in range(_MAX_VISITS):
-        if not waiting:
-            break
-        path, item = waiting.popleft()
-        if (place := _place_in(item)) is not None:
-            places[path] = place
-        if not callable(place) and len(path) < _MAX_DEPTH and id(item) not in seen:
-            seen.add(id(item))
-            waiting += (((*path, name), each) for name, each in _members(item).items())
-    return places
+    def _places(self) -> Places:
+        keepers = [keeper for each in self._keepers if (keeper := each()) is not None]
+        places, seen = Places(), set()
+        waiting: deque[tuple[Path, Any]] = deque()
+        for keeper in keepers:
+            waiting += (((id(keeper), name), each) for name, each in _members(keeper).items())
+        for _ in range(_MAX_VISITS):
+            if not waiting:
+                break
+            path, item = waiting.popleft()
+            if (place := _place_in(item)) is not None:
+                places[path] = place
+            if not callable(place) and len(path) <= _MAX_DEPTH and id(item) not in seen:
+                seen.add(id(item))
+                waiting += (((*path, name), each) for name, each in _members(item).items())
+        return places
 
 
-def _place_in(item: Any) -> int | Callable[[], Any] | None:
-    if isinstance(item, int | np.integer):
-        return int(item)
+def _keepers_of(loader: Any) -> list[Any]:
+    """A new wrapper or ``DataLoader`` may be made for each loop over one of these."""
+    source, found = source_of(loader), []
+    for each in iterables_behind(source) if is_one_shot(source) else [source]:
+        is_streamed = isinstance(each, DataLoader) and isinstance(each.dataset, IterableDataset)
+        found.append(each.dataset if is_streamed and not each.num_workers else each)
+    return found
+
+
+def _is_in_use(then: Any, now: Any) -> bool:
+    """A value has changed, or a stream is still the same one."""
+    if callable(then) or callable(now):
+        return callable(then) and callable(now) and then() is now() is not None
+    return bool(then != now)
+
+
+def _place_in(item: Any) -> Any:
+    if isinstance(item, int | str | np.integer):
+        return item
     if type(item) in (list, dict, set, deque):
         return len(item)
-    if isinstance(item, io.IOBase):
-        if item.closed or item.writable():
+    if type(item) is np.ndarray and item.dtype.kind in "iu" and item.size <= _MAX_ITEMS:
+        return item.tolist()
+    if type(item) is torch.Tensor and item.is_cpu and item.dtype is torch.int64:
+        return item.tolist() if item.numel() <= _MAX_ITEMS and not item.is_sparse else None
+    if isinstance(item, io.IOBase | mmap.mmap):
+        try:
+            return None if isinstance(item, io.IOBase) and item.writable() else item.tell()
+        except OSError:  # a pipe has no position, nor has a text file in mid-iteration
+            return reference(item)
+        except ValueError:  # it is closed
             return None
-        with suppress(OSError):  # a pipe has no position, nor has a text file in mid-iteration
-            return item.tell()
-    is_queue = hasattr(type(item), "get_nowait")
-    return reference(item) if is_queue or isinstance(item, Iterator) else None
+    return reference(item) if is_queue(item) or isinstance(item, Iterator) else None
 
 
 def _members(item: Any) -> dict[Any, Any]:

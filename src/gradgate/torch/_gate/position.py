@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gradgate._core import checks
-from gradgate.torch._gate import loaders
+from gradgate.torch._gate import going_on, loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import LoaderReader, Trail
-from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader, try_going_on
+from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
 from gradgate.torch._passes.copies import Copies
@@ -258,19 +258,15 @@ class LoaderPosition:
     def _resume(self, reader: LoaderReader, point: Point, resume: str) -> tuple[LoaderReader, bool]:
         """Also says whether the loader has gone on by itself, so that nothing is passed over."""
         last = None if self._was_loaded or reader.is_stateful else self._reader
-        if last is not None and not last.may_go_on_in(reader.loader):
-            last = None
-        if last is not None:
-            last.copy_held()
-            if resume == "skip" and (trial := try_going_on(last, reader, self.order)):
-                trial.put_first(last, point.used)
+        if last is not None and resume == "skip":
+            if trial := going_on.when_skipping(last, reader, self.order, point.used):
                 return trial, True
+            last = None
+        if last is not None and last.cursors:
+            last.copy_held()
         devices = self._parameters.devices_with_generators()
         resume_loader(reader, point, self.order, self.length, resume, devices)
-        if resume == "skip" or last is None or not (last.held and reader.follows(last)):
-            return reader, False
-        reader.put_first(last, point.used)
-        return reader, True
+        return reader, last is not None and going_on.when_positioned(last, reader, point.used)
 
     def _take_over_batches(self, reader: LoaderReader) -> None:
         """Those that an earlier loop has read from the same stream, and has not used."""
@@ -282,11 +278,7 @@ class LoaderPosition:
                 reader.put_first(earlier, 0)
                 return
             # One with a length was not read ahead, and a plain loop would have lost the same.
-            if earlier.may_go_on_in(loader) and loaders.length_of(loader) is None:
-                earlier.copy_held()
-                if reader.follows(earlier):
-                    reader.put_first(earlier, 0)
-                earlier.held = []
+            if loaders.length_of(loader) is None and going_on.in_new_epoch(earlier, reader):
                 return
 
     def _start_epoch(self, reader: LoaderReader, states: Sequence[LoaderState]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from gradgate._core.schema import INTEGER
@@ -43,6 +43,11 @@ class Trail(NamedTuple):
     """The contents of the last batch, or their checksums."""
     before_last: Sequence[Any] = ()
 
+    @property
+    def shows_batches(self) -> bool:
+        """False if they all look alike, as on an accelerator, where their values are not read."""
+        return fingerprint(self.last) != fingerprint(self.before_last)
+
     def stored(self) -> dict[str, Any]:
         return {
             "reads": self.reads,
@@ -76,6 +81,12 @@ def fingerprint(contents: Sequence[Any]) -> list[int]:
     return list(map(checksum, contents[:_FINGERPRINTED_PARTS]))
 
 
+def have_same_rows(found: Sequence[int], wanted: Sequence[int], other: Sequence[int]) -> bool:
+    """For fingerprints. A part that changes from batch to batch, as labels do, shows the rows."""
+    parts = zip(found, wanted, other, strict=False)
+    return found == wanted or any(now == then != elsewhere for now, then, elsewhere in parts)
+
+
 class LoaderReader:
     """One pass over a loader. It never closes the loader, nor reads more than it is asked to."""
 
@@ -104,14 +115,15 @@ class LoaderReader:
         self._source = reference(loaders.source_of(loader))
         self._streams: Streams | None = None
         """Once the loop is left, those from which the held batches came."""
-        self._cursors: Cursors | None = None
-        self._first: Sequence[Any] = ()
+        self.cursors: Cursors | None = None
+        self.first: Sequence[Any] = ()
         """The contents of the pass's first batch."""
 
     def copy_for(self, loader: Iterable[Any]) -> LoaderReader:
         """A reader for a new loop over the same iterator, which takes over the held batches."""
         reader = LoaderReader(loader, self.holder)
         reader.trail, reader.held, reader._outlasted = self.trail, self.held, self._outlasted
+        reader.states, reader.cursors, reader.first = self.states, self.cursors, self.first
         self.held = []
         return reader
 
@@ -122,12 +134,12 @@ class LoaderReader:
         """
         if self.is_one_shot and self.held and self.loader is not None:
             self._streams = Streams(self.loader)
-        if self._cursors is not None and self.loader is not None:
-            self._cursors.note_leaving(self.loader)
+        if self.cursors is not None and self.loader is not None:
+            self.cursors.note_leaving()
         self.loader = self._iterator = None
         self._saves_states = False
         self.holder.forget_witness()
-        if not (self.is_one_shot or self._cursors):
+        if not (self.is_one_shot or self.cursors):
             self.held = []
 
     def is_of(self, loader: Iterable[Any]) -> bool:
@@ -140,11 +152,7 @@ class LoaderReader:
     @property
     def is_awaited(self) -> bool:
         """Whether it holds batches of a loader that a later loop may go on with."""
-        return bool(self.held and (self._source() is not None or self._streams or self._cursors))
-
-    def may_go_on_in(self, loader: Iterable[Any]) -> bool:
-        """For a loader that is no iterator. Only its next read can tell: see ``follows``."""
-        return self._cursors is not None and self._cursors.are_of(loader)
+        return bool(self.held and (self._source() is not None or self._streams or self.cursors))
 
     def copy_held(self) -> None:
         """Before the loader starts another pass. ``values`` raises for a batch that is lost."""
@@ -154,25 +162,24 @@ class LoaderReader:
                 batch.take_over()
             self._outlasted = 0
 
-    def follows(self, earlier: LoaderReader) -> bool:
-        """Whether the loader has gone on where that reader left it. This reads its next batch."""
-        if not self.has(1):
-            return True
-        known = [earlier._first, *(batch.contents for batch in earlier.held)]
-        # Batches on an accelerator all look alike, since their values are not read.
-        differ = fingerprint(earlier.trail.last) != fingerprint(earlier.trail.before_last)
-        if differ and fingerprint(self.held[0].contents) in map(fingerprint, known):
-            return False
-        return earlier._cursors is not None and earlier._cursors.have_gone_on(self.loader)
-
     def put_first(self, earlier: LoaderReader, used: int) -> None:
-        """Take over the batches that it has not used. They come after ``used`` others."""
-        own, self.held, earlier.held = self.held, [*earlier.held, *self.held], []
-        self._outlasted = earlier._outlasted
-        self._cursors = earlier._cursors  # which has seen the loader move for longer
+        """Take over the batches that it has not used, but for any that the loader gives again.
+
+        They come after ``used`` others.
+        """
+        self.values()
+        own, left, earlier.held = self.held, earlier.held, []
+        known = [fingerprint(batch.contents) for batch in left]
+        if own and earlier.trail.shows_batches and (first := fingerprint(own[0].contents)) in known:
+            left = left[: known.index(first)]
         seen = [earlier.trail.before_last, earlier.trail.last]
         *_, before_last, last = seen + [batch.contents for batch in own]
-        self.trail = Trail(used + len(self.held), self.trail.ended, (), last, before_last)
+        reads = used + len(left) + len(own)
+        shift = reads - self.trail.reads
+        self.held, self._outlasted = [*left, *own], min(earlier._outlasted, len(left))
+        self.trail = Trail(reads, self.trail.ended, (), last, before_last)
+        self.states = [state._replace(read=state.read + shift) for state in self.states]
+        self.cursors = earlier.cursors  # which has seen the loader move for longer
 
     def has(self, count: int) -> bool:
         """Read until so many batches are held. Says whether the loader had enough."""
@@ -232,6 +239,8 @@ class LoaderReader:
         if trail.ended and first == target:  # a stateful loader would start its next epoch
             self.trail = trail
             return ()
+        if not (target or trail.ended):  # the first read starts the loader, and notes its draws
+            return ()
         if first in draws:  # starting the loader is a part of its first read
             draws.pop(first).restore()
         looks_at_first = not first or self.is_one_shot or self._loaded is not None
@@ -283,15 +292,16 @@ class LoaderReader:
     def _start(self, reads_first: bool) -> Iterator[Any]:
         """``reads_first`` reads one batch at once, and keeps it for the next read."""
         with loaders.safe_from_closing(self.loader):  # a progress bar looks at its first read
-            iterator = iter(self.loader)
+            # islice and chain call iter() again, which would rewind an iterator that resets in it.
+            iterator = map(next, repeat(iter(self.loader)))
             first = list(islice(iterator, int(reads_first)))
         if reads_first and (loaded := self._loaded) is not None:
             self._loaded = None
             forget_loaded_state(loaders.source_of(self.loader))
             if not (first or loaded.read):  # the state was that at the end of the epoch before
                 return self._start(reads_first)
-        if self._leaves_trail and not self.is_one_shot:
-            self._cursors = Cursors(self.loader)
-            self._first = Batch(first[0]).contents if first else ()
+        if self._leaves_trail:
+            self.cursors = Cursors(self.loader)
+            self.first = Batch(first[0]).contents if first else ()
         self._iterator = chain(map(first.pop, [0] * len(first)), iterator)
         return self._iterator

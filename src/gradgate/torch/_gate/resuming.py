@@ -12,7 +12,7 @@ from gradgate._core.errors import warn
 from gradgate.torch._distributed.status import gather
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
-from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint
+from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint, have_same_rows
 from gradgate.torch._passes.random_state import RandomState
 
 
@@ -44,7 +44,7 @@ def resume_loader(
     Not every loader's state is exact. If it is not, ``"skip"`` starts from the epoch's first state.
     """
     loader, trail = reader.loader, point.trail
-    states = list(point.loader_states) if reader.is_stateful else []
+    states = [s for s in point.loader_states if reader.is_stateful and s.read <= point.used]
     if states and resume == "positioned" and not states[0].has_the_keys_of(loader):
         states = []  # it is another loader, such as the rest of the first
     skips = resume == "skip" and not loaders.has_loaded_a_state(loader)
@@ -106,26 +106,6 @@ def _catch_up(
     return fingerprint(found)
 
 
-def try_going_on(
-    last: LoaderReader, fresh: LoaderReader, order: Order | None
-) -> LoaderReader | None:
-    """A reader that follows ``last``, or None if the loader has started again.
-
-    The loader is tried in the order that it had, in which a new start shows by its first batch.
-    """
-    loader, found = fresh.loader, Order.of(fresh.loader)
-    trial = LoaderReader(loader, fresh.holder)
-    if order is not None:
-        order.give_to(loader)
-    try:
-        with loaders.keeping_random_state():
-            if order is not None and order.random_state is not None:
-                order.random_state.restore()
-            return trial if trial.follows(last) else None
-    finally:
-        found.give_to(loader)
-
-
 def resume_iterator(reader: LoaderReader, used: int, resume: str | None) -> None:
     """For an iterator that this gate has been reading, whose next batches are known."""
     ahead = used - (reader.trail.reads - len(reader.held))
@@ -146,9 +126,7 @@ def check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) 
     last, before_last = fingerprint(trail.last), fingerprint(trail.before_last)
     if found == last:
         return
-    # A part that changes from batch to batch, as labels do, shows that the rows are the same.
-    rows = zip(found, last, before_last, strict=False)
-    if not (has_known_order or any(now == then != earlier for now, then, earlier in rows)):
+    if not (has_known_order or have_same_rows(found, last, before_last)):
         raise loaders.changed_loader(
             f"its batch {trail.reads - 1} is not the one that it gave then. It may shuffle by a "
             "generator whose state was not saved, or have loaded a state of its own"

@@ -6,12 +6,12 @@ import gc
 import io
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CellType, FrameType, FunctionType, GeneratorType
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
-from gradgate.torch._gate.loaders import source_of
+from gradgate.torch._gate.loaders import is_one_shot, source_of
 
 _MAX_DEPTH = _MAX_ITEMS = 12
 _COUNTERS = (itertools.count, itertools.repeat, type(iter(range(0))))
@@ -48,10 +48,24 @@ def reference(item: Any) -> Callable[[], Any]:
     return lambda: kept
 
 
+def iterables_behind(iterator: Any) -> list[Any]:
+    """The objects of other classes that an iterator holds, and that may be its loaders."""
+    found, level, seen = [], [iterator], {id(iterator)}
+    for _ in range(_MAX_DEPTH):
+        wrappers = [attributes(each).values() for each in level if isinstance(each, Iterator)]
+        held = {id(x): x for xs in (*map(_held_by, level), *wrappers) for x in xs}
+        level = [each for key, each in held.items() if key not in seen]
+        seen.update(held)
+        found += [x for x in level if isinstance(x, Iterable) and not is_one_shot(x)]
+    return [source_of(each) for each in found if hasattr(each, "__dict__")]
+
+
 def _innermost(loader: Any, ignored: tuple[type, ...]) -> list[Any]:
     seen: dict[int, list[Any]] = {}
 
     def inside(item: Any, depth: int) -> list[Any]:
+        if isinstance(item, MethodType | BuiltinMethodType) and is_queue(item.__self__):
+            return [item.__self__]  # as in iter(queue.get, None)
         if id(item := source_of(item) if _is_bar(item) else item) not in seen:
             seen[id(item)] = []
             held = _held_by(item) if depth < _MAX_DEPTH else []
@@ -60,6 +74,10 @@ def _innermost(loader: Any, ignored: tuple[type, ...]) -> list[Any]:
         return seen[id(item)]
 
     return inside(source_of(loader), 0)
+
+
+def is_queue(item: Any) -> bool:
+    return hasattr(type(item), "get_nowait")
 
 
 def _is_bar(item: Any) -> bool:

@@ -151,6 +151,49 @@ def test_a_window_that_failed_keeps_a_generators_batches():
     assert rig.used == [[2], [6]]
 
 
+def test_a_checkpoint_after_a_first_window_that_failed_has_the_epochs_order():
+    def means(rig, count=None):
+        reports = rig.gate.train(loader, lambda x: rig.toy(x.item()), resume="skip")
+        list(islice(reports, count))
+        return rig.used
+
+    loader = DataLoader(ROWS, shuffle=True)
+    torch.manual_seed(0)
+    expected, rig, resumed = means(Rig(accumulate=2)), Rig(accumulate=2), Rig(accumulate=2)
+    torch.manual_seed(0)
+    with pytest.raises(ZeroDivisionError):
+        list(rig.gate.train(loader, lambda _: 1 / 0))
+    first = means(rig, 3)
+    resumed.gate.load_state_dict(stored(rig.gate.state_dict()))
+    assert first + means(resumed) == expected
+
+
+def test_a_checkpoint_amid_the_batches_of_a_window_that_failed_loses_none():
+    class Stream:
+        place = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.place += 1
+            return float(self.place)
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    rig, stream, resumed = Rig(accumulate=2), Stream(), Rig(accumulate=2)
+    with pytest.raises(ZeroDivisionError):
+        list(rig.gate.train(stream, lambda x: rig.toy(x + 0 / (x - 4))))
+    feed_some(rig, stream, 1)
+    resumed.gate.load_state_dict(stored(rig.gate.state_dict()))
+    list(islice(updates(resumed.gate, "epoch", Stream(), resumed.toy, resume="skip"), 3))
+    assert rig.used + resumed.used == [[1.5], [3.5], [5.5]]
+
+
 def test_an_iterator_that_rewinds_itself_is_skipped_through():
     class Rewinding:
         def __iter__(self):

@@ -48,6 +48,30 @@ class Refilling(Cursor):
         return map(self.buffer.fill_, super().__iter__())
 
 
+class InTensor:
+    def __init__(self):
+        self.place = torch.tensor(0)
+
+    def __iter__(self):
+        while self.place < len(VALUES):
+            yield VALUES[self.place.add_(1) - 1]
+
+
+class Sharded:
+    """Its place goes back to 0 at the end of each shard."""
+
+    def __init__(self):
+        self.shard, self.place = "0", 0
+
+    def __iter__(self):
+        while True:
+            value = VALUES[4 * int(self.shard) + self.place]
+            if not (place := (self.place + 1) % 4):
+                self.shard = str(int(self.shard) + 1)
+            self.place = place
+            yield value
+
+
 class Popping:
     def __init__(self):
         self.left = deque(VALUES)
@@ -96,7 +120,7 @@ def sampled():
     return DataLoader(VALUES, batch_size=None, sampler=Sampler())
 
 
-GOING_ON = [Kept, Returned, Cursor, Refilling, Popping, Queued, Lines, closure, sampled]
+GOING_ON = [Kept, Returned, Cursor, Refilling, InTensor, Popping, Queued, Lines, closure, sampled]
 GOING_ON += [lambda: DataLoader(Kept(), None), lambda: DataLoader(Cursor(), None)]
 
 
@@ -143,6 +167,50 @@ def test_training_in_stages_goes_on(make):
     for updates in (2, 5, 6):
         list(rig.gate.train(loader, lambda x: rig.toy(value_of(x)), updates=updates))
     assert rig.used == [[2 * step + 0.5] for step in range(6)]
+
+
+def _relay(loader):
+    for batch in loader:  # noqa: UP028 (yield from would close a stream)
+        yield batch
+
+
+@pytest.mark.parametrize("resume", [None, "positioned"])
+@pytest.mark.parametrize("wrap", [iter, _relay, lambda x: map(value_of, islice(x, 30))])
+@pytest.mark.parametrize("make", [Kept, Cursor, Sharded, Queued, GOING_ON[-1]])
+def test_a_new_iterator_around_it_loses_no_batch(make, wrap, resume):
+    rig, loader = Rig(accumulate=2), make()
+    for _ in range(6):
+        feed_some(rig, wrap(loader), 3, resume=resume)
+    assert rig.used == [[2 * step + 0.5] for step in range(9)]
+
+
+@pytest.mark.parametrize("batches", range(1, 10))
+def test_a_break_at_the_end_of_a_shard_loses_no_batch(batches):
+    rig, loader = Rig(accumulate=100), Sharded()
+    assert feed_some(rig, loader, batches) + feed_some(rig, loader, 9) == VALUES[: batches + 9]
+
+
+def test_a_skip_that_is_refused_loses_no_batch():
+    rig, loader = Rig(accumulate=100), Sharded()
+    given = feed_some(rig, loader, 7)
+    with pytest.raises(ValueError, match="its first batch is not"):
+        feed_some(rig, loader, 5, resume="skip")
+    assert given + feed_some(rig, loader, 5, resume="positioned") == VALUES[:12]
+
+
+@pytest.mark.parametrize("resume", [None, "positioned"])
+def test_one_that_moves_on_after_its_batch_gives_each_once(resume):
+    class Late(Cursor):
+        def __iter__(self):
+            while True:
+                yield VALUES[self.state["place"]]
+                self.state["place"] += 1
+
+    rig, loader = Rig(accumulate=3), Late()
+    with pytest.raises(ZeroDivisionError):
+        list(rig.gate.train(loader, lambda x: rig.toy(x + 0 / (x - 4))))
+    list(islice(rig.gate.train(loader, rig.toy, resume=resume), 2))
+    assert rig.used == [[pytest.approx(mean)] for mean in (1, 4, 7)]
 
 
 def test_two_that_take_turns_each_in_a_new_data_loader_lose_no_batch():
@@ -209,13 +277,25 @@ class Wrapping:
         return (batch for batch in self.batches)
 
 
+class Resetting:
+    def __iter__(self):
+        self.place = 0
+        return self
+
+    def __next__(self):
+        if self.place == len(VALUES):
+            raise StopIteration
+        self.place += 1
+        return VALUES[self.place - 1]
+
+
 class Rewinding(Lines):
     def __iter__(self):
         self.file.seek(0)
         return super().__iter__()
 
 
-@pytest.mark.parametrize("make", [Counting, Reshuffling, Wrapping, Rewinding])
+@pytest.mark.parametrize("make", [Counting, Reshuffling, Wrapping, Rewinding, Resetting])
 @pytest.mark.parametrize("batches", [1, 2, 7])
 def test_one_that_starts_again_gives_what_it_gives_a_plain_loop(make, batches):
     rig, loader, plain = Rig(accumulate=100), make(), make()
@@ -242,3 +322,11 @@ def test_one_that_the_user_has_put_back_gives_no_batch_twice():
     loader.state["place"] = 5
     given += feed_some(rig, loader, 5, resume="positioned")
     assert list(map(int, given)) == list(range(10))
+
+
+@pytest.mark.parametrize("stages", [[30], [1, 2, 30], [7, 30]])
+def test_an_iterator_that_resets_itself_gives_each_batch_once(stages):
+    rig, loader = Rig(accumulate=2), Resetting()
+    for updates in stages:
+        list(rig.gate.train(loader, rig.toy, updates=updates))
+    assert rig.used == [[2 * step + 0.5] for step in range(30)]

@@ -1,0 +1,73 @@
+"""Giving a loop the batches that the last one left, if the loader has gone on after them.
+
+Each function gets the ``earlier`` reader, and a new one over the same loader. Where the signs are
+mixed, a new epoch takes the batches, so that none is lost, and ``"skip"`` raises.
+"""
+
+from __future__ import annotations
+
+from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loaders import Order
+from gradgate.torch._gate.reader import LoaderReader, fingerprint, have_same_rows
+
+
+def in_new_epoch(earlier: LoaderReader, reader: LoaderReader) -> bool:
+    """Says whether it was the same loader, which a generator around it shows only once it runs."""
+    cursors, loader = earlier.cursors, reader.loader
+    if not cursors or not (reader.is_one_shot or cursors.are_of(loader)):
+        return False
+    earlier.copy_held()
+    has_ended = not reader.has(1)
+    if not (cursors.are_of(loader) or (has_ended and not reader.is_one_shot)):
+        return False
+    if has_ended or (any(cursors.moved_from_start()) and not _is_first_again(earlier, reader)):
+        reader.put_first(earlier, 0)
+    earlier.held = []
+    return True
+
+
+def when_skipping(
+    earlier: LoaderReader, fresh: LoaderReader, order: Order | None, used: int
+) -> LoaderReader | None:
+    """A reader that goes on, or None if the loader starts again and is to be skipped through.
+
+    The loader is tried in the order that it had, in which a new start shows by its first batch.
+    """
+    cursors, loader = earlier.cursors, fresh.loader
+    if not cursors or fresh.is_one_shot or not cursors.are_of(loader):
+        return None
+    earlier.copy_held()
+    trial, found = LoaderReader(loader, fresh.holder), Order.of(loader)
+    with loaders.keeping_random_state():
+        if order is not None:
+            order.give_to(loader)
+            if order.random_state is not None:
+                order.random_state.restore()
+        try:
+            has_ended = not trial.has(1)
+        finally:
+            found.give_to(loader)
+    if has_ended or (all(cursors.moved_from_start()) and not _is_first_again(earlier, trial)):
+        trial.put_first(earlier, used)
+        return trial
+    rows = map(fingerprint, (trial.first, earlier.first, earlier.trail.last))
+    if not used or not earlier.trail.shows_batches or have_same_rows(*rows):
+        return None
+    earlier.held += trial.held  # so that resume="positioned" can still go on from here
+    raise loaders.changed_loader("its first batch is not the one that it gave then")
+
+
+def when_positioned(earlier: LoaderReader, reader: LoaderReader, used: int) -> bool:
+    """Says whether it has gone on. One that was put back comes to where it was left."""
+    cursors = earlier.cursors
+    if not (cursors and earlier.held):
+        return False
+    has_ended = not reader.has(len(earlier.held))
+    if not (cursors.are_of(reader.loader) and (has_ended or any(cursors.moved_from_end()))):
+        return False
+    reader.put_first(earlier, used)
+    return True
+
+
+def _is_first_again(earlier: LoaderReader, reader: LoaderReader) -> bool:
+    return earlier.trail.shows_batches and fingerprint(reader.first) == fingerprint(earlier.first)
