@@ -60,10 +60,13 @@ def when_skipping(
 def when_positioned(earlier: LoaderReader, reader: LoaderReader, used: int) -> bool:
     """Says whether it has gone on. One that was put back comes to where it was left."""
     cursors = earlier.cursors
-    if not (cursors and earlier.held):
+    if not cursors:
         return False
     has_ended = not reader.has(len(earlier.held))
-    if not (cursors.are_of(reader.loader) and (has_ended or any(cursors.moved_from_end()))):
+    if not cursors.are_of(reader.loader):
+        return False
+    reader.cursors = cursors
+    if not (earlier.held and (has_ended or any(cursors.moved_from_end()))):
         return False
     reader.put_first(earlier, used)
     return True
