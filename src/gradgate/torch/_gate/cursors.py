@@ -50,6 +50,12 @@ class Cursors:
     def __bool__(self) -> bool:
         return bool(self._last) and all(each() is not None for each in self._keepers)
 
+    @property
+    def has_stream(self) -> bool:
+        """Whether it still reads from the stream of that pass."""
+        now = self._places()
+        return any(callable(x) and _is_in_use(x, now.get(path)) for path, x in self._last.items())
+
     def are_of(self, loader: Any) -> bool:
         ours = {id(each()) for each in self._keepers}
         return bool(self) and ours <= set(map(id, _keepers_of(loader)))

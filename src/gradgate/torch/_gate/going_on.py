@@ -47,7 +47,9 @@ def when_skipping(
             has_ended = not trial.has(1)
         finally:
             found.give_to(loader)
-    if has_ended or (all(cursors.moved_from_start()) and not _is_first_again(earlier, trial)):
+    moved = cursors.moved_from_start()
+    has_moved = all(moved) or (any(moved) and (cursors.has_stream or not used))
+    if has_ended or (has_moved and not _is_first_again(earlier, trial)):
         trial.put_first(earlier, used)
         return trial
     rows = map(fingerprint, (trial.first, earlier.first, earlier.trail.last))

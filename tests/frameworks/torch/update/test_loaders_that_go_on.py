@@ -29,6 +29,16 @@ class Returned(Kept):
         return self.stream
 
 
+class Packing(Kept):
+    """Its buffer has the same length at every third read."""
+
+    def __iter__(self):
+        self.buffer = getattr(self, "buffer", [])
+        while True:
+            self.buffer = self.buffer or list(islice(self.stream, 3))
+            yield self.buffer.pop(0)
+
+
 class Cursor(IterableDataset):
     def __init__(self):
         self.state = {"place": 0}
@@ -120,7 +130,19 @@ def sampled():
     return DataLoader(VALUES, batch_size=None, sampler=Sampler())
 
 
-GOING_ON = [Kept, Returned, Cursor, Refilling, InTensor, Popping, Queued, Lines, closure, sampled]
+GOING_ON = [
+    Kept,
+    Returned,
+    Packing,
+    Cursor,
+    Refilling,
+    InTensor,
+    Popping,
+    Queued,
+    Lines,
+    closure,
+    sampled,
+]
 GOING_ON += [lambda: DataLoader(Kept(), None), lambda: DataLoader(Cursor(), None)]
 
 
