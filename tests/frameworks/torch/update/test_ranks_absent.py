@@ -129,7 +129,7 @@ def _paired_with_weights(rank):
         gate = gate_of(model_of("DDP", group))
         if rank:
             return outcome(gate.flush)
-        size = len(status.Status._fields)
+        size = len(status.Status._fields) - len(status._FLAGS) + 1
         dist.all_gather(list(torch.zeros(2, size, dtype=DOUBLE)), torch.randn(size).double(), group)
         return None
 
