@@ -175,7 +175,19 @@ class Stateful(Stream):
         self.place = state["place"]
 
 
+class Resetting(Stream):
+    """It is its own iterator, and each ``iter`` rewinds it."""
+
+    def __iter__(self):
+        self.batches = super().__iter__()
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
 LOADERS = {"list": list, "stream": Stream, "refilling": Refilling, "stateful": Stateful}
+LOADERS["resetting"] = Resetting
 
 
 class Remembering(torch.nn.Tanh):
