@@ -13,11 +13,14 @@ from gradgate._log.writer import TENSORS_EVERY, LogTarget
 from gradgate._rules.clip import Clip
 from gradgate.lightning import _checkpoint, _refusals
 from gradgate.lightning._gate import TrainerGate, estimating
+from gradgate.lightning._marks import Marks
 from gradgate.lightning._packages import Callback
-from gradgate.lightning._place import Place, place_of
+from gradgate.lightning._place import Place
 from gradgate.lightning._private import TrainerInternals
+from gradgate.lightning._restart import Restart
 from gradgate.lightning._tuning import searches_without_gate
 from gradgate.torch._gate.options import Options
+from gradgate.torch._hosts.base import replaced
 
 
 class GateCallback(Callback):
@@ -60,11 +63,12 @@ class GateCallback(Callback):
     """
 
     _gate: TrainerGate | None = None
-    _place: Place
-    """Only during a fit."""
+    _marks: Marks
+    _restart: Restart
+    """These two are there only during a fit."""
     _has_failed = False
     _unsaveable: str | None = None
-    """Why there is no state to save, after a fit that ended in half an update."""
+    """Why there is no state to save, as after a fit that ended in half an update."""
 
     def __init__(
         self,
@@ -128,7 +132,9 @@ class GateCallback(Callback):
             ...     self.gate.backward(self(batch).square().mean(), weight=len(batch))
             ...     self.gate.step()
         """
-        self._manual_gate("backward").add(loss, weight, options)
+        gate = self._manual_gate("backward")
+        self._marks.defer_signals()
+        gate.add(loss, weight, options)
 
     def step(self) -> Report | None:
         """Under manual optimization, step all the module's optimizers if the window is full.
@@ -156,22 +162,20 @@ class GateCallback(Callback):
             if self._options.get("explain"):  # a pickle may be older than the option
                 _refusals.check_explainable(pl_module)
             self._report = self._unsaveable = None
-            self._place, self._has_failed = Place(trainer), False
-            self._patches.callback(delattr, self, "_place")
-            self._patches.enter_context(self._place.follow())
+            place, self._has_failed = Place(trainer), False
+            self._marks = Marks(trainer, place, lambda: self._gate)
+            self._restart = Restart(trainer, place, self._marks)
+            for name, part in (("_marks", self._marks), ("_restart", self._restart)):
+                self._patches.callback(delattr, self, name)
+                self._patches.enter_context(part.follow())
+            self._patches.enter_context(place.follow())
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
             self._patches.enter_context(searches_without_gate(trainer, self._set_aside))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """No sooner, as the wrappers, the optimizers and the checkpoint must all be in place."""
         TrainerInternals(trainer).load_loader_states()
-        place = place_of(self._state, trainer.global_rank)
-        if self._loaded and trainer.ckpt_path is not None and place is not None:
-            self._place.load(place)
         self._open(trainer)
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._place.restore_random_state()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._gate is not None
@@ -198,6 +202,10 @@ class GateCallback(Callback):
         if not trainer.barebones:
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if marks := getattr(self, "_marks", None):
+            marks.note_validated()
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # A run that is told to stop keeps its open window, for the checkpoint.
         if self._gate is not None and not trainer.should_stop:
@@ -223,21 +231,24 @@ class GateCallback(Callback):
             and random numbers. Before a fit it is empty.
 
         Raises:
-            RuntimeError: If the fit ended with only some of its optimizers stepped.
+            RuntimeError: If no exact resume is possible, as with only some optimizers stepped.
         """
         if self._gate is not None:
-            return _checkpoint.of_all_ranks(self._gate, self._place)
+            return _checkpoint.of_all_ranks(self._gate, self._marks)
         if self._unsaveable is not None:
             raise RuntimeError(self._unsaveable)
         return self._state and _checkpoint.gathered(self._state)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         states = checkpoint.get("callbacks", {})
-        if self.state_key in states and not self._has_failed:  # the others may not be saving
-            states[self.state_key] = _checkpoint.with_all_places(states[self.state_key])
+        if (state := states.get(self.state_key)) is not None:
+            has_failed = self._has_failed or trainer.interrupted
+            states[self.state_key] = _checkpoint.with_all_places(state, has_failed)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._state, self._loaded = {}, False  # the checkpoint may be of a run with no gate
+        if restart := getattr(self, "_restart", None):
+            restart.expect({})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a state: at once during a fit, and otherwise in the next.
@@ -253,8 +264,8 @@ class GateCallback(Callback):
             _checkpoint.restore(self._gate, state_dict)
         else:
             self._state, self._loaded = state_dict, True
-            if place := getattr(self, "_place", None):  # a fit is being set up
-                place.expect(state_dict)
+            if restart := getattr(self, "_restart", None):  # a fit is being set up
+                restart.expect(state_dict)
 
     def __repr__(self) -> str:
         return (
@@ -265,6 +276,7 @@ class GateCallback(Callback):
         _refusals.check_wrapped(trainer)
         self._gate = TrainerGate(trainer, self, Options(**self._options))
         if self._loaded:
+            self._gate.buffers.load(self._restart.buffers())
             _checkpoint.restore(self._gate, self._state)
         elif self._state and trainer.fit_loop.total_batch_idx >= 0:
             # The Trainer goes on with new optimizers. If they hold other parameters, start afresh.
@@ -279,7 +291,9 @@ class GateCallback(Callback):
         try:
             self._unsaveable = gate.abandon_step()
             if self._unsaveable is None:
-                self._state = _checkpoint.of_this_rank(gate, self._place)
+                self._state = _checkpoint.of_this_rank(gate, self._marks)
+        except RuntimeError as error:  # it matters only to a program that saves
+            self._unsaveable = str(error)
         finally:
             gate.release()
 
@@ -287,7 +301,8 @@ class GateCallback(Callback):
     def _set_aside(self) -> Iterator[None]:
         gate = self._gate
         self._close()
-        yield
+        with replaced(self._restart, "is_searching", True):
+            yield
         if gate is not None:
             self._open(gate.trainer)
 

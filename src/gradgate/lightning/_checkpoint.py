@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,9 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from gradgate._core import checks, schema
 from gradgate.lightning import _place
 from gradgate.lightning._gate import TrainerGate
-from gradgate.torch._distributed.watch import Watch
+from gradgate.lightning._marks import Marks
+from gradgate.torch._distributed import watch
 from gradgate.torch._gate import state as gate_state
 from gradgate.torch._gradients.collectives import gather_on_first
+from gradgate.torch._private_ranks import store_of
 
 _FORMAT, _VERSION = "gradgate.lightning.GateCallback", 2
 # Where the ranks have saved one mean, only the first has gradients.
@@ -29,9 +33,10 @@ MAX_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""
 
 
-def of_this_rank(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
+def of_this_rank(gate: TrainerGate, marks: Marks) -> dict[str, Any]:
     """``windows`` and ``places`` hold this rank's alone, until they are gathered."""
-    saved = gate.save()
+    place, rewound = marks.stored(gate)
+    saved = gate.save() | rewound
     window = saved["window"]
     return {
         "format": _FORMAT,
@@ -39,11 +44,11 @@ def of_this_rank(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
         "gate": {**saved, "window": None},
         "windows": [] if window is None else [window],
         "updated_at": gate.host.updated_at,
-        "places": [place.stored()],
+        "places": [place],
     }
 
 
-def of_all_ranks(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
+def of_all_ranks(gate: TrainerGate, marks: Marks) -> dict[str, Any]:
     trainer = gate.trainer
     shared = (
         gate.has_window
@@ -53,8 +58,8 @@ def of_all_ranks(gate: TrainerGate, place: _place.Place) -> dict[str, Any]:
     with _together() if gate.has_window else nullcontext():
         if shared:
             gate.average_open_sums()
-        state = of_this_rank(gate, place)
-    if shared and not trainer.is_global_zero:
+        state = of_this_rank(gate, marks)
+    if shared and state["windows"] and not trainer.is_global_zero:
         state["windows"][0]["gradients"] = None
     return gathered(state)
 
@@ -72,13 +77,32 @@ def gathered(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "windows": every or windows}
 
 
-def with_all_places(state: dict[str, Any]) -> dict[str, Any]:
-    """On rank 0. All ranks call it, as they do ``Trainer.save_checkpoint``."""
+def with_all_places(state: dict[str, Any], has_failed: bool) -> dict[str, Any]:
+    """On rank 0. All ranks call it, as they do ``Trainer.save_checkpoint``, unless one failed."""
     places = state.get("places", ())
     if len(places) != 1 or not dist.is_initialized() or dist.get_world_size() == 1:
         return state
+    if has_failed:
+        return {**state, "places": _gather_by_store(places[0]) or places}
     with _together():
         return {**state, "places": gather_on_first(places[0], dist.group.WORLD) or places}
+
+
+def _gather_by_store(place: Mapping[str, Any]) -> list[Any]:
+    """The other ranks may not be saving, so rank 0 waits only briefly, and in no collective."""
+    store, rank = store_of(dist.group.WORLD), dist.get_rank()
+    keys = [f"gradgate/place/{_place.moment(place)}/{i}" for i in range(1, dist.get_world_size())]
+    if rank:
+        torch.save({**place, "buffers": {}}, file := io.BytesIO())
+        store.set(keys[rank - 1], file.getvalue())
+        return []
+    with suppress(RuntimeError):
+        store.wait(keys, timedelta(seconds=watch.PATIENCE_SECONDS))
+        others = [torch.load(io.BytesIO(store.get(key)), weights_only=True) for key in keys]
+        for key in keys:
+            store.delete_key(key)
+        return [place, *others]
+    return []
 
 
 def check(state: Mapping[str, Any]) -> None:
@@ -100,6 +124,11 @@ def restore(gate: TrainerGate, state: Mapping[str, Any]) -> None:
                 f"run has {place[1]}. Resume on as many ranks, or from a checkpoint that was saved "
                 "at the end of an epoch or by ModelCheckpoint(every_n_train_steps=)."
             )
+        if len({_place.moment(each) for each in state.get("places", ())}) > 1:
+            raise ValueError(
+                "The ranks were at different batches of a window when they saved this checkpoint, "
+                "so some rows would count twice. Resume from an earlier one."
+            )
         if window["gradients"] is None:
             window = {**window, "gradients": windows[0]["gradients"]}
     gate.load({**state["gate"], "window": window})
@@ -108,7 +137,7 @@ def restore(gate: TrainerGate, state: Mapping[str, Any]) -> None:
 
 def _together() -> AbstractContextManager[None]:
     """If a rank fails in the block, as for lack of memory, the others raise and do not wait."""
-    return Watch([dist.group.WORLD] if dist.is_initialized() else []).together()
+    return watch.Watch([dist.group.WORLD] if dist.is_initialized() else []).together()
 
 
 def _trained_bytes(model: torch.nn.Module) -> int:

@@ -25,6 +25,7 @@ from gradgate.torch._gate.losses import checked_weight
 from gradgate.torch._gate.options import Options
 from gradgate.torch._gate.parts import Parts
 from gradgate.torch._gate.window_sums import WindowSums
+from gradgate.torch._guards.buffers import BufferGuard
 
 _LOGGED = (
     *("norm", "norm_after", "clipped", "skipped"),
@@ -79,6 +80,14 @@ class TrainerGate(Gate):
     @property
     def has_window(self) -> bool:
         return self._accumulator.window is not None
+
+    @property
+    def buffers(self) -> BufferGuard:
+        return self._parts.buffers
+
+    @property
+    def usual_weight(self) -> float | None:
+        return self._accumulator.usual_weight
 
     def add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
         """As ``backward``, which is refused under ``explain=True``."""

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from gradgate._core import schema
-from gradgate.lightning import _reading
+from gradgate._core.errors import warn
+from gradgate.lightning import _point, _reading
+from gradgate.lightning._point import Point
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
+from gradgate.lightning._replay import Replay
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.loaders import LoaderState, Order
-from gradgate.torch._gate.reader import Trail, fingerprint
-from gradgate.torch._gate.resuming import check_last_batch
-from gradgate.torch._hosts.base import replaced
+from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.random_state import RandomState
 
@@ -28,18 +30,31 @@ SCHEMA = {
     "orders": [loaders.ORDER_SCHEMA],
     "reading": schema.OrNone(_reading.SCHEMA),
 }
-"""What ``Place.stored`` returns."""
 OPTIONAL = {
-    "monitored": schema.Values(schema.NUMBER),
-    "built": {"epoch": schema.INTEGER, "random": random_state.SCHEMA},
+    "point": _point.SCHEMA,
+    "buffers": schema.Values(torch.Tensor),  # as they were at the point, if they have changed
+    "is_ahead": bool,  # whether the loaders have been read since the point
+    "monitored": schema.Values(schema.NUMBER),  # for plateau schedulers and callbacks
+    "means": [str],  # the running means that plateau schedulers monitor
+    "built": {"epoch": schema.INTEGER, "random": random_state.SCHEMA},  # for reloaded loaders
+    "validation": [loaders.ORDER_SCHEMA],  # for loaders with generators or persistent workers
 }
-"""For plateau schedulers; and for loaders that the Trainer makes anew from time to time."""
 
 
-def place_of(state: Mapping[str, Any], rank: int) -> Any:
-    """The first rank's if this one has none. Version 1 has no places."""
-    places = state.get("places") or [None]
-    return places[rank if rank < len(places) else 0]
+class Snapshot(NamedTuple):
+    """A place, as it is kept for a checkpoint that may never be saved."""
+
+    random: RandomState
+    reading: Reading | None
+    orders: Sequence[Order]
+    validation: Sequence[Order]
+    built: Mapping[str, Any] | None
+    moves: int
+
+
+def moment(place: Mapping[str, Any]) -> str:
+    """It is the same for ranks that have saved at the same point."""
+    return "{total}/{stage}".format(**place["point"]) if "point" in place else ""
 
 
 class Place:
@@ -49,117 +64,200 @@ class Place:
         self._trainer, self._internals = trainer, TrainerInternals(trainer)
         device = trainer.strategy.root_device
         self._devices = [] if device.type == "cpu" else [device]
+        self.saved: Mapping[str, Any] | None = None
+        """The place that was loaded, until the loaders are back at it."""
         self._reading: Reading | None = None
-        self._saved: Mapping[str, Any] | None = None
-        """The place that was loaded, until the first epoch has started."""
-        self._random: RandomState | None = None
-        """The state that was loaded. Lightning may validate again first, so it is set late."""
-        self._replay: _Replay | None = None
+        self._replay: Replay | None = None
+        self._moves = 0
+        """How often the loaders have been started or read."""
+        self._validation: Sequence[Order] = ()
         self._built: Mapping[str, Any] | None = None
         """The epoch and the random state in which the present loaders were made."""
         self._builds_again = False
+        self._watching = ExitStack()
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
-        stack = self._internals.watch_loaders(self._start_epoch, self._start, self._read)
-        stack.enter_context(self._internals.mend_restarts())
-        if self._trainer.reload_dataloaders_every_n_epochs:
-            stack.enter_context(self._internals.around_building(self._build))
+        stack = self._internals.around(load_loaders=self._watch, build_loaders=self._build)
+        stack.enter_context(self._watching)
+        self._watch(lambda: None)
         return stack
 
-    def expect(self, state: Mapping[str, Any]) -> None:
-        """As soon as the checkpoint is read, since the loaders are made before ``load``."""
-        self._built = (place_of(state, self._trainer.global_rank) or {}).get("built")
-        self._builds_again = bool(self._built)
+    # Saving.
 
-    def stored(self) -> dict[str, Any]:
-        if self._saved is not None:
-            return dict(self._saved)
-        reading, optional = self._reading, {"built": self._built}
-        optional["monitored"] = self._internals.monitored()
+    def note_validated(self) -> None:
+        if not self._trainer.reload_dataloaders_every_n_epochs:
+            orders = orders_of(self._internals.validation_loaders())
+            self._validation = orders * any(o.generators or o.keeps_workers for o in orders)
+
+    def snapshot(self, before_read: bool) -> Snapshot:
+        reading = self._reading and self._reading.copy(before_read)
+        orders = orders_of(reading.sources) if reading and not before_read else ()
+        random = RandomState(self._devices)
+        return Snapshot(random, reading, orders, self._validation, self._built, self._moves)
+
+    def stored(self, snapshot: Snapshot) -> dict[str, Any]:
+        trainer, is_mean = self._trainer, self._internals.is_running_mean
+        watchers = *trainer.lr_scheduler_configs, *trainer.callbacks
+        names = [name for each in watchers if isinstance(name := getattr(each, "monitor", 0), str)]
+        metrics = self._internals.metrics if names else {}
+        optional = {
+            "is_ahead": snapshot.moves != self._moves,
+            "monitored": {name: float(metrics[name]) for name in names if name in metrics},
+            "means": [c.monitor for c in trainer.lr_scheduler_configs if is_mean(c.monitor)],
+            "built": snapshot.built,
+            "validation": [order.stored() for order in snapshot.validation],
+        }
         return {
             **{key: value for key, value in optional.items() if value},
-            "rank": self._trainer.global_rank,
-            "ranks": self._trainer.world_size,
-            "random": (self._random or RandomState(self._devices)).stored(),
-            "orders": [order.stored() for order in orders_of(reading.sources if reading else ())],
-            "reading": reading and reading.stored(),
+            "rank": trainer.global_rank,
+            "ranks": trainer.world_size,
+            "random": snapshot.random.stored(),
+            "orders": [order.stored() for order in snapshot.orders],
+            "reading": snapshot.reading and snapshot.reading.stored(),
         }
 
-    def load(self, saved: Mapping[str, Any]) -> None:
-        """Another rank's place gives the order of the data, and not its random numbers."""
-        self._saved = saved
-        for name, value in saved.get("monitored", {}).items():
-            self._trainer.callback_metrics.setdefault(
-                name, torch.tensor(value, dtype=torch.float64)
-            )
-        if self._internals.plateaus_are_due:
-            self._internals.step_plateaus()
-        if self._is_ours(saved):
-            self._random = RandomState.loaded(saved["random"], self._devices)
+    # Resuming, in the order of the calls.
 
-    def restore_random_state(self) -> None:
-        state, self._random = self._random, None
-        if state is not None:
-            state.restore()
+    def expect(self, state: Mapping[str, Any]) -> None:
+        """As soon as the checkpoint is read, since the loaders may be made before ``load``."""
+        self._built = (self._own(state) or {}).get("built")
+        self._builds_again = bool(self._built)
+
+    def load(self, state: Mapping[str, Any], point: Point) -> None:
+        """Another rank's place gives the order of the data, and not its random numbers."""
+        if (saved := self._own(state)) is None:
+            return
+        self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
+        self.note_point(point)
+        if saved.get("is_ahead"):
+            self._internals.forget_loader_states()
+        if not self._is_ours and saved["ranks"] == self._trainer.world_size:
+            warn(
+                f"Rank {self._trainer.global_rank} did not save this checkpoint along with rank 0, "
+                "so it draws other random numbers than in a run that never stopped."
+            )
+        if point.is_in_epoch and point.used and "means" in saved:
+            warn(
+                f"A scheduler monitors {saved['means'][0]!r}, a running mean that Lightning does "
+                "not save, so this epoch's value lacks the batches before the checkpoint. For an "
+                "exact resume, monitor a validation's metric or save at the end of an epoch."
+            )
+
+    def note_point(self, point: Point) -> None:
+        self.saved = self.saved and {**self.saved, "point": point._asdict()}
+
+    def restore(self) -> None:
+        """All but the training loaders. This comes last before the first epoch's work."""
+        if (saved := self.saved) is None:
+            return
+        for name, value in saved.get("monitored", {}).items():
+            metric = torch.tensor(value, dtype=torch.float64)
+            self._trainer.callback_metrics.setdefault(name, metric)
+        if "validation" in saved:
+            self._give(saved["validation"], self._internals.validation_loaders(build=True))
+            self.note_validated()
+        if self._is_ours:
+            RandomState.loaded(saved["random"], self._devices).restore()
+
+    def resume_loaders(self, start: Callable[[], None], point: Point) -> None:
+        """Resumed, Lightning would repeat an epoch's first batches, and never reach its last."""
+        saved, internals, sources = self.saved, self._internals, self._internals.loaders
+        is_new_epoch = bool(point.epoch and not point.is_in_epoch)
+        if is_new_epoch or (point.is_in_epoch and point.is_over):
+            self._give(saved["orders"] if saved else (), sources)
+            before = self._reading
+            start()
+            is_stale = self._reading is before and not any(map(loaders.is_one_shot, sources))
+            if is_new_epoch and is_stale:
+                internals.restart_loaders()  # they were started before all this was loaded
+            return
+        used = point.used if point.is_in_epoch else 0
+        is_loaded = point.is_in_epoch and not (saved or {}).get("is_ahead")
+        has_own_states = is_loaded and all(map(loaders.is_stateful, sources))
+        with loaders.keeping_random_state(None, self._devices):
+            start()
+            if saved is None or (reading := saved["reading"]) is None:
+                is_plain = all(type(source) is DataLoader for source in sources)
+                if used and is_plain and all(map(loaders.has_known_order, sources)):
+                    internals.restart_loaders()  # now that the samplers have been told the epoch
+                    for _ in range(used):
+                        next(internals.combined_loader)
+            elif has_own_states and not all(reading["states"]):
+                self._leave_to_loaders(reading, used)
+            else:
+                self._replay = Replay(saved, self._is_ours, self._trainer, used)
+                internals.restart_loaders()
+
+    def _leave_to_loaders(self, saved: Mapping[str, Any], used: int) -> None:
+        """Lightning has given them their own states."""
+        assert self._reading is not None
+        reads = saved["trail"]["reads"]
+        self._reading.start_at(reads + self._reading.trail.reads, saved)
+        if None in saved["lengths"] and reads > used and not self._internals.step_reads_batches:
+            warn(
+                "The loader has no length, so Lightning had read one batch ahead when it saved the "
+                "loader's state, and that batch is lost. Give the loader a length, or a smaller "
+                "state of plain values, which GateCallback can copy before each read."
+            )
+
+    def _own(self, state: Mapping[str, Any]) -> Any:
+        """The first rank's place if this one has none at that point. Version 1 has no places."""
+        places, rank = state.get("places"), self._trainer.global_rank
+        if places and rank < len(places) and moment(places[rank]) == moment(places[0]):
+            return places[rank]
+        return places[0] if places else None
+
+    @property
+    def _is_ours(self) -> bool:
+        saved, trainer = self.saved or {}, self._trainer
+        return (saved.get("rank"), saved.get("ranks")) == (trainer.global_rank, trainer.world_size)
+
+    def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
+        """The generators and the workers that a loader carries into its next pass."""
+        if self._is_ours and len(sources) == len(orders):
+            for source, order in zip(sources, orders, strict=True):
+                replace(Order.loaded(order), sampler_epoch=None).give_to(source)
+
+    # In the place of Lightning's calls.
 
     def _build(self, build: Callable[[], None]) -> None:
         """A resumed run first makes the loaders that the saved one had, in the same way."""
-        if self._builds_again and (built := self._built):
+        trainer, internals = self._trainer, self._internals
+        if not (trainer.reload_dataloaders_every_n_epochs and internals.needs_new_loaders):
+            build()
+        elif self._builds_again and (built := self._built):
             self._builds_again = False
             state = RandomState.loaded(built["random"])
-            with self._internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
+            with internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
                 build()
-            return
-        self.restore_random_state()
-        self._built = {"epoch": self._trainer.current_epoch, "random": RandomState().stored()}
-        build()
+        else:
+            self._built = {"epoch": trainer.current_epoch, "random": RandomState().stored()}
+            build()
 
-    def _is_ours(self, saved: Mapping[str, Any]) -> bool:
-        trainer = self._trainer
-        return bool(saved["rank"] == trainer.global_rank and saved["ranks"] == trainer.world_size)
-
-    def _start_epoch(self, start: Callable[[], None]) -> None:
-        """Resumed, Lightning would repeat an epoch's first batches, and never reach its last."""
-        saved, self._saved, internals = self._saved, None, self._internals
-        if saved is None or (reading := saved["reading"]) is None:
-            internals.skip_in_fixed_order()
-            start()
+    def _watch(self, load_states: Callable[[], None]) -> None:
+        """Before new loaders are first started. Only a class can change ``iter`` and ``next``."""
+        load_states()
+        combined = self._internals.combined_loader
+        if combined is None or hasattr(combined, "is_watched"):
             return
-        if reading["epoch"] != self._trainer.current_epoch:
-            internals.forget_ended_epoch()
-        sources, used = internals.loaders, internals.batches_used
-        is_left = all(map(loaders.is_stateful, sources)) and not all(reading["states"])
-        is_same_epoch = used or reading["epoch"] == self._trainer.current_epoch
-        is_over = used >= self._trainer.num_training_batches
-        if is_over or not is_same_epoch:
-            self._give_generators(saved)
-        if is_same_epoch:
-            with replaced(self, "_random", None), loaders.keeping_random_state(None, self._devices):
-                start()
-                if not (is_left or is_over):
-                    self._replay = _Replay(reading, self._is_ours(saved), self._trainer, used)
-                    internals.restart_loaders()
-            return
-        self.restore_random_state()
-        before = self._reading
-        start()
-        if self._reading is before and not any(map(loaders.is_one_shot, sources)):
-            internals.restart_loaders()  # they were started before all this was loaded
+        found = type(combined)
+        start, next_item = partial(found.__iter__, combined), partial(found.__next__, combined)
 
-    def _give_generators(self, saved: Mapping[str, Any]) -> None:
-        """Those that a loader carries into its next epoch."""
-        sources = self._internals.loaders
-        if self._is_ours(saved) and len(sources) == len(saved["orders"]):
-            for source, order in zip(sources, saved["orders"], strict=True):
-                replace(Order.loaded(order), sampler_epoch=None).give_to(source)
+        def iterate(_: Any) -> Any:
+            self._start(start, next_item)
+            return combined
+
+        members = {"__iter__": iterate, "__next__": lambda _: self._read(next_item)}
+        self._watching.close()  # the last loaders, if the Trainer has made new ones
+        combined.__class__ = type(found.__name__, (found,), {**members, "is_watched": True})
+        self._watching.callback(setattr, combined, "__class__", found)
 
     def _start(self, start: Callable[[], None], next_item: Callable[[], Any]) -> None:
-        """In the place of ``iter`` of the loaders."""
         sources, replay = self._internals.loaders, self._replay
+        self._moves += 1
         if replay is None or replay.has_started:
             self._replay = None
-            self.restore_random_state()
             self._reading = Reading(sources, self._trainer.current_epoch)
             start()
             return
@@ -170,91 +268,9 @@ class Place:
         replay.catch_up(self._reading, next_item)
 
     def _read(self, next_item: Callable[[], Any]) -> Any:
-        """In the place of their ``next``."""
-        self.restore_random_state()
+        self._moves += 1
         if self._reading is None:
             return next_item()
         if self._replay is not None:
             return self._replay.read(self._reading, next_item)
         return self._reading.read(next_item)
-
-
-class _Replay:
-    """Reads a saved pass again, and refuses loaders that do not give the batches that they gave."""
-
-    def __init__(self, saved: Mapping[str, Any], is_ours: bool, trainer: Any, used: int) -> None:
-        self.saved, self._is_ours, self._trainer = saved, is_ours, trainer
-        self._trail = Trail.loaded(saved["trail"])
-        self._used = self._trail.reads if TrainerInternals(trainer).step_reads_batches else used
-        self._early: list[Any] = []
-        """A batch that was read to find the loaders' place, and is still to be used."""
-        self._first_read = 0
-        self.has_started = False
-
-    def prepare(self, sources: list[Any]) -> None:
-        self.has_started, saved = True, self.saved
-        orders = list(map(Order.loaded, saved["orders"]))
-        now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
-        if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
-            raise _refusal("the number of ranks, the loaders or their batch size have changed")
-        for source, order, state in zip(sources, orders, saved["states"], strict=False):
-            order.give_to(source)
-            if state is not None and loaders.is_stateful(source):
-                LoaderState(**state).give_to(source)
-                self._first_read = state["read"]
-        RandomState.loaded(saved["random"]).restore()
-
-    def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
-        sources = reading.sources
-        if self._first_read:
-            reading.start_at(self._first_read, self.saved)
-        elif self._used:
-            first = [] if reading.trail.reads else [self._next(reading, next_item)]
-            is_known = all(map(loaders.has_known_order, sources))
-            is_same = self._is_ours and reading.first == self.saved["first"]
-            if not (is_known or is_same) and all(map(self._may_keep_its_place, sources)):
-                reading.start_at(self._used + 1, self.saved)
-                self._early = first
-                return
-            lengths = list(map(loaders.length_of, sources))
-            if lengths != self.saved["lengths"]:
-                raise _refusal(f"the loaders' lengths were {self.saved['lengths']}, not {lengths}")
-        while reading.trail.reads < self._used:
-            self._next(reading, next_item)
-
-    def read(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
-        if self._early:
-            return self._early.pop()
-        if (read := reading.trail.reads) >= self._trail.reads:
-            return reading.read(next_item)
-        if (state := dict(self._trail.draws).get(read)) is not None:
-            state.restore()
-        item = reading.read(next_item)
-        if reading.trail.reads == self._trail.reads and self._is_ours:
-            is_known = all(map(loaders.has_known_order, reading.sources))
-            try:
-                check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
-            except ValueError:
-                raise _refusal(f"batch {read} is not the one that the loader gave then") from None
-        return item
-
-    def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
-        with suppress(StopIteration):
-            return self.read(reading, next_item)
-        raise _refusal(f"the loader ends before the {self._used} batches that were used")
-
-    def _may_keep_its_place(self, source: Any) -> bool:
-        """Whether the program may have given a part of it the place that it had."""
-        parts = *loaders.parts_of(source), getattr(source, "dataset", None)
-        return any(hasattr(part, "load_state_dict") for part in parts) or bool(
-            self._trainer.datamodule and self._trainer.datamodule.state_dict()
-        )
-
-
-def _refusal(reason: str) -> ValueError:
-    return ValueError(
-        f"This checkpoint is from the middle of an epoch, which cannot be continued, as {reason}. "
-        "Some rows would be repeated and others lost. Resume with the loader and the ranks of that "
-        "run, or from the end of an epoch. A loader that has state_dict() and load_state_dict() "
-        "is left to find its own place."
-    )

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from torch.utils import data
-
 from gradgate.lightning._packages import package_of
-from gradgate.torch._gate.loaders import keeping_random_state
+from gradgate.lightning._point import Point, Stage
 from gradgate.torch._hosts.base import replaced
 from gradgate.torch._hosts.lightning import support_of
 
@@ -24,17 +23,17 @@ class TrainerInternals:
         support = support_of(package.__name__)
         support.check_version()
         require = support.require
-        require(trainer.fit_loop, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
-        require(trainer.fit_loop, "_load_combined_loader_states", "_combined_loader")
-        require(
-            trainer.fit_loop, "reset", "setup_data", "on_advance_end", "_should_reload_train_dl"
-        )
-        self._trainer, self._epoch = trainer, trainer.fit_loop.epoch_loop
-        require(self._epoch.val_loop, "increment_progress_to_evaluation_end")
+        self._trainer, self._fit = trainer, trainer.fit_loop
+        require(self._fit, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
+        require(self._fit, "_combined_loader", "_should_reload_train_dl", "on_iteration_done")
+        require(trainer._logger_connector, "_callback_metrics")
+        self._epoch = self._fit.epoch_loop
+        require(self._epoch, "val_loop", "_skip_next_val", "_should_check_val_fx", "_results")
+        require(self._epoch.val_loop, "setup_data", "_combined_loader")
         require(self._epoch, "automatic_optimization", "manual_optimization", "batch_idx")
         require(self._epoch, "_should_accumulate", "update_lr_schedulers", "total_batch_idx")
         require(self._epoch, "_num_ready_batches_reached", "_batches_that_stepped")
-        require(self._epoch, "on_run_start", "restarting", "batch_progress")
+        require(self._epoch, "restarting", "batch_progress")
         require(self._epoch.manual_optimization, "optim_step_progress")
         self._automatic = self._epoch.automatic_optimization
         require(self._automatic, "run", "_training_step", "_skip_backward", "_optimizer_step")
@@ -46,8 +45,21 @@ class TrainerInternals:
         if isinstance(trainer.precision_plugin, scaling):
             require(trainer.precision_plugin, "scaler")
         self._update_lr_schedulers = self._epoch.update_lr_schedulers
-        self.plateaus_are_due = False
-        """Whether the checkpoint was saved at an epoch's end, before such schedulers stepped."""
+        self._methods = {
+            "load": (self._fit, "load_state_dict"),
+            "build_loaders": (self._fit, "setup_data"),
+            "load_loaders": (self._fit, "_load_combined_loader_states"),
+            "begin_epoch": (self._fit, "on_advance_start"),
+            "reset_epoch": (self._epoch, "reset"),
+            "start_loaders": (self._epoch, "on_run_start"),
+            "batch": (self._epoch, "advance"),
+            "forward": (self._automatic, "_training_step"),
+            "after_batch": (self._epoch, "on_advance_end"),
+            "validate": (self._epoch.val_loop, "run"),
+            "end_epoch": (self._fit, "on_advance_end"),
+        }
+        for owner, name in self._methods.values():
+            require(owner, name)
 
     def take_over(
         self,
@@ -62,148 +74,148 @@ class TrainerInternals:
         stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
         return stack
 
-    def watch_loaders(
-        self,
-        start_epoch: Callable[[Callable[[], None]], None],
-        start: Callable[[Callable[[], Any], Callable[[], Any]], None],
-        read: Callable[[Callable[[], Any]], Any],
-    ) -> ExitStack:
-        """Put these around the start of an epoch, and the training loaders' ``iter`` and ``next``.
+    def around(self, **wrappers: Callable[[Callable[[], Any]], Any]) -> ExitStack:
+        """Wrap the loops' methods of these plain names, until the result is closed.
 
-        Each is given the call that it stands in for, and ``start`` that of ``next`` as well.
+        A wrapper is given the call that it stands in for, with the arguments bound.
         """
-        stack, loop = ExitStack(), self._trainer.fit_loop
-        load_states, on_run_start = loop._load_combined_loader_states, self._epoch.on_run_start
 
-        def watch() -> None:
-            if (combined := loop._combined_loader) is None or hasattr(combined, "is_watched"):
-                return
-            found = type(combined)
+        def wrapped(wrapper: Any, method: Any, *arguments: Any, **options: Any) -> Any:
+            return wrapper(partial(method, *arguments, **options))
 
-            def iterate(_: Any) -> Any:
-                start(partial(found.__iter__, combined), partial(found.__next__, combined))
-                return combined
-
-            members = {"__iter__": iterate, "is_watched": True}
-            members["__next__"] = lambda _: read(partial(found.__next__, combined))
-            unwatch.close()  # the last loaders, if the Trainer has made new ones
-            combined.__class__ = type(found.__name__, (found,), members)
-            unwatch.callback(setattr, combined, "__class__", found)
-
-        def before_first_start() -> None:
-            load_states()
-            watch()
-
-        unwatch = stack.enter_context(ExitStack())
-        watch()
-        stack.enter_context(replaced(loop, "_load_combined_loader_states", before_first_start))
-        stack.enter_context(
-            replaced(self._epoch, "on_run_start", lambda f: start_epoch(partial(on_run_start, f)))
-        )
+        stack = ExitStack()
+        for key, wrapper in wrappers.items():
+            owner, name = self._methods[key]
+            stack.enter_context(
+                replaced(owner, name, partial(wrapped, wrapper, getattr(owner, name)))
+            )
         return stack
+
+    # The loops' counters.
+
+    def point(self, stage: Stage) -> Point:
+        batches, epoch = self._epoch.batch_progress, self._fit.epoch_progress.current.processed
+        counts = batches.current.ready, batches.total.ready, self._epoch._batches_that_stepped
+        return Point(stage, epoch, *counts, self.epoch_is_over)
+
+    def point_between_epochs(self) -> Point:
+        epochs = self._fit.epoch_progress.current
+        is_ending = epochs.completed < epochs.processed and self.epoch_is_over
+        return self.point("epoch_plateaus" if is_ending else "epoch")
+
+    def loaded_point(self) -> Point:
+        """As far as Lightning's own counters show it, for a checkpoint that has no point."""
+        epochs, progress = self._fit.epoch_progress.current, self._epoch.batch_progress
+        batches, point = progress.current, self.point("batch")
+        if epochs.started <= epochs.processed:
+            # Lightning counts an epoch that was stopped as ended, but goes on under max_steps.
+            goes_on = point.used and not point.is_over and self._trainer.max_steps != -1
+            return point._replace(epoch=point.epoch - 1) if goes_on else self.point_between_epochs()
+        if batches.processed < batches.ready:
+            return point._replace(used=batches.processed, total=point.total - 1, is_over=False)
+        return self.point("validation" if batches.completed < batches.ready else "plateaus")
+
+    def go_to(self, point: Point) -> None:
+        """Set the counters so that Lightning finds nothing half done, and so corrects nothing."""
+        epochs, batches = self._fit.epoch_progress, self._epoch.batch_progress
+        epochs.reset()
+        epochs.increment_by(point.epoch)
+        batches.reset()
+        batches.total.increment_by(point.total)
+        if point.is_in_epoch:
+            epochs.increment_ready()
+            epochs.increment_started()
+            batches.current.increment_by(point.used)
+            batches.is_last_batch = point.is_over
+        self._epoch._batches_that_stepped = point.logged
+        self._fit.restarting = True  # Lightning's setter decides it anew, from the counters
+
+    def end_restart(self) -> None:
+        """From here the loops act like those of a run that never stopped."""
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop.on_iteration_done()
+
+    def finish_batch(self, stage: Stage) -> None:
+        """Do what follows a batch's update, from this stage on."""
+        if stage == "schedulers":
+            with warnings.catch_warnings():  # the optimizer has stepped, but in the saved run
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for interval in ["step", *["epoch"] * self.epoch_is_over]:
+                    self._epoch.update_lr_schedulers(interval, update_plateau_schedulers=False)
+        self._epoch._skip_next_val = stage == "plateaus"
+        self._epoch.on_advance_end(self._fit._data_fetcher)
+
+    def in_epoch(self, epoch: int) -> AbstractContextManager[None]:
+        return replaced(self._fit.epoch_progress.current, "completed", epoch)
+
+    @property
+    def batches_processed(self) -> int:
+        """Those of this epoch whose ``training_step`` and update are over."""
+        return int(self._epoch.batch_progress.current.processed)
+
+    @property
+    def validates_only_to_stop(self) -> bool:
+        """A Trainer that is told to stop validates once more, whether that is due or not."""
+        if not self._trainer.should_stop:
+            return False
+        with replaced(self._trainer, "should_stop", False):
+            return not self._epoch._should_check_val_fx(self._fit._data_fetcher)
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        """``callback_metrics`` may wait for the other ranks, so it is not asked after a failure."""
+        trainer = self._trainer
+        known = trainer._logger_connector._callback_metrics
+        return known if trainer.interrupted else trainer.callback_metrics  # type: ignore[no-any-return]
+
+    def is_running_mean(self, name: str) -> bool:
+        """Whether a training hook logs it with ``on_epoch=True``. Lightning saves no such sum."""
+        metas = [each.meta for each in self._epoch._results.values() if each.meta.on_epoch]
+        return any(name in (m.name, f"{m.name}_epoch") for m in metas if "epoch" not in m.fx)
+
+    # The loaders.
+
+    @property
+    def combined_loader(self) -> Any:
+        return self._fit._combined_loader
 
     @property
     def loaders(self) -> list[Any]:
-        return list(self._trainer.fit_loop._combined_loader.flattened)
+        return list(self._fit._combined_loader.flattened)
+
+    def validation_loaders(self, build: bool = False) -> list[Any]:
+        if build and (loop := self._epoch.val_loop)._combined_loader is None:
+            self._trainer.validating = True
+            loop.setup_data()
+            self._trainer.training = True
+        return list(getattr(self._epoch.val_loop._combined_loader, "flattened", ()))
 
     @property
-    def batches_used(self) -> int:
-        """In this epoch."""
-        return int(self._epoch.batch_progress.current.ready)
+    def needs_new_loaders(self) -> bool:
+        return self._fit._combined_loader is None or bool(self._fit._should_reload_train_dl)
 
     @property
     def step_reads_batches(self) -> bool:
         """Whether ``training_step`` takes ``dataloader_iter``."""
-        return not hasattr(self._trainer.fit_loop._data_fetcher, "prefetch_batches")
-
-    def around_building(self, build: Callable[[Callable[[], None]], None]) -> Any:
-        """Until the result is closed, ``build`` gets each call that makes new training loaders."""
-        loop = self._trainer.fit_loop
-        found = loop.setup_data
-
-        def setup_data() -> None:
-            if loop._combined_loader is None or loop._should_reload_train_dl:
-                build(found)
-
-        return replaced(loop, "setup_data", setup_data)
-
-    def in_epoch(self, epoch: int) -> AbstractContextManager[None]:
-        return replaced(self._trainer.fit_loop.epoch_progress.current, "completed", epoch)
-
-    def mend_restarts(self) -> ExitStack:
-        """Until the result is closed, a resumed Trainer does what one that never stopped would."""
-        stack, loop, validation = ExitStack(), self._trainer.fit_loop, self._epoch.val_loop
-        reset, end_epoch = loop.reset, loop.on_advance_end
-        pass_over_validation = validation.increment_progress_to_evaluation_end
-
-        def reset_loop() -> None:
-            epochs = loop.epoch_progress.total
-            if self._epoch.batch_progress.is_last_batch and epochs.started == epochs.processed:
-                # With max_steps it would go back into that epoch, and count it as the next one.
-                if loop.restarting and epochs.ready == epochs.started:
-                    super(type(loop), type(loop)).restarting.fset(loop, False)  # type: ignore[misc]
-                self.plateaus_are_due = epochs.completed < epochs.processed
-            reset()
-
-        def end_of_epoch() -> None:
-            end_epoch()
-            if loop.restarting and self.epoch_is_over:  # in which case it leaves them out
-                self.step_plateaus()
-
-        def with_the_same_draws() -> None:
-            with keeping_random_state():  # it starts the validation's loaders
-                pass_over_validation()
-
-        stack.enter_context(replaced(loop, "reset", reset_loop))
-        stack.enter_context(replaced(loop, "on_advance_end", end_of_epoch))
-        stack.enter_context(
-            replaced(validation, "increment_progress_to_evaluation_end", with_the_same_draws)
-        )
-        return stack
-
-    def monitored(self) -> dict[str, float]:
-        """The values that the plateau schedulers go by."""
-        metrics = self._trainer.callback_metrics if self._plateaus() else {}
-        return {
-            c.monitor: float(metrics[c.monitor]) for c in self._plateaus() if c.monitor in metrics
-        }
-
-    def step_plateaus(self) -> None:
-        """For the epoch that has just been counted, as far as their values are known."""
-        known = self.monitored()
-        with self.in_epoch(self._trainer.current_epoch - 1):
-            self.step_schedulers([c for c in self._plateaus() if c.monitor in known], "epoch", True)
-
-    def _plateaus(self) -> list[Any]:
-        return [each for each in self._trainer.lr_scheduler_configs if each.reduce_on_plateau]
-
-    def forget_ended_epoch(self) -> None:
-        """Lightning goes by the next epoch's length to tell whether the last one was over."""
-        if (progress := self._epoch.batch_progress).is_last_batch:
-            progress.reset_on_run()
+        return not hasattr(self._fit._data_fetcher, "prefetch_batches")
 
     def restart_loaders(self) -> None:
         """Once the epoch has started."""
-        fetcher = self._trainer.fit_loop._data_fetcher
-        iter(fetcher)
-        fetcher.fetched += self.batches_used
+        iter(self._fit._data_fetcher)
+        self._fit._data_fetcher.fetched += self.batch_in_epoch + 1
 
-    def skip_in_fixed_order(self) -> None:
-        """Pass over the batches that were used, for a checkpoint that does not hold their order."""
-        fetcher, used = self._trainer.fit_loop._data_fetcher, self.batches_used
-        is_midway = self._epoch.restarting and 0 < used < (fetcher.length or 0)
-        if is_midway and all(map(_repeats_its_order, self.loaders)):
-            iter(fetcher)  # now that the samplers have been told the epoch
-            for _ in range(used):
-                next(fetcher.iterator)
+    def forget_loader_states(self) -> None:
+        self._fit._combined_loader_states_to_load = []
 
     def load_loader_states(self) -> None:
         """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had
         it do that before the checkpoint was read, they are left over."""
-        loop = self._trainer.fit_loop
+        loop = self._fit
         if loop.restarting and loop._combined_loader_states_to_load:
             loop._load_combined_loader_states()
             iter(loop._data_fetcher)
+
+    # A batch and its update.
 
     @property
     def scaler(self) -> Any:
@@ -263,13 +275,3 @@ class TrainerInternals:
 
     def advance_loggers_step(self) -> None:
         self._epoch._batches_that_stepped += 1
-
-
-def _repeats_its_order(loader: Any) -> bool:
-    """A loader or a sampler of the user's own may position itself."""
-    if type(loader) is not data.DataLoader or isinstance(loader.dataset, data.IterableDataset):
-        return False
-    if type(loader.batch_sampler) not in (type(None), data.BatchSampler):
-        return False
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    return type(sampler) in (data.SequentialSampler, data.DistributedSampler)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ class Reading:
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
         self._is_stateful = list(map(loaders.is_stateful, sources))
         self._states: list[LoaderState | None] = [None] * len(sources)
+        self._has_small_states = all(self._is_stateful)
         self._draws: dict[object, tuple[int, RandomState]] = {}
         self.first: list[int] = []
         """The fingerprint of the first batch."""
@@ -48,7 +50,7 @@ class Reading:
             # A loader shuffles in its first read, and a short one again each time that it cycles.
             starts = [i for i, length in enumerate(self._lengths) if length and not read % length]
             keys = [*starts, ("recent", read % 2), *["first"] * (not read)]
-            self._draws.update(dict.fromkeys(keys, (read, before)))
+            self._draws = self._draws | dict.fromkeys(keys, (read, before))
         contents = Batch(item[0]).contents
         self.first = self.first if read else fingerprint(contents)
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
@@ -57,6 +59,14 @@ class Reading:
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far."""
         self.trail, self.first = Trail(read), saved["first"]
+
+    def copy(self, before_read: bool) -> Reading:
+        """``before_read`` adds the loaders' own states, as Lightning would save them too late."""
+        copied = copy.copy(self)
+        if before_read and self._has_small_states and None not in self._lengths:
+            copied._states = [LoaderState.of(each, self.trail.reads) for each in self.sources]
+            self._has_small_states = all(copied._states)
+        return copied
 
     def stored(self) -> dict[str, Any]:
         draws = tuple(sorted(dict(self._draws.values()).items()))

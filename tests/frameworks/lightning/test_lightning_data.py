@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ranks, trainers
+from support import ranks, stages, trainers
 from support.programs import ROOT
 from support.trainers import PACKAGES, Batches, trainer
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
@@ -145,6 +145,16 @@ def test_with_workers(tmp_path, keeps):
     assert_resumes(lambda: shuffled(num_workers=1, persistent_workers=keeps), tmp_path, [2, 4, 6])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_persistent_workers_that_draw_get_one_warning(tmp_path):
+    loader = partial(DataLoader, Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
+    seen, _ = run(loader, tmp_path)
+    with pytest.warns(UserWarning, match="as persistent workers do") as caught:
+        resumed, _ = run(loader, tmp_path, tmp_path / "6.ckpt", seed=99)
+    assert sum("persistent workers" in str(each.message) for each in caught) == 1
+    assert [noise for _, noise in resumed] == [noise for _, noise in seen[6:]]
+
+
 def test_an_endless_generator(tmp_path):
     def loader():
         return (torch.tensor(float(i)) for i in itertools.count())
@@ -178,28 +188,6 @@ def test_a_resumed_run_can_be_resumed(tmp_path):
     run(LOADERS["augmented"], tmp_path, tmp_path / "5.ckpt", seed=1, savers=[saver])
     again = run(LOADERS["augmented"], tmp_path, tmp_path / "again/epoch=1-step=3.ckpt", seed=2)
     assert again == (seen[6:], weight)
-
-
-class Failing(pl.Callback):
-    def on_before_backward(self, trainer, *_):
-        if trainer.fit_loop.total_batch_idx == 6:
-            raise OSError("The disk is full.")
-
-
-@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
-def test_the_epoch_keeps_its_rows_after_an_exception(tmp_path):
-    seen, _ = run(shuffled, tmp_path)
-    saver = pl.callbacks.OnExceptionCheckpoint(tmp_path)
-    with pytest.raises(OSError, match="full"):
-        run(shuffled, tmp_path, savers=[Failing(), saver])
-    resumed, _ = run(shuffled, tmp_path, saver.ckpt_path, seed=99, max_epochs=2)
-    assert [row for row, _ in resumed] == [row for row, _ in seen[6:8]]
-
-
-def test_and_where_lightning_leaves_out_a_validation(tmp_path):
-    seen, _ = run(shuffled, tmp_path, val_check_interval=2, max_epochs=1)
-    resumed, _ = run(shuffled, tmp_path, tmp_path / "2.ckpt", val_check_interval=2, max_epochs=1)
-    assert [row for row, _ in resumed] == [row for row, _ in seen[2:]]
 
 
 class OwnOrder(Sampler):
@@ -251,6 +239,15 @@ def test_each_rank_has_its_own_place(two, tmp_path, distributes):
     assert first != second
 
 
+def _failing_on_a_rank(rank, folder):
+    options = {"devices": 2, "strategy": "ddp", "seed": rank, "loader": "stateful"}
+    stages.assert_failures_resume(folder, [("forward", 7)], **options)
+
+
+def test_ranks_that_all_fail_keep_their_own_random_numbers(two, tmp_path):
+    two.run(_failing_on_a_rank, tmp_path)
+
+
 def test_the_frozen_sample_of_version_2_resumes(tmp_path):
     """It is the callback's state after 5 batches of `run`, with the augmented loader."""
     seen, weight = run(LOADERS["augmented"], tmp_path)
@@ -260,14 +257,21 @@ def test_the_frozen_sample_of_version_2_resumes(tmp_path):
     assert run(LOADERS["augmented"], tmp_path, tmp_path / "5.ckpt", seed=99) == (seen[5:], weight)
 
 
-def test_a_checkpoint_of_version_1_goes_on_in_a_fixed_order(tmp_path):
-    seen, _ = run(lambda: DataLoader(ROWS), tmp_path)
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_checkpoint_of_version_1_says_once_that_it_is_not_exact(tmp_path, shuffles):
+    loader = partial(DataLoader, ROWS, shuffle=shuffles)
+    seen, _ = run(loader, tmp_path)
     checkpoint = torch.load(tmp_path / "2.ckpt")
     del (state := checkpoint["callbacks"]["GateCallback"])["places"]
     state["version"] = 1
     torch.save(checkpoint, tmp_path / "2.ckpt")
-    resumed, _ = run(lambda: DataLoader(ROWS), tmp_path, tmp_path / "2.ckpt")
-    assert [row for row, _ in resumed] == [row for row, _ in seen[2:]]
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "new", every_n_train_steps=1, save_top_k=-1)
+    with pytest.warns(UserWarning, match="neither the random state.*repeats some rows") as caught:
+        resumed, weight = run(loader, tmp_path, tmp_path / "2.ckpt", seed=99, savers=[saver])
+    assert sum("random state" in str(each.message) for each in caught) == 1
+    assert len(resumed) == len(seen[2:])
+    assert shuffles or [row for row, _ in resumed] == [row for row, _ in seen[2:]]
+    assert run(loader, tmp_path, tmp_path / "new/epoch=0-step=2.ckpt") == (resumed[2:], weight)
 
 
 class Changing(pl.LightningModule):
@@ -328,8 +332,7 @@ def test_the_trainers_own_ways_to_restart_change_nothing(tmp_path, name, every):
         return module.seen, module.w.item()
 
     seen, weight = fit()
-    # By update, the second is from just before a validation, which a resumed Trainer leaves out.
     by_epoch = (6,) if name == "rare validation" else (2, 4 + (name == "growing"))
-    for step in by_epoch if not every else (3,) if arguments[1] else (2, 3):
+    for step in by_epoch if not every else (2, 3):
         rest, last = fit(tmp_path / f"True/step={step}.ckpt")
         assert (rest, last) == (seen[2 * step :], weight), step

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
 EPOCH = "fit_loop.epoch_loop"
 PRIVATE_NAMES = {
     EPOCH: "_should_accumulate update_lr_schedulers _num_ready_batches_reached "
-    "_batches_that_stepped batch_idx total_batch_idx",
+    "_batches_that_stepped batch_idx total_batch_idx advance on_advance_end _skip_next_val",
     f"{EPOCH}.automatic_optimization": "run _training_step _skip_backward _optimizer_step "
     "_on_before_zero_grad _optimizer_zero_grad",
     f"{EPOCH}.manual_optimization": "optim_step_progress",

@@ -107,7 +107,7 @@ def test_a_run_that_is_told_to_stop_saves_its_open_window(tmp_path):
     assert stopped_after_two(tmp_path / "last.ckpt").used == []
     module, own = toy_module(), trainer(GateCallback(accumulate=4), max_epochs=2)
     own.fit(module, Batches([1.0, 2.0, 3.0, 4.0]), ckpt_path=tmp_path / "last.ckpt")
-    assert module.used == [[1.5], [2.5]]  # Lightning counts the stopped epoch as over
+    assert module.used == [[2.5], [2.5]]
     assert own.global_step == module.scheduler.last_epoch == 2
 
 

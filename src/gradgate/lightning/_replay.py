@@ -1,0 +1,100 @@
+"""Reading the Trainer's loaders up to a saved place in an epoch, exactly or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from gradgate.lightning._private import TrainerInternals
+from gradgate.lightning._reading import Reading, orders_of
+from gradgate.torch._gate import loaders
+from gradgate.torch._gate.loaders import LoaderState, Order
+from gradgate.torch._gate.reader import Trail, fingerprint
+from gradgate.torch._gate.resuming import check_last_batch
+from gradgate.torch._passes.random_state import RandomState
+
+
+class Replay:
+    """Reads a saved pass again, and refuses loaders that do not give the batches that they gave."""
+
+    def __init__(self, place: Mapping[str, Any], is_ours: bool, trainer: Any, used: int) -> None:
+        self.saved, self._is_ours, self._trainer = place["reading"], is_ours, trainer
+        self._is_from_start = place.get("is_ahead", False)
+        """Whether Lightning's own states of the loaders were of no use, and are not loaded."""
+        self._trail = Trail.loaded(self.saved["trail"])
+        self._used = self._trail.reads if TrainerInternals(trainer).step_reads_batches else used
+        self._early: list[Any] = []
+        """A batch that was read to find the loaders' place, and is still to be used."""
+        self._first_read = 0
+        self.has_started = False
+
+    def prepare(self, sources: list[Any]) -> None:
+        self.has_started, saved = True, self.saved
+        orders = list(map(Order.loaded, saved["orders"]))
+        now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
+        if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
+            raise _refusal("the number of ranks, the loaders or their batch size have changed")
+        for source, order, state in zip(sources, orders, saved["states"], strict=False):
+            order.give_to(source)
+            if state is not None and loaders.is_stateful(source):
+                LoaderState(**state).give_to(source)
+                self._first_read = state["read"]
+        RandomState.loaded(saved["random"]).restore()
+
+    def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
+        sources = reading.sources
+        if self._first_read:
+            reading.start_at(self._first_read, self.saved)
+        elif self._used:
+            first = [] if reading.trail.reads else [self._next(reading, next_item)]
+            is_known = all(map(loaders.has_known_order, sources))
+            is_same = self._is_ours and reading.first == self.saved["first"]
+            if not (is_known or is_same) and all(map(self._may_keep_its_place, sources)):
+                reading.start_at(self._used + 1, self.saved)
+                self._early = first
+                return
+            lengths = list(map(loaders.length_of, sources))
+            if lengths != self.saved["lengths"]:
+                raise _refusal(f"the loaders' lengths were {self.saved['lengths']}, not {lengths}")
+        while reading.trail.reads < self._used:
+            self._next(reading, next_item)
+
+    def read(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
+        if self._early:
+            return self._early.pop()
+        if (read := reading.trail.reads) >= self._trail.reads:
+            return reading.read(next_item)
+        if (state := dict(self._trail.draws).get(read)) is not None:
+            state.restore()
+        item = reading.read(next_item)
+        if reading.trail.reads == self._trail.reads and self._is_ours:
+            is_known = all(map(loaders.has_known_order, reading.sources))
+            try:
+                check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
+            except ValueError:
+                raise _refusal(f"batch {read} is not the one that the loader gave then") from None
+        return item
+
+    def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
+        with suppress(StopIteration):
+            return self.read(reading, next_item)
+        raise _refusal(f"the loader ends before the {self._used} batches that were used")
+
+    def _may_keep_its_place(self, source: Any) -> bool:
+        """Whether the program may have given a part of it the place that it had."""
+        if self._is_from_start and loaders.is_stateful(source):
+            return False
+        parts = *loaders.parts_of(source), getattr(source, "dataset", None)
+        return any(hasattr(part, "load_state_dict") for part in parts) or bool(
+            self._trainer.datamodule and self._trainer.datamodule.state_dict()
+        )
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"This checkpoint is from the middle of an epoch, which cannot be continued, as {reason}. "
+        "Some rows would be repeated and others lost. Resume with the loader and the ranks of that "
+        "run, or from the end of an epoch. A loader that has state_dict() and load_state_dict() "
+        "is left to find its own place."
+    )
