@@ -133,6 +133,17 @@ def test_from_after_any_batch(tmp_path, name):
     assert seen == run(LOADERS[name], tmp_path, gated=False)[0]
 
 
+def test_a_batch_that_a_large_state_has_passed_is_named(tmp_path):
+    class Buffering(StatefulStream):
+        def state_dict(self):
+            return {**super().state_dict(), "buffer": [0] * 30_000}
+
+    run(Buffering, tmp_path, max_epochs=1)
+    with pytest.warns(UserWarning, match="that batch is lost"):
+        seen, _ = run(Buffering, tmp_path, tmp_path / "2.ckpt", max_epochs=1)
+    assert [row for row, _ in seen] == [5]
+
+
 @settings(max_examples=6)
 @given(st.integers(0, 9), st.integers(1, 11), st.sampled_from(PACKAGES), st.sampled_from([-1, 100]))
 def test_with_any_seed_and_either_package(tmp_path, seed, stop, package, most):
