@@ -41,20 +41,16 @@ class Totals(NamedTuple):
     kept: Any
     new_metrics: Any
     # The ranks that have come to each verdict.
+    unproven: Any
     failed: Any
     raised: Any
-    unproven: Any
     incomplete: Any
     unrepeatable: Any
 
 
-_VERDICTS = (
-    Verdict.FAILED,
-    Verdict.RAISED,
-    Verdict.UNPROVEN,
-    Verdict.INCOMPLETE,
-    Verdict.UNREPEATABLE,
-)
+_VOID = (Verdict.FAILED, Verdict.RAISED, Verdict.INCOMPLETE, Verdict.UNREPEATABLE)
+"""After these the sums make no update. They stand last in ``Totals``."""
+_VERDICTS = (Verdict.UNPROVEN, *_VOID)
 
 
 class WindowSums(Sums):
@@ -133,17 +129,14 @@ class WindowSums(Sums):
     def unscale(self, backend: ArrayBackend) -> Unscale | None:
         """A factor of inf, which makes the rules skip, if nothing makes these sums a mean."""
         if backend is NUMPY:
-            totals = Totals._make(map(np.float64, self.totals))  # which may be divided by 0
+            values = np.array(self.totals)  # whose numbers may be divided by 0
             scale = np.float64(self._scale.value)
         else:
-            totals, scale = (
-                Totals._make(_moved(self._totals.value, backend)),
-                _moved(self._scale.value, backend),
-            )
+            values, scale = _moved(self._totals.value, backend), _moved(self._scale.value, backend)
+        totals, has_failed = Totals._make(values), values[-len(_VOID) :].sum()
         mean_divisor = totals.divisors / totals.ranks_with_divisor
         factor = self.window.weighting.correction(totals.weight, mean_divisor) / scale
         # A factor beyond float32 (a collapsed scale) counts as the overflow that it would cause.
-        has_failed = totals.failed + totals.raised + totals.incomplete + totals.unrepeatable
         is_mixed = totals.weighted_batches * (totals.batches - totals.weighted_batches)
         usable = (factor <= _FLOAT32_MAX) & (has_failed + is_mixed == 0)
         return self._store.unscale(backend.xp.where(usable, factor, math.inf), backend)
