@@ -81,11 +81,12 @@ class Cursors:
             if not waiting:
                 break
             path, item = waiting.popleft()
-            if (place := _place_in(item)) is not None:
-                places[path] = place
-            if not callable(place) and len(path) <= _MAX_DEPTH and id(item) not in seen:
-                seen.add(id(item))
-                waiting += (((*path, name), each) for name, each in _members(item).items())
+            with suppress(ReferenceError, RuntimeError):  # a dead proxy; a dict that a thread fills
+                if (place := _place_in(item)) is not None:
+                    places[path] = place
+                if not callable(place) and len(path) <= _MAX_DEPTH and id(item) not in seen:
+                    seen.add(id(item))
+                    waiting += [((*path, name), each) for name, each in _members(item).items()]
         return places
 
 

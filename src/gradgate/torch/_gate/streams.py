@@ -52,12 +52,12 @@ def iterables_behind(iterator: Any) -> list[Any]:
     """The objects of other classes that an iterator holds, and that may be its loaders."""
     found, level, seen = [], [iterator], {id(iterator)}
     for _ in range(_MAX_DEPTH):
-        wrappers = [attributes(each).values() for each in level if isinstance(each, Iterator)]
-        held = {id(x): x for xs in (*map(_held_by, level), *wrappers) for x in xs}
+        held = {id(each): each for item in level for each in _held_by(item)}
         level = [each for key, each in held.items() if key not in seen]
         seen.update(held)
-        found += [x for x in level if isinstance(x, Iterable) and not is_one_shot(x)]
-    return [source_of(each) for each in found if hasattr(each, "__dict__")]
+        found += [x for x in level if isinstance(x, Iterable) and attributes(x)]
+    sources = (source_of(each) if _is_bar(each) else each for each in found)
+    return [each for each in sources if not (isinstance(each, Iterator) and is_one_shot(each))]
 
 
 def _innermost(loader: Any, ignored: tuple[type, ...]) -> list[Any]:
@@ -91,21 +91,32 @@ def _is_stream(item: Any) -> bool:
 
 
 def _held_by(item: Any) -> list[Any]:
+    """Weak proxies are left out, since even ``isinstance`` fails on one that is dead."""
+    return [each for each in _referents(item) if type(each) not in weakref.ProxyTypes]
+
+
+def _referents(item: Any) -> list[Any]:
     if type(item) in (tuple, list, dict):
         return gc.get_referents(item) if len(item) <= _MAX_ITEMS else []
     if isinstance(item, FunctionType):  # the names that it uses may be globals
         return [*(item.__closure__ or ()), *map(item.__globals__.get, item.__code__.co_names)]
     if isinstance(item, GeneratorType) and (frame := item.gi_frame) is not None:
-        held = [each for each in gc.get_referents(item) if not isinstance(each, FunctionType)]
-        tables = [frame.f_globals, *map(attributes, frame.f_locals.values())]
+        held = [each for each in gc.get_referents(item) if type(each) is not FunctionType]
+        # Reading f_locals would keep the present values alive for as long as the generator.
+        values = [*held, *_held_by(frame)]
+        values += [x for each in values if type(each) is CellType for x in gc.get_referents(each)]
+        tables = [frame.f_globals, *map(attributes, values)]
         named = [table.get(name) for table in tables for name in frame.f_code.co_names]
-        return held + [each for each in named if not isinstance(each, FunctionType)]
+        return held + [each for each in named if type(each) is not FunctionType]
     if isinstance(item, FrameType):  # before Python 3.11, a generator's values are in its frame
         return [each for each in gc.get_referents(item) if each is not item.f_globals]
     is_wrapper = isinstance(item, Iterator | CellType) and not isinstance(item, io.IOBase)
-    return gc.get_referents(item) if is_wrapper else []
+    return [*gc.get_referents(item), *attributes(item).values()] if is_wrapper else []
 
 
 def attributes(item: Any) -> dict[str, Any]:
-    found = getattr(item, "__dict__", None)
-    return found if type(found) is dict else {}
+    """It runs none of the object's own code."""
+    with suppress(AttributeError):
+        if type(found := object.__getattribute__(item, "__dict__")) is dict:
+            return found
+    return {}

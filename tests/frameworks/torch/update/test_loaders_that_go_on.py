@@ -3,6 +3,7 @@
 import io
 import queue
 import random
+import weakref
 from collections import deque
 from itertools import count, islice
 
@@ -352,3 +353,28 @@ def test_an_iterator_that_resets_itself_gives_each_batch_once(stages):
     for updates in stages:
         list(rig.gate.train(loader, rig.toy, updates=updates))
     assert rig.used == [[2 * step + 0.5] for step in range(30)]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, iter])
+def test_looking_at_a_loader_runs_none_of_its_code_and_keeps_nothing_alive(wrap):
+    class Settings(dict):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    class Loader:
+        def __init__(self):
+            self.settings, self.gone = Settings(a=1), weakref.proxy(torch.zeros(1))
+            self.settings.name, self.shards = "a", []
+
+        def __iter__(self):
+            for value in VALUES[: len(self.settings) + 9]:
+                shard = np.full(3, value)
+                self.shards.append(weakref.ref(shard))
+                yield float(shard[0])
+            assert self.gone is not None
+
+    rig, loader = Rig(accumulate=2), Loader()
+    for batch in rig.gate.epoch(wrap(loader)):
+        rig.feed(batch)
+        assert sum(shard() is not None for shard in loader.shards) <= 1
+    assert rig.used == [[2 * step + 0.5] for step in range(5)]
