@@ -1,5 +1,6 @@
 """Two ranks, of which one fails at a chosen call inside gradgate, and then stays alive."""
 
+import faulthandler
 import sys
 import time
 import warnings
@@ -39,7 +40,11 @@ def own_group(patience=0.5):
     group = dist.new_group(timeout=timedelta(seconds=HANG_SECONDS))
     start = time.monotonic()
     with mock.patch.multiple(watch, PATIENCE_SECONDS=patience, TICK_SECONDS=0.05):
-        yield group
+        faulthandler.dump_traceback_later(HANG_SECONDS - 2, file=sys.__stderr__)  # where it waits
+        try:
+            yield group
+        finally:
+            faulthandler.cancel_dump_traceback_later()
         assert time.monotonic() - start < HANG_SECONDS, "this rank has waited for the time-out"
         dist.barrier()
 
