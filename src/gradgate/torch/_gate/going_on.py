@@ -18,7 +18,7 @@ def in_new_epoch(earlier: LoaderReader, reader: LoaderReader) -> bool:
         return False
     earlier.copy_held()
     has_ended = not reader.has(1)
-    if not (cursors.are_of(loader) or (has_ended and not reader.is_one_shot)):
+    if reader.is_one_shot and not cursors.are_of(loader):
         return False
     if has_ended or (any(cursors.moved_from_start()) and not _is_first_again(earlier, reader)):
         reader.put_first(earlier, 0)
