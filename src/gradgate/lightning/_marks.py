@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from gradgate._core.signals import DeferredSignals
 from gradgate.lightning._gate import TrainerGate
-from gradgate.lightning._place import Place, Snapshot
-from gradgate.lightning._point import Point, Stage
+from gradgate.lightning._place import Place, PlaceCopy
+from gradgate.lightning._point import FitPoint, Stage
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._passes.copies import Copies
 
 
-class _Mark(NamedTuple):
-    point: Point
-    snapshot: Snapshot
+class _FitMark(NamedTuple):
+    point: FitPoint
+    snapshot: PlaceCopy
     buffers: Copies
     # The rest is the gate's.
     decisions: int
@@ -50,13 +50,13 @@ class Marks:
 
     def start_at(self, stage: Stage, epoch: int) -> None:
         self._stage, self._epoch = stage, epoch
-        self._mark: _Mark | None = None
+        self._mark: _FitMark | None = None
         """That of the work under way."""
-        self._batch: _Mark | None = None
+        self._batch: _FitMark | None = None
         """That of the last batch."""
-        self._window: _Mark | None = None
+        self._window: _FitMark | None = None
         """That of the first batch of the last window."""
-        self._stop: _Mark | None = None
+        self._stop: _FitMark | None = None
         """That of the moment at which this epoch was stopped."""
 
     def defer_signals(self) -> None:
@@ -80,7 +80,7 @@ class Marks:
             return place, {}
         return place, {"window": None, "batches": mark.batches, "usual_weight": mark.usual_weight}
 
-    def _to_resume_from(self, gate: TrainerGate) -> _Mark:
+    def _to_resume_from(self, gate: TrainerGate) -> _FitMark:
         internals, batch, window = self._internals, self._batch, self._window
         if self._stop is not None:
             return self._stop
@@ -109,8 +109,8 @@ class Marks:
             return now._replace(point=point._replace(stage=stage))
         return mark or now
 
-    def _take(self, gate: TrainerGate, point: Point, before_read: bool = False) -> _Mark:
-        return _Mark(
+    def _take(self, gate: TrainerGate, point: FitPoint, before_read: bool = False) -> _FitMark:
+        return _FitMark(
             point,
             self._place.snapshot(before_read),
             gate.buffers.copy(),

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from gradgate._core import schema
 from gradgate._core.errors import warn
 from gradgate.lightning import _point, _reading
-from gradgate.lightning._point import Point
+from gradgate.lightning._point import FitPoint
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
@@ -41,7 +41,7 @@ OPTIONAL = {
 }
 
 
-class Snapshot(NamedTuple):
+class PlaceCopy(NamedTuple):
     """A place, as it is kept for a checkpoint that may never be saved."""
 
     random: RandomState
@@ -90,13 +90,13 @@ class Place:
             orders = orders_of(self._internals.validation_loaders())
             self._validation = orders * any(o.generators or o.keeps_workers for o in orders)
 
-    def snapshot(self, before_read: bool) -> Snapshot:
+    def snapshot(self, before_read: bool) -> PlaceCopy:
         reading = self._reading and self._reading.copy(before_read)
         orders = orders_of(reading.sources) if reading and not before_read else ()
         random = RandomState(self._devices)
-        return Snapshot(random, reading, orders, self._validation, self._built, self._moves)
+        return PlaceCopy(random, reading, orders, self._validation, self._built, self._moves)
 
-    def stored(self, snapshot: Snapshot) -> dict[str, Any]:
+    def stored(self, snapshot: PlaceCopy) -> dict[str, Any]:
         trainer, is_mean = self._trainer, self._internals.is_running_mean
         watchers = *trainer.lr_scheduler_configs, *trainer.callbacks
         names = [name for each in watchers if isinstance(name := getattr(each, "monitor", 0), str)]
@@ -124,7 +124,7 @@ class Place:
         self._built = (self._own(state) or {}).get("built")
         self._builds_again = bool(self._built)
 
-    def load(self, state: Mapping[str, Any], point: Point) -> None:
+    def load(self, state: Mapping[str, Any], point: FitPoint) -> None:
         """Another rank's place gives the order of the data, and not its random numbers."""
         if (saved := self._own(state)) is None:
             return
@@ -144,7 +144,7 @@ class Place:
                 "exact resume, monitor a validation's metric or save at the end of an epoch."
             )
 
-    def note_point(self, point: Point) -> None:
+    def note_point(self, point: FitPoint) -> None:
         self.saved = self.saved and {**self.saved, "point": point._asdict()}
 
     def restore(self) -> None:
@@ -160,7 +160,7 @@ class Place:
         if self._is_ours:
             RandomState.loaded(saved["random"], self._devices).restore()
 
-    def resume_loaders(self, start: Callable[[], None], point: Point) -> None:
+    def resume_loaders(self, start: Callable[[], None], point: FitPoint) -> None:
         """Resumed, Lightning would repeat an epoch's first batches, and never reach its last."""
         saved, internals, sources = self.saved, self._internals, self._internals.loaders
         is_new_epoch = bool(point.epoch and not point.is_in_epoch)

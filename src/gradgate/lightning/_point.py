@@ -16,7 +16,7 @@ SCHEMA = {
 }
 
 
-class Point(NamedTuple):
+class FitPoint(NamedTuple):
     stage: Stage
     """What comes next."""
     epoch: int

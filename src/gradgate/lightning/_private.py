@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from gradgate.lightning._packages import package_of
-from gradgate.lightning._point import Point, Stage
+from gradgate.lightning._point import FitPoint, Stage
 from gradgate.torch._hosts.base import replaced
 from gradgate.torch._hosts.lightning import support_of
 
@@ -93,17 +93,17 @@ class TrainerInternals:
 
     # The loops' counters.
 
-    def point(self, stage: Stage) -> Point:
+    def point(self, stage: Stage) -> FitPoint:
         batches, epoch = self._epoch.batch_progress, self._fit.epoch_progress.current.processed
         counts = batches.current.ready, batches.total.ready, self._epoch._batches_that_stepped
-        return Point(stage, epoch, *counts, self.epoch_is_over)
+        return FitPoint(stage, epoch, *counts, self.epoch_is_over)
 
-    def point_between_epochs(self) -> Point:
+    def point_between_epochs(self) -> FitPoint:
         epochs = self._fit.epoch_progress.current
         is_ending = epochs.completed < epochs.processed and self.epoch_is_over
         return self.point("epoch_plateaus" if is_ending else "epoch")
 
-    def loaded_point(self) -> Point:
+    def loaded_point(self) -> FitPoint:
         """As far as Lightning's own counters show it, for a checkpoint that has no point."""
         epochs, progress = self._fit.epoch_progress.current, self._epoch.batch_progress
         batches, point = progress.current, self.point("batch")
@@ -115,7 +115,7 @@ class TrainerInternals:
             return point._replace(used=batches.processed, total=point.total - 1, is_over=False)
         return self.point("validation" if batches.completed < batches.ready else "plateaus")
 
-    def go_to(self, point: Point) -> None:
+    def go_to(self, point: FitPoint) -> None:
         """Set the counters so that Lightning finds nothing half done, and so corrects nothing."""
         epochs, batches = self._fit.epoch_progress, self._epoch.batch_progress
         epochs.reset()

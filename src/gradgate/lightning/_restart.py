@@ -15,7 +15,7 @@ import torch
 from gradgate._core.errors import warn
 from gradgate.lightning._marks import Marks
 from gradgate.lightning._place import Place
-from gradgate.lightning._point import Point
+from gradgate.lightning._point import FitPoint
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._hosts.base import replaced
 
@@ -26,7 +26,7 @@ class Restart:
         self._place, self._marks = place, marks
         self._expected: Mapping[str, Any] | None = None
         """The callback's state in the checkpoint that is being loaded. It may be empty."""
-        self._point: Point | None = None
+        self._point: FitPoint | None = None
         """From then until the first epoch's loaders have started."""
         self._first_epoch = ExitStack()
         self.is_searching = False
@@ -62,7 +62,7 @@ class Restart:
         if state is None:
             return
         first = (state.get("places") or [{}])[0]
-        point = Point(**first["point"]) if "point" in first else self._internals.loaded_point()
+        point = FitPoint(**first["point"]) if "point" in first else self._internals.loaded_point()
         self._point = point
         self._internals.go_to(point)
         self._place.load(state, point)
