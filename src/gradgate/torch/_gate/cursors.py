@@ -2,6 +2,7 @@
 
 Its batches cannot show that it has gone on, since a new shuffle also gives new ones. But it must
 keep its place somewhere: in a stream that outlives the pass, or in a value that the pass changes.
+If it gives new batches although nothing in it has changed, its place is outside, as on a server.
 """
 
 from __future__ import annotations
@@ -9,9 +10,12 @@ from __future__ import annotations
 import inspect
 import io
 import mmap
+import random
+import socket
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,8 +26,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from gradgate.torch._gate.loaders import has_known_order, is_one_shot, source_of
 from gradgate.torch._gate.streams import attributes, is_queue, iterables_behind, reference
 
-_MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS = 4, 12, 2000
+_MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
 _CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
+_SHUFFLERS = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    torch.Generator,
+    DataLoader,
+)
+_UNREADABLE = (ReferenceError, RuntimeError)  # a dead proxy; a dict that a thread fills
 
 Path = tuple[Any, ...]
 Places = dict[Path, Any]
@@ -35,7 +47,13 @@ class Cursors:
 
     def __init__(self, loader: Any) -> None:
         self._keepers = list(map(reference, _keepers_of(loader)))
+        self._may_be_outside = not (is_one_shot(loader) or _starts_again(source_of(loader)))
+        """Not so for an iterator, since a new one may simply have been given other arguments."""
         self._first, self._last = self._places(), Places()
+        self._settings = self._find(_glimpse_of)
+        """Glimpses of all that a pass leaves as it is."""
+        self.is_touched = False
+        """Whether the program has changed any of that since it left the pass."""
 
     def note_leaving(self) -> None:
         """Only the streams that it still has, and the values that the pass has changed, count."""
@@ -44,17 +62,38 @@ class Cursors:
             for path, last in self._places().items()
             if path in self._last or (path in self._first and _is_in_use(self._first[path], last))
         }
-        used = {path[0] for path in self._last}
-        self._keepers = [each for each in self._keepers if id(each()) in used]
+        self._settings = dict(self._settings.items() & self._find(_glimpse_of).items())
+        if used := {path[0] for path in self._last}:
+            self._keepers = [each for each in self._keepers if id(each()) in used]
 
     def __bool__(self) -> bool:
-        return bool(self._last) and all(each() is not None for each in self._keepers)
+        """Whether the loader may go on."""
+        may_go_on = self.have_moved or self._may_be_outside
+        return may_go_on and all(each() is not None for each in self._keepers)
+
+    @property
+    def have_moved(self) -> bool:
+        return bool(self._last)
 
     @property
     def has_stream(self) -> bool:
         """Whether it still reads from the stream of that pass."""
         now = self._places()
         return any(callable(x) and _is_in_use(x, now.get(path)) for path, x in self._last.items())
+
+    def note_return(self) -> None:
+        """Just before the loader's next pass."""
+        self.is_touched = bool(self._changed_settings())
+
+    @property
+    def may_be_outside(self) -> bool:
+        return self._may_be_outside and not self.is_touched
+
+    @property
+    def can_shuffle(self) -> bool:
+        """Whether the loader has a random generator of its own, or has counted a new epoch."""
+        has_counted = any(type(glimpse) is int for glimpse in self._changed_settings())
+        return has_counted or any(isinstance(item, _SHUFFLERS) for _, item in self._walk())
 
     def are_of(self, loader: Any) -> bool:
         ours = {id(each()) for each in self._keepers}
@@ -71,23 +110,36 @@ class Cursors:
         now = self._places()
         return [path in now and _is_in_use(then[path], now[path]) for path in self._last]
 
+    def _changed_settings(self) -> list[Any]:
+        return [glimpse for _, glimpse in self._settings.items() - self._find(_glimpse_of).items()]
+
     def _places(self) -> Places:
+        return self._find(_place_in)
+
+    def _find(self, look: Callable[[Any], Any]) -> Places:
+        found = Places()
+        for path, item in self._walk():
+            with suppress(*_UNREADABLE):
+                if (value := look(item)) is not None:
+                    found[path] = value
+        return found
+
+    def _walk(self) -> Iterator[tuple[Path, Any]]:
+        """The keepers' members, nearest first. It does not look into a stream."""
         keepers = [keeper for each in self._keepers if (keeper := each()) is not None]
-        places, seen = Places(), set()
-        waiting: deque[tuple[Path, Any]] = deque()
+        waiting, seen = deque[tuple[Path, Any]](), set()
         for keeper in keepers:
             waiting += (((id(keeper), name), each) for name, each in _members(keeper).items())
         for _ in range(_MAX_VISITS):
             if not waiting:
                 break
             path, item = waiting.popleft()
-            with suppress(ReferenceError, RuntimeError):  # a dead proxy; a dict that a thread fills
-                if (place := _place_in(item)) is not None:
-                    places[path] = place
-                if not callable(place) and len(path) <= _MAX_DEPTH and id(item) not in seen:
+            with suppress(*_UNREADABLE):
+                is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
+                if is_new and not callable(_place_in(item)):
                     seen.add(id(item))
                     waiting += [((*path, name), each) for name, each in _members(item).items()]
-        return places
+                yield path, item
 
 
 def _keepers_of(loader: Any) -> list[Any]:
@@ -122,7 +174,25 @@ def _place_in(item: Any) -> Any:
             return reference(item)
         except ValueError:  # it is closed
             return None
-    return reference(item) if is_queue(item) or isinstance(item, Iterator) else None
+    return reference(item) if is_queue(item) or isinstance(item, Iterator | socket.socket) else None
+
+
+def _glimpse_of(item: Any) -> Any:
+    """Enough to see that the program has replaced or shuffled it."""
+    if type(item) in (int, float, str):
+        return item
+    if type(item) in (list, deque):
+        return len(item), *map(id, islice(item, _MAX_ITEMS))
+    if type(item) is torch.Tensor and item.is_cpu:
+        return tuple(item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist())
+    if type(item) is np.ndarray:
+        return item.flat[:: item.size // _SAMPLES + 1].tobytes()
+    return None if isinstance(item, Iterator) else (id(item),)
+
+
+def _starts_again(item: Any) -> bool:
+    """Workers read ahead by themselves, and PyTorch's own samplers start again."""
+    return isinstance(item, DataLoader) and bool(item.num_workers or has_known_order(item))
 
 
 def _members(item: Any) -> dict[Any, Any]:
@@ -135,8 +205,6 @@ def _members(item: Any) -> dict[Any, Any]:
         with suppress(ValueError):  # a cell that is empty
             found = inspect.getclosurevars(item)
             return {**found.globals, **found.nonlocals}
-    # Workers read ahead by themselves, and PyTorch's own samplers start again.
-    starts_again = isinstance(item, DataLoader) and (item.num_workers or has_known_order(item))
-    if starts_again or isinstance(item, _CLOSED):
+    if _starts_again(item) or isinstance(item, _CLOSED):
         return {}
     return {**attributes(item), "__iter__": getattr(type(item), "__iter__", None)}

@@ -1,14 +1,17 @@
 """Giving a loop the batches that the last one left, if the loader has gone on after them.
 
-Each function gets the ``earlier`` reader, and a new one over the same loader. Where the signs are
-mixed, a new epoch takes the batches, so that none is lost, and ``"skip"`` raises.
+Each function gets the ``earlier`` reader, and a new one over the same loader. docs/resume.md has
+the order in which a new epoch weighs the signs. Where they are mixed, ``"skip"`` raises.
 """
 
 from __future__ import annotations
 
+import torch
+
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._gate.reader import LoaderReader, fingerprint, have_same_rows
+from gradgate.torch._passes.random_state import RandomState
 
 
 def in_new_epoch(earlier: LoaderReader, reader: LoaderReader) -> bool:
@@ -16,11 +19,15 @@ def in_new_epoch(earlier: LoaderReader, reader: LoaderReader) -> bool:
     cursors, loader = earlier.cursors, reader.loader
     if not cursors or not (reader.is_one_shot or cursors.are_of(loader)):
         return False
-    earlier.copy_held()
+    earlier.before_next_pass()
     has_ended = not reader.has(1)
     if reader.is_one_shot and not cursors.are_of(loader):
         return False
-    if has_ended or (any(cursors.moved_from_start()) and not _is_first_again(earlier, reader)):
+    has_moved = any(cursors.moved_from_start()) or (
+        _has_moved_outside(earlier, reader) and not _has_drawn(reader)
+    )
+    is_new_epoch = cursors.is_touched and loaders.told_the_epoch(loader) and not cursors.has_stream
+    if has_ended or (has_moved and not is_new_epoch and not _is_first_again(earlier, reader)):
         reader.put_first(earlier, 0)
     earlier.held = []
     return True
@@ -36,7 +43,7 @@ def when_skipping(
     cursors, loader = earlier.cursors, fresh.loader
     if not cursors or fresh.is_one_shot or not cursors.are_of(loader):
         return None
-    earlier.copy_held()
+    earlier.before_next_pass()
     trial, found = LoaderReader(loader, fresh.holder), Order.of(loader)
     with loaders.keeping_random_state():
         if order is not None:
@@ -48,7 +55,8 @@ def when_skipping(
         finally:
             found.give_to(loader)
     moved = cursors.moved_from_start()
-    has_moved = all(moved) or (any(moved) and (cursors.has_stream or not used))
+    has_moved = any(moved) and (all(moved) or cursors.has_stream or not used)
+    has_moved = has_moved or (not used and _has_moved_outside(earlier, trial))
     if has_ended or (has_moved and not _is_first_again(earlier, trial)):
         trial.put_first(earlier, used)
         return trial
@@ -56,6 +64,7 @@ def when_skipping(
     if not used or not earlier.trail.shows_batches or have_same_rows(*rows):
         return None
     earlier.held += trial.held  # so that resume="positioned" can still go on from here
+    cursors.note_leaving()
     raise loaders.changed_loader("its first batch is not the one that it gave then")
 
 
@@ -68,10 +77,32 @@ def when_positioned(earlier: LoaderReader, reader: LoaderReader, used: int) -> b
     if not cursors.are_of(reader.loader):
         return False
     reader.cursors = cursors
-    if not (earlier.held and (has_ended or any(cursors.moved_from_end()))):
+    is_outside = not cursors.have_moved and earlier.is_of(reader.loader) and cursors.may_be_outside
+    if not (earlier.held and (has_ended or is_outside or any(cursors.moved_from_end()))):
         return False
     reader.put_first(earlier, used)
     return True
+
+
+def _has_moved_outside(earlier: LoaderReader, reader: LoaderReader) -> bool:
+    """Whether only a place outside, or a global generator, could change its first batch."""
+    cursors = earlier.cursors
+    if cursors is None or not (earlier.is_of(reader.loader) and earlier.trail.shows_batches):
+        return False
+    return cursors.may_be_outside and not cursors.can_shuffle
+
+
+def _has_drawn(reader: LoaderReader) -> bool:
+    """In its first read, apart from the seed that every ``DataLoader`` draws for its workers."""
+    if not reader.trail.draws:
+        return False
+    after = RandomState()
+    reader.trail.draws[0][1].restore()
+    if loaders.is_data_loader(reader.loader):
+        torch.empty((), dtype=torch.int64, device="cpu").random_()
+    has_drawn = not after.equals(RandomState())
+    after.restore()
+    return has_drawn
 
 
 def _is_first_again(earlier: LoaderReader, reader: LoaderReader) -> bool:

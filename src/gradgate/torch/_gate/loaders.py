@@ -53,9 +53,20 @@ class LoaderState(NamedTuple):
 
     @classmethod
     def of(cls, loader: Any, read: int) -> LoaderState | None:
-        """None if it cannot be saved."""
-        if (values := _copy_of_state(loader)) is None:
-            return None
+        """None unless it is small and plain."""
+        values = _copy_of_state(loader)
+        return None if values is None else cls._with(values, loader, read)
+
+    @classmethod
+    def whole(cls, loader: Any, read: int) -> LoaderState | None:
+        """Of any size and type. None if it cannot be copied, so that no checkpoint holds it."""
+        state = source_of(loader).state_dict()
+        with suppress(TypeError, RuntimeError):
+            return cls._with(copy.deepcopy(state), loader, read)
+        return None
+
+    @classmethod
+    def _with(cls, values: Any, loader: Any, read: int) -> LoaderState:
         generators = [generator.get_state() for generator in _generators(parts_of(loader))]
         is_shared = running() and accelerate.is_loader(source_of(loader))
         return cls(read, values, generators, "" if read else _kind(loader), is_shared)
@@ -209,10 +220,14 @@ def parts_of(loader: Any) -> list[Any]:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Tell whatever shuffles by the epoch: a sampler, a host's loader, or a streamed dataset."""
-    for part in (*parts_of(loader), getattr(source_of(loader), "dataset", None)):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)  # type: ignore[union-attr]
+    for part in told_the_epoch(loader):
+        part.set_epoch(epoch)
+
+
+def told_the_epoch(loader: Any) -> list[Any]:
+    """Whatever shuffles by the epoch: a sampler, a host's loader, or a streamed dataset."""
+    parts = *parts_of(loader), getattr(source_of(loader), "dataset", None)
+    return [part for part in parts if hasattr(part, "set_epoch")]
 
 
 def length_of(loader: Any) -> int | None:

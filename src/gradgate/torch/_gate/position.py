@@ -263,7 +263,7 @@ class LoaderPosition:
                 return trial, True
             last = None
         if last is not None and last.cursors:
-            last.copy_held()
+            last.before_next_pass()
         devices = self._parameters.devices_with_generators()
         resume_loader(reader, point, self.order, self.length, resume, devices)
         return reader, last is not None and going_on.when_positioned(last, reader, point.used)

@@ -154,8 +154,10 @@ class LoaderReader:
         """Whether it holds batches of a loader that a later loop may go on with."""
         return bool(self.held and (self._source() is not None or self._streams or self.cursors))
 
-    def copy_held(self) -> None:
-        """Before the loader starts another pass. ``values`` raises for a batch that is lost."""
+    def before_next_pass(self) -> None:
+        """Copy the held batches. ``values`` then raises for a batch that is lost."""
+        if self.cursors is not None:
+            self.cursors.note_return()
         self._outlasted = len(self.held)
         with suppress(Overwritten):
             for batch in self.held:

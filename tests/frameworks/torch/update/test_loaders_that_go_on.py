@@ -3,15 +3,19 @@
 import io
 import queue
 import random
+import socket
+import time
 import weakref
 from collections import deque
 from itertools import count, islice
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
 from support.toy import Rig
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 VALUES = [float(value) for value in range(60)]
 
@@ -250,6 +254,66 @@ def test_the_last_batch_of_a_stream_is_kept_too(make):
     assert rig.used[-1] == [58.5]
 
 
+@pytest.fixture
+def served(tmp_path):
+    """Makes a loader whose place is in a file, as it might be on a server."""
+
+    class Served(IterableDataset):
+        def __init__(self, noise=float, path=tmp_path / "place"):
+            self.path, self.noise = path, noise
+            path.write_text("0")
+
+        def __iter__(self):
+            self.connection, self.started_at = Path(self.path), time.perf_counter()
+            while (place := int(self.path.read_text())) < len(VALUES):
+                self.path.write_text(str(place + 1))
+                self.read_at = time.perf_counter()
+                yield VALUES[place] + self.noise() / 2
+
+    return Served
+
+
+@pytest.mark.parametrize("resume", [None, "positioned"])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: DataLoader(x, None)])
+@pytest.mark.parametrize("batches", [1, 3, 59])
+def test_one_whose_place_is_outside_loses_no_batch(served, wrap, resume, batches):
+    rig, loader = Rig(accumulate=100), wrap(served())
+    given = [x for _ in range(5) for x in feed_some(rig, loader, batches, resume=resume)]
+    assert given == VALUES[: 5 * batches]
+
+
+@pytest.mark.parametrize("resume", [None, "skip", "positioned"])
+def test_one_whose_place_is_outside_gets_its_failed_window_again(served, resume):
+    rig, loader = Rig(accumulate=3), served()
+    with pytest.raises(ZeroDivisionError):
+        list(rig.gate.train(loader, lambda x: rig.toy(x + 0 / (x - 1))))
+    list(islice(rig.gate.train(loader, rig.toy, resume=resume), 2))
+    assert rig.used == [[pytest.approx(1)], [pytest.approx(4)]]
+
+
+def test_one_whose_place_is_outside_is_not_skipped_through(served):
+    rig, loader = Rig(accumulate=100), served(random.random)
+    given = feed_some(rig, loader, 7)
+    with pytest.raises(ValueError, match=r"its first batch is not.*positioned"):
+        feed_some(rig, loader, 5, resume="skip")
+    given += feed_some(rig, loader, 5, resume="positioned")
+    assert list(map(int, given)) == VALUES[:12]
+
+
+def test_one_that_keeps_a_connection_loses_no_batch_though_it_draws():
+    class Connected:
+        def __iter__(self):
+            while True:
+                yield self.socket.recv(1)[0] + random.random()
+
+    rig, loader = Rig(accumulate=100), Connected()
+    server, loader.socket = socket.socketpair()
+    with server, loader.socket:
+        server.sendall(bytes(range(60)))
+        given = [value for _ in range(4) for value in feed_some(rig, loader, 3)]
+    assert list(map(int, given)) == VALUES[:12]
+
+
 def test_batches_that_look_alike_are_kept_too():
     """As those on an accelerator do."""
 
@@ -324,6 +388,67 @@ def test_one_that_starts_again_gives_what_it_gives_a_plain_loop(make, batches):
     rig, loader, plain = Rig(accumulate=100), make(), make()
     for _ in range(4):
         assert feed_some(rig, loader, batches) == list(map(value_of, islice(plain, batches)))
+
+
+class Ordered(IterableDataset):
+    """It keeps no place, and starts in the order that a function gives."""
+
+    def __init__(self, order, values):
+        self.order, self.values, self.epoch = order, values, 0
+
+    def __iter__(self):
+        return (self.values[index] for index in self.order(self))
+
+
+def _in_order(loader):
+    return range(60)
+
+
+def _shuffle(loader):
+    loader.values[:] = loader.values[::-1] if type(loader.values) is list else loader.values[_TURN]
+
+
+_TURN = [*range(7, 60), *range(7)]
+STARTS = {
+    "python": (lambda _: random.sample(range(60), 60), id),
+    "numpy": (lambda _: np.random.permutation(60), id),
+    "torch": (lambda _: torch.randperm(60), id),
+    "sampler": (lambda x: RandomSampler(x.values), id),
+    "own generator": (lambda x: vars(x).setdefault("rng", random.Random(0)).sample(_TURN, 60), id),
+    "epoch": (lambda x: np.roll(range(60), x.epoch), lambda x: setattr(x, "epoch", x.epoch + 1)),
+    "shuffled by the program": (_in_order, _shuffle),
+    "replaced": (_in_order, lambda x: setattr(x, "values", [float(v) + 1 for v in x.values])),
+}
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: DataLoader(x, None)])
+@pytest.mark.parametrize(("order", "between"), STARTS.values(), ids=STARTS)
+def test_one_that_starts_in_a_new_order_gets_no_extra_batch(order, between, wrap, kind):
+    def run(take):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        loader, given = wrap(dataset := Ordered(order, kind(VALUES))), []
+        for _ in range(3):
+            given.append(take(loader))
+            between(dataset)
+        return given
+
+    rig = Rig(accumulate=100)
+    assert run(lambda x: feed_some(rig, x, 3)) == run(lambda x: list(map(value_of, islice(x, 3))))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: DataLoader(x, None)])
+def test_a_hugging_face_stream_that_is_told_its_epoch_gets_no_extra_batch(wrap):
+    def run(take):
+        stream = datasets.Dataset.from_dict({"x": VALUES}).to_iterable_dataset(2)
+        loader, given = wrap(stream := stream.shuffle(0, buffer_size=5)), []
+        for epoch in range(3):
+            stream.set_epoch(epoch)
+            given.append([float(batch["x"]) for batch in islice(take(loader), 3)])
+        return given
+
+    assert run(Rig(accumulate=100).gate.epoch) == run(iter)
 
 
 @pytest.mark.parametrize("shuffles", [False, True])
