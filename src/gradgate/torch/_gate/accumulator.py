@@ -60,6 +60,11 @@ class Accumulator:
         count = 0 if self.window is None else len(self.window.weights)
         return self.policy(epochs, updates)._next_fills(count)
 
+    def prepare_ddp(self, epochs: int, updates: int, is_last: bool = False) -> None:
+        """Tell DDP whether to reduce in the batch that the user may run next."""
+        if (ddp := self._ranks.ddp) and not self._parts.closed:
+            ddp.set_sync(is_last or self.next_batch_fills(epochs, updates))
+
     def admit(self, epochs: int, updates: int, is_weighted: bool) -> Window:
         """The window for one more batch from ``backward``: the open one, or a new one."""
         if (window := self.window) is None:

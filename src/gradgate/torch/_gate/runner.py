@@ -201,7 +201,7 @@ class WindowRunner:
                     updater.prepare(update)
                 return updater.apply(update, self._position.finished)
             finally:
-                self._prepare_ddp()
+                self._accumulator.prepare_ddp(self._position.finished, updater.updates)
 
     def _run_until_decided(
         self,
@@ -305,9 +305,3 @@ class WindowRunner:
                 "or update(), which run whole windows."
             )
         self._updater.adopt_next_rules()
-
-    def _prepare_ddp(self) -> None:
-        """For a forward pass of the user's, in case ``backward`` comes next."""
-        if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
-            epochs, updates = self._position.finished, self._updater.updates
-            ddp.set_sync(self._accumulator.next_batch_fills(epochs, updates))

@@ -86,7 +86,7 @@ class StepwiseLoop:
                 # The state may have been saved between backward() and step().
                 if epoch.is_starting and (self._updater.unfinished or (window and window.is_due)):
                     self.operate(self._close_and_update)
-                fills = self._next_batch_fills()
+                fills = accumulator.next_batch_fills(self._position.finished, self._updater.updates)
                 if not epoch.advance(accumulator.window is None, fills):
                     break
                 if parts.ranks.ddp:
@@ -115,13 +115,9 @@ class StepwiseLoop:
             updater.adopt_next_rules()
         if self._parts.options.health and not (self._accumulator.window or self._parts.closed):
             self._parts.health.before_forward(again=False)
-        if (ddp := self._parts.ranks.ddp) and not self._parts.closed:
-            position = self._position
-            is_last = position.left == 1 and position.in_hand == position.used
-            ddp.set_sync(is_last or self._next_batch_fills())
-
-    def _next_batch_fills(self) -> bool:
-        return self._accumulator.next_batch_fills(self._position.finished, self._updater.updates)
+        position = self._position
+        is_last = position.left == 1 and position.in_hand == position.used
+        self._accumulator.prepare_ddp(position.finished, updater.updates, is_last)
 
     def _backward(
         self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
