@@ -15,6 +15,7 @@ from support.trainers import HOST_WARNINGS, Batches, trainer
 
 WARNINGS = (*HOST_WARNINGS, "ignore:'set_vital'", "ignore:`?.fit.ckpt_path=", "ignore:Be aware")
 ROWS = torch.randn(14, 2, generator=torch.Generator().manual_seed(0))
+LARGE = [0] * 30_000
 
 
 class Stream(IterableDataset):
@@ -24,7 +25,32 @@ class Stream(IterableDataset):
 
 class Uncopyable(Batches):
     def state_dict(self):
-        return {**super().state_dict(), "buffer": [0] * 30_000}
+        return {**super().state_dict(), "buffer": LARGE}
+
+
+class Buffering:
+    """A stream with no length, whose state holds a shuffle buffer that it changes in place."""
+
+    def __init__(self, batches, collate=lambda batch: batch, ballast=0):
+        self.batches, self.collate, self.ballast = batches, collate, ballast
+        self.state, self.loaded = {"read": 0, "buffer": []}, None
+
+    def __iter__(self):
+        self.state, self.loaded = self.loaded or {"read": 0, "buffer": []}, None
+        return self._shuffled(self.state, self.state["buffer"])
+
+    def _shuffled(self, state, buffer):
+        while buffer or state["read"] < len(self.batches):
+            while len(buffer) < 3 and state["read"] < len(self.batches):
+                buffer.append(self.batches[state["read"]])
+                state["read"] += 1
+            yield self.collate(buffer.pop(int(torch.randint(len(buffer), ()))))
+
+    def state_dict(self):
+        return {**self.state, "ballast": self.ballast}
+
+    def load_state_dict(self, state):
+        self.loaded = state
 
 
 LOADERS = {
@@ -36,6 +62,8 @@ LOADERS = {
     "torchdata": lambda collate: StatefulDataLoader(ROWS, 3, True, collate_fn=collate),
     "stateful": lambda _: Batches(ROWS.split(3)),
     "large state": lambda _: Uncopyable(ROWS.split(3)),
+    "stateful stream": lambda collate: Buffering(list(map(list, ROWS.split(3))), collate),
+    "large stream": lambda collate: Buffering(list(map(list, ROWS.split(3))), collate, LARGE),
 }
 
 

@@ -20,7 +20,6 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._restart import Restart
 from gradgate.lightning._tuning import searches_without_gate
 from gradgate.torch._gate.options import Options
-from gradgate.torch._hosts.base import replaced
 
 
 class GateCallback(Callback):
@@ -301,7 +300,7 @@ class GateCallback(Callback):
     def _set_aside(self) -> Iterator[None]:
         gate = self._gate
         self._close()
-        with replaced(self._restart, "is_searching", True):
+        with self._restart.searching():
             yield
         if gate is not None:
             self._open(gate.trainer)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgate._core import checks, schema
-from gradgate.lightning import _place
+from gradgate.lightning import _place, _reading
 from gradgate.lightning._gate import TrainerGate
 from gradgate.lightning._marks import Marks
 from gradgate.torch._distributed import watch
@@ -31,6 +31,8 @@ _SCHEMA = {"gate": Mapping, "windows": [_WINDOW], "updated_at": schema.OrNone(sc
 
 MAX_BYTES = 2**31
 """Above this size in all, DDP's ranks save the mean of their open sums instead of each its own."""
+_PIECE_BYTES = 2**22
+"""A ``TCPStore`` takes at most 8 MiB at a time."""
 
 
 def of_this_rank(gate: TrainerGate, marks: Marks) -> dict[str, Any]:
@@ -94,14 +96,20 @@ def _gather_by_store(place: Mapping[str, Any]) -> list[Any]:
     keys = [f"gradgate/place/{_place.moment(place)}/{i}" for i in range(1, dist.get_world_size())]
     if rank:
         torch.save({**place, "buffers": {}}, file := io.BytesIO())
-        store.set(keys[rank - 1], file.getvalue())
+        file.seek(0)
+        store.set(f"{keys[rank - 1]}/bytes", "")
+        while piece := file.read(_PIECE_BYTES):
+            store.append(f"{keys[rank - 1]}/bytes", piece)
+        store.set(keys[rank - 1], "")
         return []
     with suppress(RuntimeError):
         store.wait(keys, timedelta(seconds=watch.PATIENCE_SECONDS))
-        others = [torch.load(io.BytesIO(store.get(key)), weights_only=True) for key in keys]
+        files = [io.BytesIO(store.get(f"{key}/bytes")) for key in keys]
         for key in keys:
             store.delete_key(key)
-        return [place, *others]
+            store.delete_key(f"{key}/bytes")
+        # A loader's state may be of any class, and these ranks also trust each other's collectives.
+        return [place, *(torch.load(file, weights_only=False) for file in files)]
     return []
 
 
@@ -109,7 +117,8 @@ def check(state: Mapping[str, Any]) -> None:
     checks.stored(state, _FORMAT, _VERSION, *_SCHEMA)
     schema.check(state, _SCHEMA | ({"places": [_place.SCHEMA]} if state["version"] > 1 else {}))
     for place in state.get("places", ()):
-        schema.check(place, {key: kind for key, kind in _place.OPTIONAL.items() if key in place})
+        for part, keys in ((place, _place.OPTIONAL), (place["reading"] or {}, _reading.OPTIONAL)):
+            schema.check(part, {key: kind for key, kind in keys.items() if key in part})
     gate_state.check(state["gate"])
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,14 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _point, _reading
+from gradgate.lightning import _origin, _point, _reading, _rest
+from gradgate.lightning._origin import Origin
+from gradgate.lightning._passes import LoaderPasses
 from gradgate.lightning._point import FitPoint
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
+from gradgate.lightning._rest import Rest
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
@@ -38,6 +40,8 @@ OPTIONAL = {
     "means": [str],  # the running means that plateau schedulers monitor
     "built": {"epoch": schema.INTEGER, "random": random_state.SCHEMA},  # for reloaded loaders
     "validation": [loaders.ORDER_SCHEMA],  # for loaders with generators or persistent workers
+    "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
+    "origin": _origin.SCHEMA,  # after an epoch
 }
 
 
@@ -49,6 +53,8 @@ class PlaceCopy(NamedTuple):
     orders: Sequence[Order]
     validation: Sequence[Order]
     built: Mapping[str, Any] | None
+    rests: Sequence[Rest]
+    origin: Origin
     moves: int
 
 
@@ -58,7 +64,7 @@ def moment(place: Mapping[str, Any]) -> str:
 
 
 class Place:
-    """Follows the Trainer's reads during a fit, and repeats them in a fit that is resumed."""
+    """Saves the place during a fit, and goes back to it in a fit that is resumed."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._internals = trainer, TrainerInternals(trainer)
@@ -66,21 +72,16 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
-        self._reading: Reading | None = None
-        self._replay: Replay | None = None
-        self._moves = 0
-        """How often the loaders have been started or read."""
+        self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._built: Mapping[str, Any] | None = None
         """The epoch and the random state in which the present loaders were made."""
         self._builds_again = False
-        self._watching = ExitStack()
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
-        stack = self._internals.around(load_loaders=self._watch, build_loaders=self._build)
-        stack.enter_context(self._watching)
-        self._watch(lambda: None)
+        stack = self.passes.follow()
+        stack.enter_context(self._internals.around(build_loaders=self._build))
         return stack
 
     # Saving.
@@ -91,10 +92,16 @@ class Place:
             self._validation = orders * any(o.generators or o.keeps_workers for o in orders)
 
     def snapshot(self, before_read: bool) -> PlaceCopy:
-        reading = self._reading and self._reading.copy(before_read)
+        reading = self.passes.reading and self.passes.reading.copy(before_read)
         orders = orders_of(reading.sources) if reading and not before_read else ()
         random = RandomState(self._devices)
-        return PlaceCopy(random, reading, orders, self._validation, self._built, self._moves)
+        rests: Sequence[Rest] = ()
+        origin = Origin()
+        if reading and not before_read and self._internals.epoch_is_over:
+            rests, origin = reading.rests(), reading.next_origin()
+        return PlaceCopy(
+            random, reading, orders, self._validation, self._built, rests, origin, self.passes.moves
+        )
 
     def stored(self, snapshot: PlaceCopy) -> dict[str, Any]:
         trainer, is_mean = self._trainer, self._internals.is_running_mean
@@ -102,10 +109,12 @@ class Place:
         names = [name for each in watchers if isinstance(name := getattr(each, "monitor", 0), str)]
         metrics = self._internals.metrics if names else {}
         optional = {
-            "is_ahead": snapshot.moves != self._moves,
+            "is_ahead": snapshot.moves != self.passes.moves,
             "monitored": {name: float(metrics[name]) for name in names if name in metrics},
             "means": [c.monitor for c in trainer.lr_scheduler_configs if is_mean(c.monitor)],
             "built": snapshot.built,
+            "rests": list(snapshot.rests),
+            "origin": snapshot.origin.reads and snapshot.origin._asdict(),
             "validation": [order.stored() for order in snapshot.validation],
         }
         return {
@@ -119,18 +128,17 @@ class Place:
 
     # Resuming, in the order of the calls.
 
-    def expect(self, state: Mapping[str, Any]) -> None:
-        """As soon as the checkpoint is read, since the loaders may be made before ``load``."""
-        self._built = (self._own(state) or {}).get("built")
-        self._builds_again = bool(self._built)
-
     def load(self, state: Mapping[str, Any], point: FitPoint) -> None:
         """Another rank's place gives the order of the data, and not its random numbers."""
         if (saved := self._own(state)) is None:
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
         self.note_point(point)
-        if saved.get("is_ahead"):
+        self._built, self.passes.is_waiting = saved.get("built"), True
+        if self._built and self._trainer.reload_dataloaders_every_n_epochs:
+            self._builds_again = True
+            self._internals.outdate_loaders()  # estimated_stepping_batches may have made some
+        if saved.get("is_ahead") or point.is_over or not point.is_in_epoch:
             self._internals.forget_loader_states()
         if not self._is_ours and saved["ranks"] == self._trainer.world_size:
             warn(
@@ -148,9 +156,12 @@ class Place:
         self.saved = self.saved and {**self.saved, "point": point._asdict()}
 
     def restore(self) -> None:
-        """All but the training loaders. This comes last before the first epoch's work."""
+        """All but the place in an epoch. This comes last before the first epoch's work."""
+        self.passes.is_waiting = False
         if (saved := self.saved) is None:
             return
+        if (point := FitPoint(**saved["point"])).is_over or not point.is_in_epoch:
+            self._go_between_epochs(saved)
         for name, value in saved.get("monitored", {}).items():
             metric = torch.tensor(value, dtype=torch.float64)
             self._trainer.callback_metrics.setdefault(name, metric)
@@ -165,15 +176,14 @@ class Place:
         saved, internals, sources = self.saved, self._internals, self._internals.loaders
         is_new_epoch = bool(point.epoch and not point.is_in_epoch)
         if is_new_epoch or (point.is_in_epoch and point.is_over):
-            self._give(saved["orders"] if saved else (), sources)
-            before = self._reading
+            before = self.passes.reading
             start()
-            is_stale = self._reading is before and not any(map(loaders.is_one_shot, sources))
-            if is_new_epoch and is_stale:
+            is_stale = self.passes.reading is before and not any(map(loaders.is_one_shot, sources))
+            if is_new_epoch and (is_stale or self.passes.must_restart):
                 internals.restart_loaders()  # they were started before all this was loaded
             return
         used = point.used if point.is_in_epoch else 0
-        is_loaded = point.is_in_epoch and not (saved or {}).get("is_ahead")
+        is_loaded = used and not (saved or {}).get("is_ahead")
         has_own_states = is_loaded and all(map(loaders.is_stateful, sources))
         with loaders.keeping_random_state(None, self._devices):
             start()
@@ -183,23 +193,26 @@ class Place:
                     internals.restart_loaders()  # now that the samplers have been told the epoch
                     for _ in range(used):
                         next(internals.combined_loader)
-            elif has_own_states and not all(reading["states"]):
-                self._leave_to_loaders(reading, used)
+            elif has_own_states and None not in reading["lengths"] and not all(reading["states"]):
+                if self.passes.must_restart:
+                    internals.restart_loaders()
+                assert self.passes.reading is not None  # Lightning has given them their own states
+                reads = reading["trail"]["reads"] + self.passes.reading.trail.reads
+                self.passes.reading.start_at(reads, reading)
             else:
-                self._replay = Replay(saved, self._is_ours, self._trainer, used)
+                self._read_again(saved, used)
+            if self.passes.must_restart:
                 internals.restart_loaders()
 
-    def _leave_to_loaders(self, saved: Mapping[str, Any], used: int) -> None:
-        """Lightning has given them their own states."""
-        assert self._reading is not None
-        reads = saved["trail"]["reads"]
-        self._reading.start_at(reads + self._reading.trail.reads, saved)
-        if None in saved["lengths"] and reads > used and not self._internals.step_reads_batches:
-            warn(
-                "The loader has no length, so Lightning had read one batch ahead when it saved the "
-                "loader's state, and that batch is lost. Give the loader a length, or a smaller "
-                "state of plain values, which GateCallback can copy before each read."
-            )
+    def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
+        """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
+        reading = saved["reading"]
+        if reading.get("start") and any(reading["states"]):
+            with suppress(ValueError):
+                return self.passes.repeat(Replay(saved, self._is_ours, self._trainer, used))
+            reading = {**reading, "states": [None] * len(reading["states"])}
+            saved = {"reading": reading, "is_ahead": True}
+        return self.passes.repeat(Replay(saved, self._is_ours, self._trainer, used))
 
     def _own(self, state: Mapping[str, Any]) -> Any:
         """The first rank's place if this one has none at that point. Version 1 has no places."""
@@ -213,13 +226,25 @@ class Place:
         saved, trainer = self.saved or {}, self._trainer
         return (saved.get("rank"), saved.get("ranks")) == (trainer.global_rank, trainer.world_size)
 
+    def _go_between_epochs(self, saved: Mapping[str, Any]) -> None:
+        """Give the loaders what they carry into their next pass, before any are reloaded."""
+        sources, rests = self._internals.loaders, saved.get("rests", ())
+        if self._is_ours:
+            for source, rest in zip(sources, rests, strict=False):
+                _rest.give(rest, source)
+            self._give(saved["orders"], sources)
+            self.passes.go_on_from(rests, Origin(**saved.get("origin", {})))
+        elif any(rest and rest["pass"] == "cut" for rest in rests):
+            warn(
+                "The checkpoint holds no state of this rank's loader, which may have been in the "
+                "middle of its data. It starts from the beginning, unless you position it."
+            )
+
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""
         if self._is_ours and len(sources) == len(orders):
             for source, order in zip(sources, orders, strict=True):
                 replace(Order.loaded(order), sampler_epoch=None).give_to(source)
-
-    # In the place of Lightning's calls.
 
     def _build(self, build: Callable[[], None]) -> None:
         """A resumed run first makes the loaders that the saved one had, in the same way."""
@@ -234,43 +259,3 @@ class Place:
         else:
             self._built = {"epoch": trainer.current_epoch, "random": RandomState().stored()}
             build()
-
-    def _watch(self, load_states: Callable[[], None]) -> None:
-        """Before new loaders are first started. Only a class can change ``iter`` and ``next``."""
-        load_states()
-        combined = self._internals.combined_loader
-        if combined is None or hasattr(combined, "is_watched"):
-            return
-        found = type(combined)
-        start, next_item = partial(found.__iter__, combined), partial(found.__next__, combined)
-
-        def iterate(_: Any) -> Any:
-            self._start(start, next_item)
-            return combined
-
-        members = {"__iter__": iterate, "__next__": lambda _: self._read(next_item)}
-        self._watching.close()  # the last loaders, if the Trainer has made new ones
-        combined.__class__ = type(found.__name__, (found,), {**members, "is_watched": True})
-        self._watching.callback(setattr, combined, "__class__", found)
-
-    def _start(self, start: Callable[[], None], next_item: Callable[[], Any]) -> None:
-        sources, replay = self._internals.loaders, self._replay
-        self._moves += 1
-        if replay is None or replay.has_started:
-            self._replay = None
-            self._reading = Reading(sources, self._trainer.current_epoch)
-            start()
-            return
-        replay.prepare(sources)
-        if self._reading is None or not all(map(loaders.is_one_shot, sources)):
-            self._reading = Reading(sources, replay.saved["epoch"])
-        start()
-        replay.catch_up(self._reading, next_item)
-
-    def _read(self, next_item: Callable[[], Any]) -> Any:
-        self._moves += 1
-        if self._reading is None:
-            return next_item()
-        if self._replay is not None:
-            return self._replay.read(self._reading, next_item)
-        return self._reading.read(next_item)

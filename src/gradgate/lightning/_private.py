@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -26,6 +27,7 @@ class TrainerInternals:
         self._trainer, self._fit = trainer, trainer.fit_loop
         require(self._fit, "epoch_loop", "_data_fetcher", "_combined_loader_states_to_load")
         require(self._fit, "_combined_loader", "_should_reload_train_dl", "on_iteration_done")
+        require(self._fit, "_last_train_dl_reload_epoch")
         require(trainer._logger_connector, "_callback_metrics")
         self._epoch = self._fit.epoch_loop
         require(self._epoch, "val_loop", "_skip_next_val", "_should_check_val_fx", "_results")
@@ -203,6 +205,9 @@ class TrainerInternals:
         """Once the epoch has started."""
         iter(self._fit._data_fetcher)
         self._fit._data_fetcher.fetched += self.batch_in_epoch + 1
+
+    def outdate_loaders(self) -> None:
+        self._fit._last_train_dl_reload_epoch = -math.inf
 
     def forget_loader_states(self) -> None:
         self._fit._combined_loader_states_to_load = []

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from gradgate._core import schema
+from gradgate.lightning import _origin, _rest
+from gradgate.lightning._origin import Origin
+from gradgate.lightning._rest import Rest
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import TRAIL_SCHEMA, Trail, fingerprint
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.batch import Batch
 from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._private import forget_loaded_state
 
 SCHEMA = {
     "epoch": schema.INTEGER,
@@ -25,33 +31,68 @@ SCHEMA = {
     "states": [schema.OrNone(loaders.STATE_SCHEMA)],
 }
 """What ``Reading.stored`` returns."""
+OPTIONAL = {
+    "start": [schema.OrNone(_rest.SCHEMA)],
+    "dataset_epochs": [schema.OrNone(schema.INTEGER)],
+    "next": [schema.INTEGER],
+    "origin": _origin.SCHEMA,
+}
+
+READS_PER_LARGE_STATE = 100
+"""A state that is slow to copy is taken this seldom. A resume repeats the reads since then."""
 
 
 class Reading:
     """Make it just before the loaders are started. It reads nothing that Lightning would not."""
 
-    def __init__(self, sources: Sequence[Any], epoch: int) -> None:
+    def __init__(
+        self, sources: Sequence[Any], epoch: int, start: Sequence[Rest], origin: Origin
+    ) -> None:
         self.sources, self._epoch, self._random = sources, epoch, RandomState()
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
-        self._is_stateful = list(map(loaders.is_stateful, sources))
+        self._dataset_epochs = list(map(dataset_epoch, sources))
+        self._is_stateful = [_rest.holder_of(source) is not None for source in sources]
+        self._unread = list(compress(sources, self._is_stateful))
+        """Any state that these have loaded is for this pass alone."""
         self._states: list[LoaderState | None] = [None] * len(sources)
+        self._start = start
+        """The loaders' states before this pass, if they have any."""
+        self.origin = self._read_so_far = origin
+        """What was read before this pass; and with this pass's reads added."""
         self._has_small_states = all(self._is_stateful)
+        self._has_ended = False
+        self._due: float = 0
+        """The read before which the states are next taken."""
         self._draws: dict[object, tuple[int, RandomState]] = {}
         self.first: list[int] = []
         """The fingerprint of the first batch."""
         self.trail = Trail()
+        self._next: list[Any] = []
+        """It gets the next batch's contents, so that a copy learns what was read after it."""
 
     def read(self, next_item: Callable[[], Any]) -> Any:
         """An item is a batch, its index and its loader's."""
         read = self.trail.reads
-        self._take_states(read)
-        before, item = RandomState(), next_item()
+        if read >= self._due:
+            self._take_states(read)
+        before = RandomState()
+        try:
+            item = next_item()
+        except StopIteration:
+            self._has_ended = True
+            raise
+        finally:
+            while self._unread:
+                forget_loaded_state(self._unread.pop())
         if not before.equals(RandomState()):
             # A loader shuffles in its first read, and a short one again each time that it cycles.
             starts = [i for i, length in enumerate(self._lengths) if length and not read % length]
-            keys = [*starts, ("recent", read % 2), *["first"] * (not read)]
+            kept = 2 if self._has_small_states or not any(self._states) else READS_PER_LARGE_STATE
+            keys = [*starts, ("recent", read % kept), *["first"] * (not read)]
             self._draws = self._draws | dict.fromkeys(keys, (read, before))
         contents = Batch(item[0]).contents
+        self._next += contents
+        self._next, self._read_so_far = [], self._read_so_far.after(contents, not read)
         self.first = self.first if read else fingerprint(contents)
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
         return item
@@ -63,9 +104,10 @@ class Reading:
     def copy(self, before_read: bool) -> Reading:
         """``before_read`` adds the loaders' own states, as Lightning would save them too late."""
         copied = copy.copy(self)
-        if before_read and self._has_small_states and None not in self._lengths:
-            copied._states = [LoaderState.of(each, self.trail.reads) for each in self.sources]
-            self._has_small_states = all(copied._states)
+        is_due = before_read and self.trail.reads and None not in self._lengths
+        if is_due and self._has_small_states:
+            copied._take_small_states(self.trail.reads)
+            self._has_small_states = copied._has_small_states
         return copied
 
     def stored(self) -> dict[str, Any]:
@@ -76,24 +118,61 @@ class Reading:
             "orders": [order.stored() for order in self._orders],
             "random": self._random.stored(),
             "first": self.first,
+            "origin": self.origin._asdict(),
+            "next": fingerprint(self._next),
             "trail": self.trail._replace(draws=draws).stored(),
             "states": [state and state._asdict() for state in self._states],
+            "start": list(self._start),
+            "dataset_epochs": self._dataset_epochs,
         }
+
+    def rests(self) -> Sequence[Rest]:
+        """What the loaders would carry into their next pass."""
+        if not (self.trail.reads and any(self._is_stateful)):
+            return self._start
+        ended = [self._has_ended or length == self.trail.reads for length in self._lengths]
+        pairs = zip(self.sources, ended, strict=True)
+        return [_rest.rest_of(source, "ended" if has else "cut") for source, has in pairs]
+
+    def next_origin(self) -> Origin:
+        is_used_up = self._has_ended and any(map(loaders.is_one_shot, self.sources))
+        is_known = any(self._start) or all(map(loaders.has_known_order, self.sources))
+        return Origin() if is_used_up or is_known else self._read_so_far
+
+    def restart(self, start: Callable[[], None]) -> None:
+        """Start the loaders once more, with the random numbers that this pass was started with."""
+        for source, order in zip(self.sources, self._orders, strict=True):
+            order.give_to(source)
+        self._random.restore()
+        start()
 
     def _take_states(self, read: int) -> None:
         """Lightning saves a loader's state too, but that of a stream is one batch too far on.
 
         Beside a loader that has no state, all must start from the epoch's first batch.
         """
-        if all(self._is_stateful):
-            is_due = None in self._lengths and (not read or all(self._states))
-        else:
-            is_due = not read
-        if is_due:
-            pairs = zip(self.sources, self._is_stateful, strict=True)
-            self._states = [LoaderState.of(each, read) if has else None for each, has in pairs]
+        self._due = math.inf
+        if not (read or self._start) and any(self._is_stateful):
+            self._start = [_rest.rest_of(source, "started") for source in self.sources]
+        if not (all(self._is_stateful) and None in self._lengths):
+            return
+        if read and self._has_small_states:
+            self._take_small_states(read)
+        if not self._has_small_states:
+            self._states = [_rest.state_of(each, read, may_be_large=True) for each in self.sources]
+        self._due = read + (1 if self._has_small_states else READS_PER_LARGE_STATE)
+
+    def _take_small_states(self, read: int) -> None:
+        self._states = [_rest.state_of(each, read, may_be_large=False) for each in self.sources]
+        self._has_small_states = all(self._states)
 
 
 def orders_of(sources: Sequence[Any]) -> list[Order]:
     """Without the global generators, which all loaders share."""
     return [replace(Order.of(source), random_state=None) for source in sources]
+
+
+def dataset_epoch(source: Any) -> int | None:
+    dataset = getattr(source, "dataset", None)
+    epoch = getattr(dataset, "epoch", None) if hasattr(dataset, "set_epoch") else None
+    return epoch if type(epoch) is int else None

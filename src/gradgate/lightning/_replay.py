@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
+from gradgate.lightning import _rest
 from gradgate.lightning._private import TrainerInternals
-from gradgate.lightning._reading import Reading, orders_of
+from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
-from gradgate.torch._gate.reader import Trail, fingerprint
+from gradgate.torch._gate.reader import Trail, fingerprint, have_same_rows
 from gradgate.torch._gate.resuming import check_last_batch
 from gradgate.torch._passes.random_state import RandomState
+
+_EPOCH_HINT = " (set_epoch() is called again only if it keeps the number in an attribute, epoch)"
 
 
 class Replay:
@@ -20,8 +24,8 @@ class Replay:
 
     def __init__(self, place: Mapping[str, Any], is_ours: bool, trainer: Any, used: int) -> None:
         self.saved, self._is_ours, self._trainer = place["reading"], is_ours, trainer
-        self._is_from_start = place.get("is_ahead", False)
-        """Whether Lightning's own states of the loaders were of no use, and are not loaded."""
+        self._is_from_start = place.get("is_ahead") or any(self.saved.get("start", ()))
+        """Whether a stateful loader starts at its first batch, and not at Lightning's state."""
         self._trail = Trail.loaded(self.saved["trail"])
         self._used = self._trail.reads if TrainerInternals(trainer).step_reads_batches else used
         self._early: list[Any] = []
@@ -35,10 +39,18 @@ class Replay:
         now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
         if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
             raise _refusal("the number of ranks, the loaders or their batch size have changed")
-        for source, order, state in zip(sources, orders, saved["states"], strict=False):
-            order.give_to(source)
-            if state is not None and loaders.is_stateful(source):
-                LoaderState(**state).give_to(source)
+        for source, epoch in zip(sources, saved.get("dataset_epochs", ()), strict=False):
+            if epoch is not None and dataset_epoch(source) is not None:
+                source.dataset.set_epoch(epoch)  # Lightning does not repeat the hook that did so
+        rests = [] if any(saved["states"]) else saved.get("start", [])
+        for source, order, state, rest in zip_longest(sources, orders, saved["states"], rests):
+            is_started = rest is not None and rest["pass"] == "started"
+            _rest.give(None if is_started else rest, source)
+            if order is not None:
+                order.give_to(source)
+            _rest.give(rest if is_started else None, source)
+            if state is not None and (holder := _rest.holder_of(source)) is not None:
+                LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
         RandomState.loaded(saved["random"]).restore()
 
@@ -51,6 +63,7 @@ class Replay:
             is_known = all(map(loaders.has_known_order, sources))
             is_same = self._is_ours and reading.first == self.saved["first"]
             if not (is_known or is_same) and all(map(self._may_keep_its_place, sources)):
+                self._check_positioned(reading)
                 reading.start_at(self._used + 1, self.saved)
                 self._early = first
                 return
@@ -67,14 +80,30 @@ class Replay:
             return reading.read(next_item)
         if (state := dict(self._trail.draws).get(read)) is not None:
             state.restore()
-        item = reading.read(next_item)
+        try:
+            item = reading.read(next_item)
+        except StopIteration:
+            raise _refusal(f"the loader ends before its batch {read}") from None
         if reading.trail.reads == self._trail.reads and self._is_ours:
             is_known = all(map(loaders.has_known_order, reading.sources))
             try:
                 check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
             except ValueError:
-                raise _refusal(f"batch {read} is not the one that the loader gave then") from None
+                hint = _EPOCH_HINT * any(map(loaders.told_the_epoch, reading.sources))
+                why = f"batch {read} is not the one that the loader gave then{hint}"
+                raise _refusal(why) from None
         return item
+
+    def _check_positioned(self, reading: Reading) -> None:
+        """If the saved run had read a batch that it did not use, the loader must start with it."""
+        last, before_last = map(fingerprint, (self._trail.last, self._trail.before_last))
+        was_ahead = self._trail.reads > self._used
+        wanted, other = (last, before_last) if was_ahead else (self.saved.get("next"), last)
+        if self._is_ours and wanted and not have_same_rows(reading.first, wanted, other):
+            raise _refusal(
+                f"the loader starts with neither its first batch nor batch {self._used}. A "
+                "position that the program has saved is too far on, so do not load it"
+            )
 
     def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
         with suppress(StopIteration):
@@ -83,7 +112,7 @@ class Replay:
 
     def _may_keep_its_place(self, source: Any) -> bool:
         """Whether the program may have given a part of it the place that it had."""
-        if self._is_from_start and loaders.is_stateful(source):
+        if self._is_from_start and _rest.holder_of(source) is not None:
             return False
         parts = *loaders.parts_of(source), getattr(source, "dataset", None)
         return any(hasattr(part, "load_state_dict") for part in parts) or bool(
@@ -95,6 +124,6 @@ def _refusal(reason: str) -> ValueError:
     return ValueError(
         f"This checkpoint is from the middle of an epoch, which cannot be continued, as {reason}. "
         "Some rows would be repeated and others lost. Resume with the loader and the ranks of that "
-        "run, or from the end of an epoch. A loader that has state_dict() and load_state_dict() "
-        "is left to find its own place."
+        "run, or from the end of an epoch. A loader with state_dict() and load_state_dict(), such "
+        "as a StatefulDataLoader, finds its own place."
     )

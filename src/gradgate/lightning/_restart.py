@@ -6,8 +6,8 @@ step, and under ``max_steps`` it may lose an epoch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Restart:
         self._point: FitPoint | None = None
         """From then until the first epoch's loaders have started."""
         self._first_epoch = ExitStack()
-        self.is_searching = False
+        self._is_searching = False
         """A search loads checkpoints of its own, while the loops run."""
 
     def follow(self) -> ExitStack:
@@ -43,10 +43,17 @@ class Restart:
         stack.enter_context(self._first_epoch)
         return stack
 
+    @contextmanager
+    def searching(self) -> Iterator[None]:
+        with (
+            replaced(self, "_is_searching", True),
+            replaced(self._place.passes, "is_waiting", False),
+        ):
+            yield
+
     def expect(self, state: Mapping[str, Any]) -> None:
-        if not self.is_searching:
+        if not self._is_searching:
             self._expected = state
-            self._place.expect(state)
 
     def buffers(self) -> Mapping[str, torch.Tensor]:
         """The earlier values of those that an unfinished batch has changed in the checkpoint."""
@@ -54,7 +61,7 @@ class Restart:
 
     @property
     def _is_pending(self) -> bool:
-        return self._point is not None and not self.is_searching
+        return self._point is not None and not self._is_searching
 
     def _load(self, load: Callable[[], None]) -> None:
         load()

@@ -5,13 +5,14 @@ import random
 from functools import partial
 from importlib import import_module
 
+import datasets
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ranks, stages, trainers
+from support import ranks, stages
 from support.programs import ROOT
 from support.trainers import PACKAGES, Batches, trainer
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
@@ -19,11 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from gradgate.lightning import GateCallback
 
-pytestmark = pytest.mark.filterwarnings(
-    *trainers.HOST_WARNINGS,
-    "ignore:'set_vital'",
-    "ignore:Be aware that when using `ckpt_path`.*ModelCheckpoint",
-)
+pytestmark = pytest.mark.filterwarnings(*stages.WARNINGS)
 two = ranks.fixture(2)
 ROWS = torch.arange(1.0, 8.0)
 
@@ -122,6 +119,10 @@ LOADERS = {
     "cycling": lambda: [shuffled(), DataLoader(ROWS[:3] * 10, shuffle=True)],
     "stateful": lambda: Batches(ROWS[:4]),
     "stateful stream": StatefulStream,
+    "large stream": lambda: stages.Buffering(ROWS[:4], ballast=stages.LARGE),
+    "mixed with torchdata": lambda: [shuffled(), LOADERS["torchdata"]()],
+    "mixed with a stream": lambda: [DataLoader(Stream(), 2), StatefulStream()],
+    "mixed with a large state": lambda: [shuffled(), stages.Uncopyable(ROWS[:4] * 10)],
     "torchdata": lambda: StatefulDataLoader(ROWS, 2, shuffle=True),
     "mixed": lambda: [shuffled(), Batches(ROWS[:4] * 10)],
 }
@@ -133,15 +134,19 @@ def test_from_after_any_batch(tmp_path, name):
     assert seen == run(LOADERS[name], tmp_path, gated=False)[0]
 
 
-def test_a_batch_that_a_large_state_has_passed_is_named(tmp_path):
-    class Buffering(StatefulStream):
+def test_a_large_state_is_copied_seldom_and_loses_no_batch(tmp_path):
+    class Counting(stages.Buffering):
         def state_dict(self):
-            return {**super().state_dict(), "buffer": [0] * 30_000}
+            copies.append(self.state["read"])
+            return super().state_dict()
 
-    run(Buffering, tmp_path, max_epochs=1)
-    with pytest.warns(UserWarning, match="that batch is lost"):
-        seen, _ = run(Buffering, tmp_path, tmp_path / "2.ckpt", max_epochs=1)
-    assert [row for row, _ in seen] == [5]
+    copies, loader = [], partial(Counting, torch.arange(230.0), ballast=stages.LARGE)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=50, save_top_k=-1)
+    seen, weight = run(loader, tmp_path, savers=[saver], max_epochs=1)
+    assert len(copies) < 10
+    for step in (50, 100):
+        resumed = run(loader, tmp_path, tmp_path / f"epoch=0-step={step}.ckpt", max_epochs=1)
+        assert resumed == (seen[2 * step :], weight)
 
 
 @settings(max_examples=6)
@@ -193,12 +198,229 @@ def test_from_each_of_model_checkpoints_files(tmp_path, name, saves, options):
         assert resumed == (seen[4 * epoch + stop :], weight), file.name
 
 
-def test_a_resumed_run_can_be_resumed(tmp_path):
-    seen, weight = run(LOADERS["augmented"], tmp_path)
+@pytest.mark.parametrize("name", ["augmented", "stateful stream", "large stream"])
+def test_a_resumed_run_can_be_resumed(tmp_path, name):
+    seen, weight = run(LOADERS[name], tmp_path)
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "again", every_n_train_steps=1, save_top_k=-1)
-    run(LOADERS["augmented"], tmp_path, tmp_path / "5.ckpt", seed=1, savers=[saver])
-    again = run(LOADERS["augmented"], tmp_path, tmp_path / "again/epoch=1-step=3.ckpt", seed=2)
+    run(LOADERS[name], tmp_path, tmp_path / "5.ckpt", seed=1, savers=[saver])
+    again = run(LOADERS[name], tmp_path, tmp_path / "again/epoch=1-step=3.ckpt", seed=2)
     assert again == (seen[6:], weight)
+
+
+@pytest.mark.parametrize("name", ["stateful stream", "large stream"])
+def test_a_stream_after_a_failure_at_either_end_of_an_epoch(tmp_path, name):
+    moments = [("forward", 5), ("forward", 6), ("loader", 6), ("loader", 8)]
+    stages.assert_failures_resume(tmp_path, moments, loader=name)
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_hugging_face_stream(tmp_path, shuffles):
+    """Its state lacks the shuffle buffer, and it would start each later epoch from that state."""
+
+    def loader():
+        stream = hugging_face_stream(24)
+        stream = stream.shuffle(0, buffer_size=5) if shuffles else stream
+        return StatefulDataLoader(stream, 2, collate_fn=column)
+
+    seen = assert_resumes(loader, tmp_path, [3, 11, 12, 15], max_epochs=2)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "again", every_n_train_steps=1, save_top_k=-1)
+    run(loader, tmp_path, tmp_path / "3.ckpt", savers=[saver], max_epochs=1)
+    again, _ = run(loader, tmp_path, tmp_path / "again/epoch=0-step=3.ckpt", max_epochs=2)
+    assert again == seen[6:]
+
+
+class Moving(IterableDataset):
+    """Its place is its own, so it goes on where any pass has left it."""
+
+    def __init__(self, length=4):
+        self.read, self.length = 0, length
+
+    def __iter__(self):
+        for _ in range(self.length - self.read % self.length):
+            self.read += 1
+            yield torch.tensor(float(self.read))
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
+class AtEachEnd(pl.callbacks.Checkpoint):
+    """Saves before an epoch's first batch, after its last, and at its end."""
+
+    def __init__(self, folder):
+        self.folder, self.saved = folder, []
+
+    def save(self, own, used):
+        self.saved.append((self.folder / f"{len(self.saved)}.ckpt", used))
+        own.save_checkpoint(self.saved[-1][0])
+
+    def on_train_batch_start(self, own, module, batch, index):
+        if own.current_epoch == 1 and index == 0:
+            self.save(own, own.fit_loop.total_batch_idx)
+
+    def on_train_batch_end(self, own, *_):
+        if own.current_epoch == 0 and own.is_last_batch:
+            self.save(own, own.fit_loop.total_batch_idx + 1)
+
+    def on_train_epoch_end(self, own, _):
+        if own.current_epoch == 0:
+            self.save(own, own.fit_loop.total_batch_idx + 1)
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize(
+    "loader",
+    [Moving, lambda: StatefulDataLoader(Moving(), None), StatefulStream, LOADERS["torchdata"]],
+    ids=["moving", "moving in torchdata", "starting again", "torchdata"],
+)
+def test_a_loaders_state_goes_into_its_next_epoch(tmp_path, loader, limit):
+    saver = AtEachEnd(tmp_path)
+    seen, weight = run(loader, tmp_path, savers=[saver], limit_train_batches=limit)
+    assert len(saver.saved) == 3
+    for file, used in saver.saved:
+        resumed = run(loader, tmp_path, file, seed=99, limit_train_batches=limit)
+        assert resumed == (seen[used:], weight), file
+
+
+class Counting(IterableDataset):
+    def __init__(self, goes_on=True):
+        self.numbers, self.goes_on = itertools.count(), goes_on
+
+    def __iter__(self):
+        return (torch.tensor(float(n)) for n in (self.numbers if self.goes_on else range(99)))
+
+
+class Steps(Counting):
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 2)
+
+
+class Seeded:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(torch.tensor(self.generator.permutation(99)[:2]) / 10)
+
+
+ENDLESS = {
+    "generator": lambda: iter(Counting()),
+    "going on": lambda: DataLoader(Counting(), 2),
+    "starting again": lambda: DataLoader(Counting(goes_on=False), 2),
+    "with a length": Steps,
+    "seeded": Seeded,
+    "shuffling": lambda: DataLoader(Stream()),
+    "persistent worker": lambda: StatefulDataLoader(
+        Moving(1000), num_workers=1, persistent_workers=True
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:Your `IterableDataset`")
+@pytest.mark.parametrize("name", ENDLESS)
+def test_a_loader_that_changes_from_one_short_epoch_to_the_next(tmp_path, name):
+    limit = None if name in ("with a length", "seeded") else 2
+    assert_resumes(ENDLESS[name], tmp_path, [2, 3, 4, 5], limit_train_batches=limit)
+
+
+def test_a_resume_between_epochs_takes_no_batch_from_a_server(tmp_path):
+    class Served:
+        def __iter__(self):
+            return iter(queue.pop, None)
+
+    queue = [None, *ROWS[2:4], None, *ROWS[:2]]
+    run(Served, tmp_path, max_epochs=1)
+    seen, _ = run(Served, tmp_path, tmp_path / "2.ckpt", max_epochs=2)
+    assert [row for row, _ in seen] == [4, 3]
+
+
+def hugging_face_stream(rows):
+    return datasets.Dataset.from_dict({"x": list(map(float, range(rows)))}).to_iterable_dataset(4)
+
+
+def column(rows):
+    return torch.tensor([row["x"] for row in rows])
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_dataset_gets_back_the_epoch_that_a_hook_had_set(tmp_path, kind):
+    class Setter(pl.Callback):
+        def on_train_epoch_start(self, own, _):
+            own.train_dataloader.dataset.set_epoch(own.current_epoch)
+
+        def on_train_batch_end(self, own, *_):
+            own.save_checkpoint(tmp_path / f"{own.fit_loop.total_batch_idx + 1}.ckpt")
+
+    def loader():
+        return kind(hugging_face_stream(8).shuffle(0, buffer_size=3), 2, collate_fn=column)
+
+    seen = assert_resumes(loader, tmp_path, [6], savers=[Setter()])
+    assert [row for row, _ in seen[:4]] != [row for row, _ in seen[4:8]]
+
+
+@pytest.mark.parametrize("read", [0, 2, 3])
+def test_a_stream_in_a_plain_data_loader_gets_its_state_whatever_was_loaded(tmp_path, read):
+    def loader(read=0):
+        (dataset := Moving()).read = read
+        return DataLoader(dataset, None)
+
+    seen, weight = run(loader, tmp_path)
+    assert run(partial(loader, read), tmp_path, tmp_path / "2.ckpt") == (seen[2:], weight)
+
+
+def test_a_position_that_is_one_batch_too_far_on_is_refused(tmp_path):
+    class Rest(IterableDataset):
+        def load_state_dict(self, used):
+            self.used = used
+
+        def __iter__(self):
+            return iter(ROWS[self.used :])
+
+    def loader(used=0):
+        (dataset := Rest()).load_state_dict(used)
+        return DataLoader(dataset, None)
+
+    seen, _ = run(loader, tmp_path, max_epochs=1)
+    with pytest.raises(ValueError, match="too far on, so do not load it"):
+        run(partial(loader, 3), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
+    resumed = run(partial(loader, 2), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
+    assert [row for row, _ in resumed[0]] == [row for row, _ in seen[2:]]
+
+
+def test_a_position_that_is_past_an_unfinished_batch_is_refused(tmp_path):
+    class Saver(pl.callbacks.Checkpoint):
+        def on_train_batch_start(self, own, module, batch, index):
+            own.save_checkpoint(tmp_path / f"{index}.ckpt")
+
+    def loader(used=0):
+        return DataLoader(ROWS, sampler=Positioned(range(used, 7)))
+
+    seen, weight = run(loader, tmp_path, savers=[Saver()], max_epochs=1)
+    with pytest.raises(ValueError, match="too far on, so do not load it"):
+        run(partial(loader, 4), tmp_path, tmp_path / "3.ckpt", max_epochs=1)
+    assert run(loader, tmp_path, tmp_path / "3.ckpt", max_epochs=1) == (seen[3:], weight)
+
+
+def test_another_number_of_ranks_is_told_that_a_stream_starts_again(tmp_path):
+    run(Moving, tmp_path, limit_train_batches=3, max_epochs=1)
+    checkpoint = torch.load(tmp_path / "3.ckpt")
+    checkpoint["callbacks"]["GateCallback"]["places"][0]["ranks"] = 2
+    torch.save(checkpoint, tmp_path / "3.ckpt")
+    with pytest.warns(UserWarning, match="It starts from the beginning"):
+        seen, _ = run(Moving, tmp_path, tmp_path / "3.ckpt", limit_train_batches=3, max_epochs=2)
+    assert [row for row, _ in seen] == [1, 2, 3]
+
+
+def test_a_state_that_is_not_of_plain_values(tmp_path):
+    loader = partial(stages.Buffering, ROWS[:4], ballast=range(3))
+    with torch.serialization.safe_globals([range]):
+        assert_resumes(loader, tmp_path, [1, 2, 6])
 
 
 class OwnOrder(Sampler):
@@ -250,13 +472,14 @@ def test_each_rank_has_its_own_place(two, tmp_path, distributes):
     assert first != second
 
 
-def _failing_on_a_rank(rank, folder):
-    options = {"devices": 2, "strategy": "ddp", "seed": rank, "loader": "stateful"}
+def _failing_on_a_rank(rank, folder, loader):
+    options = {"devices": 2, "strategy": "ddp", "seed": rank, "loader": loader}
     stages.assert_failures_resume(folder, [("forward", 7)], **options)
 
 
-def test_ranks_that_all_fail_keep_their_own_random_numbers(two, tmp_path):
-    two.run(_failing_on_a_rank, tmp_path)
+@pytest.mark.parametrize("loader", ["stateful", "large stream"])
+def test_ranks_that_all_fail_keep_their_own_random_numbers(two, tmp_path, loader):
+    two.run(_failing_on_a_rank, tmp_path, loader)
 
 
 def test_the_frozen_sample_of_version_2_resumes(tmp_path):
@@ -288,13 +511,14 @@ def test_a_checkpoint_of_version_1_says_once_that_it_is_not_exact(tmp_path, shuf
 class Changing(pl.LightningModule):
     """Its loader may depend on the epoch, and its rate falls at the end of each but the first."""
 
-    def __init__(self, rows, has_plateau):
+    def __init__(self, rows, has_plateau, kind, estimates):
         super().__init__()
         self.w, self.seen = torch.nn.Parameter(torch.zeros(())), []
         self.rows, self.has_plateau = rows, has_plateau
+        self.kind, self.estimates = kind, estimates
 
     def train_dataloader(self):
-        return DataLoader(self.rows(self.current_epoch), 2, shuffle=True)
+        return self.kind(self.rows(self.current_epoch), 2, shuffle=True)
 
     def val_dataloader(self):
         return DataLoader(ROWS[:1])
@@ -308,6 +532,11 @@ class Changing(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        if self.estimates:
+            updates = self.trainer.estimated_stepping_batches
+            return [optimizer], [
+                torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1 / updates)
+            ]
         if not self.has_plateau:
             return optimizer
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
@@ -322,6 +551,8 @@ SET_UPS = {
     "shards": {"rows": lambda e: ROWS + 10 * e, "reload_dataloaders_every_n_epochs": 2},
     "random subsets": {"rows": lambda _: torch.randperm(50)[:7].float(), **RELOADS},
     "growing": {"rows": lambda e: torch.arange(8.0 + 4 * e), **RELOADS},
+    "growing, estimated": {"rows": lambda e: torch.arange(8.0 + 4 * e), "estimates": 1, **RELOADS},
+    "reloaded torchdata": {"kind": StatefulDataLoader, **RELOADS},
     "rare validation": {"limit_val_batches": 1, "check_val_every_n_epoch": 3},
 }
 
@@ -332,6 +563,7 @@ SET_UPS = {
 def test_the_trainers_own_ways_to_restart_change_nothing(tmp_path, name, every):
     options = {"max_epochs": 4, "limit_val_batches": 0, "num_sanity_val_steps": 0, **SET_UPS[name]}
     arguments = options.pop("rows", lambda _: ROWS), options.pop("has_plateau", False)
+    arguments += options.pop("kind", DataLoader), options.pop("estimates", False)
 
     def fit(start=None):
         torch.manual_seed(start is None)
@@ -343,7 +575,7 @@ def test_the_trainers_own_ways_to_restart_change_nothing(tmp_path, name, every):
         return module.seen, module.w.item()
 
     seen, weight = fit()
-    by_epoch = (6,) if name == "rare validation" else (2, 4 + (name == "growing"))
+    by_epoch = (6,) if name == "rare validation" else (2, 4 + ("growing" in name))
     for step in by_epoch if not every else (2, 3):
         rest, last = fit(tmp_path / f"True/step={step}.ckpt")
         assert (rest, last) == (seen[2 * step :], weight), step

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from support import stages
 from support.stages import fail, fit, saving
 
@@ -41,13 +41,18 @@ def test_a_checkpoint_from_an_exception_or_a_signal(tmp_path, how, options, mome
     stages.assert_failures_resume(tmp_path, moments, how, **options)
 
 
-def test_a_run_that_is_stopped_goes_on_with_its_epoch(tmp_path):
+@pytest.mark.parametrize("max_time", [None, {"hours": 1}])
+def test_a_run_that_is_stopped_goes_on_with_its_epoch(tmp_path, max_time):
     def stop(module, moment):
-        if moment == ("batch end", 3):
+        if max_time and moment == ("forward", 3):
+            (timer,) = (each for each in module.trainer.callbacks if isinstance(each, Timer))
+            timer.load_state_dict({"time_elapsed": {"train": 3600}})
+        if not max_time and moment == ("batch end", 3):
             module.trainer.should_stop = True
 
     saver = ModelCheckpoint(tmp_path, "stopped", save_on_train_epoch_end=True)
-    fit(stop, None, saver, val_check_interval=2)
+    stopped = fit(stop, None, saver, val_check_interval=2, max_time=max_time)
+    assert stopped["batches"] == 3
     resumed = fit(start=saver.best_model_path, val_check_interval=2)
     assert resumed == fit(val_check_interval=2)
 

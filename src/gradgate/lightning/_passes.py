@@ -1,0 +1,145 @@
+"""Following the Trainer's passes over its loaders, by standing in for their starts and reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from gradgate.lightning._origin import Origin
+from gradgate.lightning._private import TrainerInternals
+from gradgate.lightning._reading import Reading
+from gradgate.lightning._replay import Replay
+from gradgate.lightning._rest import Rest
+from gradgate.torch._gate import loaders
+
+
+class _Unstarted:
+    """It has a loader's length, and none of its batches."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+class LoaderPasses:
+    """Each pass gets a ``Reading``. After a resume, the first one repeats the saved run's."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._internals = trainer, TrainerInternals(trainer)
+        self.reading: Reading | None = None
+        self.moves = 0
+        """How often the loaders have been started or read."""
+        self.is_waiting = False
+        """While a checkpoint is put in place, the loaders are not started: that may move them."""
+        self.must_restart = False
+        """Whether the present pass was started before the checkpoint was in place."""
+        self._replay: Replay | None = None
+        self._is_resumed = False
+        """Until the first read after a resume."""
+        self._first_read: Callable[[], Any] | None = None
+        self._watching = ExitStack()
+
+    def follow(self) -> ExitStack:
+        """Until the result is closed."""
+        stack = self._internals.around(load_loaders=self._watch)
+        stack.enter_context(self._watching)
+        self._watch(lambda: None)
+        return stack
+
+    def go_on_from(self, rests: Sequence[Rest], origin: Origin) -> None:
+        """The next pass follows one of the saved run, which has left these."""
+        self.reading = Reading(self._internals.loaders, 0, rests, origin)
+        self.must_restart |= any(rests) or bool(origin.reads)
+        self._is_resumed = True
+
+    def repeat(self, replay: Replay) -> None:
+        self._replay, self._is_resumed = replay, True
+        self._internals.restart_loaders()
+
+    def _watch(self, load_states: Callable[[], None]) -> None:
+        """Before new loaders are first started. Only a class can change ``iter`` and ``next``."""
+        load_states()
+        combined = self._internals.combined_loader
+        if combined is None or hasattr(combined, "is_watched"):
+            return
+        found = type(combined)
+        start, next_item = partial(found.__iter__, combined), partial(found.__next__, combined)
+
+        def iterate(_: Any) -> Any:
+            self._start(start, next_item)
+            return combined
+
+        members = {"__iter__": iterate, "__next__": lambda _: self._read(next_item)}
+        self._watching.close()  # the last loaders, if the Trainer has made new ones
+        combined.__class__ = type(found.__name__, (found,), {**members, "is_watched": True})
+        self._watching.callback(setattr, combined, "__class__", found)
+
+    def _start(self, start: Callable[[], None], next_item: Callable[[], Any]) -> None:
+        self.must_restart = self.is_waiting
+        if self.is_waiting:
+            self._start_empty(start)
+            return
+        self.moves += 1
+        if self._replay and self._replay.has_started:
+            self._replay = None
+        replay = self._replay
+        reading = self.reading = self._repeated(replay) if replay else self._following()
+        self._first_read = None
+        if self._is_resumed and reading.origin.reads:
+            self._first_read = partial(
+                reading.origin.read_past, partial(reading.restart, start), next_item
+            )
+        start()
+        if replay:
+            replay.catch_up(reading, partial(self._next, next_item))
+
+    def _start_empty(self, start: Callable[[], None]) -> None:
+        """Lightning needs a pass to learn the loaders' lengths."""
+        combined, sources = self._internals.combined_loader, self._internals.loaders
+        combined.flattened = list(map(_Unstarted, sources))
+        try:
+            start()
+        finally:
+            combined.flattened = sources
+
+    def _following(self) -> Reading:
+        sources, last = self._internals.loaders, self.reading
+        rests = last.rests() if last and _are_same(last.sources, sources) else ()
+        has_datasets = last and _are_same(_datasets(last.sources), _datasets(sources))
+        origin = last.next_origin() if last and has_datasets else Origin()
+        return Reading(sources, self._trainer.current_epoch, rests, origin)
+
+    def _repeated(self, replay: Replay) -> Reading:
+        sources, last, saved = self._internals.loaders, self.reading, replay.saved
+        replay.prepare(sources)
+        if last and last.trail.reads and all(map(loaders.is_one_shot, sources)):
+            return last  # an iterator cannot give again what has been read
+        origin = Origin(**saved.get("origin", {}))
+        return Reading(sources, saved["epoch"], saved.get("start", ()), origin)
+
+    def _read(self, next_item: Callable[[], Any]) -> Any:
+        if self.reading is None or self.is_waiting:
+            return next_item()
+        self.moves += 1
+        if self._replay is not None:
+            return self._replay.read(self.reading, partial(self._next, next_item))
+        return self.reading.read(partial(self._next, next_item))
+
+    def _next(self, next_item: Callable[[], Any]) -> Any:
+        read, self._first_read, self._is_resumed = self._first_read or next_item, None, False
+        return read()
+
+
+def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _datasets(sources: Sequence[Any]) -> list[Any]:
+    return [getattr(source, "dataset", source) for source in sources]
