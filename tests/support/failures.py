@@ -47,6 +47,9 @@ def own_group(patience=0.5):
             faulthandler.cancel_dump_traceback_later()
         assert time.monotonic() - start < HANG_SECONDS, "this rank has waited for the time-out"
         dist.barrier()
+    # The watcher looks at every group, and hundreds of them would starve the test's own thread.
+    # The group itself stays: gloo can deadlock if a DDP module is the last to let go of it.
+    watch._channels.pop(group, None)
 
 
 def wrapped(setup, model, group, **options):
