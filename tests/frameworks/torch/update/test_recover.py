@@ -308,9 +308,14 @@ def test_wrong_options(options, error):
     ("name", "multiple"), [("ReLU network, momentum", 30), ("autoencoder", 100)]
 )
 def test_a_run_that_is_lost_by_itself_is_saved(name, multiple):
-    best, lost = (fall(PROBLEMS[name], each, 5)[0] for each in (1, multiple))
+    """A run that diverges is chaotic. In float32 its outcome depends on the processor."""
+    model, data = PROBLEMS[name][:2]
+    problem = PROBLEMS[name]._replace(
+        model=lambda: model().double(), data=lambda *arguments: data(*arguments).double()
+    )
+    best, lost = (fall(problem, each, 5)[0] for each in (1, multiple))
     assert lost < 0.3 * best
-    assert fall(PROBLEMS[name], multiple, 5, recover=True)[0] > 0.8 * best
+    assert fall(problem, multiple, 5, recover=True)[0] > 0.8 * best
 
 
 @pytest.mark.slow
