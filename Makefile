@@ -11,7 +11,10 @@ PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 demo: system-demo .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
-test: system-test lint docs test-main test-legacy
+# Making an environment, the linters and the reference each keep only one core busy.
+test: system-test
+	$(MAKE) -j 2 lint docs test-legacy
+	$(MAKE) test-main
 
 quick: lint
 	$(PYTEST) -m "not slow" -k "not baseline and not ranks" \
@@ -76,7 +79,8 @@ gpu:
 .venv/ready: requirements/test.txt requirements/demo.txt requirements/recipes.txt $(NATIVE)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	scripts/install-torch .venv
-	.venv/bin/pip install -q -r requirements/test.txt -e .
+	@# The tests import few of these packages' files, so Python compiles only those.
+	.venv/bin/pip install -q --no-compile -r requirements/test.txt -e .
 	@# Only two of timm's files are used, as references, so its own requirements are not needed.
 	.venv/bin/pip install -q --no-deps timm==1.0.32
 	touch $@

@@ -116,4 +116,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # these models are so small that threads mostly wait for each other
     main()

@@ -49,8 +49,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not oldest.is_left_out(item.nodeid)]
 
 
-def pytest_collection_finish():
-    """Every framework is imported by now, and each `gc.collect()` would spend a second on them."""
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each `gc.collect()` would spend seconds on the frameworks and on earlier tests' caches."""
     gc.collect()
     gc.freeze()
 
