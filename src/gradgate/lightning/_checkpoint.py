@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pickle
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
@@ -94,22 +95,23 @@ def _gather_by_store(place: Mapping[str, Any]) -> list[Any]:
     """The other ranks may not be saving, so rank 0 waits only briefly, and in no collective."""
     store, rank = store_of(dist.group.WORLD), dist.get_rank()
     keys = [f"gradgate/place/{_place.moment(place)}/{i}" for i in range(1, dist.get_world_size())]
+    torch.save({**place, "buffers": {}}, file := io.BytesIO())
+    file.seek(0)
     if rank:
-        torch.save({**place, "buffers": {}}, file := io.BytesIO())
-        file.seek(0)
         store.set(f"{keys[rank - 1]}/bytes", "")
         while piece := file.read(_PIECE_BYTES):
             store.append(f"{keys[rank - 1]}/bytes", piece)
         store.set(keys[rank - 1], "")
         return []
-    with suppress(RuntimeError):
+    with suppress(RuntimeError, pickle.UnpicklingError):
         store.wait(keys, timedelta(seconds=watch.PATIENCE_SECONDS))
         files = [io.BytesIO(store.get(f"{key}/bytes")) for key in keys]
         for key in keys:
             store.delete_key(key)
             store.delete_key(f"{key}/bytes")
-        # A loader's state may be of any class, and these ranks also trust each other's collectives.
-        return [place, *(torch.load(file, weights_only=False) for file in files)]
+        # Other classes are let in only if this rank's own loader puts some into the checkpoint.
+        is_plain = not torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        return [place, *(torch.load(each, weights_only=is_plain) for each in files)]
     return []
 
 
