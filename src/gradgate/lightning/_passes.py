@@ -93,9 +93,11 @@ class LoaderPasses:
         reading = self.reading = self._repeated(replay) if replay else self._following()
         self._first_read = None
         if self._is_resumed and reading.origin.reads:
-            self._first_read = partial(
-                reading.origin.read_past, partial(reading.restart, start), next_item
+            restart, wanted = (
+                partial(reading.restart, start),
+                replay.saved["first"] if replay else [],
             )
+            self._first_read = partial(reading.origin.read_past, restart, next_item, wanted)
         start()
         if replay:
             replay.catch_up(reading, partial(self._next, next_item))

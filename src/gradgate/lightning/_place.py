@@ -234,11 +234,9 @@ class Place:
                 _rest.give(rest, source)
             self._give(saved["orders"], sources)
             self.passes.go_on_from(rests, Origin(**saved.get("origin", {})))
-        elif any(rest and rest["pass"] == "cut" for rest in rests):
-            warn(
-                "The checkpoint holds no state of this rank's loader, which may have been in the "
-                "middle of its data. It starts from the beginning, unless you position it."
-            )
+            return
+        for source, rest in zip(sources, rests, strict=False):
+            _rest.check_needless(rest, source, saved["ranks"])
 
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any
 
 from gradgate._core import schema
@@ -57,15 +57,15 @@ class Reading:
         self._states: list[LoaderState | None] = [None] * len(sources)
         self._start = start
         """The loaders' states before this pass, if they have any."""
-        self.origin = self._read_so_far = origin
-        """What was read before this pass; and with this pass's reads added."""
+        self.origin = origin
+        """What was read before this pass."""
         self._has_small_states = all(self._is_stateful)
         self._has_ended = False
         self._due: float = 0
         """The read before which the states are next taken."""
         self._draws: dict[object, tuple[int, RandomState]] = {}
-        self.first: list[int] = []
-        """The fingerprint of the first batch."""
+        self._firsts: Sequence[list[int]] = ()
+        """The fingerprints of the first two batches."""
         self.trail = Trail()
         self._next: list[Any] = []
         """It gets the next batch's contents, so that a copy learns what was read after it."""
@@ -92,14 +92,19 @@ class Reading:
             self._draws = self._draws | dict.fromkeys(keys, (read, before))
         contents = Batch(item[0]).contents
         self._next += contents
-        self._next, self._read_so_far = [], self._read_so_far.after(contents, not read)
-        self.first = self.first if read else fingerprint(contents)
+        self._next = []
+        if read == len(self._firsts) < 2:
+            self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
         return item
 
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far."""
-        self.trail, self.first = Trail(read), saved["first"]
+        self.trail, self._firsts = Trail(read), [saved["first"]]
+
+    @property
+    def first(self) -> list[int]:
+        return self._firsts[0] if self._firsts else []
 
     def copy(self, before_read: bool) -> Reading:
         """``before_read`` adds the loaders' own states, as Lightning would save them too late."""
@@ -131,13 +136,17 @@ class Reading:
         if not (self.trail.reads and any(self._is_stateful)):
             return self._start
         ended = [self._has_ended or length == self.trail.reads for length in self._lengths]
-        pairs = zip(self.sources, ended, strict=True)
-        return [_rest.rest_of(source, "ended" if has else "cut") for source, has in pairs]
+        return [
+            _rest.rest_of(source, "ended" if has_ended else "cut", start)
+            for source, has_ended, start in zip_longest(self.sources, ended, self._start)
+        ]
 
     def next_origin(self) -> Origin:
         is_used_up = self._has_ended and any(map(loaders.is_one_shot, self.sources))
         is_known = any(self._start) or all(map(loaders.has_known_order, self.sources))
-        return Origin() if is_used_up or is_known else self._read_so_far
+        if is_used_up or is_known:
+            return Origin()
+        return self.origin.after_pass(self._firsts, self.trail.reads, self._has_ended)
 
     def restart(self, start: Callable[[], None]) -> None:
         """Start the loaders once more, with the random numbers that this pass was started with."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
@@ -12,12 +13,14 @@ from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState
 from gradgate.torch._gate.reader import fingerprint, have_same_rows
 from gradgate.torch._passes.batch import Batch
-from gradgate.torch._private import forget_loaded_state
+from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._private import as_unfinished, forget_loaded_state
 
 SCHEMA = {"state": loaders.STATE_SCHEMA, "pass": str}
 Rest = Mapping[str, Any] | None
 Pass = Literal["ended", "cut", "started"]
-"""``limit_train_batches`` cuts a pass short. The first pass has started, but has not been read."""
+"""``limit_train_batches`` cuts a pass short. The first pass has started, but has not been read; a
+loader that has ended in that same state counts as started too."""
 
 
 def holder_of(source: Any) -> Any:
@@ -38,9 +41,14 @@ def state_of(source: Any, read: int, may_be_large: bool) -> LoaderState | None:
     return take(holder, read)
 
 
-def rest_of(source: Any, its_pass: Pass) -> Rest:
-    state = state_of(source, 0, may_be_large=True)
-    return None if state is None else {"state": state._asdict(), "pass": its_pass}
+def rest_of(source: Any, its_pass: Pass, start: Rest = None) -> Rest:
+    """``start`` is the loader's rest before that pass."""
+    if (state := state_of(source, 0, may_be_large=True)) is None:
+        return None
+    if its_pass == "ended" and start and start["pass"] == "started":
+        with suppress(RuntimeError, ValueError):  # arrays have no truth value
+            its_pass = "started" if start["state"]["values"] == state.values else its_pass
+    return {"state": state._asdict(), "pass": its_pass}
 
 
 def give(rest: Rest, source: Any) -> None:
@@ -52,20 +60,42 @@ def give(rest: Rest, source: Any) -> None:
     holder = holder_of(source)
     if rest is None or not (state := LoaderState(**rest["state"])).fits(holder):
         return
+    if getattr(holder, "persistent_workers", False):
+        state = state._replace(values=as_unfinished(state.values))
     is_cut, has_workers = rest["pass"] == "cut", getattr(holder, "num_workers", 0)
     if rest["pass"] != "started" and not (is_cut and has_workers):
-        with loaders.keeping_random_state():
-            batches = _first_batches(holder, 1 + is_cut, state)
-        if not batches:  # it has now come to its end, as it had then
+        if not (batches := _first_batches(holder, 1 + is_cut, state)):
+            return  # it has now come to its end, as it had then
+        if not (has_workers or _is_exact(holder, state) or _forgets_its_reads(holder, state)):
+            raise _refusal(
+                "its state does not bring it back to the same batches, as with a shuffle buffer "
+                "that it does not save. Put all that it holds into state_dict()"
+            )
+        if is_cut and _starts_again(holder, state, batches):
+            _first_batches(holder, 1, state)
             return
-        with loaders.keeping_random_state():
-            if is_cut and _starts_again(holder, state, batches):
-                _first_batches(holder, 1, state)
-                return
     with loaders.keeping_random_state():
         state.give_to(holder)
         if is_cut and loaders.is_data_loader(holder):
             iter(holder)  # the pass that was cut, so that the next one is new
+
+
+def check_needless(rest: Rest, source: Any, ranks: int) -> None:
+    """Another rank's state cannot be used. Raise if the loader then lacks its place in the data."""
+    with loaders.keeping_random_state():
+        own = rest_of(source, "started") if rest and rest["pass"] != "started" else None
+    if own is None:
+        return
+    holder, state = holder_of(source), LoaderState(**own["state"])
+    batches = _first_batches(holder, 2, state)
+    if len(batches) > 1 and not _forgets_its_reads(holder, state):
+        give(rest, source)
+        if not _begins_with(_first_batches(holder, 1), *batches):
+            raise _refusal(
+                "the checkpoint holds no state for this rank, so it would repeat the earlier "
+                f"epochs' batches. Resume on {ranks} ranks, from a checkpoint that all have saved"
+            )
+    give(own, source)
 
 
 def _starts_again(source: Any, state: LoaderState, batches: list[list[int]]) -> bool:
@@ -74,15 +104,54 @@ def _starts_again(source: Any, state: LoaderState, batches: list[list[int]]) -> 
         _first_batches(source, 1)
         state = LoaderState.whole(source, 0) or state
         batches = _first_batches(source, 2, state)
-    _first_batches(source, 1, state)
-    again = _first_batches(source, 1)
-    return not (again and batches[1:] and have_same_rows(again[0], batches[1], batches[0]))
+    return not (batches[1:] and _begins_with(_after(source, 1, state), batches[1], batches[0]))
+
+
+def _forgets_its_reads(source: Any, state: LoaderState) -> bool:
+    """Whether a new pass is the same, however far the last was read."""
+    return _after(source, 1, state)[:1] == _after(source, 2, state)[:1]
+
+
+def _is_exact(source: Any, state: LoaderState) -> bool:
+    """Whether a state that is taken after one more batch leads to the batch that follows."""
+    with loaders.keeping_random_state():
+        state.give_to(source)
+        batches = map(_fingerprint, source)
+        first, later, at_read = next(batches, []), LoaderState.whole(source, 0), RandomState()
+        if later is None or (second := next(batches, None)) is None:
+            return True
+        later.give_to(source)
+        batches = map(_fingerprint, source)
+        at_read.restore()
+        return _begins_with(list(islice(batches, 1)), second, first)
+
+
+def _after(source: Any, count: int, state: LoaderState) -> list[list[int]]:
+    """The first batch of a pass that follows one of ``count`` reads."""
+    _first_batches(source, count, state)
+    return _first_batches(source, 1)
 
 
 def _first_batches(source: Any, count: int, state: LoaderState | None = None) -> list[list[int]]:
     """The fingerprints of a new pass's first batches."""
-    if state is not None:
-        state.give_to(source)
-    found = [fingerprint(Batch(batch).contents) for batch in islice(source, count)]
+    with loaders.keeping_random_state():
+        if state is not None:
+            state.give_to(source)
+        found = list(map(_fingerprint, islice(source, count)))
     forget_loaded_state(source)
     return found
+
+
+def _begins_with(batches: list[list[int]], wanted: list[int], other: list[int]) -> bool:
+    return bool(batches) and have_same_rows(batches[0], wanted, other)
+
+
+def _fingerprint(batch: Any) -> list[int]:
+    return fingerprint(Batch(batch).contents)
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"The training loader goes on from one epoch to the next, but {reason}. Or position it "
+        "yourself, and pass it inside an iterable that has no load_state_dict()."
+    )

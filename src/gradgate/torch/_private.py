@@ -175,5 +175,11 @@ def forget_loaded_state(loader: Any) -> None:
             part._starting_state_dict = None  # type: ignore[union-attr]
 
 
+def as_unfinished(state: Any) -> Any:
+    """Told that its pass has ended, torchdata throws away what persistent workers read next."""
+    key = "_iterator_finished"
+    return {**state, key: False} if isinstance(state, dict) and key in state else state
+
+
 def children_of(module: torch.nn.Module) -> Any:
     return module._modules.values()

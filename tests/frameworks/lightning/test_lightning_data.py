@@ -309,7 +309,26 @@ class Seeded:
         return iter(torch.tensor(self.generator.permutation(99)[:2]) / 10)
 
 
+class Sharded:
+    """It takes its next shard when a pass ends."""
+
+    shard = 0
+
+    def __iter__(self):
+        yield from ROWS[:2] + 10 * self.shard
+        self.shard += 1
+
+
+class Mixing(Seeded):
+    """Its own generator picks each batch from a buffer, so every read changes the next pass."""
+
+    def __iter__(self):
+        buffer = list(torch.arange(50.0) / 10)
+        return (buffer.pop(self.generator.integers(len(buffer))) + 10 * i for i in range(2))
+
+
 ENDLESS = {
+    "changing at its end": Sharded,
     "generator": lambda: iter(Counting()),
     "going on": lambda: DataLoader(Counting(), 2),
     "starting again": lambda: DataLoader(Counting(goes_on=False), 2),
@@ -325,8 +344,104 @@ ENDLESS = {
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:Your `IterableDataset`")
 @pytest.mark.parametrize("name", ENDLESS)
 def test_a_loader_that_changes_from_one_short_epoch_to_the_next(tmp_path, name):
-    limit = None if name in ("with a length", "seeded") else 2
+    limit = None if name in ("with a length", "seeded", "changing at its end") else 2
     assert_resumes(ENDLESS[name], tmp_path, [2, 3, 4, 5], limit_train_batches=limit)
+
+
+@pytest.mark.parametrize("loader", [Sharded, Seeded, Steps])
+def test_a_loader_with_no_state_after_many_epochs(tmp_path, loader):
+    assert_resumes(loader, tmp_path, [6, 7, 8], max_epochs=5)
+
+
+def test_a_loader_that_cannot_be_brought_to_its_epoch_is_refused(tmp_path):
+    assert_resumes(Mixing, tmp_path, [2, 3])
+    with pytest.raises(ValueError, match=r"back at the first epoch's batches.*change its seed"):
+        run(Mixing, tmp_path, tmp_path / "4.ckpt")
+    (seeded_anew := Mixing()).generator = np.random.default_rng(1)
+    assert len(run(lambda: seeded_anew, tmp_path, tmp_path / "4.ckpt")[0]) == 2
+
+
+def test_passes_that_were_all_alike_are_not_read_again(tmp_path):
+    class Same:
+        def __iter__(self):
+            return (reads.append(row) or row for row in ROWS[:3])
+
+    reads = []
+    run(Same, tmp_path)
+    for stop, count in ((4, 6), (6, 3)):
+        reads.clear()
+        run(Same, tmp_path, tmp_path / f"{stop}.ckpt")
+        assert len(reads) == count
+
+
+def test_shards_that_the_program_takes_in_turn(tmp_path):
+    class Chosen:
+        shard = 0
+
+        def __iter__(self):
+            return iter(ROWS[:2] + 10 * self.shard)
+
+    class Chooser(AtEachEnd):
+        def on_train_epoch_start(self, own, _):
+            own.train_dataloader.shard = own.current_epoch % 2
+
+        def on_train_epoch_end(self, own, _):
+            own.save_checkpoint(self.folder / f"end {own.current_epoch}.ckpt")
+
+    options = {"savers": [Chooser(tmp_path)], "max_epochs": 4}
+    seen, weight = run(Chosen, tmp_path, **options)
+    assert run(Chosen, tmp_path, tmp_path / "end 1.ckpt", **options) == (seen[4:], weight)
+
+
+class Unsaved(Moving):
+    """Its state lacks the rows that wait in its buffer."""
+
+    def __init__(self, goes_on):
+        super().__init__(9)
+        self.goes_on, self.buffer, self.is_loaded = goes_on, [], False
+
+    def __iter__(self):
+        if not (self.goes_on or self.is_loaded):
+            self.read, self.buffer = 0, []
+        self.is_loaded = False
+        while self.buffer or self.read < self.length:
+            while len(self.buffer) < 3 and self.read < self.length:
+                self.read += 1
+                self.buffer.append(torch.tensor(float(self.read)))
+            yield self.buffer.pop()
+
+    def load_state_dict(self, state):
+        self.read, self.buffer, self.is_loaded = state["read"], [], True
+
+
+def test_a_state_that_would_lose_a_buffer_between_epochs_is_refused(tmp_path):
+    run(partial(Unsaved, True), tmp_path, limit_train_batches=2)
+    with pytest.raises(ValueError, match="a shuffle buffer that it does not save"):
+        run(partial(Unsaved, True), tmp_path, tmp_path / "2.ckpt", limit_train_batches=2)
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_an_inexact_state_is_enough_for_a_loader_that_starts_again(tmp_path, limit):
+    assert_resumes(partial(Unsaved, False), tmp_path, [limit or 9], limit_train_batches=limit)
+
+
+class Wrapping(Moving):
+    """It goes back to its beginning when a pass ends."""
+
+    def __iter__(self):
+        while self.read < self.length:
+            self.read += 1
+            yield torch.tensor(float(self.read))
+        self.read = 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", [Moving, Wrapping])
+def test_persistent_workers_after_a_stream_has_ended(tmp_path, kind):
+    def loader():
+        return StatefulDataLoader(kind(), None, num_workers=1, persistent_workers=True)
+
+    assert_resumes(loader, tmp_path, [4, 6, 8])
 
 
 def test_a_resume_between_epochs_takes_no_batch_from_a_server(tmp_path):
@@ -407,14 +522,46 @@ def test_a_position_that_is_past_an_unfinished_batch_is_refused(tmp_path):
     assert run(loader, tmp_path, tmp_path / "3.ckpt", max_epochs=1) == (seen[3:], weight)
 
 
-def test_another_number_of_ranks_is_told_that_a_stream_starts_again(tmp_path):
-    run(Moving, tmp_path, limit_train_batches=3, max_epochs=1)
-    checkpoint = torch.load(tmp_path / "3.ckpt")
+def on_other_ranks(loader, folder, limit, resumed=None):
+    """The rows of two epochs, of which the second is resumed as if two ranks had saved it."""
+    seen, _ = run(loader, folder, limit_train_batches=limit, max_epochs=1)
+    checkpoint = torch.load(file := folder / f"{len(seen)}.ckpt")
     checkpoint["callbacks"]["GateCallback"]["places"][0]["ranks"] = 2
-    torch.save(checkpoint, tmp_path / "3.ckpt")
-    with pytest.warns(UserWarning, match="It starts from the beginning"):
-        seen, _ = run(Moving, tmp_path, tmp_path / "3.ckpt", limit_train_batches=3, max_epochs=2)
-    assert [row for row, _ in seen] == [1, 2, 3]
+    torch.save(checkpoint, file)
+    later, _ = run(resumed or loader, folder, file, limit_train_batches=limit, max_epochs=2)
+    return [row for row, _ in seen], [row for row, _ in later]
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_another_number_of_ranks_is_refused_for_a_stream_that_goes_on(tmp_path, limit):
+    class Placed:
+        def __iter__(self):
+            return iter(stream)
+
+    with pytest.raises(ValueError, match=r"no state for this rank.*2 ranks.*position it yourself"):
+        on_other_ranks(Moving, tmp_path, limit)
+    (stream := Moving()).read = 8
+    assert on_other_ranks(Moving, tmp_path, limit, Placed)[1][:3] == [9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("loader", "limit"),
+    [
+        (Wrapping, None),
+        (StatefulStream, None),
+        (StatefulStream, 3),
+        (lambda: StatefulDataLoader(ROWS, 2), None),
+        (lambda: StatefulDataLoader(ROWS, 2), 3),
+    ],
+)
+def test_another_number_of_ranks_is_right_for_a_loader_that_starts_again(tmp_path, loader, limit):
+    first, second = on_other_ranks(loader, tmp_path, limit)
+    assert first == second
+
+
+def test_another_number_of_ranks_is_right_for_a_stream_that_has_the_saved_state(tmp_path):
+    (stream := Moving(10)).read = 3
+    assert on_other_ranks(partial(Moving, 10), tmp_path, 3, lambda: stream)[1] == [4, 5, 6]
 
 
 def test_a_state_that_is_not_of_plain_values(tmp_path):
