@@ -55,14 +55,15 @@ def old_names() -> list[tuple[type, str]]:
     return [(getattr(package, name), f"{module}.{name}") for module, name in modules.items()]
 
 
-def publish(module_name: str, *unlisted: type) -> None:
+def publish(module_name: str, *unlisted: type, but: type | None = None) -> None:
     """Have pickles name this public module for its classes, wherever they are defined.
 
     ``unlisted`` classes are pickled but not public. They get a name with an underscore there.
+    ``inspect`` then no longer finds a class's source, so one that is never stored is left out.
     """
     module = sys.modules[module_name]
     for item in (getattr(module, name) for name in module.__all__):
-        if isinstance(item, type):
+        if isinstance(item, type) and item is not but:
             item.__module__ = module_name
     for item in unlisted:
         item.__module__, item.__qualname__ = module_name, f"_{item.__name__}"

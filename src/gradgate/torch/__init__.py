@@ -31,7 +31,7 @@ __all__ = [
     "get_total_norm",
 ]
 
-_pickles.publish(__name__)
+_pickles.publish(__name__, but=Gate)
 # weights_only=True allows a class by its present name. These hold nothing but numbers and text.
 _add_safe_globals(list(_pickles.old_names()))
 
