@@ -167,4 +167,5 @@ class Marks:
         has_ended = self._internals.epoch_is_over or (self._mark and self._mark is self._batch)
         if (gate := self._gate()) is not None and not has_ended:
             self._stop = self._mark or self._take(gate, self._internals.point("batch"))
+        self._place.note_epoch_end()
         end()

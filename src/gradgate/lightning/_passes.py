@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from gradgate.lightning._drift import drifts_in_workers
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading
 from gradgate.lightning._replay import Replay
-from gradgate.lightning._rest import Rest
+from gradgate.lightning._rest import Rest, is_indexed
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.reader import fingerprint
+from gradgate.torch._passes.batch import Batch
+from gradgate.torch._passes.random_state import RandomState
+from gradgate.torch._private import drop_workers
 
 
 class _Unstarted:
@@ -42,8 +48,9 @@ class LoaderPasses:
         """Whether the present pass was started before the checkpoint was in place."""
         self._replay: Replay | None = None
         self._is_resumed = False
-        """Until the first read after a resume."""
-        self._first_read: Callable[[], Any] | None = None
+        """Until the first start after a resume."""
+        self._early: list[Any] = []
+        """A batch that was read to see where the loaders are, and is still to be used."""
         self._watching = ExitStack()
 
     def follow(self) -> ExitStack:
@@ -56,7 +63,7 @@ class LoaderPasses:
     def go_on_from(self, rests: Sequence[Rest], origin: Origin) -> None:
         """The next pass follows one of the saved run, which has left these."""
         self.reading = Reading(self._internals.loaders, 0, rests, origin)
-        self.must_restart |= any(rests) or bool(origin.reads)
+        self.must_restart |= any(rests) or bool(origin.need)
         self._is_resumed = True
 
     def repeat(self, replay: Replay) -> None:
@@ -91,16 +98,38 @@ class LoaderPasses:
             self._replay = None
         replay = self._replay
         reading = self.reading = self._repeated(replay) if replay else self._following()
-        self._first_read = None
-        if self._is_resumed and reading.origin.reads:
-            restart, wanted = (
-                partial(reading.restart, start),
-                replay.saved["first"] if replay else [],
-            )
-            self._first_read = partial(reading.origin.read_past, restart, next_item, wanted)
-        start()
+        is_resumed, self._is_resumed, self._early = self._is_resumed, False, []
+        if is_resumed and reading.origin.need and reading.drift.before.has(reading.origin.values):
+            self._start_after_earlier_passes(reading, start, next_item)
+        else:
+            start()
         if replay:
             replay.catch_up(reading, partial(self._next, next_item))
+
+    def _start_after_earlier_passes(
+        self, reading: Reading, start: Callable[[], None], next_item: Callable[[], Any]
+    ) -> None:
+        """Only a batch shows that a stream is at its origin. If it is not, that batch is kept."""
+        origin, sources = reading.origin, reading.sources
+        with_copies = list(filter(drifts_in_workers, sources))
+        states = [] if with_copies else list(map(RandomState.loaded, origin.random))
+        for source in with_copies:  # whose workers may have read ahead
+            drop_workers(source)
+        with loaders.keeping_random_state(states[0]) if states and origin.values else nullcontext():
+            start()
+        with loaders.keeping_random_state(states[1]) if states[1:] else nullcontext():
+            items = list(islice(iter(next_item, None), 1))
+        is_at_origin = items and origin.begins_with(fingerprint(Batch(items[0][0]).contents))
+        if is_at_origin or all(map(is_indexed, sources)):
+            origin.repeat(start, next_item)
+        elif not with_copies:
+            self._early = items
+            return
+        else:
+            for source in with_copies:
+                drop_workers(source)
+        reading.restore_start()
+        start()
 
     def _start_empty(self, start: Callable[[], None]) -> None:
         """Lightning needs a pass to learn the loaders' lengths."""
@@ -115,8 +144,10 @@ class LoaderPasses:
         sources, last = self._internals.loaders, self.reading
         rests = last.rests() if last and _are_same(last.sources, sources) else ()
         has_datasets = last and _are_same(_datasets(last.sources), _datasets(sources))
-        origin = last.next_origin() if last and has_datasets else Origin()
-        return Reading(sources, self._trainer.current_epoch, rests, origin)
+        if not (last and has_datasets):
+            return Reading(sources, self._trainer.current_epoch, rests, Origin())
+        drift = last.drift if last.trail.reads else None
+        return Reading(sources, self._trainer.current_epoch, rests, last.next_origin(), drift)
 
     def _repeated(self, replay: Replay) -> Reading:
         sources, last, saved = self._internals.loaders, self.reading, replay.saved
@@ -135,8 +166,7 @@ class LoaderPasses:
         return self.reading.read(partial(self._next, next_item))
 
     def _next(self, next_item: Callable[[], Any]) -> Any:
-        read, self._first_read, self._is_resumed = self._first_read or next_item, None, False
-        return read()
+        return self._early.pop() if self._early else next_item()
 
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:

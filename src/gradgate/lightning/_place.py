@@ -91,6 +91,10 @@ class Place:
             orders = orders_of(self._internals.validation_loaders())
             self._validation = orders * any(o.generators or o.keeps_workers for o in orders)
 
+    def note_epoch_end(self) -> None:
+        if self.passes.reading is not None:
+            self.passes.reading.drift.note_end()
+
     def snapshot(self, before_read: bool) -> PlaceCopy:
         reading = self.passes.reading and self.passes.reading.copy(before_read)
         orders = orders_of(reading.sources) if reading and not before_read else ()
@@ -138,7 +142,8 @@ class Place:
         if self._built and self._trainer.reload_dataloaders_every_n_epochs:
             self._builds_again = True
             self._internals.outdate_loaders()  # estimated_stepping_batches may have made some
-        if saved.get("is_ahead") or point.is_over or not point.is_in_epoch:
+        has_states = any((saved["reading"] or {}).get("start", [True]))
+        if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
             self._internals.forget_loader_states()
         if not self._is_ours and saved["ranks"] == self._trainer.world_size:
             warn(
@@ -184,7 +189,7 @@ class Place:
             return
         used = point.used if point.is_in_epoch else 0
         is_loaded = used and not (saved or {}).get("is_ahead")
-        has_own_states = is_loaded and all(map(loaders.is_stateful, sources))
+        has_own_states = is_loaded and all(_rest.holder_of(each) is each for each in sources)
         with loaders.keeping_random_state(None, self._devices):
             start()
             if saved is None or (reading := saved["reading"]) is None:
@@ -208,7 +213,7 @@ class Place:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
         reading = saved["reading"]
         if reading.get("start") and any(reading["states"]):
-            with suppress(ValueError):
+            with suppress(Exception):  # the loader's own error too, if it cannot load its state
                 return self.passes.repeat(Replay(saved, self._is_ours, self._trainer, used))
             reading = {**reading, "states": [None] * len(reading["states"])}
             saved = {"reading": reading, "is_ahead": True}
@@ -237,6 +242,12 @@ class Place:
             return
         for source, rest in zip(sources, rests, strict=False):
             _rest.check_needless(rest, source, saved["ranks"])
+        if (origin := Origin(**saved.get("origin", {}))).need and origin.passes > 1:
+            warn(
+                "The training loader changes from one epoch to the next, and the checkpoint does "
+                "not hold this rank's place in it. It starts from its beginning, unless you "
+                "position it."
+            )
 
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""

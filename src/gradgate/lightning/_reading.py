@@ -11,6 +11,7 @@ from typing import Any
 
 from gradgate._core import schema
 from gradgate.lightning import _origin, _rest
+from gradgate.lightning._drift import Drift, drifts_in_workers
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
 from gradgate.torch._gate import loaders
@@ -46,7 +47,12 @@ class Reading:
     """Make it just before the loaders are started. It reads nothing that Lightning would not."""
 
     def __init__(
-        self, sources: Sequence[Any], epoch: int, start: Sequence[Rest], origin: Origin
+        self,
+        sources: Sequence[Any],
+        epoch: int,
+        start: Sequence[Rest],
+        origin: Origin,
+        last: Drift | None = None,
     ) -> None:
         self.sources, self._epoch, self._random = sources, epoch, RandomState()
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
@@ -59,6 +65,7 @@ class Reading:
         """The loaders' states before this pass, if they have any."""
         self.origin = origin
         """What was read before this pass."""
+        self.drift = Drift(sources, last)
         self._has_small_states = all(self._is_stateful)
         self._has_ended = False
         self._due: float = 0
@@ -93,6 +100,8 @@ class Reading:
         contents = Batch(item[0]).contents
         self._next += contents
         self._next = []
+        if not read:
+            self.drift.note_first_read()
         if read == len(self._firsts) < 2:
             self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
@@ -142,18 +151,23 @@ class Reading:
         ]
 
     def next_origin(self) -> Origin:
-        is_used_up = self._has_ended and any(map(loaders.is_one_shot, self.sources))
-        is_known = any(self._start) or all(map(loaders.has_known_order, self.sources))
-        if is_used_up or is_known:
+        if self._has_ended and any(map(loaders.is_one_shot, self.sources)):
             return Origin()
-        return self.origin.after_pass(self._firsts, self.trail.reads, self._has_ended)
+        if not self._firsts:
+            return self.origin
+        reads, drawn = self.trail.reads, self._draws.get("first", (0, None))[1]
+        random = [
+            each.stored() for each in (self._random, drawn) if each and not self.origin.passes
+        ]
+        own = Origin(1, reads, reads + self._has_ended, first_two=self._firsts, random=random)
+        return self.origin.after_pass(own, self.drift, any(map(drifts_in_workers, self.sources)))
 
-    def restart(self, start: Callable[[], None]) -> None:
-        """Start the loaders once more, with the random numbers that this pass was started with."""
-        for source, order in zip(self.sources, self._orders, strict=True):
+    def restore_start(self) -> None:
+        """Give back the states, the orders and the random numbers from before this pass."""
+        for source, order, rest in zip_longest(self.sources, self._orders, self._start):
+            _rest.give(rest, source)
             order.give_to(source)
         self._random.restore()
-        start()
 
     def _take_states(self, read: int) -> None:
         """Lightning saves a loader's state too, but that of a stream is one batch too far on.

@@ -124,6 +124,6 @@ def _refusal(reason: str) -> ValueError:
     return ValueError(
         f"This checkpoint is from the middle of an epoch, which cannot be continued, as {reason}. "
         "Some rows would be repeated and others lost. Resume with the loader and the ranks of that "
-        "run, or from the end of an epoch. A loader with state_dict() and load_state_dict(), such "
-        "as a StatefulDataLoader, finds its own place."
+        "run, or from the end of an epoch. A StatefulDataLoader finds its own place, if its "
+        "stream or sampler has state_dict() and load_state_dict()."
     )

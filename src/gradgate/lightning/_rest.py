@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import islice
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice, repeat
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,13 +25,31 @@ loader that has ended in that same state counts as started too."""
 
 
 def holder_of(source: Any) -> Any:
-    """What has the loader's state, if anything. A plain ``DataLoader`` leaves it to its stream."""
-    if loaders.is_stateful(source):
+    """What has the loader's state, if anything. A plain ``DataLoader`` leaves it to its stream.
+
+    torchdata's loader has only a count for a stream or a sampler that has no state itself.
+    """
+    if not isinstance(source, DataLoader):
+        return source if loaders.is_stateful(source) else None
+    dataset, is_stream = source.dataset, isinstance(source.dataset, IterableDataset)
+    if not loaders.is_stateful(source):
+        is_plain = type(source) is DataLoader and is_stream and not source.num_workers
+        return dataset if is_plain and loaders.is_stateful(dataset) else None
+    if type(source).__name__ != "StatefulDataLoader" or loaders.is_stateful(dataset):
         return source
-    dataset = source.dataset if type(source) is DataLoader and not source.num_workers else None
-    return (
-        dataset if isinstance(dataset, IterableDataset) and loaders.is_stateful(dataset) else None
-    )
+    if is_stream:  # whose iterator may have the state, unless it is a generator
+        return None if inspect.isgeneratorfunction(getattr(dataset, "__iter__", None)) else source
+    samplers = _own_samplers(source)
+    return source if not samplers or any(map(loaders.is_stateful, samplers)) else None
+
+
+def is_indexed(source: Any) -> bool:
+    return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
+
+
+def _own_samplers(loader: DataLoader[Any]) -> list[Any]:
+    parts = loaders.parts_of(loader)[1:]
+    return [x for x in parts if type(x).__module__.partition(".")[0] not in ("torch", "torchdata")]
 
 
 def state_of(source: Any, read: int, may_be_large: bool) -> LoaderState | None:
@@ -66,10 +85,12 @@ def give(rest: Rest, source: Any) -> None:
     if rest["pass"] != "started" and not (is_cut and has_workers):
         if not (batches := _first_batches(holder, 1 + is_cut, state)):
             return  # it has now come to its end, as it had then
-        if not (has_workers or _is_exact(holder, state) or _forgets_its_reads(holder, state)):
+        # A stream that has come to its end holds nothing back.
+        is_open = not has_workers and (is_cut or loaders.length_of(source) is not None)
+        if is_open and not (_is_exact(holder, state) or _forgets_its_reads(holder, state)):
             raise _refusal(
                 "its state does not bring it back to the same batches, as with a shuffle buffer "
-                "that it does not save. Put all that it holds into state_dict()"
+                "that it does not save, or a count that it raises after the yield. Make it exact"
             )
         if is_cut and _starts_again(holder, state, batches):
             _first_batches(holder, 1, state)
@@ -82,8 +103,11 @@ def give(rest: Rest, source: Any) -> None:
 
 def check_needless(rest: Rest, source: Any, ranks: int) -> None:
     """Another rank's state cannot be used. Raise if the loader then lacks its place in the data."""
+    is_needless = not rest or rest["pass"] == "started"
+    if is_needless or (is_indexed(source) and not _own_samplers(source)):
+        return
     with loaders.keeping_random_state():
-        own = rest_of(source, "started") if rest and rest["pass"] != "started" else None
+        own = rest_of(source, "started")
     if own is None:
         return
     holder, state = holder_of(source), LoaderState(**own["state"])
@@ -114,16 +138,11 @@ def _forgets_its_reads(source: Any, state: LoaderState) -> bool:
 
 def _is_exact(source: Any, state: LoaderState) -> bool:
     """Whether a state that is taken after one more batch leads to the batch that follows."""
-    with loaders.keeping_random_state():
-        state.give_to(source)
-        batches = map(_fingerprint, source)
-        first, later, at_read = next(batches, []), LoaderState.whole(source, 0), RandomState()
+    with _reading(source, state) as batches:
+        first, later = next(batches, []), LoaderState.whole(source, 0)
         if later is None or (second := next(batches, None)) is None:
             return True
-        later.give_to(source)
-        batches = map(_fingerprint, source)
-        at_read.restore()
-        return _begins_with(list(islice(batches, 1)), second, first)
+    return _begins_with(_first_batches(source, 1, later), second, first)
 
 
 def _after(source: Any, count: int, state: LoaderState) -> list[list[int]]:
@@ -133,21 +152,28 @@ def _after(source: Any, count: int, state: LoaderState) -> list[list[int]]:
 
 
 def _first_batches(source: Any, count: int, state: LoaderState | None = None) -> list[list[int]]:
-    """The fingerprints of a new pass's first batches."""
+    with _reading(source, state) as batches:
+        return list(islice(batches, count))
+
+
+@contextmanager
+def _reading(source: Any, state: LoaderState | None) -> Iterator[Iterator[list[int]]]:
+    """A new pass's fingerprints. Each read gets the same random numbers, so noise hides no row."""
+    found = RandomState()
+
+    def read(iterator: Iterator[Any]) -> list[int]:
+        found.restore()
+        return fingerprint(Batch(next(iterator)).contents)
+
     with loaders.keeping_random_state():
         if state is not None:
             state.give_to(source)
-        found = list(map(_fingerprint, islice(source, count)))
+        yield map(read, repeat(iter(source)))
     forget_loaded_state(source)
-    return found
 
 
 def _begins_with(batches: list[list[int]], wanted: list[int], other: list[int]) -> bool:
     return bool(batches) and have_same_rows(batches[0], wanted, other)
-
-
-def _fingerprint(batch: Any) -> list[int]:
-    return fingerprint(Batch(batch).contents)
 
 
 def _refusal(reason: str) -> ValueError:

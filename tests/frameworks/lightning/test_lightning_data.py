@@ -348,30 +348,99 @@ def test_a_loader_that_changes_from_one_short_epoch_to_the_next(tmp_path, name):
     assert_resumes(ENDLESS[name], tmp_path, [2, 3, 4, 5], limit_train_batches=limit)
 
 
-@pytest.mark.parametrize("loader", [Sharded, Seeded, Steps])
+@pytest.mark.parametrize("loader", [Sharded, Seeded, Steps, Mixing])
 def test_a_loader_with_no_state_after_many_epochs(tmp_path, loader):
     assert_resumes(loader, tmp_path, [6, 7, 8], max_epochs=5)
 
 
-def test_a_loader_that_cannot_be_brought_to_its_epoch_is_refused(tmp_path):
-    assert_resumes(Mixing, tmp_path, [2, 3])
-    with pytest.raises(ValueError, match=r"back at the first epoch's batches.*change its seed"):
-        run(Mixing, tmp_path, tmp_path / "4.ckpt")
-    (seeded_anew := Mixing()).generator = np.random.default_rng(1)
-    assert len(run(lambda: seeded_anew, tmp_path, tmp_path / "4.ckpt")[0]) == 2
-
-
-def test_passes_that_were_all_alike_are_not_read_again(tmp_path):
-    class Same:
+def test_a_loader_that_each_start_puts_back_is_not_read_again(tmp_path, caplog):
+    class Rewinding:
         def __iter__(self):
-            return (reads.append(row) or row for row in ROWS[:3])
+            self.rows, self.read = iter(ROWS[:3]), 0
+            for row in self.rows:
+                self.read, reads[0] = self.read + 1, reads[0] + 1
+                yield row
 
-    reads = []
-    run(Same, tmp_path)
-    for stop, count in ((4, 6), (6, 3)):
-        reads.clear()
-        run(Same, tmp_path, tmp_path / f"{stop}.ckpt")
-        assert len(reads) == count
+    reads = np.zeros(1)
+    run(Rewinding, tmp_path, max_epochs=4)
+    for stop, count in ((6, 6), (10, 3)):
+        reads[0] = 0
+        run(Rewinding, tmp_path, tmp_path / f"{stop}.ckpt", max_epochs=4)
+        assert reads[0] == count
+    assert "read again" not in caplog.text
+
+
+class Augmented(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return (row + torch.rand(()) for row in self.inner)
+
+
+class Slow(Sharded):
+    """It takes each shard twice."""
+
+    def __iter__(self):
+        yield from ROWS[:2] + 10 * (self.shard // 2)
+        self.shard += 1
+
+
+@pytest.mark.parametrize("kind", [Sharded, Slow, Seeded, Mixing, Steps])
+def test_noise_does_not_hide_that_a_loader_has_changed(tmp_path, caplog, kind):
+    assert_resumes(lambda: DataLoader(Augmented(kind())), tmp_path, [2, 4, 5])
+    assert ("earlier batches are read again" in caplog.text) == (kind is not Seeded)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_noise_does_not_hide_that_a_stateful_stream_goes_on(tmp_path, kind):
+    class NoisyStream(Moving):
+        def __iter__(self):
+            return (row + torch.rand(()) for row in super().__iter__())
+
+    assert_resumes(lambda: kind(NoisyStream(99)), tmp_path, [2, 4], limit_train_batches=2)
+
+
+class OwnShuffle(Sampler):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(7), 4))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_sampler_with_a_generator_and_no_state(tmp_path, kind):
+    assert_resumes(lambda: kind(Noisy(), 2, sampler=OwnShuffle()), tmp_path, [2, 4, 5])
+
+
+def test_a_stream_with_no_state_beside_a_loader_with_one(tmp_path):
+    assert_resumes(lambda: [Moving(2), Sharded()], tmp_path, [2, 4, 5])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_stream_that_changes_in_a_persistent_worker(tmp_path):
+    def loader():
+        return DataLoader(Plain(Sharded()), num_workers=1, persistent_workers=True)
+
+    class Plain(Augmented):
+        def __iter__(self):
+            return iter(self.inner)
+
+    assert_resumes(loader, tmp_path, [2, 4, 5])
+
+
+def test_a_loader_with_no_state_that_the_program_has_positioned(tmp_path):
+    seen, weight = run(Sharded, tmp_path)
+    (loader := Sharded()).shard = 2
+    assert run(lambda: loader, tmp_path, tmp_path / "4.ckpt") == (seen[4:], weight)
+    rest = (torch.tensor(float(n)) for n in itertools.count(4))
+    seen, weight = run(ENDLESS["generator"], tmp_path, limit_train_batches=2)
+    resumed = run(lambda: rest, tmp_path, tmp_path / "4.ckpt", limit_train_batches=2)
+    assert resumed == (seen[4:], weight)
 
 
 def test_shards_that_the_program_takes_in_turn(tmp_path):
@@ -447,6 +516,7 @@ def test_persistent_workers_after_a_stream_has_ended(tmp_path, kind):
 def test_a_resume_between_epochs_takes_no_batch_from_a_server(tmp_path):
     class Served:
         def __iter__(self):
+            self.passes = getattr(self, "passes", 0) + 1
             return iter(queue.pop, None)
 
     queue = [None, *ROWS[2:4], None, *ROWS[:2]]
@@ -522,12 +592,17 @@ def test_a_position_that_is_past_an_unfinished_batch_is_refused(tmp_path):
     assert run(loader, tmp_path, tmp_path / "3.ckpt", max_epochs=1) == (seen[3:], weight)
 
 
+def as_of_two_ranks(file):
+    checkpoint = torch.load(file)
+    checkpoint["callbacks"]["GateCallback"]["places"][0]["ranks"] = 2
+    torch.save(checkpoint, file)
+    return file
+
+
 def on_other_ranks(loader, folder, limit, resumed=None):
     """The rows of two epochs, of which the second is resumed as if two ranks had saved it."""
     seen, _ = run(loader, folder, limit_train_batches=limit, max_epochs=1)
-    checkpoint = torch.load(file := folder / f"{len(seen)}.ckpt")
-    checkpoint["callbacks"]["GateCallback"]["places"][0]["ranks"] = 2
-    torch.save(checkpoint, file)
+    file = as_of_two_ranks(folder / f"{len(seen)}.ckpt")
     later, _ = run(resumed or loader, folder, file, limit_train_batches=limit, max_epochs=2)
     return [row for row, _ in seen], [row for row, _ in later]
 
@@ -552,11 +627,18 @@ def test_another_number_of_ranks_is_refused_for_a_stream_that_goes_on(tmp_path, 
         (StatefulStream, 3),
         (lambda: StatefulDataLoader(ROWS, 2), None),
         (lambda: StatefulDataLoader(ROWS, 2), 3),
+        (lambda: StatefulDataLoader(ROWS[:2], 1, shuffle=True), None),
     ],
 )
 def test_another_number_of_ranks_is_right_for_a_loader_that_starts_again(tmp_path, loader, limit):
     first, second = on_other_ranks(loader, tmp_path, limit)
-    assert first == second
+    assert sorted(first) == sorted(second)
+
+
+def test_another_number_of_ranks_is_told_of_a_loader_with_no_state(tmp_path):
+    run(Sharded, tmp_path, max_epochs=2)
+    with pytest.warns(UserWarning, match="starts from its beginning, unless you position it"):
+        run(Sharded, tmp_path, as_of_two_ranks(tmp_path / "4.ckpt"))
 
 
 def test_another_number_of_ranks_is_right_for_a_stream_that_has_the_saved_state(tmp_path):

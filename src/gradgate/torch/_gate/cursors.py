@@ -13,7 +13,7 @@ import mmap
 import random
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -125,21 +125,24 @@ class Cursors:
         return found
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
-        """The keepers' members, nearest first. It does not look into a stream."""
         keepers = [keeper for each in self._keepers if (keeper := each()) is not None]
-        waiting, seen = deque[tuple[Path, Any]](), set()
-        for keeper in keepers:
-            waiting += (((id(keeper), name), each) for name, each in _members(keeper).items())
-        for _ in range(_MAX_VISITS):
-            if not waiting:
-                break
-            path, item = waiting.popleft()
-            with suppress(*_UNREADABLE):
-                is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
-                if is_new and not callable(_place_in(item)):
-                    seen.add(id(item))
-                    waiting += [((*path, name), each) for name, each in _members(item).items()]
-                yield path, item
+        roots = {(id(each), name): x for each in keepers for name, x in _members(each).items()}
+        return walk(roots)
+
+
+def walk(roots: Mapping[Any, Any], skipped: Sequence[Any] = ()) -> Iterator[tuple[Path, Any]]:
+    """These and their members, nearest first. It does not look into a stream."""
+    waiting, seen = deque(roots.items()), set(map(id, skipped))
+    for _ in range(_MAX_VISITS):
+        if not waiting:
+            break
+        path, item = waiting.popleft()
+        with suppress(*_UNREADABLE):
+            is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
+            if is_new and not callable(_place_in(item)):
+                seen.add(id(item))
+                waiting += [((*path, name), each) for name, each in _members(item).items()]
+            yield path, item
 
 
 def _keepers_of(loader: Any) -> list[Any]:

@@ -70,7 +70,7 @@ def _innermost(loader: Any, ignored: tuple[type, ...]) -> list[Any]:
             seen[id(item)] = []
             held = _held_by(item) if depth < _MAX_DEPTH else []
             found = [stream for each in held for stream in inside(each, depth + 1)]
-            seen[id(item)] = found or [item] * (_is_stream(item) and not isinstance(item, ignored))
+            seen[id(item)] = found or [item] * (is_stream(item) and not isinstance(item, ignored))
         return seen[id(item)]
 
     return inside(source_of(loader), 0)
@@ -84,7 +84,7 @@ def _is_bar(item: Any) -> bool:
     return "iterable" in attributes(item)
 
 
-def _is_stream(item: Any) -> bool:
+def is_stream(item: Any) -> bool:
     if isinstance(item, io.IOBase):
         return not item.closed and item.readable() and not item.writable()
     return isinstance(item, Iterator)

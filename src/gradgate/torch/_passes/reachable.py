@@ -47,7 +47,7 @@ _MAX_DEPTH = 5
 _MAX_ENTERED, _MAX_RECORDED = 64, 10_000
 """A container with more items is data, and not the state of a run."""
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _STATE, _RECORD, _LIBRARY = range(3)
 
 
@@ -191,7 +191,9 @@ class Reachable:
         state, of_user, _ = self._containers
         if any(not are_same(items_of(container), items) for container, items in state):
             return True
-        if any(str(_state_of(generator)) != str(then) for generator, then in self._generators):
+        if any(
+            str(generator_state(generator)) != str(then) for generator, then in self._generators
+        ):
             return True
         for container, items in [*of_user, *self._variables]:
             now = items_of(container) or type(items)()
@@ -213,7 +215,9 @@ class Reachable:
         for ours, theirs in zip(self._containers, now._containers, strict=True):
             theirs += [(container, items_of(container)) for container, _ in ours]
         now._variables = [(names, {k: names[k] for k in then}) for names, then in self._variables]
-        now._generators = [(generator, _state_of(generator)) for generator, _ in self._generators]
+        now._generators = [
+            (generator, generator_state(generator)) for generator, _ in self._generators
+        ]
         return now
 
     def _refill(self, container: Any, items: Any) -> None:
@@ -235,10 +239,10 @@ class Reachable:
                 self.add_module(item)
         elif depth > _MAX_DEPTH:
             return
-        elif isinstance(item, _GENERATORS):
+        elif isinstance(item, GENERATORS):
             self._seen.add(id(item))
             if (self._is_thorough or sort == _STATE) and not isinstance(item, random.SystemRandom):
-                self._generators.append((item, _state_of(item)))
+                self._generators.append((item, generator_state(item)))
         elif inspect.isroutine(item) or isinstance(item, partial):
             if self._is_thorough or sort != _STATE:
                 self._seen.add(id(item))
@@ -353,7 +357,7 @@ def _put_back_tensors(container: Any, items: Items) -> None:
             put(container, key, old)
 
 
-def _state_of(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
