@@ -124,6 +124,9 @@ class LoaderPasses:
             origin.repeat(start, next_item)
         elif not with_copies:
             self._early = items
+            for source in sources if origin.values else ():
+                if getattr(source, "generator", None) is None:
+                    loaders.draw_seed(source)
             return
         else:
             for source in with_copies:

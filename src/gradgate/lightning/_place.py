@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _origin, _point, _reading, _rest
+from gradgate.lightning import _generators, _origin, _point, _reading, _rest
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._passes import LoaderPasses
 from gradgate.lightning._point import FitPoint
@@ -42,6 +43,7 @@ OPTIONAL = {
     "validation": [loaders.ORDER_SCHEMA],  # for loaders with generators or persistent workers
     "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
     "origin": _origin.SCHEMA,  # after an epoch
+    "generators": schema.Values(str),  # after an epoch
 }
 
 
@@ -55,6 +57,7 @@ class PlaceCopy(NamedTuple):
     built: Mapping[str, Any] | None
     rests: Sequence[Rest]
     origin: Origin
+    generators: Mapping[str, str]
     moves: int
 
 
@@ -75,7 +78,7 @@ class Place:
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._built: Mapping[str, Any] | None = None
-        """The epoch and the random state in which the present loaders were made."""
+        """The epoch, random state and counts with which the present loaders were made."""
         self._builds_again = False
 
     def follow(self) -> ExitStack:
@@ -96,15 +99,24 @@ class Place:
             self.passes.reading.drift.note_end()
 
     def snapshot(self, before_read: bool) -> PlaceCopy:
-        reading = self.passes.reading and self.passes.reading.copy(before_read)
+        reading = copy.copy(self.passes.reading)
         orders = orders_of(reading.sources) if reading and not before_read else ()
         random = RandomState(self._devices)
         rests: Sequence[Rest] = ()
-        origin = Origin()
+        origin, generators = Origin(), {}
         if reading and not before_read and self._internals.epoch_is_over:
             rests, origin = reading.rests(), reading.next_origin()
+            generators = _generators.states_of(reading.sources)
         return PlaceCopy(
-            random, reading, orders, self._validation, self._built, rests, origin, self.passes.moves
+            random,
+            reading,
+            orders,
+            self._validation,
+            self._built,
+            rests,
+            origin,
+            generators,
+            self.passes.moves,
         )
 
     def stored(self, snapshot: PlaceCopy) -> dict[str, Any]:
@@ -119,6 +131,7 @@ class Place:
             "built": snapshot.built,
             "rests": list(snapshot.rests),
             "origin": snapshot.origin.reads and snapshot.origin._asdict(),
+            "generators": snapshot.generators,
             "validation": [order.stored() for order in snapshot.validation],
         }
         return {
@@ -188,26 +201,31 @@ class Place:
                 internals.restart_loaders()  # they were started before all this was loaded
             return
         used = point.used if point.is_in_epoch else 0
-        is_loaded = used and not (saved or {}).get("is_ahead")
-        has_own_states = is_loaded and all(_rest.holder_of(each) is each for each in sources)
         with loaders.keeping_random_state(None, self._devices):
             start()
-            if saved is None or (reading := saved["reading"]) is None:
+            if saved is None or saved["reading"] is None:
                 is_plain = all(type(source) is DataLoader for source in sources)
                 if used and is_plain and all(map(loaders.has_known_order, sources)):
                     internals.restart_loaders()  # now that the samplers have been told the epoch
                     for _ in range(used):
                         next(internals.combined_loader)
-            elif has_own_states and None not in reading["lengths"] and not all(reading["states"]):
+            elif used and self._is_for_the_loaders_to_share_out(saved):
                 if self.passes.must_restart:
                     internals.restart_loaders()
-                assert self.passes.reading is not None  # Lightning has given them their own states
-                reads = reading["trail"]["reads"] + self.passes.reading.trail.reads
-                self.passes.reading.start_at(reads, reading)
+                reading = self.passes.reading
+                assert reading is not None
+                reading.start_at(used + reading.trail.reads, saved["reading"])
             else:
                 self._read_again(saved, used)
             if self.passes.must_restart:
                 internals.restart_loaders()
+
+    def _is_for_the_loaders_to_share_out(self, saved: Mapping[str, Any]) -> bool:
+        """Lightning gives all ranks the first one's state, which elastic loaders are made for."""
+        is_loaded = not saved.get("is_ahead") and None not in saved["reading"]["lengths"]
+        sources = self._internals.loaders
+        are_elastic = all(_rest.holder_of(x) is x and not _rest.is_indexed(x) for x in sources)
+        return is_loaded and are_elastic and saved["ranks"] != self._trainer.world_size
 
     def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
@@ -238,6 +256,7 @@ class Place:
             for source, rest in zip(sources, rests, strict=False):
                 _rest.give(rest, source)
             self._give(saved["orders"], sources)
+            _generators.give(saved.get("generators", {}), sources)
             self.passes.go_on_from(rests, Origin(**saved.get("origin", {})))
             return
         for source, rest in zip(sources, rests, strict=False):
@@ -258,13 +277,19 @@ class Place:
     def _build(self, build: Callable[[], None]) -> None:
         """A resumed run first makes the loaders that the saved one had, in the same way."""
         trainer, internals = self._trainer, self._internals
+        maker = trainer.datamodule or trainer.lightning_module
         if not (trainer.reload_dataloaders_every_n_epochs and internals.needs_new_loaders):
             build()
         elif self._builds_again and (built := self._built):
             self._builds_again = False
             state = RandomState.loaded(built["random"])
+            vars(maker).update(built.get("counts", {}))
             with internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
                 build()
         else:
-            self._built = {"epoch": trainer.current_epoch, "random": RandomState().stored()}
+            before, random = dict(vars(maker)), RandomState().stored()
             build()
+            counts = {
+                k: n for k, n in before.items() if type(n) is int and vars(maker).get(k) is not n
+            }
+            self._built = {"epoch": trainer.current_epoch, "random": random, "counts": counts}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from itertools import compress, zip_longest
 from typing import Any
 
 from gradgate._core import schema
-from gradgate.lightning import _origin, _rest
+from gradgate.lightning import _generators, _origin, _rest
 from gradgate.lightning._drift import Drift, drifts_in_workers
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
@@ -37,6 +36,7 @@ OPTIONAL = {
     "dataset_epochs": [schema.OrNone(schema.INTEGER)],
     "next": [schema.INTEGER],
     "origin": _origin.SCHEMA,
+    "generators": schema.Values(str),
 }
 
 READS_PER_LARGE_STATE = 100
@@ -57,6 +57,7 @@ class Reading:
         self.sources, self._epoch, self._random = sources, epoch, RandomState()
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
         self._dataset_epochs = list(map(dataset_epoch, sources))
+        self._generators = _generators.states_of(sources)
         self._is_stateful = [_rest.holder_of(source) is not None for source in sources]
         self._unread = list(compress(sources, self._is_stateful))
         """Any state that these have loaded is for this pass alone."""
@@ -110,19 +111,14 @@ class Reading:
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far."""
         self.trail, self._firsts = Trail(read), [saved["first"]]
+        pairs = zip(map(Order.loaded, saved["orders"]), self._orders, strict=False)
+        self._orders = [replace(then, ranks=now.ranks) for then, now in pairs]
+        draws = Trail.loaded(saved["trail"]).draws
+        self._draws = {("saved", n) if n else "first": (n, x) for n, x in draws if n < read}
 
     @property
     def first(self) -> list[int]:
         return self._firsts[0] if self._firsts else []
-
-    def copy(self, before_read: bool) -> Reading:
-        """``before_read`` adds the loaders' own states, as Lightning would save them too late."""
-        copied = copy.copy(self)
-        is_due = before_read and self.trail.reads and None not in self._lengths
-        if is_due and self._has_small_states:
-            copied._take_small_states(self.trail.reads)
-            self._has_small_states = copied._has_small_states
-        return copied
 
     def stored(self) -> dict[str, Any]:
         draws = tuple(sorted(dict(self._draws.values()).items()))
@@ -138,6 +134,7 @@ class Reading:
             "states": [state and state._asdict() for state in self._states],
             "start": list(self._start),
             "dataset_epochs": self._dataset_epochs,
+            "generators": self._generators,
         }
 
     def rests(self) -> Sequence[Rest]:
@@ -167,27 +164,25 @@ class Reading:
         for source, order, rest in zip_longest(self.sources, self._orders, self._start):
             _rest.give(rest, source)
             order.give_to(source)
+        _generators.give(self._generators, self.sources)
         self._random.restore()
 
     def _take_states(self, read: int) -> None:
-        """Lightning saves a loader's state too, but that of a stream is one batch too far on.
+        """Lightning saves a loader's state too, but only one from before a read can be checked.
 
         Beside a loader that has no state, all must start from the epoch's first batch.
         """
         self._due = math.inf
         if not (read or self._start) and any(self._is_stateful):
             self._start = [_rest.rest_of(source, "started") for source in self.sources]
-        if not (all(self._is_stateful) and None in self._lengths):
+        if not all(self._is_stateful):
             return
         if read and self._has_small_states:
-            self._take_small_states(read)
+            self._states = [_rest.state_of(each, read, may_be_large=False) for each in self.sources]
+            self._has_small_states = all(self._states)
         if not self._has_small_states:
             self._states = [_rest.state_of(each, read, may_be_large=True) for each in self.sources]
         self._due = read + (1 if self._has_small_states else READS_PER_LARGE_STATE)
-
-    def _take_small_states(self, read: int) -> None:
-        self._states = [_rest.state_of(each, read, may_be_large=False) for each in self.sources]
-        self._has_small_states = all(self._states)
 
 
 def orders_of(sources: Sequence[Any]) -> list[Order]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from gradgate.lightning import _rest
+from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
 from gradgate.torch._gate import loaders
@@ -52,6 +52,7 @@ class Replay:
             if state is not None and (holder := _rest.holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
+        _generators.give(saved.get("generators", {}), sources)
         RandomState.loaded(saved["random"]).restore()
 
     def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
@@ -85,7 +86,7 @@ class Replay:
         except StopIteration:
             raise _refusal(f"the loader ends before its batch {read}") from None
         if reading.trail.reads == self._trail.reads and self._is_ours:
-            is_known = all(map(loaders.has_known_order, reading.sources))
+            is_known = not self._first_read and all(map(_rest.has_library_order, reading.sources))
             try:
                 check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
             except ValueError:

@@ -8,7 +8,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice, repeat
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState
@@ -39,7 +45,7 @@ def holder_of(source: Any) -> Any:
         return source
     if is_stream:  # whose iterator may have the state, unless it is a generator
         return None if inspect.isgeneratorfunction(getattr(dataset, "__iter__", None)) else source
-    samplers = _own_samplers(source)
+    samplers = _unsaved_samplers(source)
     return source if not samplers or any(map(loaders.is_stateful, samplers)) else None
 
 
@@ -47,9 +53,19 @@ def is_indexed(source: Any) -> bool:
     return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
 
 
-def _own_samplers(loader: DataLoader[Any]) -> list[Any]:
-    parts = loaders.parts_of(loader)[1:]
-    return [x for x in parts if type(x).__module__.partition(".")[0] not in ("torch", "torchdata")]
+def has_library_order(source: Any) -> bool:
+    """Whether only the samplers of PyTorch and torchdata decide its rows."""
+    return loaders.has_known_order(source) or (is_indexed(source) and not _unsaved_samplers(source))
+
+
+def _unsaved_samplers(loader: DataLoader[Any]) -> list[Any]:
+    """Those whose place torchdata knows neither by their iterators nor by a count of batches."""
+    return [
+        each
+        for each in loaders.parts_of(loader)[1:]
+        if not type(each).__module__.startswith("torchdata.")
+        and type(each) not in (BatchSampler, SequentialSampler, DistributedSampler)
+    ]
 
 
 def state_of(source: Any, read: int, may_be_large: bool) -> LoaderState | None:
@@ -104,7 +120,7 @@ def give(rest: Rest, source: Any) -> None:
 def check_needless(rest: Rest, source: Any, ranks: int) -> None:
     """Another rank's state cannot be used. Raise if the loader then lacks its place in the data."""
     is_needless = not rest or rest["pass"] == "started"
-    if is_needless or (is_indexed(source) and not _own_samplers(source)):
+    if is_needless or has_library_order(source):
         return
     with loaders.keeping_random_state():
         own = rest_of(source, "started")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import ranks, stages
 from support.programs import ROOT
 from support.trainers import PACKAGES, Batches, trainer
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from gradgate.lightning import GateCallback
@@ -84,6 +84,16 @@ class Noisy(Dataset):
         return ROWS[index] + torch.rand(()) + random.random()
 
 
+class Cropping(Noisy):
+    def __init__(self):
+        self.python, self.torch = random.Random(0), torch.Generator().manual_seed(0)
+        self.numpy = np.random.default_rng(0), np.random.RandomState(0)
+
+    def __getitem__(self, index):
+        noise = self.python.random() + sum(each.random() for each in self.numpy)
+        return ROWS[index] + noise + torch.rand((), generator=self.torch)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         yield from ROWS[torch.randperm(len(ROWS))]
@@ -124,6 +134,10 @@ LOADERS = {
     "mixed with a stream": lambda: [DataLoader(Stream(), 2), StatefulStream()],
     "mixed with a large state": lambda: [shuffled(), stages.Uncopyable(ROWS[:4] * 10)],
     "torchdata": lambda: StatefulDataLoader(ROWS, 2, shuffle=True),
+    "torchdata with PyTorch's sampler": lambda: StatefulDataLoader(
+        ROWS, 2, sampler=RandomSampler(ROWS)
+    ),
+    "own generators": lambda: DataLoader(Cropping(), 2, shuffle=True),
     "mixed": lambda: [shuffled(), Batches(ROWS[:4] * 10)],
 }
 
@@ -162,8 +176,9 @@ def test_with_workers(tmp_path, keeps):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_persistent_workers_that_draw_get_one_warning(tmp_path):
-    loader = partial(DataLoader, Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_persistent_workers_that_draw_get_one_warning(tmp_path, kind):
+    loader = partial(kind, Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
     seen, _ = run(loader, tmp_path)
     with pytest.warns(UserWarning, match="as persistent workers do") as caught:
         resumed, _ = run(loader, tmp_path, tmp_path / "6.ckpt", seed=99)
@@ -198,7 +213,7 @@ def test_from_each_of_model_checkpoints_files(tmp_path, name, saves, options):
         assert resumed == (seen[4 * epoch + stop :], weight), file.name
 
 
-@pytest.mark.parametrize("name", ["augmented", "stateful stream", "large stream"])
+@pytest.mark.parametrize("name", ["augmented", "stateful stream", "large stream", "torchdata"])
 def test_a_resumed_run_can_be_resumed(tmp_path, name):
     seen, weight = run(LOADERS[name], tmp_path)
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "again", every_n_train_steps=1, save_top_k=-1)
@@ -319,6 +334,15 @@ class Sharded:
         self.shard += 1
 
 
+class Slotted:
+    __slots__ = ("shard",)
+
+    def __init__(self):
+        self.shard = 0
+
+    __iter__ = Sharded.__iter__
+
+
 class Mixing(Seeded):
     """Its own generator picks each batch from a buffer, so every read changes the next pass."""
 
@@ -348,7 +372,7 @@ def test_a_loader_that_changes_from_one_short_epoch_to_the_next(tmp_path, name):
     assert_resumes(ENDLESS[name], tmp_path, [2, 3, 4, 5], limit_train_batches=limit)
 
 
-@pytest.mark.parametrize("loader", [Sharded, Seeded, Steps, Mixing])
+@pytest.mark.parametrize("loader", [Sharded, Seeded, Steps, Mixing, Slotted])
 def test_a_loader_with_no_state_after_many_epochs(tmp_path, loader):
     assert_resumes(loader, tmp_path, [6, 7, 8], max_epochs=5)
 
@@ -431,6 +455,26 @@ def test_a_stream_that_changes_in_a_persistent_worker(tmp_path):
             return iter(self.inner)
 
     assert_resumes(loader, tmp_path, [2, 4, 5])
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_data_module_that_takes_its_next_shard_at_each_reload(tmp_path, has_state):
+    class Shards(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.shard = 0
+
+        def train_dataloader(self):
+            self.shard += 1
+            return DataLoader(ROWS[:4] + 10 * self.shard)
+
+        def state_dict(self):
+            return {"shard": self.shard} if has_state else {}
+
+        def load_state_dict(self, state):
+            self.shard = state["shard"]
+
+    assert_resumes(Shards, tmp_path, [2, 4, 6, 8], **RELOADS)
 
 
 def test_a_loader_with_no_state_that_the_program_has_positioned(tmp_path):

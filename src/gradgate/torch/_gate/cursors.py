@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gradgate.torch._gate.loaders import has_known_order, is_one_shot, source_of
 from gradgate.torch._gate.streams import attributes, is_queue, iterables_behind, reference
+from gradgate.torch._passes.containers import slots_of
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
 _CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
@@ -210,4 +211,5 @@ def _members(item: Any) -> dict[Any, Any]:
             return {**found.globals, **found.nonlocals}
     if _starts_again(item) or isinstance(item, _CLOSED):
         return {}
-    return {**attributes(item), "__iter__": getattr(type(item), "__iter__", None)}
+    slots = {name: getattr(item, name, None) for name in slots_of(type(item))}
+    return {**attributes(item), **slots, "__iter__": getattr(type(item), "__iter__", None)}

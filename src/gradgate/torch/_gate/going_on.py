@@ -6,8 +6,6 @@ the order in which a new epoch weighs the signs. Where they are mixed, ``"skip"`
 
 from __future__ import annotations
 
-import torch
-
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._gate.reader import LoaderReader, fingerprint, have_same_rows
@@ -98,8 +96,7 @@ def _has_drawn(reader: LoaderReader) -> bool:
         return False
     after = RandomState()
     reader.trail.draws[0][1].restore()
-    if loaders.is_data_loader(reader.loader):
-        torch.empty((), dtype=torch.int64, device="cpu").random_()
+    loaders.draw_seed(reader.loader)
     has_drawn = not after.equals(RandomState())
     after.restore()
     return has_drawn

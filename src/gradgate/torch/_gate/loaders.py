@@ -253,6 +253,12 @@ def is_data_loader(loader: Any) -> bool:
     return isinstance(source_of(loader), DataLoader)
 
 
+def draw_seed(loader: Any) -> None:
+    """The number that a ``DataLoader`` draws for its workers whenever it is started."""
+    if is_data_loader(loader):
+        torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+
 def has_known_order(loader: Any) -> bool:
     """Whether its order is decided by PyTorch's own samplers, and so by an ``Order``."""
     source = source_of(loader)

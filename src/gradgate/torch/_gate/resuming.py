@@ -133,6 +133,7 @@ def check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) 
         )
     warn(
         "The loader has its order back, but not all its values, so this run will not have the bits "
-        "of one that never stopped. It draws from a generator that cannot be restored, as "
-        "persistent workers do. Seed each sample by its index and the epoch."
+        "of one that never stopped. It may draw from a generator that cannot be restored, as "
+        "persistent workers do: seed each sample by its index and the epoch. Or the program has "
+        "not restored a setting of the data, such as a curriculum that it sets at an epoch's start."
     )

@@ -81,7 +81,7 @@ def _classify(cls: type) -> Kind:
         return Kind.MAPPING
     if "__call__" in members or issubclass(cls, _REFERENCES):
         return Kind.OPAQUE
-    return Kind.OBJECT if "__dict__" in members or _slots(cls) else Kind.OPAQUE
+    return Kind.OBJECT if "__dict__" in members or slots_of(cls) else Kind.OPAQUE
 
 
 def items_of(container: Any) -> Items | None:
@@ -98,7 +98,7 @@ def items_of(container: Any) -> Items | None:
         return {(store._key, key): value for store in stores for key, value in store.items()}
     if kind is Kind.OBJECT:
         fields = dict(getattr(container, "__dict__", ()))
-        for name in _slots(type(container)):
+        for name in slots_of(type(container)):
             with suppress(AttributeError, ValueError):  # it has no value yet
                 fields[name] = getattr(container, name)
         return fields
@@ -141,7 +141,7 @@ def put(container: Any, key: Any, value: Any) -> None:
         vars(container)[key.name] = value
     elif kind is not Kind.OBJECT:
         container[key] = value
-    elif key in _slots(type(container)):
+    elif key in slots_of(type(container)):
         object.__setattr__(container, key, value)  # which a frozen dataclass allows too
     else:
         vars(container)[key] = value
@@ -238,7 +238,7 @@ def _store(graph: Any, key: Any) -> Any:
     return graph.stores[0] if key is None else graph[key]
 
 
-def _slots(cls: type) -> tuple[str, ...]:
+def slots_of(cls: type) -> tuple[str, ...]:
     if cls is CellType:  # a variable of a closure
         return ("cell_contents",)
     declared = (vars(base).get("__slots__", ()) for base in cls.__mro__)

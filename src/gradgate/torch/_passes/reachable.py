@@ -172,7 +172,7 @@ class Reachable:
         for names, values in self._variables:
             names.update({k: v for k, v in values.items() if records or _carries(v, names.get(k))})
         for generator, generator_state in reversed(self._generators):
-            _set_state(generator, generator_state)
+            set_generator_state(generator, generator_state)
         for module in self._lazy:  # it stays initialized
             is_lazy = isinstance(module, torch.nn.modules.lazy.LazyModuleMixin)
             if not is_lazy and hasattr(module, "reset_running_stats"):
@@ -365,7 +365,7 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):
