@@ -287,9 +287,9 @@ class Place:
             with internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
                 build()
         else:
-            before, random = dict(vars(maker)), RandomState().stored()
+            before, random = {**vars(type(maker)), **vars(maker)}, RandomState().stored()
             build()
             counts = {
-                k: n for k, n in before.items() if type(n) is int and vars(maker).get(k) is not n
+                k: n for k, n in before.items() if type(n) is int and vars(maker).get(k, n) is not n
             }
             self._built = {"epoch": trainer.current_epoch, "random": random, "counts": counts}

@@ -460,9 +460,7 @@ def test_a_stream_that_changes_in_a_persistent_worker(tmp_path):
 @pytest.mark.parametrize("has_state", [False, True])
 def test_a_data_module_that_takes_its_next_shard_at_each_reload(tmp_path, has_state):
     class Shards(pl.LightningDataModule):
-        def __init__(self):
-            super().__init__()
-            self.shard = 0
+        shard = 0
 
         def train_dataloader(self):
             self.shard += 1
