@@ -10,6 +10,7 @@ import random
 import zlib
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from itertools import islice
 from typing import Any, NamedTuple
@@ -52,8 +53,10 @@ class Look(NamedTuple):
         for path, item in walk(roots, datasets):
             if is_stream(item) and loaders.is_one_shot(item):
                 streams[repr(path)] = id(item)
-            elif (value := _value_of(item)) is not None:
-                values[repr(path)] = value
+                continue
+            with suppress(RuntimeError):  # a deque that a thread fills
+                if (value := _value_of(item)) is not None:
+                    values[repr(path)] = value
         return cls(values, streams)
 
     def changes_until(self, later: Look) -> dict[str, int | str]:
@@ -103,6 +106,10 @@ class Drift:
         return Need.STARTS if drifting else Need.NOTHING, changed
 
 
+def may_drift(source: Any) -> bool:
+    return bool(_movers(source)) or drifts_in_workers(source)
+
+
 def drifts_in_workers(source: Any) -> bool:
     """Persistent workers keep copies of a stream, which cannot be looked at."""
     is_persistent = isinstance(source, DataLoader) and source.persistent_workers
@@ -127,7 +134,9 @@ def _value_of(item: Any) -> int | str | None:
         item = generator_state(item)
     elif type(item) in (list, deque):
         item = len(item), [each for each in islice(item, _SHOWN_ITEMS) if type(each) in ATOMS]
-    elif isinstance(item, np.integer) or (type(item) is torch.Tensor and not item.dim()):
+    elif isinstance(item, np.integer) or (
+        type(item) is torch.Tensor and item.is_cpu and not item.dim()
+    ):
         item = item.item()
     elif type(item) is not str:
         return None

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _generators, _origin, _point, _reading, _rest
+from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest
+from gradgate.lightning._builds import LoaderBuilds
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._passes import LoaderPasses
 from gradgate.lightning._point import FitPoint
@@ -39,7 +40,7 @@ OPTIONAL = {
     "is_ahead": bool,  # whether the loaders have been read since the point
     "monitored": schema.Values(schema.NUMBER),  # for plateau schedulers and callbacks
     "means": [str],  # the running means that plateau schedulers monitor
-    "built": {"epoch": schema.INTEGER, "random": random_state.SCHEMA},  # for reloaded loaders
+    "built": _builds.SCHEMA,  # for reloaded loaders
     "validation": [loaders.ORDER_SCHEMA],  # for loaders with generators or persistent workers
     "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
     "origin": _origin.SCHEMA,  # after an epoch
@@ -77,14 +78,12 @@ class Place:
         """The place that was loaded, until the loaders are back at it."""
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
-        self._built: Mapping[str, Any] | None = None
-        """The epoch, random state and counts with which the present loaders were made."""
-        self._builds_again = False
+        self._builds = LoaderBuilds(trainer)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
         stack = self.passes.follow()
-        stack.enter_context(self._internals.around(build_loaders=self._build))
+        stack.enter_context(self._internals.around(build_loaders=self._builds.around))
         return stack
 
     # Saving.
@@ -112,7 +111,7 @@ class Place:
             reading,
             orders,
             self._validation,
-            self._built,
+            self._builds.last,
             rests,
             origin,
             generators,
@@ -151,10 +150,8 @@ class Place:
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
         self.note_point(point)
-        self._built, self.passes.is_waiting = saved.get("built"), True
-        if self._built and self._trainer.reload_dataloaders_every_n_epochs:
-            self._builds_again = True
-            self._internals.outdate_loaders()  # estimated_stepping_batches may have made some
+        self.passes.is_waiting = True
+        self._builds.load(saved.get("built"))
         has_states = any((saved["reading"] or {}).get("start", [True]))
         if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
             self._internals.forget_loader_states()
@@ -273,23 +270,3 @@ class Place:
         if self._is_ours and len(sources) == len(orders):
             for source, order in zip(sources, orders, strict=True):
                 replace(Order.loaded(order), sampler_epoch=None).give_to(source)
-
-    def _build(self, build: Callable[[], None]) -> None:
-        """A resumed run first makes the loaders that the saved one had, in the same way."""
-        trainer, internals = self._trainer, self._internals
-        maker = trainer.datamodule or trainer.lightning_module
-        if not (trainer.reload_dataloaders_every_n_epochs and internals.needs_new_loaders):
-            build()
-        elif self._builds_again and (built := self._built):
-            self._builds_again = False
-            state = RandomState.loaded(built["random"])
-            vars(maker).update(built.get("counts", {}))
-            with internals.in_epoch(built["epoch"]), loaders.keeping_random_state(state):
-                build()
-        else:
-            before, random = {**vars(type(maker)), **vars(maker)}, RandomState().stored()
-            build()
-            counts = {
-                k: n for k, n in before.items() if type(n) is int and vars(maker).get(k, n) is not n
-            }
-            self._built = {"epoch": trainer.current_epoch, "random": random, "counts": counts}

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradgate._core import schema
 from gradgate.lightning import _generators, _origin, _rest
-from gradgate.lightning._drift import Drift, drifts_in_workers
+from gradgate.lightning._drift import Drift, drifts_in_workers, may_drift
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
 from gradgate.torch._gate import loaders
@@ -148,7 +148,8 @@ class Reading:
         ]
 
     def next_origin(self) -> Origin:
-        if self._has_ended and any(map(loaders.is_one_shot, self.sources)):
+        is_used_up = self._has_ended and any(map(loaders.is_one_shot, self.sources))
+        if is_used_up or not any(map(may_drift, self.sources)):
             return Origin()
         if not self._firsts:
             return self.origin

@@ -140,7 +140,7 @@ def walk(roots: Mapping[Any, Any], skipped: Sequence[Any] = ()) -> Iterator[tupl
         path, item = waiting.popleft()
         with suppress(*_UNREADABLE):
             is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
-            if is_new and not callable(_place_in(item)):
+            if not callable(_place_in(item)) and is_new:
                 seen.add(id(item))
                 waiting += [((*path, name), each) for name, each in _members(item).items()]
             yield path, item
