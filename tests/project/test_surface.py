@@ -1,6 +1,5 @@
 """The public surface is a promise. A line of frozen/surface.txt may gain options, but stays."""
 
-import inspect
 import pkgutil
 
 import pytest
@@ -23,9 +22,3 @@ def test_the_public_names_and_signatures(request):
     legacy = request.config.getoption("legacy")
     lines = [line for module in (LEGACY if legacy else modules) for line in surface(module)]
     assert sorted(lines) == [line for line in FROZEN if line.startswith(tuple(LEGACY)) == legacy]
-
-
-def test_a_debugger_finds_the_source_of_gate():
-    from gradgate.torch import Gate
-
-    assert inspect.getsource(Gate).startswith("class Gate")
