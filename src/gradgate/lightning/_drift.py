@@ -6,7 +6,6 @@ attributes can: a count or a generator that is elsewhere at each start, or a kep
 
 from __future__ import annotations
 
-import random
 import zlib
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -24,7 +23,7 @@ from gradgate.torch._gate import loaders
 from gradgate.torch._gate.cursors import walk
 from gradgate.torch._gate.streams import is_stream
 from gradgate.torch._passes.containers import ATOMS
-from gradgate.torch._passes.reachable import GENERATORS, generator_state
+from gradgate.torch._passes.reachable import generator_state, has_generator_state
 
 _SHOWN_ITEMS = 12
 
@@ -130,7 +129,7 @@ def _movers(source: Any) -> list[Any]:
 def _value_of(item: Any) -> int | str | None:
     if type(item) is int:
         return item
-    if isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom):
+    if has_generator_state(item):
         item = generator_state(item)
     elif type(item) in (list, deque):
         item = len(item), [each for each in islice(item, _SHOWN_ITEMS) if type(each) in ATOMS]

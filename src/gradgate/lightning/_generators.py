@@ -11,7 +11,11 @@ import numpy as np
 
 from gradgate.lightning._rest import is_indexed
 from gradgate.torch._gate.cursors import walk
-from gradgate.torch._passes.reachable import GENERATORS, generator_state, set_generator_state
+from gradgate.torch._passes.reachable import (
+    generator_state,
+    has_generator_state,
+    set_generator_state,
+)
 
 
 def states_of(sources: Sequence[Any]) -> dict[str, str]:
@@ -41,7 +45,7 @@ def _found(sources: Sequence[Any]) -> dict[str, Any]:
     return {
         repr((*path, type(item).__name__)): item
         for path, item in walk(roots)
-        if isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom)
+        if has_generator_state(item)
     }
 
 

@@ -249,16 +249,17 @@ class Place:
     def _go_between_epochs(self, saved: Mapping[str, Any]) -> None:
         """Give the loaders what they carry into their next pass, before any are reloaded."""
         sources, rests = self._internals.loaders, saved.get("rests", ())
+        origin = Origin(**saved.get("origin", {}))
         if self._is_ours:
             for source, rest in zip(sources, rests, strict=False):
                 _rest.give(rest, source)
             self._give(saved["orders"], sources)
             _generators.give(saved.get("generators", {}), sources)
-            self.passes.go_on_from(rests, Origin(**saved.get("origin", {})))
+            self.passes.go_on_from(rests, origin)
             return
         for source, rest in zip(sources, rests, strict=False):
             _rest.check_needless(rest, source, saved["ranks"])
-        if (origin := Origin(**saved.get("origin", {}))).need and origin.passes > 1:
+        if origin.need and origin.passes > 1:
             warn(
                 "The training loader changes from one epoch to the next, and the checkpoint does "
                 "not hold this rank's place in it. It starts from its beginning, unless you "

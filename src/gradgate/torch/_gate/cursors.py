@@ -10,7 +10,6 @@ from __future__ import annotations
 import inspect
 import io
 import mmap
-import random
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,16 +25,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from gradgate.torch._gate.loaders import has_known_order, is_one_shot, source_of
 from gradgate.torch._gate.streams import attributes, is_queue, iterables_behind, reference
 from gradgate.torch._passes.containers import slots_of
+from gradgate.torch._passes.reachable import GENERATORS
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
 _CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
-_SHUFFLERS = (
-    random.Random,
-    np.random.Generator,
-    np.random.RandomState,
-    torch.Generator,
-    DataLoader,
-)
+_SHUFFLERS = (*GENERATORS, DataLoader)
 _UNREADABLE = (ReferenceError, RuntimeError)  # a dead proxy; a dict that a thread fills
 
 Path = tuple[Any, ...]

@@ -171,8 +171,8 @@ class Reachable:
             _put_back_tensors(container, items)
         for names, values in self._variables:
             names.update({k: v for k, v in values.items() if records or _carries(v, names.get(k))})
-        for generator, generator_state in reversed(self._generators):
-            set_generator_state(generator, generator_state)
+        for generator, then in reversed(self._generators):
+            set_generator_state(generator, then)
         for module in self._lazy:  # it stays initialized
             is_lazy = isinstance(module, torch.nn.modules.lazy.LazyModuleMixin)
             if not is_lazy and hasattr(module, "reset_running_stats"):
@@ -241,7 +241,7 @@ class Reachable:
             return
         elif isinstance(item, GENERATORS):
             self._seen.add(id(item))
-            if (self._is_thorough or sort == _STATE) and not isinstance(item, random.SystemRandom):
+            if (self._is_thorough or sort == _STATE) and has_generator_state(item):
                 self._generators.append((item, generator_state(item)))
         elif inspect.isroutine(item) or isinstance(item, partial):
             if self._is_thorough or sort != _STATE:
@@ -355,6 +355,10 @@ def _put_back_tensors(container: Any, items: Items) -> None:
     for key, old, new in _replaced(items, items_of(container)):
         if _carries(old, new):
             put(container, key, old)
+
+
+def has_generator_state(item: Any) -> bool:
+    return isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom)
 
 
 def generator_state(generator: Any) -> Any:
