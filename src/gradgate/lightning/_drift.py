@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from gradgate.lightning._rest import holder_of, is_indexed
+from gradgate.lightning._sources import holder_of, is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.cursors import walk
 from gradgate.torch._gate.streams import is_stream

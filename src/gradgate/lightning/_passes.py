@@ -13,7 +13,8 @@ from gradgate.lightning._origin import Origin
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading
 from gradgate.lightning._replay import Replay
-from gradgate.lightning._rest import Rest, is_indexed
+from gradgate.lightning._rest import Rest
+from gradgate.lightning._sources import is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.reader import fingerprint
 from gradgate.torch._passes.batch import Batch

@@ -22,6 +22,7 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
+from gradgate.lightning._sources import holder_of, is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
@@ -221,7 +222,7 @@ class Place:
         """Lightning gives all ranks the first one's state, which elastic loaders are made for."""
         is_loaded = not saved.get("is_ahead") and None not in saved["reading"]["lengths"]
         sources = self._internals.loaders
-        are_elastic = all(_rest.holder_of(x) is x and not _rest.is_indexed(x) for x in sources)
+        are_elastic = all(holder_of(x) is x and not is_indexed(x) for x in sources)
         return is_loaded and are_elastic and saved["ranks"] != self._trainer.world_size
 
     def _read_again(self, saved: Mapping[str, Any], used: int) -> None:

@@ -13,6 +13,7 @@ from gradgate.lightning import _generators, _origin, _rest
 from gradgate.lightning._drift import Drift, drifts_in_workers, may_drift
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
+from gradgate.lightning._sources import holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import TRAIL_SCHEMA, Trail, fingerprint
@@ -58,7 +59,7 @@ class Reading:
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
         self._dataset_epochs = list(map(dataset_epoch, sources))
         self._generators = _generators.states_of(sources)
-        self._is_stateful = [_rest.holder_of(source) is not None for source in sources]
+        self._is_stateful = [holder_of(source) is not None for source in sources]
         self._unread = list(compress(sources, self._is_stateful))
         """Any state that these have loaded is for this pass alone."""
         self._states: list[LoaderState | None] = [None] * len(sources)

@@ -10,6 +10,7 @@ from typing import Any
 from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
+from gradgate.lightning._sources import has_library_order, holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import Trail, fingerprint, have_same_rows
@@ -49,7 +50,7 @@ class Replay:
             if order is not None:
                 order.give_to(source)
             _rest.give(rest if is_started else None, source)
-            if state is not None and (holder := _rest.holder_of(source)) is not None:
+            if state is not None and (holder := holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
         _generators.give(saved.get("generators", {}), sources)
@@ -86,7 +87,7 @@ class Replay:
         except StopIteration:
             raise _refusal(f"the loader ends before its batch {read}") from None
         if reading.trail.reads == self._trail.reads and self._is_ours:
-            is_known = not self._first_read and all(map(_rest.has_library_order, reading.sources))
+            is_known = not self._first_read and all(map(has_library_order, reading.sources))
             try:
                 check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
             except ValueError:
@@ -113,7 +114,7 @@ class Replay:
 
     def _may_keep_its_place(self, source: Any) -> bool:
         """Whether the program may have given a part of it the place that it had."""
-        if self._is_from_start and _rest.holder_of(source) is not None:
+        if self._is_from_start and holder_of(source) is not None:
             return False
         parts = *loaders.parts_of(source), getattr(source, "dataset", None)
         return any(hasattr(part, "load_state_dict") for part in parts) or bool(

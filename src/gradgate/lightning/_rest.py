@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice, repeat
 from typing import Any, Literal
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    SequentialSampler,
-)
-
+from gradgate.lightning._sources import has_library_order, holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState
 from gradgate.torch._gate.reader import fingerprint, have_same_rows
@@ -28,44 +20,6 @@ Rest = Mapping[str, Any] | None
 Pass = Literal["ended", "cut", "started"]
 """``limit_train_batches`` cuts a pass short. The first pass has started, but has not been read; a
 loader that has ended in that same state counts as started too."""
-
-
-def holder_of(source: Any) -> Any:
-    """What has the loader's state, if anything. A plain ``DataLoader`` leaves it to its stream.
-
-    torchdata's loader has only a count for a stream or a sampler that has no state itself.
-    """
-    if not isinstance(source, DataLoader):
-        return source if loaders.is_stateful(source) else None
-    dataset, is_stream = source.dataset, isinstance(source.dataset, IterableDataset)
-    if not loaders.is_stateful(source):
-        is_plain = type(source) is DataLoader and is_stream and not source.num_workers
-        return dataset if is_plain and loaders.is_stateful(dataset) else None
-    if type(source).__name__ != "StatefulDataLoader" or loaders.is_stateful(dataset):
-        return source
-    if is_stream:  # whose iterator may have the state, unless it is a generator
-        return None if inspect.isgeneratorfunction(getattr(dataset, "__iter__", None)) else source
-    samplers = _unsaved_samplers(source)
-    return source if not samplers or any(map(loaders.is_stateful, samplers)) else None
-
-
-def is_indexed(source: Any) -> bool:
-    return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
-
-
-def has_library_order(source: Any) -> bool:
-    """Whether only the samplers of PyTorch and torchdata decide its rows."""
-    return loaders.has_known_order(source) or (is_indexed(source) and not _unsaved_samplers(source))
-
-
-def _unsaved_samplers(loader: DataLoader[Any]) -> list[Any]:
-    """Those whose place torchdata knows neither by their iterators nor by a count of batches."""
-    return [
-        each
-        for each in loaders.parts_of(loader)[1:]
-        if not type(each).__module__.startswith("torchdata.")
-        and type(each) not in (BatchSampler, SequentialSampler, DistributedSampler)
-    ]
 
 
 def state_of(source: Any, read: int, may_be_large: bool) -> LoaderState | None:
