@@ -6,12 +6,10 @@ attributes can: a count or a generator that is elsewhere at each start, or a kep
 
 from __future__ import annotations
 
-import zlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +18,9 @@ from torch.utils.data import DataLoader
 
 from gradgate.lightning._sources import holder_of, is_indexed
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.cursors import walk
+from gradgate.torch._gate.attributes import checksum, walk
 from gradgate.torch._gate.streams import is_stream
-from gradgate.torch._passes.containers import ATOMS
 from gradgate.torch._passes.reachable import generator_state, has_generator_state
-
-_SHOWN_ITEMS = 12
 
 
 class Need(IntEnum):
@@ -130,13 +125,6 @@ def _value_of(item: Any) -> int | str | None:
     if type(item) is int:
         return item
     if has_generator_state(item):
-        item = generator_state(item)
-    elif type(item) in (list, deque):
-        item = len(item), [each for each in islice(item, _SHOWN_ITEMS) if type(each) in ATOMS]
-    elif isinstance(item, np.integer) or (
-        type(item) is torch.Tensor and item.is_cpu and not item.dim()
-    ):
-        item = item.item()
-    elif type(item) is not str:
-        return None
-    return f"{zlib.crc32(repr(item).encode()):x}"
+        return checksum(repr(generator_state(item)))
+    is_scalar = isinstance(item, np.integer) or (type(item) is torch.Tensor and not item.dim())
+    return checksum(item) if is_scalar or type(item) in (list, deque, str) else None

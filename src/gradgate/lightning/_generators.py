@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradgate.lightning._sources import is_indexed
-from gradgate.torch._gate.cursors import walk
+from gradgate.torch._gate.attributes import walk
 from gradgate.torch._passes.reachable import (
     generator_state,
     has_generator_state,

@@ -7,32 +7,27 @@ If it gives new batches although nothing in it has changed, its place is outside
 
 from __future__ import annotations
 
-import inspect
-import io
-import mmap
-import socket
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gradgate.torch._gate.loaders import has_known_order, is_one_shot, source_of
-from gradgate.torch._gate.streams import attributes, is_queue, iterables_behind, reference
-from gradgate.torch._passes.containers import slots_of
+from gradgate.torch._gate.attributes import (
+    UNREADABLE,
+    Path,
+    glimpse_of,
+    members,
+    place_in,
+    starts_again,
+    walk,
+)
+from gradgate.torch._gate.loaders import is_one_shot, source_of
+from gradgate.torch._gate.streams import iterables_behind, reference
 from gradgate.torch._passes.reachable import GENERATORS
 
-_MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
-_CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
 _SHUFFLERS = (*GENERATORS, DataLoader)
-_UNREADABLE = (ReferenceError, RuntimeError)  # a dead proxy; a dict that a thread fills
 
-Path = tuple[Any, ...]
 Places = dict[Path, Any]
 """By the ``id`` of a loader and the names below it: a plain value, or a reference to a stream."""
 
@@ -42,10 +37,10 @@ class Cursors:
 
     def __init__(self, loader: Any) -> None:
         self._keepers = list(map(reference, _keepers_of(loader)))
-        self._may_be_outside = not (is_one_shot(loader) or _starts_again(source_of(loader)))
+        self._may_be_outside = not (is_one_shot(loader) or starts_again(source_of(loader)))
         """Not so for an iterator, since a new one may simply have been given other arguments."""
         self._first, self._last = self._places(), Places()
-        self._settings = self._find(_glimpse_of)
+        self._settings = self._find(glimpse_of)
         """Glimpses of all that a pass leaves as it is."""
         self.is_touched = False
         """Whether the program has changed any of that since it left the pass."""
@@ -57,7 +52,7 @@ class Cursors:
             for path, last in self._places().items()
             if path in self._last or (path in self._first and _is_in_use(self._first[path], last))
         }
-        self._settings = dict(self._settings.items() & self._find(_glimpse_of).items())
+        self._settings = dict(self._settings.items() & self._find(glimpse_of).items())
         if used := {path[0] for path in self._last}:
             self._keepers = [each for each in self._keepers if id(each()) in used]
 
@@ -106,38 +101,23 @@ class Cursors:
         return [path in now and _is_in_use(then[path], now[path]) for path in self._last]
 
     def _changed_settings(self) -> list[Any]:
-        return [glimpse for _, glimpse in self._settings.items() - self._find(_glimpse_of).items()]
+        return [glimpse for _, glimpse in self._settings.items() - self._find(glimpse_of).items()]
 
     def _places(self) -> Places:
-        return self._find(_place_in)
+        return self._find(place_in)
 
     def _find(self, look: Callable[[Any], Any]) -> Places:
         found = Places()
         for path, item in self._walk():
-            with suppress(*_UNREADABLE):
+            with suppress(*UNREADABLE):
                 if (value := look(item)) is not None:
                     found[path] = value
         return found
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
         keepers = [keeper for each in self._keepers if (keeper := each()) is not None]
-        roots = {(id(each), name): x for each in keepers for name, x in _members(each).items()}
+        roots = {(id(each), name): x for each in keepers for name, x in members(each).items()}
         return walk(roots)
-
-
-def walk(roots: Mapping[Any, Any], skipped: Sequence[Any] = ()) -> Iterator[tuple[Path, Any]]:
-    """These and their members, nearest first. It does not look into a stream."""
-    waiting, seen = deque(roots.items()), set(map(id, skipped))
-    for _ in range(_MAX_VISITS):
-        if not waiting:
-            break
-        path, item = waiting.popleft()
-        with suppress(*_UNREADABLE):
-            is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
-            if not callable(_place_in(item)) and is_new:
-                seen.add(id(item))
-                waiting += [((*path, name), each) for name, each in _members(item).items()]
-            yield path, item
 
 
 def _keepers_of(loader: Any) -> list[Any]:
@@ -154,56 +134,3 @@ def _is_in_use(then: Any, now: Any) -> bool:
     if callable(then) or callable(now):
         return callable(then) and callable(now) and then() is now() is not None
     return bool(then != now)
-
-
-def _place_in(item: Any) -> Any:
-    if isinstance(item, int | str | np.integer):
-        return item
-    if type(item) in (list, dict, set, deque):
-        return len(item)
-    if type(item) is np.ndarray and item.dtype.kind in "iu" and item.size <= _MAX_ITEMS:
-        return item.tolist()
-    if type(item) is torch.Tensor and item.is_cpu and item.dtype is torch.int64:
-        return item.tolist() if item.numel() <= _MAX_ITEMS and not item.is_sparse else None
-    if isinstance(item, io.IOBase | mmap.mmap):
-        try:
-            return None if isinstance(item, io.IOBase) and item.writable() else item.tell()
-        except OSError:  # a pipe has no position, nor has a text file in mid-iteration
-            return reference(item)
-        except ValueError:  # it is closed
-            return None
-    return reference(item) if is_queue(item) or isinstance(item, Iterator | socket.socket) else None
-
-
-def _glimpse_of(item: Any) -> Any:
-    """Enough to see that the program has replaced or shuffled it."""
-    if type(item) in (int, float, str):
-        return item
-    if type(item) in (list, deque):
-        return len(item), *map(id, islice(item, _MAX_ITEMS))
-    if type(item) is torch.Tensor and item.is_cpu:
-        return tuple(item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist())
-    if type(item) is np.ndarray:
-        return item.flat[:: item.size // _SAMPLES + 1].tobytes()
-    return None if isinstance(item, Iterator) else (id(item),)
-
-
-def _starts_again(item: Any) -> bool:
-    """Workers read ahead by themselves, and PyTorch's own samplers start again."""
-    return isinstance(item, DataLoader) and bool(item.num_workers or has_known_order(item))
-
-
-def _members(item: Any) -> dict[Any, Any]:
-    if type(item) in (list, tuple, dict):
-        pairs = item.items() if isinstance(item, dict) else enumerate(item)
-        return dict(pairs) if len(item) <= _MAX_ITEMS else {}
-    if isinstance(item, MethodType):
-        return {"self": item.__self__}
-    if isinstance(item, FunctionType):
-        with suppress(ValueError):  # a cell that is empty
-            found = inspect.getclosurevars(item)
-            return {**found.globals, **found.nonlocals}
-    if _starts_again(item) or isinstance(item, _CLOSED):
-        return {}
-    slots = {name: getattr(item, name, None) for name in slots_of(type(item))}
-    return {**attributes(item), **slots, "__iter__": getattr(type(item), "__iter__", None)}

@@ -1,0 +1,114 @@
+"""Looking through a loader's attributes at a bounded cost, to see later which have changed."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import mmap
+import socket
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from gradgate.torch._gate.loaders import has_known_order
+from gradgate.torch._gate.streams import attributes, is_queue, reference
+from gradgate.torch._passes.containers import ATOMS, slots_of
+
+_MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
+_CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
+UNREADABLE = (ReferenceError, RuntimeError)  # a dead proxy; a dict that a thread fills
+
+Path = tuple[Any, ...]
+
+
+def walk(roots: Mapping[Any, Any], skipped: Sequence[Any] = ()) -> Iterator[tuple[Path, Any]]:
+    """These and their members, nearest first. It does not look into a stream."""
+    waiting, seen = deque(roots.items()), set(map(id, skipped))
+    for _ in range(_MAX_VISITS):
+        if not waiting:
+            break
+        path, item = waiting.popleft()
+        with suppress(*UNREADABLE):
+            is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
+            if not callable(place_in(item)) and is_new:
+                seen.add(id(item))
+                waiting += [((*path, name), each) for name, each in members(item).items()]
+            yield path, item
+
+
+def place_in(item: Any) -> Any:
+    if isinstance(item, int | str | np.integer):
+        return item
+    if type(item) in (list, dict, set, deque):
+        return len(item)
+    if type(item) is np.ndarray and item.dtype.kind in "iu" and item.size <= _MAX_ITEMS:
+        return item.tolist()
+    if type(item) is torch.Tensor and item.is_cpu and item.dtype is torch.int64:
+        return item.tolist() if item.numel() <= _MAX_ITEMS and not item.is_sparse else None
+    if isinstance(item, io.IOBase | mmap.mmap):
+        try:
+            return None if isinstance(item, io.IOBase) and item.writable() else item.tell()
+        except OSError:  # a pipe has no position, nor has a text file in mid-iteration
+            return reference(item)
+        except ValueError:  # it is closed
+            return None
+    return reference(item) if is_queue(item) or isinstance(item, Iterator | socket.socket) else None
+
+
+def glimpse_of(item: Any) -> Any:
+    """Enough to see that the program has replaced or shuffled it."""
+    if type(item) in (int, float, str):
+        return item
+    if type(item) in (list, deque):
+        return len(item), *map(id, islice(item, _MAX_ITEMS))
+    if type(item) is np.ndarray or (type(item) is torch.Tensor and item.is_cpu):
+        return checksum(item)
+    return None if isinstance(item, Iterator) else (id(item),)
+
+
+def starts_again(item: Any) -> bool:
+    """Workers read ahead by themselves, and PyTorch's own samplers start again."""
+    return isinstance(item, DataLoader) and bool(item.num_workers or has_known_order(item))
+
+
+def members(item: Any) -> dict[Any, Any]:
+    if type(item) in (list, tuple, dict):
+        pairs = item.items() if isinstance(item, dict) else enumerate(item)
+        return dict(pairs) if len(item) <= _MAX_ITEMS else {}
+    if isinstance(item, MethodType):
+        return {"self": item.__self__}
+    if isinstance(item, FunctionType):
+        with suppress(ValueError):  # a cell that is empty
+            found = inspect.getclosurevars(item)
+            return {**found.globals, **found.nonlocals}
+    if starts_again(item) or isinstance(item, _CLOSED):
+        return {}
+    slots = {name: getattr(item, name, None) for name in slots_of(type(item))}
+    return {**attributes(item), **slots, "__iter__": getattr(type(item), "__iter__", None)}
+
+
+def checksum(item: Any) -> str:
+    """It is the same in another process. Of an object it knows only the class."""
+    return f"{zlib.crc32(repr(_outline(item, depth=2)).encode()):x}"
+
+
+def _outline(item: Any, depth: int) -> Any:
+    if type(item) in ATOMS:
+        return item
+    with suppress(*UNREADABLE):  # or a tensor that has no flat view
+        if type(item) is np.ndarray or isinstance(item, np.generic):
+            return item.shape, _outline(item.flat[:: item.size // _SAMPLES + 1].tolist(), depth)
+        if type(item) is torch.Tensor and item.is_cpu:
+            return item.shape, item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist()
+        if type(item) in (list, tuple, deque, dict) and depth:
+            shown = islice(item.items() if type(item) is dict else item, _SAMPLES)
+            return len(item), [_outline(each, depth - 1) for each in shown]
+    return len(item) if type(item) is set else type(item).__name__
