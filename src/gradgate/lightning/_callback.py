@@ -186,10 +186,10 @@ class GateCallback(Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._gate is not None and not self._gate.host.is_stepping:
             raise RuntimeError(
-                "An optimizer was stepped past GateCallback, with nothing clipped. Under manual "
-                "optimization, call the callback's backward(loss) and step() in the place of "
-                "manual_backward(), optimizer.step() and zero_grad(). If each optimizer has a Gate "
-                "of its own, remove the callback."
+                "The module has called optimizer.step() itself, so GateCallback clipped nothing. "
+                "Under manual optimization, call the callback's backward(loss) and step() in the "
+                "place of manual_backward(), optimizer.step() and zero_grad(). If each optimizer "
+                "has a Gate of its own, remove the callback."
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:

@@ -58,6 +58,11 @@ class Origin(NamedTuple):
             {**changed, **self.values},
         )
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is another rank's, whose batches say nothing of this one's."""
+        return not self.first_two
+
     def begins_with(self, batch: list[int]) -> bool:
         return have_same_rows(batch, self.first_two[0], self.first_two[-1])
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from gradgate.lightning._drift import drifts_in_workers
+from gradgate.lightning._drift import Need, drifts_in_workers
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading
@@ -100,7 +100,7 @@ class LoaderPasses:
         replay = self._replay
         reading = self.reading = self._repeated(replay) if replay else self._following()
         is_resumed, self._is_resumed, self._early = self._is_resumed, False, []
-        if is_resumed and reading.origin.need and reading.drift.before.has(reading.origin.values):
+        if is_resumed and reading.may_be_at_origin:
             self._start_after_earlier_passes(reading, start, next_item)
         else:
             start()
@@ -112,6 +112,13 @@ class LoaderPasses:
     ) -> None:
         """Only a batch shows that a stream is at its origin. If it is not, that batch is kept."""
         origin, sources = reading.origin, reading.sources
+        if origin.is_foreign and origin.need == Need.READS:
+            raise ValueError(
+                "The training loader changes as it is read, and the checkpoint holds no place in "
+                "it for this rank, so it may repeat the earlier epochs' batches. Resume on as many "
+                "ranks, from a checkpoint that all have saved. Or position it yourself, and give "
+                "it state_dict() and load_state_dict()."
+            )
         with_copies = list(filter(drifts_in_workers, sources))
         states = [] if with_copies else list(map(RandomState.loaded, origin.random))
         for source in with_copies:  # whose workers may have read ahead
@@ -120,8 +127,10 @@ class LoaderPasses:
             start()
         with loaders.keeping_random_state(states[1]) if states[1:] else nullcontext():
             items = list(islice(iter(next_item, None), 1))
-        is_at_origin = items and origin.begins_with(fingerprint(Batch(items[0][0]).contents))
-        if is_at_origin or all(map(is_indexed, sources)):
+        firsts = [fingerprint(Batch(item[0]).contents) for item in items]
+        if origin.is_foreign:
+            origin = reading.origin = origin._replace(first_two=firsts)
+        if any(map(origin.begins_with, firsts)) or all(map(is_indexed, sources)):
             origin.repeat(start, next_item)
         elif not with_copies:
             self._early = items

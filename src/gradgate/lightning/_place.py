@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest
+from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest, _settings
 from gradgate.lightning._builds import LoaderBuilds
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._passes import LoaderPasses
@@ -22,6 +23,7 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
+from gradgate.lightning._settings import Changes, Settings
 from gradgate.lightning._sources import holder_of, is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
@@ -46,6 +48,7 @@ OPTIONAL = {
     "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
     "origin": _origin.SCHEMA,  # after an epoch
     "generators": schema.Values(str),  # after an epoch
+    "settings": _settings.SCHEMA,
 }
 
 
@@ -60,6 +63,7 @@ class PlaceCopy(NamedTuple):
     rests: Sequence[Rest]
     origin: Origin
     generators: Mapping[str, str]
+    settings: Changes
     moves: int
 
 
@@ -77,14 +81,16 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
+        self._ranks_had_one_state = True
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
-        self._builds = LoaderBuilds(trainer)
+        self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
         stack = self.passes.follow()
         stack.enter_context(self._internals.around(build_loaders=self._builds.around))
+        stack.enter_context(self._settings.follow())
         return stack
 
     # Saving.
@@ -116,6 +122,7 @@ class Place:
             rests,
             origin,
             generators,
+            self._settings.changes(),
             self.passes.moves,
         )
 
@@ -132,6 +139,7 @@ class Place:
             "rests": list(snapshot.rests),
             "origin": snapshot.origin.reads and snapshot.origin._asdict(),
             "generators": snapshot.generators,
+            "settings": snapshot.settings,
             "validation": [order.stored() for order in snapshot.validation],
         }
         return {
@@ -150,9 +158,13 @@ class Place:
         if (saved := self._own(state)) is None:
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
+        readings = [each["reading"] or {"states": ()} for each in state["places"]]
+        states = {repr([x and x["values"] for x in each["states"]]) for each in readings}
+        self._ranks_had_one_state = len(states) == 1
         self.note_point(point)
         self.passes.is_waiting = True
         self._builds.load(saved.get("built"))
+        self._settings.load(saved.get("settings", {}))
         has_states = any((saved["reading"] or {}).get("start", [True]))
         if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
             self._internals.forget_loader_states()
@@ -197,6 +209,8 @@ class Place:
             is_stale = self.passes.reading is before and not any(map(loaders.is_one_shot, sources))
             if is_new_epoch and (is_stale or self.passes.must_restart):
                 internals.restart_loaders()  # they were started before all this was loaded
+            if is_new_epoch and (lost := self._settings.lost()):
+                warn(f"The data is not as in the saved run: {lost}.")
             return
         used = point.used if point.is_in_epoch else 0
         with loaders.keeping_random_state(None, self._devices):
@@ -208,7 +222,7 @@ class Place:
                     for _ in range(used):
                         next(internals.combined_loader)
             elif used and self._is_for_the_loaders_to_share_out(saved):
-                if self.passes.must_restart:
+                if self._settings.give() or self.passes.must_restart:
                     internals.restart_loaders()
                 reading = self.passes.reading
                 assert reading is not None
@@ -219,21 +233,27 @@ class Place:
                 internals.restart_loaders()
 
     def _is_for_the_loaders_to_share_out(self, saved: Mapping[str, Any]) -> bool:
-        """Lightning gives all ranks the first one's state, which elastic loaders are made for."""
-        is_loaded = not saved.get("is_ahead") and None not in saved["reading"]["lengths"]
-        sources = self._internals.loaders
-        are_elastic = all(holder_of(x) is x and not is_indexed(x) for x in sources)
-        return is_loaded and are_elastic and saved["ranks"] != self._trainer.world_size
+        """Lightning gives all ranks the first one's state, which elastic loaders are made for.
+
+        It also keeps its count of batches, which is the same place only in an epoch as long.
+        """
+        sources, lengths = self._internals.loaders, saved["reading"]["lengths"]
+        is_as_long = None not in lengths and lengths == list(map(loaders.length_of, sources))
+        are_streams = all(holder_of(x) is x and not is_indexed(x) for x in sources)
+        are_elastic = are_streams and self._ranks_had_one_state
+        has_other_ranks = saved["ranks"] != self._trainer.world_size
+        return has_other_ranks and are_elastic and is_as_long and not saved.get("is_ahead")
 
     def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
         reading = saved["reading"]
+        replay = partial(Replay, self._trainer, self._settings, self._is_ours, used)
         if reading.get("start") and any(reading["states"]):
             with suppress(Exception):  # the loader's own error too, if it cannot load its state
-                return self.passes.repeat(Replay(saved, self._is_ours, self._trainer, used))
+                return self.passes.repeat(replay(saved))
             reading = {**reading, "states": [None] * len(reading["states"])}
             saved = {"reading": reading, "is_ahead": True}
-        return self.passes.repeat(Replay(saved, self._is_ours, self._trainer, used))
+        return self.passes.repeat(replay(saved))
 
     def _own(self, state: Mapping[str, Any]) -> Any:
         """The first rank's place if this one has none at that point. Version 1 has no places."""
@@ -251,21 +271,18 @@ class Place:
         """Give the loaders what they carry into their next pass, before any are reloaded."""
         sources, rests = self._internals.loaders, saved.get("rests", ())
         origin = Origin(**saved.get("origin", {}))
-        if self._is_ours:
+        if not self._is_ours:
+            self._settings.give()
             for source, rest in zip(sources, rests, strict=False):
-                _rest.give(rest, source)
-            self._give(saved["orders"], sources)
-            _generators.give(saved.get("generators", {}), sources)
-            self.passes.go_on_from(rests, origin)
+                _rest.check_needless(rest, source, saved["ranks"])
+            self.passes.go_on_from((), origin._replace(first_two=()))
             return
         for source, rest in zip(sources, rests, strict=False):
-            _rest.check_needless(rest, source, saved["ranks"])
-        if origin.need and origin.passes > 1:
-            warn(
-                "The training loader changes from one epoch to the next, and the checkpoint does "
-                "not hold this rank's place in it. It starts from its beginning, unless you "
-                "position it."
-            )
+            _rest.give(rest, source)
+        self._give(saved["orders"], sources)
+        self._settings.give()  # persistent workers have kept the first ones
+        _generators.give(saved.get("generators", {}), sources)
+        self.passes.go_on_from(rests, origin)
 
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""

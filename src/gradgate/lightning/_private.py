@@ -56,6 +56,7 @@ class TrainerInternals:
             "start_loaders": (self._epoch, "on_run_start"),
             "batch": (self._epoch, "advance"),
             "forward": (self._automatic, "_training_step"),
+            "end_validation": (self._epoch.val_loop, "on_run_end"),
             "after_batch": (self._epoch, "on_advance_end"),
             "validate": (self._epoch.val_loop, "run"),
             "end_epoch": (self._fit, "on_advance_end"),

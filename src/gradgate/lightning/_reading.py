@@ -121,6 +121,12 @@ class Reading:
     def first(self) -> list[int]:
         return self._firsts[0] if self._firsts else []
 
+    @property
+    def may_be_at_origin(self) -> bool:
+        """Whether the loaders lack what earlier passes had changed, as far as attributes show."""
+        can_lack = self.origin.need and any(map(may_drift, self.sources))
+        return bool(can_lack) and self.drift.before.has(self.origin.values)
+
     def stored(self) -> dict[str, Any]:
         draws = tuple(sorted(dict(self._draws.values()).items()))
         return {

@@ -10,6 +10,7 @@ from typing import Any
 from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
+from gradgate.lightning._settings import Settings
 from gradgate.lightning._sources import has_library_order, holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
@@ -17,14 +18,15 @@ from gradgate.torch._gate.reader import Trail, fingerprint, have_same_rows
 from gradgate.torch._gate.resuming import check_last_batch
 from gradgate.torch._passes.random_state import RandomState
 
-_EPOCH_HINT = " (set_epoch() is called again only if it keeps the number in an attribute, epoch)"
-
 
 class Replay:
     """Reads a saved pass again, and refuses loaders that do not give the batches that they gave."""
 
-    def __init__(self, place: Mapping[str, Any], is_ours: bool, trainer: Any, used: int) -> None:
+    def __init__(
+        self, trainer: Any, settings: Settings, is_ours: bool, used: int, place: Mapping[str, Any]
+    ) -> None:
         self.saved, self._is_ours, self._trainer = place["reading"], is_ours, trainer
+        self._settings = settings
         self._is_from_start = place.get("is_ahead") or any(self.saved.get("start", ()))
         """Whether a stateful loader starts at its first batch, and not at Lightning's state."""
         self._trail = Trail.loaded(self.saved["trail"])
@@ -53,11 +55,14 @@ class Replay:
             if state is not None and (holder := holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
+        if saved["epoch"]:  # Lightning starts the first epoch's loaders before its hooks
+            self._settings.give()
         _generators.give(saved.get("generators", {}), sources)
         RandomState.loaded(saved["random"]).restore()
 
     def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
         sources = reading.sources
+        self._settings.give()
         if self._first_read:
             reading.start_at(self._first_read, self.saved)
         elif self._used:
@@ -87,14 +92,19 @@ class Replay:
         except StopIteration:
             raise _refusal(f"the loader ends before its batch {read}") from None
         if reading.trail.reads == self._trail.reads and self._is_ours:
-            is_known = not self._first_read and all(map(has_library_order, reading.sources))
-            try:
-                check_last_batch(fingerprint(reading.trail.last), self._trail, is_known)
-            except ValueError:
-                hint = _EPOCH_HINT * any(map(loaders.told_the_epoch, reading.sources))
-                why = f"batch {read} is not the one that the loader gave then{hint}"
-                raise _refusal(why) from None
+            self._check_last_batch(reading)
         return item
+
+    def _check_last_batch(self, reading: Reading) -> None:
+        found = fingerprint(reading.trail.last)
+        if found != fingerprint(self._trail.last) and (lost := self._settings.lost()):
+            raise ValueError(f"This checkpoint's epoch cannot be continued, as {lost}.")
+        is_known = not self._first_read and all(map(has_library_order, reading.sources))
+        try:
+            check_last_batch(found, self._trail, is_known)
+        except ValueError:
+            why = f"batch {self._trail.reads - 1} is not the one that the loader gave then"
+            raise _refusal(why) from None
 
     def _check_positioned(self, reading: Reading) -> None:
         """If the saved run had read a batch that it did not use, the loader must start with it."""

@@ -677,10 +677,51 @@ def test_another_number_of_ranks_is_right_for_a_loader_that_starts_again(tmp_pat
     assert sorted(first) == sorted(second)
 
 
-def test_another_number_of_ranks_is_told_of_a_loader_with_no_state(tmp_path):
-    run(Sharded, tmp_path, max_epochs=2)
-    with pytest.warns(UserWarning, match="starts from its beginning, unless you position it"):
-        run(Sharded, tmp_path, as_of_two_ranks(tmp_path / "4.ckpt"))
+@pytest.mark.parametrize(
+    ("loader", "limit"), [(Sharded, None), (Steps, 3), (ENDLESS["going on"], 3)]
+)
+def test_another_number_of_ranks_is_refused_for_a_changing_loader(tmp_path, loader, limit):
+    with pytest.raises(ValueError, match=r"no place in it for this rank.*position it yourself"):
+        on_other_ranks(loader, tmp_path, limit)
+    (positioned := Moving()).read = 8
+    assert on_other_ranks(loader, tmp_path, limit, lambda: positioned)[1][:3] == [9, 10, 11]
+
+
+def test_another_number_of_ranks_is_right_for_a_count_that_the_program_has_set(tmp_path):
+    (positioned := Sharded()).shard = 1
+    assert on_other_ranks(Sharded, tmp_path, None, lambda: positioned)[1] == [11, 12]
+
+
+@pytest.mark.parametrize("loader", [Seeded, lambda: DataLoader(ROWS, sampler=OwnShuffle())])
+def test_another_number_of_ranks_goes_on_with_a_loaders_own_shuffle(tmp_path, loader):
+    """The run that follows can itself be resumed."""
+    seen = [row for row, _ in run(loader, tmp_path, max_epochs=4)[0]]
+    size, file = len(seen) // 4, tmp_path / "later.ckpt"
+    saver = pl.callbacks.LambdaCallback(on_train_end=lambda own, _: own.save_checkpoint(file))
+    second, _ = run(loader, tmp_path, as_of_two_ranks(tmp_path / f"{size}.ckpt"), savers=[saver])
+    third, _ = run(loader, tmp_path, file, max_epochs=4)
+    assert [row for row, _ in second + third] == seen[size:]
+
+
+def _saving_a_share(rank, folder, has_own_state):
+    class Share(Batches):
+        def state_dict(self):
+            return {**super().state_dict(), "shard": rank * has_own_state}
+
+    run(lambda: Share(ROWS[rank:6:2]), folder, max_epochs=1, devices=2, strategy="ddp")
+
+
+@pytest.mark.parametrize(("has_own_state", "size"), [(False, 2), (False, 1), (True, 2)])
+def test_other_ranks_in_mid_epoch_need_one_state_and_an_epoch_as_long(
+    two, tmp_path, has_own_state, size
+):
+    two.run(_saving_a_share, tmp_path, has_own_state)
+    resume = partial(run, lambda: Batches(ROWS[:6].split(size)), tmp_path, tmp_path / "2.ckpt")
+    if size == 2 and not has_own_state:
+        assert [row for row, _ in resume(max_epochs=1)[0]] == [5 + 6]
+    else:
+        with pytest.raises(ValueError, match=r"middle of an epoch.*number of ranks"):
+            resume()
 
 
 def test_another_number_of_ranks_is_right_for_a_stream_that_has_the_saved_state(tmp_path):
