@@ -84,7 +84,8 @@ class Place:
         self._ranks_had_one_state = True
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
-        self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
+        self._settings = Settings(trainer)
+        self._builds = LoaderBuilds(trainer, self._settings)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
@@ -163,8 +164,7 @@ class Place:
         self._ranks_had_one_state = len(states) == 1
         self.note_point(point)
         self.passes.is_waiting = True
-        self._builds.load(saved.get("built"))
-        self._settings.load(saved.get("settings", {}))
+        self._load_settings(saved, state["places"])
         has_states = any((saved["reading"] or {}).get("start", [True]))
         if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
             self._internals.forget_loader_states()
@@ -180,11 +180,21 @@ class Place:
                 "exact resume, monitor a validation's metric or save at the end of an epoch."
             )
 
+    def _load_settings(self, saved: Mapping[str, Any], places: Sequence[Any]) -> None:
+        def of(find: Callable[[Any], Any]) -> Changes:
+            each_rank = [find(place).get("settings", {}) for place in (saved, *places[1:])]
+            return each_rank[0] if self._is_ours else _settings.shared(each_rank)
+
+        self._settings.load(of(lambda place: place))
+        built = saved.get("built")
+        self._builds.load(built and {**built, "settings": of(lambda x: x.get("built", {}))})
+
     def note_point(self, point: FitPoint) -> None:
         self.saved = self.saved and {**self.saved, "point": point._asdict()}
 
     def restore(self) -> None:
         """All but the place in an epoch. This comes last before the first epoch's work."""
+        self._builds.repeat_with_settings()
         self.passes.is_waiting = False
         if (saved := self.saved) is None:
             return
@@ -209,8 +219,6 @@ class Place:
             is_stale = self.passes.reading is before and not any(map(loaders.is_one_shot, sources))
             if is_new_epoch and (is_stale or self.passes.must_restart):
                 internals.restart_loaders()  # they were started before all this was loaded
-            if is_new_epoch and (lost := self._settings.lost()):
-                warn(f"The data is not as in the saved run: {lost}.")
             return
         used = point.used if point.is_in_epoch else 0
         with loaders.keeping_random_state(None, self._devices):

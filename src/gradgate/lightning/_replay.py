@@ -39,9 +39,8 @@ class Replay:
     def prepare(self, sources: list[Any]) -> None:
         self.has_started, saved = True, self.saved
         orders = list(map(Order.loaded, saved["orders"]))
-        now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
-        if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
-            raise _refusal("the number of ranks, the loaders or their batch size have changed")
+        if [each.ranks for each in orders_of(sources)] != [each.ranks for each in orders]:
+            self._refuse_if_used("the number of ranks or of loaders has changed")
         for source, epoch in zip(sources, saved.get("dataset_epochs", ()), strict=False):
             if epoch is not None and dataset_epoch(source) is not None:
                 source.dataset.set_epoch(epoch)  # Lightning does not repeat the hook that did so
@@ -57,6 +56,8 @@ class Replay:
                 self._first_read = state["read"]
         if saved["epoch"]:  # Lightning starts the first epoch's loaders before its hooks
             self._settings.give()
+        if [each.batch_size for each in orders_of(sources)] != [x.batch_size for x in orders]:
+            self._refuse_if_used("the batch size has changed")
         _generators.give(saved.get("generators", {}), sources)
         RandomState.loaded(saved["random"]).restore()
 
@@ -94,6 +95,10 @@ class Replay:
         if reading.trail.reads == self._trail.reads and self._is_ours:
             self._check_last_batch(reading)
         return item
+
+    def _refuse_if_used(self, reason: str) -> None:
+        if self._used:
+            raise _refusal(reason)
 
     def _check_last_batch(self, reading: Reading) -> None:
         found = fingerprint(reading.trail.last)

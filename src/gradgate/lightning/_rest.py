@@ -73,14 +73,16 @@ def give(rest: Rest, source: Any) -> None:
 
 def check_needless(rest: Rest, source: Any, ranks: int) -> None:
     """Another rank's state cannot be used. Raise if the loader then lacks its place in the data."""
-    is_needless = not rest or rest["pass"] == "started"
-    if is_needless or has_library_order(source):
+    if not rest or rest["pass"] == "started" or has_library_order(source):
         return
     with loaders.keeping_random_state():
         own = rest_of(source, "started")
     if own is None:
         return
     holder, state = holder_of(source), LoaderState(**own["state"])
+    if state.kind.split()[0] != rest["state"]["kind"].split()[0]:
+        return  # the program has passed another loader
+    rest = {**rest, "state": {**rest["state"], "kind": state.kind}}  # a share has another length
     batches = _first_batches(holder, 2, state)
     if len(batches) > 1 and not _forgets_its_reads(holder, state):
         give(rest, source)

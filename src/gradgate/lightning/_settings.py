@@ -7,61 +7,63 @@ time between the passes is watched.
 
 from __future__ import annotations
 
-import copy
-import sys
-from argparse import Namespace
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from types import MethodType, SimpleNamespace
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-from torch.utils.data import DataLoader
+from contextlib import ExitStack
+from typing import Any
 
 from gradgate._core import schema
-from gradgate.lightning._packages import package_of
+from gradgate._core.errors import warn
+from gradgate.lightning._parts import assign, parts_of, settings_of, stored
 from gradgate.lightning._private import TrainerInternals
-from gradgate.torch._gate import loaders
-from gradgate.torch._gate.attributes import Path, checksum, walk
-from gradgate.torch._gate.streams import attributes
+from gradgate.torch._gate.attributes import checksum, description
 
 SCHEMA = schema.Values({"first": str, "last": str})
-"""By an attribute's path, its checksums. A plain one has a ``"value"`` too, which may stand for an
-``"array"`` of NumPy's, and may have been changed ``"in_place"``."""
+"""By an attribute's path, its checksums, and whatever ``_parts.stored`` has made of its value."""
 Changes = Mapping[str, Mapping[str, Any]]
 
-_LARGE_ARRAY = 2**24
-"""In bytes. It is not copied only to find that it is too large to store."""
-_CONTAINERS = (list, tuple, dict, MethodType, Namespace, SimpleNamespace)
 
+class _Part:
+    """One object's changes since the program made it. A hook may drop it, to make room."""
 
-class _Look(NamedTuple):
-    """One object at one moment. It keeps nothing alive, since a hook may replace a whole shard."""
+    def __init__(self, item: Any) -> None:
+        can_be_weak = type(item).__weakrefoffset__
+        self.item: Callable[[], Any] = weakref.ref(item) if can_be_weak else lambda: item
+        self._first = {name: (id(x), checksum(x, description)) for name, x in self._values.items()}
+        self._before: dict[str, str] = {}
+        self.changes: dict[str, Mapping[str, Any]] = {}
+        self.given: dict[str, str] = {}
+        """The checksums of the values that a checkpoint has given it."""
+        self.watch()
 
-    identity: int = 0
-    identities: Mapping[str, int] = {}
-    checksums: Mapping[str, str] = {}
-    """These two are by the names of its attributes."""
+    def watch(self) -> None:
+        self._before = {name: checksum(value, id) for name, value in self._values.items()}
 
-    @classmethod
-    def at(cls, part: Any) -> _Look:
-        found = attributes(part).copy()
-        identities = {name: id(value) for name, value in found.items()}
-        return cls(id(part), identities, {name: checksum(value) for name, value in found.items()})
+    def changes_by_now(self) -> dict[str, Mapping[str, Any]]:
+        changes = dict(self.changes)
+        for name, value in self._values.items():
+            if checksum(value, id) != self._before.get(name):
+                identity, first = self._first.get(name, (0, ""))
+                sums = {"first": first, "last": checksum(value, description)}
+                changes[name] = sums | stored(value, in_place=id(value) == identity)
+        return changes
+
+    def checksum_of(self, name: str) -> str:
+        values = self._values
+        return checksum(values[name], description) if name in values else ""
+
+    @property
+    def _values(self) -> dict[str, Any]:
+        return settings_of(self.item())
 
 
 class Settings:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._internals = trainer, TrainerInternals(trainer)
+        self._parts: dict[str, _Part] = {}
+        self._is_watching = False
         self._saved: Changes = {}
-        """Those of the checkpoint that was loaded."""
-        self._changes: Changes = {}
-        self._roots: dict[str, Any] = {}
-        self._first: dict[str, _Look] = {}
-        """The data as the program has made it, by each part's path."""
-        self._before: dict[str, _Look] | None = None
-        """The data before the hooks that are running now."""
+        """Those of the checkpoint that was loaded, until its first pass has started."""
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
@@ -70,52 +72,48 @@ class Settings:
             end_epoch=self._watch,
             begin_epoch=self._watch,
             build_loaders=self._build_loaders,
-            start_loaders=self._stop_watching,
+            start_loaders=self._start_loaders,
         )
 
     def changes(self) -> Changes:
-        changes = dict(self._changes)
-        if self._before is None:
-            return changes
-        for at, part in self._parts().items():
-            first, before = self._first.get(at, _Look()), self._before.get(at, _Look())
-            for name, now in _Look.at(part).checksums.items():
-                if now != before.checksums.get(name, ""):
-                    change = {"first": first.checksums.get(name, ""), "last": now}
-                    changes[f"{at}.{name}"] = change | _stored(part, name, first)
+        changes = dict[str, Mapping[str, Any]]()
+        for path, part in self._parts.items():
+            own = part.changes_by_now() if self._is_watching else part.changes
+            changes |= {f"{path}.{name}": change for name, change in own.items()}
         return changes
 
     def load(self, saved: Changes) -> None:
         self._saved = saved
 
-    def give(self) -> bool:
+    def give(self, changes: Changes | None = None) -> bool:
         """All or none, since one value may say that another is up to date. True if it gave any."""
-        missing = self._missing()
-        if not missing or any("value" not in self._saved[path] for path in missing):
+        missing = self._missing(self._saved if changes is None else changes)
+        if any("value" not in change for _, _, change in missing.values()):
             return False
-        for path, part in missing.items():
-            _set(part, path.rpartition(".")[2], self._saved[path])
-        self._changes = {**self._changes, **{path: self._saved[path] for path in missing}}
-        return True
+        for part, name, change in missing.values():
+            assign(part.item(), name, change)
+            part.changes[name], part.given[name] = change, change["last"]
+        return bool(missing)
 
     def lost(self) -> str | None:
         """The first that could not be given, and that the program has not set again."""
-        if paths := [path for path in self._missing() if "value" not in self._saved[path]]:
-            return (
-                f"a hook had set {paths[0]}, and a checkpoint holds only small, plain values. Set "
-                "it in on_train_start too, or save it in a state_dict"
-            )
+        for path, (_, _, change) in self._missing(self._saved).items():
+            if "value" not in change:
+                return (
+                    f"a hook had set {path}, which the checkpoint cannot give back. Set it in "
+                    "on_train_start too, or save it in a state_dict"
+                )
         return None
 
-    def _missing(self) -> dict[str, Any]:
-        """The saved ones that are still as at first, each with the part that has it."""
-        parts, missing = self._parts() if self._saved else {}, {}
-        for path, change in self._saved.items():
-            at, _, name = path.rpartition(".")
-            found = attributes(parts.get(at))
-            now = checksum(found[name]) if name in found else ""
-            if at in parts and now == change["first"] != change["last"]:
-                missing[path] = parts[at]
+    def _missing(self, changes: Changes) -> dict[str, tuple[_Part, str, Mapping[str, Any]]]:
+        """Those that the program has left as they were at first, or as they were last given."""
+        missing = {}
+        for path, change in changes.items():
+            owner, _, name = path.rpartition(".")
+            if (part := self._parts.get(owner)) is not None and part.item() is not None:
+                untouched = change["first"], part.given.get(name)
+                if change["last"] != part.checksum_of(name) in untouched:
+                    missing[path] = part, name, change
         return missing
 
     def _end_validation(self, run_hooks: Callable[[], Any]) -> Any:
@@ -123,78 +121,41 @@ class Settings:
         return self._watch(run_hooks) if is_last else run_hooks()
 
     def _watch(self, run_hooks: Callable[[], Any]) -> Any:
-        if self._before is None:
-            self._before = {at: _Look.at(part) for at, part in self._parts().items()}
-            self._note_new_roots(self._before)
+        if not self._is_watching:
+            for part in self._parts.values():
+                part.watch()
+            self._is_watching = True
+            self._find_parts()
         return run_hooks()
 
     def _build_loaders(self, build: Callable[[], None]) -> None:
+        old = self._internals.combined_loader
         build()
-        if self._before is not None:
-            self._note_new_roots(self._before)
+        if self._is_watching and self._internals.combined_loader is not old:
+            self._find_parts()
 
-    def _stop_watching(self, start: Callable[[], None]) -> None:
-        self._changes, self._before = self.changes(), None
+    def _start_loaders(self, start: Callable[[], None]) -> None:
+        for part in self._parts.values() if self._is_watching else ():
+            part.changes = part.changes_by_now()
+        self._is_watching, is_over = False, self._internals.epoch_is_over
         start()
+        if self._saved and not is_over:  # or the hooks of the next epoch are still to run
+            if lost := self.lost():
+                warn(f"The data is not as in the saved run: {lost}.")
+            self._saved = {}
 
-    def _note_new_roots(self, before: dict[str, _Look]) -> None:
-        """Whatever the Trainer has made anew has no changes yet."""
-        old, self._roots = self._roots, _roots_of(self._internals.loaders)
-        if new := tuple(name for name, root in self._roots.items() if root is not old.get(name)):
-            looks = {at: _Look.at(x) for at, x in self._parts().items() if at.startswith(new)}
-            self._changes = {at: x for at, x in self._changes.items() if not at.startswith(new)}
-            self._first.update(looks)
-            before.update(looks)
-
-    def _parts(self) -> dict[str, Any]:
-        """Not the objects of Python or Lightning, such as loggers, nor what only they lead to."""
-        trainer, parts = self._trainer, dict[Path, Any]()
-        hosts = trainer, trainer.lightning_module
-        foreign = sys.stdlib_module_names | {package_of(trainer).__name__.partition(".")[0]}
-        roots = {(name,): root for name, root in _roots_of(self._internals.loaders).items()}
-        for path, item in walk(roots, hosts):
-            is_foreign = type(item).__module__.partition(".")[0] in foreign
-            is_foreign |= any(item is host for host in hosts)
-            is_data = isinstance(item, _CONTAINERS) or not is_foreign
-            if is_data and (len(path) == 1 or path[:-1] in parts):
-                parts[path] = item
-        return {".".join(map(str, path)): part for path, part in parts.items()}
+    def _find_parts(self) -> None:
+        known = {id(part.item()): part for part in self._parts.values()}
+        found = parts_of(self._internals.loaders, self._trainer)
+        self._parts = {path: known.get(id(item)) or _Part(item) for path, item in found.items()}
 
 
-def _roots_of(sources: Sequence[Any]) -> dict[str, Any]:
-    roots = {}
-    for index, source in enumerate(sources):
-        if isinstance(source, DataLoader):
-            for name in ("dataset", "sampler", "batch_sampler", "collate_fn"):
-                roots[f"loaders[{index}].{name}"] = getattr(source, name)
-        elif not loaders.is_inert(source):
-            roots[f"loaders[{index}]"] = source
-    return roots
-
-
-def _stored(part: Any, name: str, first: _Look) -> dict[str, Any]:
-    """Nothing for a part that a hook has put in, whose values are not for the one before it."""
-    value = attributes(part)[name]
-    in_place = id(value) == first.identities.get(name)
-    with suppress(TypeError, ValueError):
-        if is_array := isinstance(value, np.ndarray | np.generic) and value.nbytes < _LARGE_ARRAY:
-            value = torch.from_numpy(np.array(value))
-        if id(part) == first.identity:
-            return {"value": loaders.plain_copy(value), "array": is_array, "in_place": in_place}
-    return {}
-
-
-def _set(part: Any, name: str, change: Mapping[str, Any]) -> None:
-    """A value that was changed in place may be shared, with the program or with workers."""
-    found, value = attributes(part), copy.deepcopy(change["value"])
-    value = value.numpy()[()] if change["array"] else value
-    old = found.get(name) if change["in_place"] else None
-    if isinstance(old, dict) and isinstance(value, dict):
-        old.clear()
-        old.update(value)
-    elif isinstance(old, list) and isinstance(value, list):
-        old[:] = value
-    elif isinstance(old, np.ndarray | torch.Tensor) and old.shape == np.shape(value):
-        old[...] = value
-    else:
-        found[name] = value
+def shared(each_rank: Sequence[Changes]) -> Changes:
+    """For another rank. A value may be one rank's own share, unless several had the same."""
+    first, *others = each_rank
+    return {
+        path: change
+        if others and all(each.get(path, {}).get("last") == change["last"] for each in others)
+        else {"first": change["first"], "last": change["last"]}
+        for path, change in first.items()
+    }

@@ -687,6 +687,21 @@ def test_another_number_of_ranks_is_refused_for_a_changing_loader(tmp_path, load
     assert on_other_ranks(loader, tmp_path, limit, lambda: positioned)[1][:3] == [9, 10, 11]
 
 
+@pytest.mark.filterwarnings("ignore:Your `IterableDataset`")
+@pytest.mark.parametrize("kind", [Moving, Wrapping])
+def test_another_number_of_ranks_with_a_share_of_another_length(tmp_path, kind):
+    def share(length):
+        return type("Share", (kind,), {"__len__": lambda _: length})()
+
+    resume = partial(on_other_ranks, partial(share, 4), tmp_path, None, partial(share, 3))
+    if kind is Moving:
+        with pytest.raises(ValueError, match="no state for this rank"):
+            resume()
+    else:
+        first, second = resume()
+        assert second == first[:3]
+
+
 def test_another_number_of_ranks_is_right_for_a_count_that_the_program_has_set(tmp_path):
     (positioned := Sharded()).shard = 1
     assert on_other_ranks(Sharded, tmp_path, None, lambda: positioned)[1] == [11, 12]
@@ -763,7 +778,7 @@ def test_a_sampler_that_the_program_has_positioned_is_not_moved_again(tmp_path):
     ("loader", "reason"),
     [
         (lambda: DataLoader(ROWS, sampler=OwnOrder(range(6, -1, -1))), "batch 1 is not the one"),
-        (lambda: DataLoader(ROWS, 2), "batch size have changed"),
+        (lambda: DataLoader(ROWS, 2), "batch size has changed"),
         (lambda: DataLoader(ROWS[:5]), r"lengths were \[7\], not \[5\]"),
     ],
 )

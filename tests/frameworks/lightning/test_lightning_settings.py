@@ -1,6 +1,8 @@
 """What hooks have set on the data between two epochs is there again after a resume."""
 
 import logging
+import multiprocessing
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,9 +10,10 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from support import stages
+from support import ranks, stages
 from support.trainers import trainer
 from torch.utils.data import (
+    BatchSampler,
     ConcatDataset,
     DataLoader,
     Dataset,
@@ -22,6 +25,7 @@ from torch.utils.data import (
 from gradgate.lightning import GateCallback
 
 pytestmark = pytest.mark.filterwarnings(*stages.WARNINGS, "ignore:.*fork")
+two = ranks.fixture(2)
 EPOCHS = 4
 
 
@@ -162,6 +166,48 @@ def in_turn():
     return DataLoader(rows), lambda epoch: setattr(rows, "level", (epoch + 1) % 2)
 
 
+@dataclass(slots=True)
+class Slotted:
+    shift: float = 0
+
+
+LAST = [297, 298, 299]
+
+
+def of_inner_parts():
+    """The last of many datasets, with a transform inside a module, and a record with slots."""
+    rows = Rows()
+    rows.config, dropout = Slotted(), torch.nn.Sequential(torch.nn.Identity(), torch.nn.Dropout(1))
+    rows.transform = Through(dropout)
+
+    def change(epoch):
+        rows.config.shift += 1
+        dropout.train(epoch < 1)
+
+    return DataLoader(Subset(ConcatDataset([*(Rows() for _ in range(99)), rows]), LAST)), change
+
+
+class Through:
+    def __init__(self, module):
+        self.modules = [module]
+
+    def __call__(self, row):
+        return self.modules[0](torch.tensor(row))
+
+
+def of_a_data_module():
+    class Data(pl.LightningDataModule):
+        level = 0
+
+        def collate(self, rows):
+            return torch.stack(rows) + 100 * self.level
+
+    def change(_):
+        data.level += 1 + len(data.hparams)
+
+    return DataLoader(Rows(), collate_fn=(data := Data()).collate), change
+
+
 def shift(rows):
     rows.config.shift += 0.25
     rows.transform.factor *= 2
@@ -171,6 +217,8 @@ KINDS = {
     "dataset": partial(of_rows, raise_level, shuffle=True),
     "wrapped": partial(of_rows, raise_level, lambda rows: Subset(ConcatDataset([rows]), [2, 0, 1])),
     "inner objects": partial(of_rows, shift),
+    "deep inside": of_inner_parts,
+    "data module": of_a_data_module,
     "stream": of_a_stream,
     "collator": of_a_collator,
     "sampler": of_a_sampler,
@@ -199,6 +247,45 @@ def test_workers_see_what_they_saw_in_the_saved_run(tmp_path, keeps):
 
     make = partial(of_rows, change, num_workers=1, persistent_workers=keeps)
     assert_resumes(make, "on_train_epoch_start", tmp_path, [1, 7, 9])
+
+
+def test_a_value_that_is_shared_with_persistent_workers(tmp_path):
+    def make():
+        (rows := Rows()).config = Sharing()
+        loader = DataLoader(rows, num_workers=1, persistent_workers=True)
+        return loader, lambda epoch: setattr(rows.config.number, "value", epoch + 1)
+
+    class Sharing:
+        shift = property(lambda self: self.number.value)
+
+        def __init__(self):
+            self.number = multiprocessing.Value("i", 0)
+
+    assert assert_resumes(make, "on_train_epoch_end", tmp_path, [7, 9])[-1] == 5
+
+
+def test_a_batch_size_that_a_hook_has_set(tmp_path):
+    def make():
+        loader = DataLoader(
+            ConcatDataset([Rows()] * 2), batch_sampler=BatchSampler(range(6), 1, False)
+        )
+        return loader, lambda _: setattr(loader.batch_sampler, "batch_size", 2)
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path, [7, 8])
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_a_reloaded_epoch_is_as_long_as_the_dataset_had_grown(tmp_path, hook, every):
+    def make():
+        subset = Subset(Rows(), [0, 1, 2])
+        return lambda _: DataLoader(
+            Subset(subset, range(len(subset)))
+        ), lambda _: subset.indices.append(1)
+
+    stops = 9, 11, 13, 14
+    rows = assert_resumes(make, hook, tmp_path, stops, reload_dataloaders_every_n_epochs=every)
+    assert len(rows) > 3 * EPOCHS
 
 
 @pytest.mark.parametrize("is_new", [False, True])
@@ -254,14 +341,52 @@ def test_an_object_that_a_hook_has_put_in_is_refused_in_mid_epoch(tmp_path):
     assert_resumes(swapping, "on_train_start on_train_epoch_start", tmp_path)
 
 
-def test_an_object_that_no_hook_puts_in_again_is_named_between_epochs(tmp_path):
-    def make():
-        loader, change = swapping()
-        return loader, lambda epoch: epoch == 1 and change(epoch)
+TRANSFORMS = {
+    "object": Scale,
+    "closure": lambda factor: lambda row: factor * row,
+    "partial": lambda factor: partial(np.multiply, factor),
+}
 
-    whole = fit(make, "on_train_epoch_start", tmp_path)
-    with pytest.warns(UserWarning, match=r"not as in the saved run.*dataset.transform"):
-        fit(make, "on_train_epoch_start", tmp_path, whole.saved[7][0])
+
+def replacing(transform, epochs):
+    (rows := Rows()).transform = transform(1)
+
+    def change(epoch):
+        if epoch in epochs:
+            rows.transform = transform(epoch + 2)
+
+    return DataLoader(rows), change
+
+
+@pytest.mark.parametrize("stop", [6, 7])
+@pytest.mark.parametrize("kind", TRANSFORMS)
+def test_one_that_no_hook_puts_in_again_is_named_between_epochs(tmp_path, kind, stop):
+    run = partial(fit, partial(replacing, TRANSFORMS[kind], [1]), "on_train_epoch_start", tmp_path)
+    file, _ = run().saved[stop]
+    with pytest.warns(UserWarning, match=r"not as in the saved run.*dataset.transform, which"):
+        run(file)
+
+
+@pytest.mark.parametrize("kind", TRANSFORMS)
+def test_one_that_each_epoch_puts_in_gets_no_warning(tmp_path, kind):
+    make = partial(replacing, TRANSFORMS[kind], range(EPOCHS))
+    assert_resumes(make, "on_train_epoch_start", tmp_path, [6, 7])
+
+
+def _sharing_out(rank, folder, is_own):
+    make = partial(of_rows, lambda rows: setattr(rows, "level", 1 + rank * is_own))
+    return fit(make, "on_train_epoch_end", folder, devices=2, strategy="ddp").saved
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_other_ranks_get_only_a_value_that_all_had(two, tmp_path, is_own):
+    file, _ = two.run(_sharing_out, tmp_path, is_own)[0][2]
+    resume = partial(fit, partial(of_rows, id), "on_train_epoch_end", tmp_path, file)
+    if is_own:
+        with pytest.warns(UserWarning, match=r"not as in the saved run.*dataset.level, which"):
+            assert resume().rows[:3] == [0, 1, 2]
+    else:
+        assert resume().rows[:3] == [10, 11, 12]
 
 
 def test_what_reads_change_is_left_alone(tmp_path):

@@ -8,8 +8,9 @@ import mmap
 import socket
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from gradgate.torch._gate.streams import attributes, is_queue, reference
 from gradgate.torch._passes.containers import ATOMS, slots_of
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS, _SAMPLES = 4, 12, 2000, 64
+_MAX_OUTLINED, _MAX_CHARACTERS = 300, 2**16
 _CLOSED = (ModuleType, type, torch.Tensor, torch.nn.Module)
 UNREADABLE = (ReferenceError, RuntimeError)  # a dead proxy; a dict that a thread fills
 
@@ -91,24 +93,48 @@ def members(item: Any) -> dict[Any, Any]:
             return {**found.globals, **found.nonlocals}
     if starts_again(item) or isinstance(item, _CLOSED):
         return {}
-    slots = {name: getattr(item, name, None) for name in slots_of(type(item))}
-    return {**attributes(item), **slots, "__iter__": getattr(type(item), "__iter__", None)}
+    return {**fields(item), "__iter__": getattr(type(item), "__iter__", None)}
 
 
-def checksum(item: Any) -> str:
-    """It is the same in another process. Of an object it knows only the class."""
-    return f"{zlib.crc32(repr(_outline(item, depth=2)).encode()):x}"
+def fields(item: Any) -> dict[str, Any]:
+    return attributes(item) | {name: getattr(item, name, None) for name in slots_of(type(item))}
 
 
-def _outline(item: Any, depth: int) -> Any:
-    if type(item) in ATOMS:
-        return item
-    with suppress(*UNREADABLE):  # or a tensor that has no flat view
-        if type(item) is np.ndarray or isinstance(item, np.generic):
-            return item.shape, _outline(item.flat[:: item.size // _SAMPLES + 1].tolist(), depth)
-        if type(item) is torch.Tensor and item.is_cpu:
-            return item.shape, item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist()
-        if type(item) in (list, tuple, deque, dict) and depth:
-            shown = islice(item.items() if type(item) is dict else item, _SAMPLES)
-            return len(item), [_outline(each, depth - 1) for each in shown]
-    return len(item) if type(item) is set else type(item).__name__
+def checksum(item: Any, of_object: Callable[[Any], Any] = lambda each: type(each).__name__) -> str:
+    """Of samples, if it is large. ``of_object`` gives what stands for an object."""
+    visits = iter(range(_MAX_OUTLINED))
+
+    def outline(item: Any, depth: int) -> Any:
+        if type(item) in (str, bytes):
+            return item[:: len(item) // _MAX_CHARACTERS + 1]
+        if type(item) in ATOMS or type(item) is range:
+            return item
+        if next(visits, None) is None or depth > 2 * _MAX_DEPTH:
+            return None
+        with suppress(*UNREADABLE):  # or a tensor that has no flat view
+            if type(item) is torch.Tensor and item.is_cpu:
+                return item.shape, item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist()
+            if type(item) is np.ndarray or isinstance(item, np.generic):
+                samples = item.flat[:: item.size // _SAMPLES + 1].tolist()
+                return item.shape, outline(samples, depth + 1)
+            if isinstance(item, set | frozenset):  # whose order differs between processes
+                shown = item if len(item) <= _MAX_VISITS else ()
+                return len(item), sorted(repr(each) for each in shown if type(each) in ATOMS)
+            if isinstance(item, list | tuple | deque | dict):
+                items = islice(dict.items(item) if isinstance(item, dict) else item, _SAMPLES)
+                return len(item), [outline(each, depth + 1) for each in items]
+            return outline(of_object(item), depth + 1)
+        return None
+
+    return f"{zlib.crc32(repr(outline(item, 0)).encode()):x}"
+
+
+def description(item: Any) -> Any:
+    """What an object or a function is made of, which is the same in another process."""
+    if isinstance(item, FunctionType):
+        return item.__code__.co_code, item.__code__.co_consts, item.__defaults__, item.__closure__
+    if isinstance(item, partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, ModuleType | type | MethodType):
+        return getattr(item, "__name__", None)
+    return type(item).__name__, fields(item)
