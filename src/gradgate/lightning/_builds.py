@@ -7,20 +7,18 @@ from typing import Any
 
 from gradgate._core import schema
 from gradgate.lightning._private import TrainerInternals
-from gradgate.lightning._settings import Settings
 from gradgate.torch._gate import loaders
 from gradgate.torch._passes import random_state
 from gradgate.torch._passes.random_state import RandomState
 
 SCHEMA = {"epoch": schema.INTEGER, "random": random_state.SCHEMA}
 """Any ``"counts"`` are the integers that ``train_dataloader`` changed, as they were before. Any
-``"settings"`` are what hooks had set on the data by then."""
+``"length"`` is the epoch's."""
 
 
 class LoaderBuilds:
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer, self._internals = trainer, TrainerInternals(trainer)
-        self._settings = settings
         self.last: Mapping[str, Any] | None = None
         """How the present loaders were made."""
         self._repeats_last = False
@@ -31,9 +29,10 @@ class LoaderBuilds:
             self._repeats_last = True
             self._internals.outdate_loaders()  # estimated_stepping_batches may have made some
 
-    def repeat_with_settings(self) -> None:
-        """What hooks had set before the build may decide the loaders, or the epoch's length."""
-        if self.last and self._settings.give(self.last.get("settings", {})):
+    def repeat_if_outdated(self) -> None:
+        """Lightning takes an epoch's length before ``on_train_start`` can restore a curriculum."""
+        length = self._trainer.num_training_batches
+        if self.last and self.last.get("length", length) != length:
             self.load(self.last)
             self._trainer.fit_loop.setup_data()
 
@@ -49,9 +48,9 @@ class LoaderBuilds:
             with internals.in_epoch(last["epoch"]), loaders.keeping_random_state(state):
                 build()
         else:
-            before = {**vars(type(maker)), **vars(maker)}
-            found = {"random": RandomState().stored(), "settings": self._settings.changes()}
+            before, random = {**vars(type(maker)), **vars(maker)}, RandomState().stored()
             build()
             integers = {name: n for name, n in before.items() if type(n) is int}
             counts = {name: n for name, n in integers.items() if vars(maker).get(name, n) is not n}
-            self.last = {"epoch": trainer.current_epoch, "counts": counts, **found}
+            epoch, length = trainer.current_epoch, trainer.num_training_batches
+            self.last = {"epoch": epoch, "random": random, "counts": counts, "length": length}

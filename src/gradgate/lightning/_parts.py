@@ -1,13 +1,12 @@
-"""The objects that make up a Trainer's data, and storing and setting their attributes."""
+"""The objects that make up a Trainer's data: its datasets, samplers, transforms and so on."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.sharedctypes import Synchronized
@@ -23,8 +22,6 @@ from gradgate.torch._gate import loaders
 from gradgate.torch._gate.attributes import UNREADABLE, fields
 
 _MAX_PARTS, _MAX_ITEMS = 2000, 64
-_LARGE_ARRAY = 2**24
-"""In bytes. It is not copied only to find that it is too large to store."""
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 _RECORDS = (Namespace, SimpleNamespace, Synchronized)
 
@@ -50,37 +47,11 @@ def parts_of(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
 
 
 def settings_of(part: Any) -> dict[str, Any]:
-    """Lightning gives a data module its ``_hparams`` when it first saves."""
+    """Without what looking alone fills: OmegaConf's caches, and a data module's ``_hparams``."""
     if isinstance(part, Synchronized):
         return {"value": part.value}
-    return {name: value for name, value in fields(part).items() if name != "_hparams"}
-
-
-def stored(value: Any, in_place: bool) -> dict[str, Any]:
-    """Empty unless the value is small and plain."""
-    with suppress(TypeError, ValueError):
-        if is_array := isinstance(value, np.ndarray | np.generic) and value.nbytes < _LARGE_ARRAY:
-            value = torch.from_numpy(np.array(value))
-        elif in_place and isinstance(value, dict):  # of any class, as hparams is
-            value = dict(value)
-        return {"value": loaders.plain_copy(value), "array": is_array, "in_place": in_place}
-    return {}
-
-
-def assign(part: Any, name: str, saved: Mapping[str, Any]) -> None:
-    """A value that was changed in place may be shared, with the program or with workers."""
-    value = copy.deepcopy(saved["value"])
-    value = value.numpy()[()] if saved.get("array") else value
-    old = settings_of(part).get(name) if saved.get("in_place") else None
-    if isinstance(old, dict) and isinstance(value, dict):
-        old.clear()
-        old.update(value)
-    elif isinstance(old, list) and isinstance(value, list):
-        old[:] = value
-    elif isinstance(old, np.ndarray | torch.Tensor) and old.shape == np.shape(value):
-        old[...] = value
-    else:
-        object.__setattr__(part, name, value)
+    found = fields(part).items()
+    return {name: value for name, value in found if name != "_hparams" and "_cache" not in name}
 
 
 def _roots(sources: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest, _settings
+from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest
 from gradgate.lightning._builds import LoaderBuilds
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._passes import LoaderPasses
@@ -48,7 +48,7 @@ OPTIONAL = {
     "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
     "origin": _origin.SCHEMA,  # after an epoch
     "generators": schema.Values(str),  # after an epoch
-    "settings": _settings.SCHEMA,
+    "settings": schema.Values(str),
 }
 
 
@@ -84,8 +84,7 @@ class Place:
         self._ranks_had_one_state = True
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
-        self._settings = Settings(trainer)
-        self._builds = LoaderBuilds(trainer, self._settings)
+        self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
@@ -164,7 +163,8 @@ class Place:
         self._ranks_had_one_state = len(states) == 1
         self.note_point(point)
         self.passes.is_waiting = True
-        self._load_settings(saved, state["places"])
+        self._builds.load(saved.get("built"))
+        self._settings.load(saved.get("settings", {}))
         has_states = any((saved["reading"] or {}).get("start", [True]))
         if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
             self._internals.forget_loader_states()
@@ -180,24 +180,15 @@ class Place:
                 "exact resume, monitor a validation's metric or save at the end of an epoch."
             )
 
-    def _load_settings(self, saved: Mapping[str, Any], places: Sequence[Any]) -> None:
-        def of(find: Callable[[Any], Any]) -> Changes:
-            each_rank = [find(place).get("settings", {}) for place in (saved, *places[1:])]
-            return each_rank[0] if self._is_ours else _settings.shared(each_rank)
-
-        self._settings.load(of(lambda place: place))
-        built = saved.get("built")
-        self._builds.load(built and {**built, "settings": of(lambda x: x.get("built", {}))})
-
     def note_point(self, point: FitPoint) -> None:
         self.saved = self.saved and {**self.saved, "point": point._asdict()}
 
     def restore(self) -> None:
         """All but the place in an epoch. This comes last before the first epoch's work."""
-        self._builds.repeat_with_settings()
-        self.passes.is_waiting = False
         if (saved := self.saved) is None:
             return
+        self._builds.repeat_if_outdated()
+        self.passes.is_waiting = False
         if (point := FitPoint(**saved["point"])).is_over or not point.is_in_epoch:
             self._go_between_epochs(saved)
         for name, value in saved.get("monitored", {}).items():
@@ -230,7 +221,7 @@ class Place:
                     for _ in range(used):
                         next(internals.combined_loader)
             elif used and self._is_for_the_loaders_to_share_out(saved):
-                if self._settings.give() or self.passes.must_restart:
+                if self.passes.must_restart:
                     internals.restart_loaders()
                 reading = self.passes.reading
                 assert reading is not None
@@ -255,7 +246,7 @@ class Place:
     def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
         reading = saved["reading"]
-        replay = partial(Replay, self._trainer, self._settings, self._is_ours, used)
+        replay = partial(Replay, self._trainer, self._settings.lost, self._is_ours, used)
         if reading.get("start") and any(reading["states"]):
             with suppress(Exception):  # the loader's own error too, if it cannot load its state
                 return self.passes.repeat(replay(saved))
@@ -280,7 +271,6 @@ class Place:
         sources, rests = self._internals.loaders, saved.get("rests", ())
         origin = Origin(**saved.get("origin", {}))
         if not self._is_ours:
-            self._settings.give()
             for source, rest in zip(sources, rests, strict=False):
                 _rest.check_needless(rest, source, saved["ranks"])
             self.passes.go_on_from((), origin._replace(first_two=()))
@@ -288,7 +278,6 @@ class Place:
         for source, rest in zip(sources, rests, strict=False):
             _rest.give(rest, source)
         self._give(saved["orders"], sources)
-        self._settings.give()  # persistent workers have kept the first ones
         _generators.give(saved.get("generators", {}), sources)
         self.passes.go_on_from(rests, origin)
 

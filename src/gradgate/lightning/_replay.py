@@ -10,7 +10,6 @@ from typing import Any
 from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
-from gradgate.lightning._settings import Settings
 from gradgate.lightning._sources import has_library_order, holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
@@ -23,10 +22,16 @@ class Replay:
     """Reads a saved pass again, and refuses loaders that do not give the batches that they gave."""
 
     def __init__(
-        self, trainer: Any, settings: Settings, is_ours: bool, used: int, place: Mapping[str, Any]
+        self,
+        trainer: Any,
+        lost: Callable[[], str | None],
+        is_ours: bool,
+        used: int,
+        place: Mapping[str, Any],
     ) -> None:
         self.saved, self._is_ours, self._trainer = place["reading"], is_ours, trainer
-        self._settings = settings
+        self._lost = lost
+        """It names any setting of the data that this run lacks."""
         self._is_from_start = place.get("is_ahead") or any(self.saved.get("start", ()))
         """Whether a stateful loader starts at its first batch, and not at Lightning's state."""
         self._trail = Trail.loaded(self.saved["trail"])
@@ -39,8 +44,9 @@ class Replay:
     def prepare(self, sources: list[Any]) -> None:
         self.has_started, saved = True, self.saved
         orders = list(map(Order.loaded, saved["orders"]))
-        if [each.ranks for each in orders_of(sources)] != [each.ranks for each in orders]:
-            self._refuse_if_used("the number of ranks or of loaders has changed")
+        now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
+        if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
+            raise self._refusal("the number of ranks, the loaders or their batch size have changed")
         for source, epoch in zip(sources, saved.get("dataset_epochs", ()), strict=False):
             if epoch is not None and dataset_epoch(source) is not None:
                 source.dataset.set_epoch(epoch)  # Lightning does not repeat the hook that did so
@@ -54,16 +60,11 @@ class Replay:
             if state is not None and (holder := holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
-        if saved["epoch"]:  # Lightning starts the first epoch's loaders before its hooks
-            self._settings.give()
-        if [each.batch_size for each in orders_of(sources)] != [x.batch_size for x in orders]:
-            self._refuse_if_used("the batch size has changed")
         _generators.give(saved.get("generators", {}), sources)
         RandomState.loaded(saved["random"]).restore()
 
     def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
         sources = reading.sources
-        self._settings.give()
         if self._first_read:
             reading.start_at(self._first_read, self.saved)
         elif self._used:
@@ -77,7 +78,9 @@ class Replay:
                 return
             lengths = list(map(loaders.length_of, sources))
             if lengths != self.saved["lengths"]:
-                raise _refusal(f"the loaders' lengths were {self.saved['lengths']}, not {lengths}")
+                raise self._refusal(
+                    f"the loaders' lengths were {self.saved['lengths']}, not {lengths}"
+                )
         while reading.trail.reads < self._used:
             self._next(reading, next_item)
 
@@ -91,25 +94,19 @@ class Replay:
         try:
             item = reading.read(next_item)
         except StopIteration:
-            raise _refusal(f"the loader ends before its batch {read}") from None
+            raise self._refusal(f"the loader ends before its batch {read}") from None
         if reading.trail.reads == self._trail.reads and self._is_ours:
             self._check_last_batch(reading)
         return item
 
-    def _refuse_if_used(self, reason: str) -> None:
-        if self._used:
-            raise _refusal(reason)
-
     def _check_last_batch(self, reading: Reading) -> None:
+        """A known order with other values gets only a warning, unless a setting explains them."""
         found = fingerprint(reading.trail.last)
-        if found != fingerprint(self._trail.last) and (lost := self._settings.lost()):
-            raise ValueError(f"This checkpoint's epoch cannot be continued, as {lost}.")
         is_known = not self._first_read and all(map(has_library_order, reading.sources))
-        try:
-            check_last_batch(found, self._trail, is_known)
-        except ValueError:
-            why = f"batch {self._trail.reads - 1} is not the one that the loader gave then"
-            raise _refusal(why) from None
+        with suppress(ValueError):
+            if found == fingerprint(self._trail.last) or not self._lost():
+                return check_last_batch(found, self._trail, is_known)
+        raise self._refusal(f"batch {self._trail.reads - 1} is not the one that the loader gave")
 
     def _check_positioned(self, reading: Reading) -> None:
         """If the saved run had read a batch that it did not use, the loader must start with it."""
@@ -117,7 +114,7 @@ class Replay:
         was_ahead = self._trail.reads > self._used
         wanted, other = (last, before_last) if was_ahead else (self.saved.get("next"), last)
         if self._is_ours and wanted and not have_same_rows(reading.first, wanted, other):
-            raise _refusal(
+            raise self._refusal(
                 f"the loader starts with neither its first batch nor batch {self._used}. A "
                 "position that the program has saved is too far on, so do not load it"
             )
@@ -125,7 +122,7 @@ class Replay:
     def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
         with suppress(StopIteration):
             return self.read(reading, next_item)
-        raise _refusal(f"the loader ends before the {self._used} batches that were used")
+        raise self._refusal(f"the loader ends before the {self._used} batches that were used")
 
     def _may_keep_its_place(self, source: Any) -> bool:
         """Whether the program may have given a part of it the place that it had."""
@@ -136,11 +133,12 @@ class Replay:
             self._trainer.datamodule and self._trainer.datamodule.state_dict()
         )
 
-
-def _refusal(reason: str) -> ValueError:
-    return ValueError(
-        f"This checkpoint is from the middle of an epoch, which cannot be continued, as {reason}. "
-        "Some rows would be repeated and others lost. Resume with the loader and the ranks of that "
-        "run, or from the end of an epoch. A StatefulDataLoader finds its own place, if its "
-        "stream or sampler has state_dict() and load_state_dict()."
-    )
+    def _refusal(self, reason: str) -> ValueError:
+        opening = "This checkpoint is from the middle of an epoch, which cannot be continued, as"
+        if lost := self._lost():
+            return ValueError(f"{opening} {reason}: {lost}.")
+        return ValueError(
+            f"{opening} {reason}. Some rows would be repeated and others lost. Resume with the "
+            "loader and the ranks of that run, or from the end of an epoch. A StatefulDataLoader "
+            "finds its own place, if its stream or sampler has state_dict() and load_state_dict()."
+        )

@@ -778,7 +778,7 @@ def test_a_sampler_that_the_program_has_positioned_is_not_moved_again(tmp_path):
     ("loader", "reason"),
     [
         (lambda: DataLoader(ROWS, sampler=OwnOrder(range(6, -1, -1))), "batch 1 is not the one"),
-        (lambda: DataLoader(ROWS, 2), "batch size has changed"),
+        (lambda: DataLoader(ROWS, 2), "batch size have changed"),
         (lambda: DataLoader(ROWS[:5]), r"lengths were \[7\], not \[5\]"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What hooks have set on the data between two epochs is there again after a resume."""
+"""A resumed run that lacks what hooks had set on the data is refused or told so."""
 
 import logging
 import multiprocessing
@@ -10,10 +10,10 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from support import ranks, stages
+from omegaconf import OmegaConf
+from support import stages
 from support.trainers import trainer
 from torch.utils.data import (
-    BatchSampler,
     ConcatDataset,
     DataLoader,
     Dataset,
@@ -24,8 +24,7 @@ from torch.utils.data import (
 
 from gradgate.lightning import GateCallback
 
-pytestmark = pytest.mark.filterwarnings(*stages.WARNINGS, "ignore:.*fork")
-two = ranks.fixture(2)
+pytestmark = pytest.mark.filterwarnings(*stages.WARNINGS)
 EPOCHS = 4
 
 
@@ -33,14 +32,13 @@ class Rows(Dataset):
     def __init__(self):
         self.level, self.order, self.transform = 0, [0, 1, 2], Scale(1)
         self.options, self.offsets = {"shift": 0}, np.zeros(3)
-        self.shared = torch.zeros(()).share_memory_()
         self.config = SimpleNamespace(shift=0.0)
 
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
-        shifts = self.options["shift"], self.offsets[index], self.config.shift, self.shared.item()
+        shifts = self.options["shift"], self.offsets[index], self.config.shift
         row = self.order[index] + 10 * self.level + sum(shifts) + getattr(self, "added", 0)
         return torch.tensor(float(self.transform(row)))
 
@@ -71,22 +69,35 @@ def raise_level(part):
     part.level += 1
 
 
-def fit(make, hook, folder, start=None, *, again=None, **options):
-    """``make`` gives a loader and what the hook does. It saves after each batch and each epoch."""
+def fit(make, hook, folder, start=None, *, repeats=False, **options):
+    """``make`` gives a loader and what the hook does. It saves after each batch and each epoch.
+
+    With ``repeats``, ``on_train_start`` makes the changes that the saved run had made.
+    """
     (loader, change), seen, saved = make(), [], []
 
     def save(own):
-        if start is None or again is not None:
-            saved.append((folder / f"{start and start.stem}-{len(saved)}.ckpt", len(seen)))
+        if start is None:
+            saved.append((folder / f"{len(saved)}.ckpt", len(seen)))
             own.save_checkpoint(saved[-1][0])
 
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.w = torch.nn.Parameter(torch.zeros(()))
+            self.w, self.calls = torch.nn.Parameter(torch.zeros(())), 0
 
         def train_dataloader(self):
             return loader if isinstance(loader, DataLoader) else loader(self.current_epoch)
+
+        def on_train_start(self):
+            for epoch in range(self.calls * repeats):
+                change(epoch)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["calls"] = self.calls
+
+        def on_load_checkpoint(self, checkpoint):
+            self.calls = checkpoint["calls"]
 
         def training_step(self, batch):
             seen.append(batch.sum().item())
@@ -105,8 +116,12 @@ def fit(make, hook, folder, start=None, *, again=None, **options):
         def on_train_epoch_end(self, own, _):
             save(own)
 
+    def call(own, module):
+        change(own.current_epoch)
+        module.calls += 1
+
     torch.manual_seed(0 if start is None else 99)
-    hooks = dict.fromkeys(hook.split(), lambda own, _: change(own.current_epoch))
+    hooks = {hook: call}
     callbacks = GateCallback(accumulate=2), pl.callbacks.LambdaCallback(**hooks), Saver()
     own = trainer(*callbacks, max_epochs=EPOCHS, num_sanity_val_steps=0, **options)
     if start is not None:
@@ -137,10 +152,12 @@ def of_a_collator():
 
 
 def of_a_sampler():
+    sampler = WeightedRandomSampler([1] * 3, 60)
+
     def change(epoch):
         sampler.weights = torch.eye(3, dtype=torch.float64)[epoch % 3] + 0.01
 
-    return DataLoader(Rows(), sampler=(sampler := WeightedRandomSampler([1] * 3, 3))), change
+    return DataLoader(Rows(), 20, sampler=sampler), change
 
 
 def of_shared_values():
@@ -151,19 +168,14 @@ def of_shared_values():
     def change(_):
         options["shift"] += 1
         offsets[1] += 0.5
-        order.append(order.pop(0))
+        order[2] += 1
 
     return DataLoader(rows), change
 
 
 def once():
     rows = Rows()
-    return DataLoader(rows), lambda epoch: epoch == 1 and setattr(rows, "added", np.float32(7))
-
-
-def in_turn():
-    rows = Rows()
-    return DataLoader(rows), lambda epoch: setattr(rows, "level", (epoch + 1) % 2)
+    return DataLoader(rows), lambda epoch: epoch == 0 and setattr(rows, "added", np.float32(7))
 
 
 @dataclass(slots=True)
@@ -213,6 +225,20 @@ def shift(rows):
     rows.transform.factor *= 2
 
 
+def replacing(transform):
+    (rows := Rows()).transform = transform(1)
+    return DataLoader(rows), lambda epoch: setattr(rows, "transform", transform(epoch + 2))
+
+
+def of_a_shared_number():
+    class Sharing:
+        shift = property(lambda self: self.number.value)
+
+    (rows := Rows()).config = Sharing()
+    rows.config.number = multiprocessing.Value("i", 0)
+    return DataLoader(rows), lambda epoch: setattr(rows.config.number, "value", epoch + 1)
+
+
 KINDS = {
     "dataset": partial(of_rows, raise_level, shuffle=True),
     "wrapped": partial(of_rows, raise_level, lambda rows: Subset(ConcatDataset([rows]), [2, 0, 1])),
@@ -224,172 +250,70 @@ KINDS = {
     "sampler": of_a_sampler,
     "in place": of_shared_values,
     "new, and set once": once,
-    "back to the first value": in_turn,
+    "new object": partial(replacing, Scale),
+    "new closure": partial(replacing, lambda factor: lambda row: factor * row),
+    "new partial": partial(replacing, lambda factor: partial(np.multiply, factor)),
+    "shared number": of_a_shared_number,
 }
+
+
+LOST = r"loaders\[0\]\..* has its first value again.*on_train_start"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lost_setting_is_refused_in_mid_epoch(tmp_path, kind):
+    run = partial(fit, KINDS[kind], "on_train_epoch_start", tmp_path)
+    file, _ = run().saved[5]
+    with pytest.raises(ValueError, match=f"middle of an epoch.*{LOST}"):
+        run(file)
+
+
+@pytest.mark.parametrize(
+    ("hook", "stop"),
+    [("on_train_epoch_end", 7), ("on_validation_end", 7), ("on_train_epoch_start", 6)],
+)
+def test_one_that_no_hook_sets_again_is_named_between_epochs(tmp_path, hook, stop):
+    run = partial(fit, once, hook, tmp_path)
+    file, _ = run().saved[stop]
+    with pytest.warns(UserWarning, match=r"other data.*dataset.added has its first value again"):
+        run(file)
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_plain_setting_comes_back(tmp_path, kind, hook):
-    rows = assert_resumes(KINDS[kind], hook, tmp_path)
-    assert sorted(rows[:3]) != sorted(rows[3:6]) or sorted(rows[:3]) != sorted(rows[6:9])
+def test_a_program_that_sets_it_again_is_exact_and_gets_no_warning(tmp_path, kind, hook):
+    assert_resumes(KINDS[kind], hook, tmp_path, [5, 6, 7], repeats=True)
 
 
-def test_one_that_follows_an_epochs_validation(tmp_path):
-    assert assert_resumes(KINDS["dataset"], "on_validation_end", tmp_path)[-1] >= 30
-
-
-@pytest.mark.parametrize("keeps", [False, True])
-def test_workers_see_what_they_saw_in_the_saved_run(tmp_path, keeps):
-    def change(rows):
-        raise_level(rows)
-        rows.shared += 100 * keeps * (rows.level > 1)
-
-    make = partial(of_rows, change, num_workers=1, persistent_workers=keeps)
-    assert_resumes(make, "on_train_epoch_start", tmp_path, [1, 7, 9])
-
-
-def test_a_value_that_is_shared_with_persistent_workers(tmp_path):
-    def make():
-        (rows := Rows()).config = Sharing()
-        loader = DataLoader(rows, num_workers=1, persistent_workers=True)
-        return loader, lambda epoch: setattr(rows.config.number, "value", epoch + 1)
-
-    class Sharing:
-        shift = property(lambda self: self.number.value)
-
-        def __init__(self):
-            self.number = multiprocessing.Value("i", 0)
-
-    assert assert_resumes(make, "on_train_epoch_end", tmp_path, [7, 9])[-1] == 5
-
-
-def test_a_batch_size_that_a_hook_has_set(tmp_path):
-    def make():
-        loader = DataLoader(
-            ConcatDataset([Rows()] * 2), batch_sampler=BatchSampler(range(6), 1, False)
-        )
-        return loader, lambda _: setattr(loader.batch_sampler, "batch_size", 2)
-
-    assert_resumes(make, "on_train_epoch_end", tmp_path, [7, 8])
-
-
-@pytest.mark.parametrize("every", [1, 2])
-@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
-def test_a_reloaded_epoch_is_as_long_as_the_dataset_had_grown(tmp_path, hook, every):
-    def make():
-        subset = Subset(Rows(), [0, 1, 2])
-        return lambda _: DataLoader(
-            Subset(subset, range(len(subset)))
-        ), lambda _: subset.indices.append(1)
-
-    stops = 9, 11, 13, 14
-    rows = assert_resumes(make, hook, tmp_path, stops, reload_dataloaders_every_n_epochs=every)
-    assert len(rows) > 3 * EPOCHS
-
-
-@pytest.mark.parametrize("is_new", [False, True])
-def test_with_reloaded_loaders(tmp_path, is_new):
-    def make():
-        made = [Rows()]
-
-        def build(epoch):
-            made[0] = Rows() if is_new else made[0]
-            made[0].config.shift = epoch % 3
-            return DataLoader(made[0], shuffle=True)
-
-        return build, lambda _: raise_level(made[0])
-
-    assert_resumes(make, "on_train_epoch_start", tmp_path, reload_dataloaders_every_n_epochs=2)
-
-
-@pytest.mark.parametrize(("first", "second"), [(4, 0), (7, 1), (4, 2)])
-def test_a_resumed_run_passes_them_on(tmp_path, first, second):
-    run = partial(fit, once, "on_train_epoch_start", tmp_path)
-    whole = run()
-    file, used = whole.saved[first]
-    file, more = run(file, again=True).saved[second]
-    assert run(file).rows == whole.rows[used + more :]
-
-
-def test_a_value_that_the_program_has_chosen_anew_stays(tmp_path):
-    def make():
-        loader, change = of_rows(raise_level)
-        loader.dataset.level = 7
-        return loader, change
-
-    whole = fit(partial(of_rows, raise_level), "on_train_epoch_end", tmp_path)
-    assert fit(make, "on_train_epoch_end", tmp_path, whole.saved[7][0]).rows[:3] == [70, 71, 72]
-
-
-def swapping():
-    """The level says whether the transform is up to date, so it must not come back alone."""
-    rows = Rows()
+def guarded():
+    """The level says whether the rest is up to date, so it must not come back alone."""
+    rows, rest = Rows(), {"factor": 1}
+    rows.transform = lambda row: rest["factor"] * row
 
     def change(epoch):
         if rows.level != (level := min(epoch, 1)):
-            rows.level, rows.transform = level, Scale(3)
+            rows.level, rest["factor"] = level, 3
 
     return DataLoader(rows), change
 
 
-def test_an_object_that_a_hook_has_put_in_is_refused_in_mid_epoch(tmp_path):
-    whole = fit(swapping, "on_train_epoch_start", tmp_path)
-    with pytest.raises(ValueError, match=r"set loaders\[0\].dataset.transform.*in on_train_start"):
-        fit(swapping, "on_train_epoch_start", tmp_path, whole.saved[5][0])
-    assert_resumes(swapping, "on_train_epoch_start", tmp_path, [1, 7, 11])
-    assert_resumes(swapping, "on_train_start on_train_epoch_start", tmp_path)
-
-
-TRANSFORMS = {
-    "object": Scale,
-    "closure": lambda factor: lambda row: factor * row,
-    "partial": lambda factor: partial(np.multiply, factor),
-}
-
-
-def replacing(transform, epochs):
-    (rows := Rows()).transform = transform(1)
-
-    def change(epoch):
-        if epoch in epochs:
-            rows.transform = transform(epoch + 2)
-
-    return DataLoader(rows), change
-
-
-@pytest.mark.parametrize("stop", [6, 7])
-@pytest.mark.parametrize("kind", TRANSFORMS)
-def test_one_that_no_hook_puts_in_again_is_named_between_epochs(tmp_path, kind, stop):
-    run = partial(fit, partial(replacing, TRANSFORMS[kind], [1]), "on_train_epoch_start", tmp_path)
-    file, _ = run().saved[stop]
-    with pytest.warns(UserWarning, match=r"not as in the saved run.*dataset.transform, which"):
-        run(file)
-
-
-@pytest.mark.parametrize("kind", TRANSFORMS)
-def test_one_that_each_epoch_puts_in_gets_no_warning(tmp_path, kind):
-    make = partial(replacing, TRANSFORMS[kind], range(EPOCHS))
+@pytest.mark.parametrize("make", [guarded, KINDS["new closure"], KINDS["shared number"]])
+def test_a_hook_that_each_epoch_runs_needs_nothing_more_between_epochs(tmp_path, make):
     assert_resumes(make, "on_train_epoch_start", tmp_path, [6, 7])
 
 
-def _sharing_out(rank, folder, is_own):
-    make = partial(of_rows, lambda rows: setattr(rows, "level", 1 + rank * is_own))
-    return fit(make, "on_train_epoch_end", folder, devices=2, strategy="ddp").saved
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_reloaded_epoch_is_as_long_as_the_dataset_had_grown(tmp_path, every):
+    def make():
+        subset = Subset(Rows(), [0, 1, 2])
+        return lambda _: DataLoader(subset), lambda _: subset.indices.append(1)
+
+    options = {"reload_dataloaders_every_n_epochs": every, "repeats": True}
+    rows = assert_resumes(make, "on_train_epoch_end", tmp_path, [1, 9, 10], **options)
+    assert len(rows) > 3 * EPOCHS
 
 
-@pytest.mark.parametrize("is_own", [False, True])
-def test_other_ranks_get_only_a_value_that_all_had(two, tmp_path, is_own):
-    file, _ = two.run(_sharing_out, tmp_path, is_own)[0][2]
-    resume = partial(fit, partial(of_rows, id), "on_train_epoch_end", tmp_path, file)
-    if is_own:
-        with pytest.warns(UserWarning, match=r"not as in the saved run.*dataset.level, which"):
-            assert resume().rows[:3] == [0, 1, 2]
-    else:
-        assert resume().rows[:3] == [10, 11, 12]
-
-
-def test_what_reads_change_is_left_alone(tmp_path):
+def test_what_reads_change_is_no_setting(tmp_path):
     class Caching(Rows):
         def __init__(self):
             super().__init__()
@@ -404,9 +328,34 @@ def test_what_reads_change_is_left_alone(tmp_path):
 
     def make():
         def change(epoch):
-            rows.level, rows.seen = rows.level + 1, []
-            rows.logger.handlers = [logging.NullHandler()] * epoch
+            rows.seen, rows.logger.handlers = [], [logging.NullHandler()] * epoch
 
         return DataLoader(rows := Caching()), change
 
-    assert_resumes(make, "on_train_epoch_start", tmp_path)
+    assert_resumes(make, "on_train_epoch_end", tmp_path)
+
+
+def test_a_data_modules_own_bookkeeping_is_no_setting(tmp_path):
+    def make():
+        loader, _ = of_a_data_module()
+        return loader, lambda _: loader.collate_fn.__self__.hparams
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path)
+
+
+def test_a_hook_that_only_reads_a_shared_config_sets_nothing(tmp_path):
+    def make():
+        (rows := Rows()).all = config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}"})
+        return DataLoader(rows), lambda _: OmegaConf.to_yaml(config, resolve=True) * config.a.b
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path)
+
+
+def test_attributes_that_are_hard_to_read_do_not_stop_a_fit(tmp_path):
+    def make():
+        rows, gone = Rows(), None
+        rows.odd = [10**9000, lambda: gone, torch.eye(3).T, torch.eye(3).to_sparse()]  # noqa: F821
+        del gone
+        return DataLoader(rows), id
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path, [5])

@@ -108,10 +108,10 @@ def checksum(item: Any, of_object: Callable[[Any], Any] = lambda each: type(each
         if type(item) in (str, bytes):
             return item[:: len(item) // _MAX_CHARACTERS + 1]
         if type(item) in ATOMS or type(item) is range:
-            return item
+            return hex(item) if type(item) is int else item  # repr() refuses a very long one
         if next(visits, None) is None or depth > 2 * _MAX_DEPTH:
             return None
-        with suppress(*UNREADABLE):  # or a tensor that has no flat view
+        with suppress(*UNREADABLE, ValueError):  # a tensor with no flat view; an empty cell
             if type(item) is torch.Tensor and item.is_cpu:
                 return item.shape, item.view(-1)[:: item.numel() // _SAMPLES + 1].tolist()
             if type(item) is np.ndarray or isinstance(item, np.generic):

@@ -300,15 +300,7 @@ def _kind(loader: Any) -> str:
 
 
 def _copy_of_state(loader: Any) -> Any:
-    """None if it is not small and plain."""
-    state = source_of(loader).state_dict()
-    with suppress(TypeError):
-        return plain_copy(state)
-    return None
-
-
-def plain_copy(value: Any) -> Any:
-    """A ``TypeError`` if it is large, or would not load under ``weights_only=True``."""
+    """None if the state is large, or would not load under ``weights_only=True``."""
     room = _MAX_STATE_ITEMS
 
     def copied(item: Any) -> Any:
@@ -326,7 +318,10 @@ def plain_copy(value: Any) -> Any:
             return item.clone()
         return type(item)(item if holds_only_atoms(item) else map(copied, item))
 
-    return copied(value)
+    state = source_of(loader).state_dict()
+    with suppress(TypeError):
+        return copied(state)
+    return None
 
 
 def _generators(parts: list[Any]) -> list[torch.Generator]:
