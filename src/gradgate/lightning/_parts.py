@@ -26,7 +26,7 @@ _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 _RECORDS = (Namespace, SimpleNamespace, Synchronized)
 
 
-def parts_of(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
+def data_parts(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
     """By their paths. Not the model, nor the objects of Python or Lightning, such as loggers."""
     foreign = sys.stdlib_module_names | {package_of(trainer).__name__.partition(".")[0]}
     seen = {id(trainer), *map(id, trainer.lightning_module.modules())}

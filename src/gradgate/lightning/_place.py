@@ -72,6 +72,11 @@ def moment(place: Mapping[str, Any]) -> str:
     return "{total}/{stage}".format(**place["point"]) if "point" in place else ""
 
 
+def _have_one_state(places: Sequence[Mapping[str, Any]]) -> bool:
+    readings = [each["reading"] or {"states": ()} for each in places]
+    return len({repr([x and x["values"] for x in each["states"]]) for each in readings}) == 1
+
+
 class Place:
     """Saves the place during a fit, and goes back to it in a fit that is resumed."""
 
@@ -81,7 +86,8 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
-        self._ranks_had_one_state = True
+        self._may_share_out = False
+        """Whether another number of ranks has saved the place, all with the same loader state."""
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
@@ -158,9 +164,8 @@ class Place:
         if (saved := self._own(state)) is None:
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
-        readings = [each["reading"] or {"states": ()} for each in state["places"]]
-        states = {repr([x and x["values"] for x in each["states"]]) for each in readings}
-        self._ranks_had_one_state = len(states) == 1
+        has_other_ranks = saved["ranks"] != self._trainer.world_size
+        self._may_share_out = has_other_ranks and _have_one_state(state["places"])
         self.note_point(point)
         self.passes.is_waiting = True
         self._builds.load(saved.get("built"))
@@ -239,9 +244,7 @@ class Place:
         sources, lengths = self._internals.loaders, saved["reading"]["lengths"]
         is_as_long = None not in lengths and lengths == list(map(loaders.length_of, sources))
         are_streams = all(holder_of(x) is x and not is_indexed(x) for x in sources)
-        are_elastic = are_streams and self._ranks_had_one_state
-        has_other_ranks = saved["ranks"] != self._trainer.world_size
-        return has_other_ranks and are_elastic and is_as_long and not saved.get("is_ahead")
+        return self._may_share_out and are_streams and is_as_long and not saved.get("is_ahead")
 
     def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""

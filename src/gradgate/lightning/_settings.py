@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gradgate._core.errors import warn
-from gradgate.lightning._parts import parts_of, settings_of
+from gradgate.lightning._parts import data_parts, settings_of
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._gate.attributes import checksum, description
 
@@ -28,22 +28,27 @@ class _Part:
     def __init__(self, item: Any) -> None:
         can_be_weak = type(item).__weakrefoffset__
         self.item: Callable[[], Any] = weakref.ref(item) if can_be_weak else lambda: item
-        self._first = self.checksums()
+        self._first = self._checksums(description)
         self.changes: Changes = {}
         self.watch()
 
-    def checksums(self, of_object: Callable[[Any], Any] = description) -> dict[str, str]:
+    def _checksums(self, of_object: Callable[[Any], Any]) -> dict[str, str]:
         return {name: checksum(x, of_object) for name, x in settings_of(self.item()).items()}
+
+    def checksum_of(self, name: str) -> str:
+        """Empty if it has no such attribute."""
+        values = settings_of(self.item())
+        return checksum(values[name], description) if name in values else ""
 
     def watch(self) -> None:
         """An object counts by its identity here, since what is inside it is another part."""
-        self._before = self.checksums(id)
+        self._before = self._checksums(id)
 
     def changes_by_now(self) -> Changes:
-        changes, values = dict(self.changes), settings_of(self.item())
-        for name, _ in self.checksums(id).items() - self._before.items():
+        changes = dict(self.changes)
+        for name, _ in self._checksums(id).items() - self._before.items():
             first = changes[name] = self._first.get(name, "")
-            if checksum(values.get(name), description) == first:
+            if self.checksum_of(name) == first:
                 del changes[name]
         return changes
 
@@ -81,7 +86,7 @@ class Settings:
         for path, first in self._saved.items():
             owner, _, name = path.rpartition(".")
             part = self._parts.get(owner)
-            if part and part.item() is not None and part.checksums().get(name, "") == first:
+            if part and part.item() is not None and part.checksum_of(name) == first:
                 return (
                     f"{path} has its first value again, which a hook of the saved run had changed. "
                     "Set it in on_train_start too, or save it in a state_dict"
@@ -118,5 +123,5 @@ class Settings:
 
     def _find_parts(self) -> None:
         known = {id(part.item()): part for part in self._parts.values()}
-        found = parts_of(self._internals.loaders, self._trainer)
+        found = data_parts(self._internals.loaders, self._trainer)
         self._parts = {path: known.get(id(item)) or _Part(item) for path, item in found.items()}
