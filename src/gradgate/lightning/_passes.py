@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from gradgate.lightning._drift import Need, drifts_in_workers
+from gradgate.lightning._drift import Drift, Need, drifts_in_workers
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading
@@ -52,6 +52,8 @@ class LoaderPasses:
         """Until the first start after a resume."""
         self._early: list[Any] = []
         """A batch that was read to see where the loaders are, and is still to be used."""
+        self._skipped = 0
+        """How many batches the next start passes over."""
         self._watching = ExitStack()
 
     def follow(self) -> ExitStack:
@@ -63,13 +65,22 @@ class LoaderPasses:
 
     def go_on_from(self, rests: Sequence[Rest], origin: Origin) -> None:
         """The next pass follows one of the saved run, which has left these."""
-        self.reading = Reading(self._internals.loaders, 0, rests, origin)
+        self.reading = self._new(0, rests, origin)
         self.must_restart |= any(rests) or bool(origin.need)
         self._is_resumed = True
 
     def repeat(self, replay: Replay) -> None:
         self._replay, self._is_resumed = replay, True
         self._internals.restart_loaders()
+
+    def restart_after(self, used: int) -> None:
+        """For a checkpoint that holds only this count."""
+        self._skipped = used
+        self._internals.restart_loaders()
+
+    def start_late(self, used: int) -> None:
+        assert self.reading is not None
+        self.reading.start_late(used)
 
     def _watch(self, load_states: Callable[[], None]) -> None:
         """Before new loaders are first started. Only a class can change ``iter`` and ``next``."""
@@ -106,6 +117,9 @@ class LoaderPasses:
             start()
         if replay:
             replay.catch_up(reading, partial(self._next, next_item))
+        skipped, self._skipped = self._skipped, 0
+        for _ in islice(iter(partial(reading.read, next_item), None), skipped):
+            pass
 
     def _start_after_earlier_passes(
         self, reading: Reading, start: Callable[[], None], next_item: Callable[[], Any]
@@ -158,9 +172,9 @@ class LoaderPasses:
         rests = last.rests() if last and _are_same(last.sources, sources) else ()
         has_datasets = last and _are_same(_datasets(last.sources), _datasets(sources))
         if not (last and has_datasets):
-            return Reading(sources, self._trainer.current_epoch, rests, Origin())
+            return self._new(self._trainer.current_epoch, rests, Origin())
         drift = last.drift if last.trail.reads else None
-        return Reading(sources, self._trainer.current_epoch, rests, last.next_origin(), drift)
+        return self._new(self._trainer.current_epoch, rests, last.next_origin(), drift)
 
     def _repeated(self, replay: Replay) -> Reading:
         sources, last, saved = self._internals.loaders, self.reading, replay.saved
@@ -168,7 +182,15 @@ class LoaderPasses:
         if last and last.trail.reads and all(map(loaders.is_one_shot, sources)):
             return last  # an iterator cannot give again what has been read
         origin = Origin(**saved.get("origin", {}))
-        return Reading(sources, saved["epoch"], saved.get("start", ()), origin)
+        reading = self._new(saved["epoch"], saved.get("start", ()), origin)
+        reading.late = saved.get("late", 0)
+        return reading
+
+    def _new(
+        self, epoch: int, start: Sequence[Rest], origin: Origin, last: Drift | None = None
+    ) -> Reading:
+        sources, data_module = self._internals.loaders, self._trainer.datamodule
+        return Reading(sources, data_module, epoch, start, origin, last)
 
     def _read(self, next_item: Callable[[], Any]) -> Any:
         if self.reading is None or self.is_waiting:

@@ -24,7 +24,7 @@ from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
 from gradgate.lightning._settings import Changes, Settings
-from gradgate.lightning._sources import holder_of, is_indexed
+from gradgate.lightning._sources import holder_of, is_only_counted
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
@@ -72,11 +72,6 @@ def moment(place: Mapping[str, Any]) -> str:
     return "{total}/{stage}".format(**place["point"]) if "point" in place else ""
 
 
-def _have_one_state(places: Sequence[Mapping[str, Any]]) -> bool:
-    readings = [each["reading"] or {"states": ()} for each in places]
-    return len({repr([x and x["values"] for x in each["states"]]) for each in readings}) == 1
-
-
 class Place:
     """Saves the place during a fit, and goes back to it in a fit that is resumed."""
 
@@ -86,8 +81,8 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
-        self._may_share_out = False
-        """Whether another number of ranks has saved the place, all with the same loader state."""
+        self._foreign_states: list[Any] = []
+        """The loaders' states, if another number of ranks has saved them."""
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
@@ -164,16 +159,14 @@ class Place:
         if (saved := self._own(state)) is None:
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
-        has_other_ranks = saved["ranks"] != self._trainer.world_size
-        self._may_share_out = has_other_ranks and _have_one_state(state["places"])
         self.note_point(point)
         self.passes.is_waiting = True
         self._builds.load(saved.get("built"))
         self._settings.load(saved.get("settings", {}))
-        has_states = any((saved["reading"] or {}).get("start", [True]))
-        if saved.get("is_ahead") or point.is_over or not (point.is_in_epoch and has_states):
-            self._internals.forget_loader_states()
-        if not self._is_ours and saved["ranks"] == self._trainer.world_size:
+        has_other_ranks = saved["ranks"] != self._trainer.world_size
+        states = self._internals.take_loader_states()
+        self._foreign_states = states if has_other_ranks and not saved.get("is_ahead") else []
+        if not (self._is_ours or has_other_ranks):
             warn(
                 f"Rank {self._trainer.global_rank} did not save this checkpoint along with rank 0, "
                 "so it draws other random numbers than in a run that never stopped."
@@ -218,44 +211,50 @@ class Place:
             return
         used = point.used if point.is_in_epoch else 0
         with loaders.keeping_random_state(None, self._devices):
+            is_positioned = bool(used and saved and self._has_foreign_states(saved))
             start()
             if saved is None or saved["reading"] is None:
-                is_plain = all(type(source) is DataLoader for source in sources)
-                if used and is_plain and all(map(loaders.has_known_order, sources)):
-                    internals.restart_loaders()  # now that the samplers have been told the epoch
-                    for _ in range(used):
-                        next(internals.combined_loader)
-            elif used and self._is_for_the_loaders_to_share_out(saved):
-                if self.passes.must_restart:
-                    internals.restart_loaders()
-                reading = self.passes.reading
-                assert reading is not None
-                reading.start_at(used + reading.trail.reads, saved["reading"])
+                self._go_on_without_place(used)
+            elif is_positioned:
+                for source, state in zip(sources, self._foreign_states, strict=True):
+                    source.load_state_dict(state)  # an early start may have used it up
+                internals.restart_loaders()
+                self.passes.start_late(used)
             else:
-                self._read_again(saved, used)
+                self._read_again(saved["reading"], used)
             if self.passes.must_restart:
                 internals.restart_loaders()
 
-    def _is_for_the_loaders_to_share_out(self, saved: Mapping[str, Any]) -> bool:
-        """Lightning gives all ranks the first one's state, which elastic loaders are made for.
+    def _go_on_without_place(self, used: int) -> None:
+        """Loaders that have a state have got it from Lightning."""
+        are_counted = (
+            is_only_counted(x) or (type(x) is DataLoader and loaders.has_known_order(x))
+            for x in self._internals.loaders
+        )
+        if used and all(are_counted):
+            self.passes.restart_after(used)  # now that the samplers have been told the epoch
+        elif used:
+            self.passes.start_late(used)
 
-        It also keeps its count of batches, which is the same place only in an epoch as long.
+    def _has_foreign_states(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the program has loaded them. Only it knows if a loader can share them out.
+
+        Lightning keeps its count of batches, which is the same place only in an epoch as long.
         """
-        sources, lengths = self._internals.loaders, saved["reading"]["lengths"]
+        sources, lengths = self._internals.loaders, (saved["reading"] or {}).get("lengths", [None])
         is_as_long = None not in lengths and lengths == list(map(loaders.length_of, sources))
-        are_streams = all(holder_of(x) is x and not is_indexed(x) for x in sources)
-        return self._may_share_out and are_streams and is_as_long and not saved.get("is_ahead")
+        if not (self._foreign_states and is_as_long and all(holder_of(x) is x for x in sources)):
+            return False
+        return repr([source.state_dict() for source in sources]) == repr(self._foreign_states)
 
-    def _read_again(self, saved: Mapping[str, Any], used: int) -> None:
+    def _read_again(self, reading: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
-        reading = saved["reading"]
         replay = partial(Replay, self._trainer, self._settings.lost, self._is_ours, used)
         if reading.get("start") and any(reading["states"]):
             with suppress(Exception):  # the loader's own error too, if it cannot load its state
-                return self.passes.repeat(replay(saved))
+                return self.passes.repeat(replay(reading))
             reading = {**reading, "states": [None] * len(reading["states"])}
-            saved = {"reading": reading, "is_ahead": True}
-        return self.passes.repeat(replay(saved))
+        return self.passes.repeat(replay(reading))
 
     def _own(self, state: Mapping[str, Any]) -> Any:
         """The first rank's place if this one has none at that point. Version 1 has no places."""

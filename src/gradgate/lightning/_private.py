@@ -55,6 +55,7 @@ class TrainerInternals:
             "reset_epoch": (self._epoch, "reset"),
             "start_loaders": (self._epoch, "on_run_start"),
             "batch": (self._epoch, "advance"),
+            "begin_batch": (trainer.strategy, "on_train_batch_start"),  # after all other hooks
             "forward": (self._automatic, "_training_step"),
             "end_validation": (self._epoch.val_loop, "on_run_end"),
             "after_batch": (self._epoch, "on_advance_end"),
@@ -210,8 +211,11 @@ class TrainerInternals:
     def outdate_loaders(self) -> None:
         self._fit._last_train_dl_reload_epoch = -math.inf
 
-    def forget_loader_states(self) -> None:
+    def take_loader_states(self) -> list[Any]:
+        """Those of the first rank, which Lightning would otherwise give to every rank."""
+        states: list[Any] = self._fit._combined_loader_states_to_load
         self._fit._combined_loader_states_to_load = []
+        return states
 
     def load_loader_states(self) -> None:
         """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had

@@ -13,7 +13,7 @@ from gradgate.lightning import _generators, _origin, _rest
 from gradgate.lightning._drift import Drift, drifts_in_workers, may_drift
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
-from gradgate.lightning._sources import holder_of
+from gradgate.lightning._sources import holder_of, kept_by_program
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import TRAIL_SCHEMA, Trail, fingerprint
@@ -38,6 +38,8 @@ OPTIONAL = {
     "next": [schema.INTEGER],
     "origin": _origin.SCHEMA,
     "generators": schema.Values(str),
+    "late": schema.INTEGER,
+    "kept": str,
 }
 
 READS_PER_LARGE_STATE = 100
@@ -50,6 +52,7 @@ class Reading:
     def __init__(
         self,
         sources: Sequence[Any],
+        data_module: Any,
         epoch: int,
         start: Sequence[Rest],
         origin: Origin,
@@ -75,6 +78,11 @@ class Reading:
         self._draws: dict[object, tuple[int, RandomState]] = {}
         self._firsts: Sequence[list[int]] = ()
         """The fingerprints of the first two batches."""
+        self._data_module = data_module
+        self.kept = ""
+        """The states that the program keeps, as they were after the first read."""
+        self.late = 0
+        """The epoch's batches that came before this pass, in a run whose place is not known."""
         self.trail = Trail()
         self._next: list[Any] = []
         """It gets the next batch's contents, so that a copy learns what was read after it."""
@@ -104,6 +112,7 @@ class Reading:
         self._next = []
         if not read:
             self.drift.note_first_read()
+            self.kept = kept_by_program(self.sources, self._data_module)
         if read == len(self._firsts) < 2:
             self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
@@ -111,11 +120,16 @@ class Reading:
 
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far."""
-        self.trail, self._firsts = Trail(read), [saved["first"]]
-        pairs = zip(map(Order.loaded, saved["orders"]), self._orders, strict=False)
-        self._orders = [replace(then, ranks=now.ranks) for then, now in pairs]
+        self.trail, self._firsts, self.kept = Trail(read), [saved["first"]], saved.get("kept", "")
+        self._orders = list(map(Order.loaded, saved["orders"]))
         draws = Trail.loaded(saved["trail"]).draws
         self._draws = {("saved", n) if n else "first": (n, x) for n, x in draws if n < read}
+
+    def start_late(self, used: int) -> None:
+        """The loaders go on from wherever they are, and Lightning counts on from ``used``."""
+        self.late = used
+        if not self.trail.reads:
+            self._take_states(0)
 
     @property
     def first(self) -> list[int]:
@@ -142,13 +156,15 @@ class Reading:
             "start": list(self._start),
             "dataset_epochs": self._dataset_epochs,
             "generators": self._generators,
+            "late": self.late,
+            "kept": self.kept,
         }
 
     def rests(self) -> Sequence[Rest]:
         """What the loaders would carry into their next pass."""
         if not (self.trail.reads and any(self._is_stateful)):
             return self._start
-        ended = [self._has_ended or length == self.trail.reads for length in self._lengths]
+        ended = [self._has_ended or each == self.late + self.trail.reads for each in self._lengths]
         return [
             _rest.rest_of(source, "ended" if has_ended else "cut", start)
             for source, has_ended, start in zip_longest(self.sources, ended, self._start)

@@ -10,7 +10,12 @@ from typing import Any
 from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
-from gradgate.lightning._sources import has_library_order, holder_of
+from gradgate.lightning._sources import (
+    has_common_order,
+    has_library_order,
+    holder_of,
+    is_only_counted,
+)
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import Trail, fingerprint, have_same_rows
@@ -27,14 +32,13 @@ class Replay:
         lost: Callable[[], str | None],
         is_ours: bool,
         used: int,
-        place: Mapping[str, Any],
+        saved: Mapping[str, Any],
     ) -> None:
-        self.saved, self._is_ours, self._trainer = place["reading"], is_ours, trainer
+        self.saved, self._is_ours, self._trainer = saved, is_ours, trainer
         self._lost = lost
         """It names any setting of the data that this run lacks."""
-        self._is_from_start = place.get("is_ahead") or any(self.saved.get("start", ()))
-        """Whether a stateful loader starts at its first batch, and not at Lightning's state."""
         self._trail = Trail.loaded(self.saved["trail"])
+        used -= self.saved.get("late", 0)
         self._used = self._trail.reads if TrainerInternals(trainer).step_reads_batches else used
         self._early: list[Any] = []
         """A batch that was read to find the loaders' place, and is still to be used."""
@@ -47,6 +51,11 @@ class Replay:
         now = [(order.ranks, order.batch_size) for order in orders_of(sources)]
         if now != [(order.ranks, order.batch_size) for order in orders] and self._used:
             raise self._refusal("the number of ranks, the loaders or their batch size have changed")
+        if not (self._is_ours or all(map(has_common_order, sources))):
+            raise self._refusal("it holds no place in the data for this rank")
+        for source in filter(is_only_counted, sources):
+            if loaders.has_loaded_a_state(source):
+                iter(source)  # which uses up the count that the program has loaded
         for source, epoch in zip(sources, saved.get("dataset_epochs", ()), strict=False):
             if epoch is not None and dataset_epoch(source) is not None:
                 source.dataset.set_epoch(epoch)  # Lightning does not repeat the hook that did so
@@ -69,10 +78,7 @@ class Replay:
             reading.start_at(self._first_read, self.saved)
         elif self._used:
             first = [] if reading.trail.reads else [self._next(reading, next_item)]
-            is_known = all(map(loaders.has_known_order, sources))
-            is_same = self._is_ours and reading.first == self.saved["first"]
-            if not (is_known or is_same) and all(map(self._may_keep_its_place, sources)):
-                self._check_positioned(reading)
+            if self._is_ours and self._is_positioned(reading):
                 reading.start_at(self._used + 1, self.saved)
                 self._early = first
                 return
@@ -108,30 +114,30 @@ class Replay:
                 return check_last_batch(found, self._trail, is_known)
         raise self._refusal(f"batch {self._trail.reads - 1} is not the one that the loader gave")
 
-    def _check_positioned(self, reading: Reading) -> None:
-        """If the saved run had read a batch that it did not use, the loader must start with it."""
+    def _is_positioned(self, reading: Reading) -> bool:
+        """Whether the program has moved the loader on, judged after its first read.
+
+        Noise changes a first batch too, so it must be the saved run's next one, or a state that the
+        program keeps must be elsewhere than it was after that run's first read.
+        """
         last, before_last = map(fingerprint, (self._trail.last, self._trail.before_last))
         was_ahead = self._trail.reads > self._used
         wanted, other = (last, before_last) if was_ahead else (self.saved.get("next"), last)
-        if self._is_ours and wanted and not have_same_rows(reading.first, wanted, other):
+        if reading.first == self.saved["first"]:
+            return False
+        if reading.kept == self.saved.get("kept", reading.kept):
+            return reading.first == wanted
+        if wanted and not have_same_rows(reading.first, wanted, other):
             raise self._refusal(
                 f"the loader starts with neither its first batch nor batch {self._used}. A "
                 "position that the program has saved is too far on, so do not load it"
             )
+        return True
 
     def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
         with suppress(StopIteration):
             return self.read(reading, next_item)
         raise self._refusal(f"the loader ends before the {self._used} batches that were used")
-
-    def _may_keep_its_place(self, source: Any) -> bool:
-        """Whether the program may have given a part of it the place that it had."""
-        if self._is_from_start and holder_of(source) is not None:
-            return False
-        parts = *loaders.parts_of(source), getattr(source, "dataset", None)
-        return any(hasattr(part, "load_state_dict") for part in parts) or bool(
-            self._trainer.datamodule and self._trainer.datamodule.state_dict()
-        )
 
     def _refusal(self, reason: str) -> ValueError:
         opening = "This checkpoint is from the middle of an epoch, which cannot be continued, as"
@@ -140,5 +146,6 @@ class Replay:
         return ValueError(
             f"{opening} {reason}. Some rows would be repeated and others lost. Resume with the "
             "loader and the ranks of that run, or from the end of an epoch. A StatefulDataLoader "
-            "finds its own place, if its stream or sampler has state_dict() and load_state_dict()."
+            "finds its own place, if its stream or sampler has state_dict() and load_state_dict(). "
+            "If a loader can share its state out among other ranks, load that state yourself."
         )

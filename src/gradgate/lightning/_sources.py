@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import (
@@ -14,6 +16,9 @@ from torch.utils.data import (
 )
 
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.attributes import checksum
+
+_FIXED_SAMPLERS = (BatchSampler, SequentialSampler, DistributedSampler)
 
 
 def holder_of(source: Any) -> Any:
@@ -35,6 +40,24 @@ def holder_of(source: Any) -> Any:
     return source if not samplers or any(map(loaders.is_stateful, samplers)) else None
 
 
+def is_only_counted(source: Any) -> bool:
+    """Whether it is torchdata's loader, with nothing inside that has a state."""
+    return loaders.is_stateful(source) and holder_of(source) is None
+
+
+def kept_by_program(sources: Sequence[Any], data_module: Any) -> str:
+    """A checksum of the states through which the program may position the loaders itself."""
+    states = []
+    if not all(holder_of(source) is not None or has_library_order(source) for source in sources):
+        parts = [part for source in sources for part in loaders.parts_of(source)]
+        parts += [getattr(source, "dataset", None) for source in sources]
+        for part in [*parts, data_module]:
+            if loaders.is_stateful(part) and not isinstance(part, DataLoader):
+                with suppress(Exception):  # a state that cannot be had positions nothing
+                    states.append(checksum(part.state_dict()))
+    return " ".join(states)
+
+
 def is_indexed(source: Any) -> bool:
     return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
 
@@ -44,11 +67,16 @@ def has_library_order(source: Any) -> bool:
     return loaders.has_known_order(source) or (is_indexed(source) and not _unsaved_samplers(source))
 
 
+def has_common_order(source: Any) -> bool:
+    """Whether a rank needs only a count of batches to find its place, and no draws of its own."""
+    are_fixed = (isinstance(each, _FIXED_SAMPLERS) for each in loaders.parts_of(source)[1:])
+    return loaders.is_inert(source) or (has_library_order(source) and all(are_fixed))
+
+
 def _unsaved_samplers(loader: DataLoader[Any]) -> list[Any]:
     """Those whose place torchdata knows neither by their iterators nor by a count of batches."""
     return [
         each
         for each in loaders.parts_of(loader)[1:]
-        if not type(each).__module__.startswith("torchdata.")
-        and type(each) not in (BatchSampler, SequentialSampler, DistributedSampler)
+        if not type(each).__module__.startswith("torchdata.") and type(each) not in _FIXED_SAMPLERS
     ]

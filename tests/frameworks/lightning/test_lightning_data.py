@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import warnings
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import datasets
 import lightning.pytorch as pl
@@ -601,22 +603,20 @@ def test_a_stream_in_a_plain_data_loader_gets_its_state_whatever_was_loaded(tmp_
     assert run(partial(loader, read), tmp_path, tmp_path / "2.ckpt") == (seen[2:], weight)
 
 
-def test_a_position_that_is_one_batch_too_far_on_is_refused(tmp_path):
-    class Rest(IterableDataset):
-        def load_state_dict(self, used):
-            self.used = used
+@pytest.mark.parametrize("shows_state", [True, False])
+def test_a_position_that_is_one_batch_too_far_on_is_refused(tmp_path, shows_state):
+    class Rest:
+        def __init__(self, used=0):
+            self.used, state = used, used * shows_state
+            self.dataset = SimpleNamespace(state_dict=lambda: state, load_state_dict=id)
 
         def __iter__(self):
             return iter(ROWS[self.used :])
 
-    def loader(used=0):
-        (dataset := Rest()).load_state_dict(used)
-        return DataLoader(dataset, None)
-
-    seen, _ = run(loader, tmp_path, max_epochs=1)
-    with pytest.raises(ValueError, match="too far on, so do not load it"):
-        run(partial(loader, 3), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
-    resumed = run(partial(loader, 2), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
+    seen, _ = run(Rest, tmp_path, max_epochs=1)
+    with pytest.raises(ValueError, match="too far on" if shows_state else "is not the one"):
+        run(partial(Rest, 3), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
+    resumed = run(partial(Rest, 2), tmp_path, tmp_path / "2.ckpt", max_epochs=1)
     assert [row for row, _ in resumed[0]] == [row for row, _ in seen[2:]]
 
 
@@ -718,25 +718,106 @@ def test_another_number_of_ranks_goes_on_with_a_loaders_own_shuffle(tmp_path, lo
     assert [row for row, _ in second + third] == seen[size:]
 
 
-def _saving_a_share(rank, folder, has_own_state):
-    class Share(Batches):
-        def state_dict(self):
-            return {**super().state_dict(), "shard": rank * has_own_state}
+class Elastic:
+    """Its state counts the rows of all ranks, which take them in turn."""
 
-    run(lambda: Share(ROWS[rank:6:2]), folder, max_epochs=1, devices=2, strategy="ddp")
+    def __init__(self, size, rank=0, ranks=1, used=0):
+        self.size, self.rank, self.ranks, self.used = size, rank, ranks, used
+
+    def __len__(self):
+        return 12 // (self.size * self.ranks)
+
+    def __iter__(self):
+        self.used %= 12
+        while (first := self.used) < 12:
+            self.used += self.size * self.ranks
+            yield torch.arange(first + self.rank, self.used, self.ranks).float()
+
+    def state_dict(self):
+        return {"used": self.used}
+
+    def load_state_dict(self, state):
+        self.used = state["used"]
 
 
-@pytest.mark.parametrize(("has_own_state", "size"), [(False, 2), (False, 1), (True, 2)])
-def test_other_ranks_in_mid_epoch_need_one_state_and_an_epoch_as_long(
-    two, tmp_path, has_own_state, size
+def _saving_a_share(rank, folder):
+    run(partial(Elastic, 1, rank, 2), folder, max_epochs=1, devices=2, strategy="ddp")
+
+
+class EachBatch(pl.callbacks.Checkpoint):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_batch_start(self, own, module, batch, index):
+        own.save_checkpoint(self.folder / f"{own.current_epoch}-before-{index}.ckpt")
+
+    def on_train_batch_end(self, own, module, output, batch, index):
+        own.save_checkpoint(self.folder / f"{own.current_epoch}-after-{index}.ckpt")
+
+
+def assert_goes_on(loader, folder, start, first, later=None, **options):
+    """A resumed run's own checkpoints lead to its own batches. It begins with batch `first`."""
+    seen, weight = run(loader, folder, start, savers=[EachBatch(folder)], max_epochs=2, **options)
+    for name, used in [(f"before-{first}", 0), (f"after-{first}", 1), (f"after-{first + 1}", 2)]:
+        file = folder / f"0-{name}.ckpt"
+        assert run(later or loader, folder, file, max_epochs=2, **options) == (seen[used:], weight)
+    return [row for row, _ in seen]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_steps": 100}])
+def test_other_ranks_in_mid_epoch_need_a_loader_that_the_program_has_positioned(
+    two, tmp_path, options
 ):
-    two.run(_saving_a_share, tmp_path, has_own_state)
-    resume = partial(run, lambda: Batches(ROWS[:6].split(size)), tmp_path, tmp_path / "2.ckpt")
-    if size == 2 and not has_own_state:
-        assert [row for row, _ in resume(max_epochs=1)[0]] == [5 + 6]
-    else:
-        with pytest.raises(ValueError, match=r"middle of an epoch.*number of ranks"):
-            resume()
+    two.run(_saving_a_share, tmp_path)
+    file, fresh = tmp_path / "2.ckpt", partial(Elastic, 2)
+    for loader in (fresh, partial(Elastic, 1, used=4), partial(Elastic, 2, used=2)):
+        with pytest.raises(ValueError, match=r"middle of an epoch.*number of ranks.*yourself"):
+            run(loader, tmp_path, file, **options)
+    rows = assert_goes_on(partial(fresh, used=4), tmp_path, file, 2, fresh, **options)
+    assert rows == [4 + 5, 6 + 7, 8 + 9, 10 + 11, 0 + 1, 2 + 3, *rows[:4]]
+
+
+class Plain(IterableDataset):
+    def __iter__(self):
+        yield from ROWS
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming", "ignore:Your `IterableDataset`")
+@pytest.mark.parametrize(
+    ("loader", "row"),
+    [
+        (partial(Batches, ROWS), 2),
+        (partial(StatefulDataLoader, ROWS), 2),
+        (partial(StatefulDataLoader, ROWS, sampler=list(range(7))), 2),
+        (partial(StatefulDataLoader, Plain()), 2),
+        (partial(DataLoader, ROWS), 2),
+        (partial(DataLoader, Plain()), 1),  # which starts again, as the warning says
+    ],
+)
+def test_a_run_that_began_at_a_checkpoint_with_no_place_can_be_resumed(tmp_path, loader, row):
+    run(loader, tmp_path, gated=False, max_epochs=1)
+    file = tmp_path / "1.ckpt"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This checkpoint holds neither")
+        assert assert_goes_on(loader, tmp_path, file, 1)[:3] == [row, row + 1, row + 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_right"), [("in order", True), ("shuffled", False), ("stateful", False)]
+)
+def test_a_rank_that_did_not_save_gets_no_other_ranks_place(tmp_path, name, is_right):
+    loader = {"in order": partial(StatefulDataLoader, ROWS), **LOADERS}[name]
+    seen, _ = run(loader, tmp_path, max_epochs=1)
+    checkpoint = torch.load(file := tmp_path / "2.ckpt")
+    checkpoint["callbacks"]["GateCallback"]["places"][0]["rank"] = 1
+    torch.save(checkpoint, file)
+    with pytest.warns(UserWarning, match="Rank 0 did not save"):  # noqa: PT031
+        if is_right:
+            resumed, _ = run(loader, tmp_path, file, max_epochs=1)
+            assert [row for row, _ in resumed] == [row for row, _ in seen[2:]]
+        else:
+            with pytest.raises(ValueError, match="no place in the data for this rank"):
+                run(loader, tmp_path, file, max_epochs=1)
 
 
 def test_another_number_of_ranks_is_right_for_a_stream_that_has_the_saved_state(tmp_path):
@@ -762,6 +843,9 @@ class OwnOrder(Sampler):
 
 
 class Positioned(OwnOrder):
+    def state_dict(self):
+        return {"used": len(ROWS) - len(self.order)}
+
     def load_state_dict(self, state):
         self.order = self.order[state["used"] :]
 
@@ -772,6 +856,49 @@ def test_a_sampler_that_the_program_has_positioned_is_not_moved_again(tmp_path):
     sampler.load_state_dict({"used": 3})
     resumed = run(loader, tmp_path, tmp_path / "3.ckpt", max_epochs=1)
     assert resumed == (seen[3:], weight)
+
+
+class Settled(pl.LightningDataModule):
+    """Its state says nothing of the place."""
+
+    def __init__(self, loader):
+        super().__init__()
+        self.train_dataloader = lambda: loader
+
+    def state_dict(self):
+        return {"vocabulary": 100}
+
+
+WITH_IDLE_STATES = {
+    "data module": lambda rows, order: Settled(DataLoader(rows, sampler=OwnOrder(order))),
+    "sampler": lambda rows, order: DataLoader(rows, sampler=Positioned(order)),
+    "torchdata": lambda rows, order: StatefulDataLoader(rows, sampler=OwnOrder(order)),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_IDLE_STATES)
+def test_another_first_batch_does_not_show_that_a_loader_was_positioned(tmp_path, kind):
+    def loader(noise, order=range(7)):
+        return WITH_IDLE_STATES[kind]([[row, torch.tensor(noise)] for row in ROWS], order)
+
+    run(partial(loader, 0.0), tmp_path, max_epochs=1)
+    with pytest.warns(UserWarning, match="its order back, but not all its values"):
+        seen, _ = run(partial(loader, 0.5), tmp_path, tmp_path / "3.ckpt", max_epochs=1)
+    assert [row for row, _ in seen] == [4.5, 5.5, 6.5, 7.5]
+    with pytest.raises(ValueError, match="batch 2 is not the one"):
+        run(partial(loader, 0.0, [3, 0, 5, 1, 2, 6, 4]), tmp_path, tmp_path / "3.ckpt")
+
+
+def test_a_count_that_the_program_has_loaded_into_torchdata_is_not_added(tmp_path):
+    def loader(used=0):
+        first, second = (StatefulDataLoader(ROWS, sampler=OwnOrder(range(7))) for _ in range(2))
+        if used:
+            list(itertools.islice(first, used))
+            second.load_state_dict(first.state_dict())
+        return second
+
+    seen, weight = run(loader, tmp_path)
+    assert run(partial(loader, 3), tmp_path, tmp_path / "3.ckpt") == (seen[3:], weight)
 
 
 @pytest.mark.parametrize(

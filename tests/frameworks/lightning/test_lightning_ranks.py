@@ -201,7 +201,8 @@ def test_another_number_of_ranks_can_resume_only_between_windows(two, tmp_path):
     def resume(index):
         own = trainer(GateCallback(clip=gradgate.AutoClip(30), accumulate=3))
         module = network_module(torch.float64)
-        own.fit(module, Batches(batches_of(0)), ckpt_path=tmp_path / f"{index}.ckpt")
+        (positioned := Batches(batches_of(0))).load_state_dict({"used": index + 1})
+        own.fit(module, positioned, ckpt_path=tmp_path / f"{index}.ckpt")
         return own.global_step
 
     assert resume(2) == 3

@@ -1,4 +1,4 @@
-"""A resumed run that lacks what hooks had set on the data is refused or told so."""
+"""A resumed run that lacks what hooks had set on the data is refused."""
 
 import logging
 import multiprocessing
@@ -69,7 +69,7 @@ def raise_level(part):
     part.level += 1
 
 
-def fit(make, hook, folder, start=None, *, repeats=False, **options):
+def fit(make, hook, folder, start=None, *, repeats=False, savers=(), **options):
     """``make`` gives a loader and what the hook does. It saves after each batch and each epoch.
 
     With ``repeats``, ``on_train_start`` makes the changes that the saved run had made.
@@ -123,7 +123,7 @@ def fit(make, hook, folder, start=None, *, repeats=False, **options):
     torch.manual_seed(0 if start is None else 99)
     hooks = {hook: call}
     callbacks = GateCallback(accumulate=2), pl.callbacks.LambdaCallback(**hooks), Saver()
-    own = trainer(*callbacks, max_epochs=EPOCHS, num_sanity_val_steps=0, **options)
+    own = trainer(*callbacks, *savers, max_epochs=EPOCHS, num_sanity_val_steps=0, **options)
     if start is not None:
         torch.load(start, weights_only=True)
     own.fit(module := Module(), val_dataloaders=DataLoader([0.0]), ckpt_path=start)
@@ -272,11 +272,73 @@ def test_a_lost_setting_is_refused_in_mid_epoch(tmp_path, kind):
     ("hook", "stop"),
     [("on_train_epoch_end", 7), ("on_validation_end", 7), ("on_train_epoch_start", 6)],
 )
-def test_one_that_no_hook_sets_again_is_named_between_epochs(tmp_path, hook, stop):
+def test_one_that_no_hook_sets_again_is_refused_between_epochs(tmp_path, hook, stop):
     run = partial(fit, once, hook, tmp_path)
     file, _ = run().saved[stop]
-    with pytest.warns(UserWarning, match=r"other data.*dataset.added has its first value again"):
+    with pytest.raises(ValueError, match=r"other data.*dataset.added has its first value again"):
         run(file)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_is_refused_though_the_last_batch_does_not_show_it(tmp_path, workers):
+    def make():
+        rows = Rows()
+        return DataLoader(rows, num_workers=workers), lambda _: rows.offsets.put(2, 5)
+
+    run = partial(fit, make, "on_train_epoch_start", tmp_path)
+    file, _ = run().saved[4]
+    with pytest.raises(ValueError, match=f"other data.*{LOST}"):
+        run(file)
+
+
+def test_a_checkpoint_from_the_refusal_is_refused_too(tmp_path):
+    class Saver(pl.callbacks.Checkpoint):
+        def on_exception(self, own, *_):
+            own.save_checkpoint(tmp_path / "failed.ckpt")
+
+    run = partial(fit, once, "on_train_epoch_end", tmp_path, savers=[Saver()])
+    for file in (run().saved[7][0], tmp_path / "failed.ckpt"):
+        with pytest.raises(ValueError, match=LOST):
+            run(file)
+
+
+def cycling():
+    return DataLoader(rows := Rows()), lambda epoch: setattr(rows, "level", epoch % 2)
+
+
+def test_a_first_value_that_a_hook_assigns_may_be_meant(tmp_path):
+    with pytest.warns(UserWarning, match=f"may train on other data.*{LOST}"):
+        assert_resumes(cycling, "on_train_epoch_start", tmp_path, [7])
+    assert "__setattr__" not in vars(Rows)
+    assert_resumes(cycling, "on_train_epoch_start", tmp_path, [5, 7], repeats=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_hook_that_reads_samples_sets_nothing(tmp_path, workers):
+    class Opening(Rows):
+        file, reads = None, 0
+
+        def __getitem__(self, index):
+            self.file, self.reads = self.file or Scale(2), self.reads + 1
+            return self.file(super().__getitem__(index))
+
+    def make():
+        return DataLoader(rows := Opening(), num_workers=workers), lambda _: rows[0]
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path, [5, 7])
+
+
+def test_a_setting_of_an_object_that_a_reload_drops_is_not_lost(tmp_path):
+    def make():
+        def loader(_):
+            made.append(Rows())
+            return DataLoader(made[-1])
+
+        made = []
+        return loader, lambda epoch: epoch == 1 and raise_level(made[-1])
+
+    options = {"reload_dataloaders_every_n_epochs": 1}
+    assert_resumes(make, "on_train_epoch_start", tmp_path, [6, 7], **options)
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
