@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.sharedctypes import Synchronized
@@ -19,49 +20,85 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradgate.lightning._packages import package_of
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.attributes import UNREADABLE, fields
+from gradgate.torch._gate.attributes import UNREADABLE, checksum, description, fields
+from gradgate.torch._passes.reachable import has_generator_state
 
 _MAX_PARTS, _MAX_ITEMS = 2000, 64
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
+_OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _RECORDS = (Namespace, SimpleNamespace, Synchronized)
+
+Changes = Mapping[str, str]
+"""By the path of each attribute that hooks have changed, the checksum of its first value."""
+
+
+class Part:
+    """One object of the data. It is not kept alive, since a hook may drop a shard to make room."""
+
+    def __init__(self, item: Any) -> None:
+        can_be_weak = type(item).__weakrefoffset__
+        self.item: Callable[[], Any] = weakref.ref(item) if can_be_weak else lambda: item
+        self._first = self._checksums(description)
+        self.changes: Changes = {}
+        self.watch()
+
+    def _checksums(self, of_object: Callable[[Any], Any]) -> dict[str, str]:
+        return {name: checksum(x, of_object) for name, x in settings_of(self.item()).items()}
+
+    def checksum_of(self, name: str) -> str:
+        """Empty if it has no such attribute."""
+        values = settings_of(self.item())
+        return checksum(values[name], description) if name in values else ""
+
+    def watch(self) -> None:
+        """An object counts by its identity here, since what is inside it is another part."""
+        self._before = self._checksums(id)
+
+    def changes_by_now(self) -> Changes:
+        changes = dict(self.changes)
+        for name, _ in self._checksums(id).items() - self._before.items():
+            first = changes[name] = self._first.get(name, "")
+            if self.checksum_of(name) == first:
+                del changes[name]
+        return changes
 
 
 def data_parts(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
     """By their paths. Not the model, nor the objects of Python or Lightning, such as loggers."""
+    roots = {f"loaders[{i}]": x for i, x in enumerate(sources) if not loaders.is_inert(x)}
+    return parts_under(roots, trainer)
+
+
+def parts_under(roots: dict[str, Any], trainer: Any, skipped: Sequence[Any] = ()) -> dict[str, Any]:
+    """A random generator counts as a part, whoever has made it."""
     foreign = sys.stdlib_module_names | {package_of(trainer).__name__.partition(".")[0]}
-    seen = {id(trainer), *map(id, trainer.lightning_module.modules())}
-    waiting, parts = deque(_roots(sources)), dict[str, Any]()
+    seen = set(map(id, (trainer, *trainer.lightning_module.modules(), *skipped)))
+    waiting, parts = deque(roots.items()), dict[str, Any]()
     while waiting and len(parts) < _MAX_PARTS:
         path, item = waiting.popleft()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        home = str(type(item).__module__).partition(".")[0]
         with suppress(*UNREADABLE):
+            item = item.__self__ if inspect.ismethod(item) else item
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            home = str(type(item).__module__).partition(".")[0]
+            is_kept = isinstance(item, _RECORDS) or has_generator_state(item)
             if isinstance(item, list | tuple | dict):
                 waiting += ((f"{path}[{key!r}]", each) for key, each in _items(item))
-            elif isinstance(item, _RECORDS) or not (home in foreign or isinstance(item, _ARRAYS)):
+            elif is_kept or not (home in foreign or isinstance(item, _ARRAYS)):
                 parts[path] = item
                 waiting += ((f"{path}.{name}", each) for name, each in settings_of(item).items())
     return parts
 
 
 def settings_of(part: Any) -> dict[str, Any]:
-    """Without what looking alone fills: OmegaConf's caches, and a data module's ``_hparams``."""
+    """Without what looking alone fills: caches, and a data module's ``_hparams``."""
     if isinstance(part, Synchronized):
         return {"value": part.value}
     found = fields(part).items()
-    return {name: value for name, value in found if name != "_hparams" and "_cache" not in name}
-
-
-def _roots(sources: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    for index, source in enumerate(sources):
-        if isinstance(source, DataLoader):
-            for name in ("dataset", "sampler", "batch_sampler", "collate_fn"):
-                root = getattr(source, name)
-                yield f"loaders[{index}].{name}", root.__self__ if inspect.ismethod(root) else root
-        elif not loaders.is_inert(source):
-            yield f"loaders[{index}]", source
+    if isinstance(part, DataLoader):
+        return {name: value for name, value in found if name in _OF_A_LOADER}
+    return {name: value for name, value in found if name != "_hparams" and "cache" not in name}
 
 
 def _items(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> list[tuple[Any, Any]]:

@@ -19,7 +19,7 @@ from gradgate.torch._gate import loaders
 from gradgate.torch._gate.reader import fingerprint
 from gradgate.torch._passes.batch import Batch
 from gradgate.torch._passes.random_state import RandomState
-from gradgate.torch._private import drop_workers
+from gradgate.torch._private import drop_workers, keeps_workers
 
 
 class _Unstarted:
@@ -135,7 +135,7 @@ class LoaderPasses:
             )
         with_copies = list(filter(drifts_in_workers, sources))
         states = [] if with_copies else list(map(RandomState.loaded, origin.random))
-        for source in with_copies:  # whose workers may have read ahead
+        for source in filter(keeps_workers, sources):  # as they were at the origin
             drop_workers(source)
         with loaders.keeping_random_state(states[0]) if states and origin.values else nullcontext():
             start()
@@ -189,8 +189,7 @@ class LoaderPasses:
     def _new(
         self, epoch: int, start: Sequence[Rest], origin: Origin, last: Drift | None = None
     ) -> Reading:
-        sources, data_module = self._internals.loaders, self._trainer.datamodule
-        return Reading(sources, data_module, epoch, start, origin, last)
+        return Reading(self._internals.loaders, self._trainer, epoch, start, origin, last)
 
     def _read(self, next_item: Callable[[], Any]) -> Any:
         if self.reading is None or self.is_waiting:

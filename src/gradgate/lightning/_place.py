@@ -24,7 +24,7 @@ from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
 from gradgate.lightning._settings import Changes, Settings
-from gradgate.lightning._sources import holder_of, is_only_counted
+from gradgate.lightning._sources import is_only_counted
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
@@ -81,8 +81,6 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
-        self._foreign_states: list[Any] = []
-        """The loaders' states, if another number of ranks has saved them."""
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
@@ -113,7 +111,7 @@ class Place:
         origin, generators = Origin(), {}
         if reading and not before_read and self._internals.epoch_is_over:
             rests, origin = reading.rests(), reading.next_origin()
-            generators = _generators.states_of(reading.sources)
+            generators = _generators.states_of(reading.sources, self._trainer)
         return PlaceCopy(
             random,
             reading,
@@ -163,10 +161,8 @@ class Place:
         self.passes.is_waiting = True
         self._builds.load(saved.get("built"))
         self._settings.load(saved.get("settings", {}))
-        has_other_ranks = saved["ranks"] != self._trainer.world_size
-        states = self._internals.take_loader_states()
-        self._foreign_states = states if has_other_ranks and not saved.get("is_ahead") else []
-        if not (self._is_ours or has_other_ranks):
+        self._internals.forget_loader_states()
+        if not self._is_ours and saved["ranks"] == self._trainer.world_size:
             warn(
                 f"Rank {self._trainer.global_rank} did not save this checkpoint along with rank 0, "
                 "so it draws other random numbers than in a run that never stopped."
@@ -211,15 +207,9 @@ class Place:
             return
         used = point.used if point.is_in_epoch else 0
         with loaders.keeping_random_state(None, self._devices):
-            is_positioned = bool(used and saved and self._has_foreign_states(saved))
             start()
             if saved is None or saved["reading"] is None:
                 self._go_on_without_place(used)
-            elif is_positioned:
-                for source, state in zip(sources, self._foreign_states, strict=True):
-                    source.load_state_dict(state)  # an early start may have used it up
-                internals.restart_loaders()
-                self.passes.start_late(used)
             else:
                 self._read_again(saved["reading"], used)
             if self.passes.must_restart:
@@ -235,17 +225,6 @@ class Place:
             self.passes.restart_after(used)  # now that the samplers have been told the epoch
         elif used:
             self.passes.start_late(used)
-
-    def _has_foreign_states(self, saved: Mapping[str, Any]) -> bool:
-        """Whether the program has loaded them. Only it knows if a loader can share them out.
-
-        Lightning keeps its count of batches, which is the same place only in an epoch as long.
-        """
-        sources, lengths = self._internals.loaders, (saved["reading"] or {}).get("lengths", [None])
-        is_as_long = None not in lengths and lengths == list(map(loaders.length_of, sources))
-        if not (self._foreign_states and is_as_long and all(holder_of(x) is x for x in sources)):
-            return False
-        return repr([source.state_dict() for source in sources]) == repr(self._foreign_states)
 
     def _read_again(self, reading: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""
@@ -280,7 +259,7 @@ class Place:
         for source, rest in zip(sources, rests, strict=False):
             _rest.give(rest, source)
         self._give(saved["orders"], sources)
-        _generators.give(saved.get("generators", {}), sources)
+        _generators.give(saved.get("generators", {}), sources, self._trainer)
         self.passes.go_on_from(rests, origin)
 
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:

@@ -211,11 +211,9 @@ class TrainerInternals:
     def outdate_loaders(self) -> None:
         self._fit._last_train_dl_reload_epoch = -math.inf
 
-    def take_loader_states(self) -> list[Any]:
-        """Those of the first rank, which Lightning would otherwise give to every rank."""
-        states: list[Any] = self._fit._combined_loader_states_to_load
+    def forget_loader_states(self) -> None:
+        """They are the first rank's, and Lightning would give them to every rank."""
         self._fit._combined_loader_states_to_load = []
-        return states
 
     def load_loader_states(self) -> None:
         """Lightning loads them when it sets up the data. If ``estimated_stepping_batches`` has had

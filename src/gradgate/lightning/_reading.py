@@ -52,7 +52,7 @@ class Reading:
     def __init__(
         self,
         sources: Sequence[Any],
-        data_module: Any,
+        trainer: Any,
         epoch: int,
         start: Sequence[Rest],
         origin: Origin,
@@ -61,7 +61,7 @@ class Reading:
         self.sources, self._epoch, self._random = sources, epoch, RandomState()
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
         self._dataset_epochs = list(map(dataset_epoch, sources))
-        self._generators = _generators.states_of(sources)
+        self._generators = _generators.states_of(sources, trainer)
         self._is_stateful = [holder_of(source) is not None for source in sources]
         self._unread = list(compress(sources, self._is_stateful))
         """Any state that these have loaded is for this pass alone."""
@@ -78,7 +78,7 @@ class Reading:
         self._draws: dict[object, tuple[int, RandomState]] = {}
         self._firsts: Sequence[list[int]] = ()
         """The fingerprints of the first two batches."""
-        self._data_module = data_module
+        self._trainer = trainer
         self.kept = ""
         """The states that the program keeps, as they were after the first read."""
         self.late = 0
@@ -112,7 +112,7 @@ class Reading:
         self._next = []
         if not read:
             self.drift.note_first_read()
-            self.kept = kept_by_program(self.sources, self._data_module)
+            self.kept = kept_by_program(self.sources, self._trainer.datamodule)
         if read == len(self._firsts) < 2:
             self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
@@ -188,7 +188,7 @@ class Reading:
         for source, order, rest in zip_longest(self.sources, self._orders, self._start):
             _rest.give(rest, source)
             order.give_to(source)
-        _generators.give(self._generators, self.sources)
+        _generators.give(self._generators, self.sources, self._trainer)
         self._random.restore()
 
     def _take_states(self, read: int) -> None:

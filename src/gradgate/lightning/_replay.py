@@ -69,7 +69,7 @@ class Replay:
             if state is not None and (holder := holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
-        _generators.give(saved.get("generators", {}), sources)
+        _generators.give(saved.get("generators", {}), sources, self._trainer)
         RandomState.loaded(saved["random"]).restore()
 
     def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
@@ -77,7 +77,7 @@ class Replay:
         if self._first_read:
             reading.start_at(self._first_read, self.saved)
         elif self._used:
-            first = [] if reading.trail.reads else [self._next(reading, next_item)]
+            first = [] if reading.trail.reads else [self._read_before(reading, next_item)]
             if self._is_ours and self._is_positioned(reading):
                 reading.start_at(self._used + 1, self.saved)
                 self._early = first
@@ -87,26 +87,33 @@ class Replay:
                 raise self._refusal(
                     f"the loaders' lengths were {self.saved['lengths']}, not {lengths}"
                 )
+            self._check_if_last(reading)
         while reading.trail.reads < self._used:
-            self._next(reading, next_item)
+            self._read_before(reading, next_item)
+            self._check_if_last(reading)
 
     def read(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
         if self._early:
             return self._early.pop()
-        if (read := reading.trail.reads) >= self._trail.reads:
+        if reading.trail.reads >= self._trail.reads:
             return reading.read(next_item)
-        if (state := dict(self._trail.draws).get(read)) is not None:
-            state.restore()
-        try:
-            item = reading.read(next_item)
-        except StopIteration:
-            raise self._refusal(f"the loader ends before its batch {read}") from None
-        if reading.trail.reads == self._trail.reads and self._is_ours:
-            self._check_last_batch(reading)
+        item = self._read_before(reading, next_item)
+        self._check_if_last(reading)
         return item
 
-    def _check_last_batch(self, reading: Reading) -> None:
+    def _read_before(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
+        """A batch that the saved run has read too."""
+        read = reading.trail.reads
+        if (state := dict(self._trail.draws).get(read)) is not None:
+            state.restore()
+        with suppress(StopIteration):
+            return reading.read(next_item)
+        raise self._refusal(f"the loader ends before its batch {read}")
+
+    def _check_if_last(self, reading: Reading) -> None:
         """A known order with other values gets only a warning, unless a setting explains them."""
+        if reading.trail.reads != self._trail.reads or not self._is_ours:
+            return None
         found = fingerprint(reading.trail.last)
         is_known = not self._first_read and all(map(has_library_order, reading.sources))
         with suppress(ValueError):
@@ -134,11 +141,6 @@ class Replay:
             )
         return True
 
-    def _next(self, reading: Reading, next_item: Callable[[], Any]) -> Any:
-        with suppress(StopIteration):
-            return self.read(reading, next_item)
-        raise self._refusal(f"the loader ends before the {self._used} batches that were used")
-
     def _refusal(self, reason: str) -> ValueError:
         opening = "This checkpoint is from the middle of an epoch, which cannot be continued, as"
         if lost := self._lost():
@@ -146,6 +148,5 @@ class Replay:
         return ValueError(
             f"{opening} {reason}. Some rows would be repeated and others lost. Resume with the "
             "loader and the ranks of that run, or from the end of an epoch. A StatefulDataLoader "
-            "finds its own place, if its stream or sampler has state_dict() and load_state_dict(). "
-            "If a loader can share its state out among other ranks, load that state yourself."
+            "finds its own place, if its stream or sampler has state_dict() and load_state_dict()."
         )

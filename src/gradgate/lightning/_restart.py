@@ -28,6 +28,8 @@ class Restart:
         """The callback's state in the checkpoint that is being loaded. It may be empty."""
         self._point: FitPoint | None = None
         """From then until the first epoch's loaders have started."""
+        self._loaded_epoch = 0
+        """The Trainer's epoch as the checkpoint has it, which may be the one that has ended."""
         self._first_epoch = ExitStack()
         self._is_searching = False
         """A search loads checkpoints of its own, while the loops run."""
@@ -36,6 +38,7 @@ class Restart:
         """Until the result is closed."""
         stack = self._internals.around(
             load=self._load,
+            validate=self._validate,
             begin_epoch=self._begin_epoch,
             reset_epoch=lambda reset: None if self._is_pending else reset(),
             start_loaders=self._start_loaders,
@@ -70,7 +73,7 @@ class Restart:
             return
         first = (state.get("places") or [{}])[0]
         point = FitPoint(**first["point"]) if "point" in first else self._internals.loaded_point()
-        self._point = point
+        self._point, self._loaded_epoch = point, self._trainer.current_epoch
         self._internals.go_to(point)
         self._place.load(state, point)
         if not first and (state or point.is_in_epoch):
@@ -81,6 +84,13 @@ class Restart:
                 + rows * (point.is_in_epoch and not point.is_over)
                 + " The checkpoints that this run saves will hold both."
             )
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        """The hooks of a sanity check must not take it for the end of the next epoch."""
+        if not (self._is_pending and self._trainer.sanity_checking):
+            return validate()
+        with self._internals.in_epoch(self._loaded_epoch):
+            return validate()
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         self._first_epoch.close()

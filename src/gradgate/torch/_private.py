@@ -155,6 +155,19 @@ def keeps_workers(loader: Any) -> bool:
     return loader._iterator is not None
 
 
+def start_workers(loader: Any) -> None:
+    """Persistent ones, with no pass over the sampler, which may count its passes."""
+    TORCH.require(loader, "_index_sampler", "_auto_collation")
+    name, sampler = "batch_sampler" if loader._auto_collation else "sampler", loader._index_sampler
+    vars(loader)[name] = ()
+    try:
+        iter(loader)
+    finally:
+        vars(loader)[name] = sampler
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = sampler
+
+
 def drop_workers(loader: Any) -> None:
     loader._iterator = None
 

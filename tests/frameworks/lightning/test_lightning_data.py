@@ -755,25 +755,26 @@ class EachBatch(pl.callbacks.Checkpoint):
         own.save_checkpoint(self.folder / f"{own.current_epoch}-after-{index}.ckpt")
 
 
-def assert_goes_on(loader, folder, start, first, later=None, **options):
+def assert_goes_on(loader, folder, start, first):
     """A resumed run's own checkpoints lead to its own batches. It begins with batch `first`."""
-    seen, weight = run(loader, folder, start, savers=[EachBatch(folder)], max_epochs=2, **options)
+    seen, weight = run(loader, folder, start, savers=[EachBatch(folder)], max_epochs=2)
     for name, used in [(f"before-{first}", 0), (f"after-{first}", 1), (f"after-{first + 1}", 2)]:
         file = folder / f"0-{name}.ckpt"
-        assert run(later or loader, folder, file, max_epochs=2, **options) == (seen[used:], weight)
+        assert run(loader, folder, file, max_epochs=2) == (seen[used:], weight)
     return [row for row, _ in seen]
 
 
-@pytest.mark.parametrize("options", [{}, {"max_steps": 100}])
-def test_other_ranks_in_mid_epoch_need_a_loader_that_the_program_has_positioned(
-    two, tmp_path, options
-):
+def test_other_ranks_in_mid_epoch_are_refused_until_the_program_drops_the_places(two, tmp_path):
     two.run(_saving_a_share, tmp_path)
-    file, fresh = tmp_path / "2.ckpt", partial(Elastic, 2)
-    for loader in (fresh, partial(Elastic, 1, used=4), partial(Elastic, 2, used=2)):
-        with pytest.raises(ValueError, match=r"middle of an epoch.*number of ranks.*yourself"):
-            run(loader, tmp_path, file, **options)
-    rows = assert_goes_on(partial(fresh, used=4), tmp_path, file, 2, fresh, **options)
+    file, loader = tmp_path / "2.ckpt", partial(Elastic, 2)
+    for each in (loader, partial(loader, used=4)):
+        with pytest.raises(ValueError, match=r"middle of an epoch.*number of ranks"):
+            run(each, tmp_path, file)
+    checkpoint = torch.load(file)
+    checkpoint["callbacks"]["GateCallback"]["places"] = []
+    torch.save(checkpoint, file)
+    with pytest.warns(UserWarning, match="holds neither"):
+        rows = assert_goes_on(loader, tmp_path, file, 2)
     assert rows == [4 + 5, 6 + 7, 8 + 9, 10 + 11, 0 + 1, 2 + 3, *rows[:4]]
 
 
@@ -850,12 +851,53 @@ class Positioned(OwnOrder):
         self.order = self.order[state["used"] :]
 
 
-def test_a_sampler_that_the_program_has_positioned_is_not_moved_again(tmp_path):
+@pytest.mark.parametrize("used", [1, 3])
+def test_a_sampler_that_the_program_has_positioned_is_not_moved_again(tmp_path, used):
     loader = partial(DataLoader, ROWS, sampler=(sampler := Positioned(range(7))))
     seen, weight = run(loader, tmp_path, max_epochs=1)
-    sampler.load_state_dict({"used": 3})
-    resumed = run(loader, tmp_path, tmp_path / "3.ckpt", max_epochs=1)
-    assert resumed == (seen[3:], weight)
+    sampler.load_state_dict({"used": used})
+    resumed = run(loader, tmp_path, tmp_path / f"{used}.ckpt", max_epochs=1)
+    assert resumed == (seen[used:], weight)
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_sampler_that_counts_its_passes_beside_persistent_workers(tmp_path, is_lazy):
+    class Counting(OwnOrder):
+        passes = 0
+
+        def shuffled(self):
+            self.passes += 1
+            return random.Random(self.passes).sample(self.order, len(self))
+
+        def __iter__(self):
+            return (x for _ in [0] for x in self.shuffled()) if is_lazy else iter(self.shuffled())
+
+    def loader():
+        return DataLoader(ROWS, sampler=Counting(range(7)), num_workers=1, persistent_workers=True)
+
+    assert_resumes(loader, tmp_path, [7, 9, 14, 16])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_deep_inside_a_transform(tmp_path, workers):
+    class Composed(Noisy):
+        def __init__(self):
+            steps = [SimpleNamespace(steps=[SimpleNamespace(random=random.Random(0))])]
+            self.transform = SimpleNamespace(steps=steps)
+
+        def __getitem__(self, index):
+            return ROWS[index] + self.transform.steps[0].steps[0].random.random()
+
+    def save_and_show(own, _):
+        own.train_dataloader.dataset[0]
+        own.save_checkpoint(tmp_path / f"{7 * own.current_epoch + 7}.ckpt")
+
+    class Saver(pl.callbacks.Checkpoint):
+        on_train_epoch_end = staticmethod(save_and_show)
+
+    assert_resumes(
+        lambda: DataLoader(Composed(), num_workers=workers), tmp_path, [7, 14], savers=[Saver()]
+    )
 
 
 class Settled(pl.LightningDataModule):

@@ -195,19 +195,13 @@ def test_a_large_model_saves_one_copy_of_its_open_sums(two, tmp_path):
 
 
 @pytest.mark.filterwarnings(*trainers.HOST_WARNINGS)
-def test_another_number_of_ranks_can_resume_only_between_windows(two, tmp_path):
+def test_another_number_of_ranks_is_refused_in_mid_epoch(two, tmp_path):
     two.run(_resume, "ddp", tmp_path, _checkpoint.MAX_BYTES)
-
-    def resume(index):
+    for index, reason in [(2, "number of ranks"), (4, "window of 2 ranks, and this run has 1")]:
         own = trainer(GateCallback(clip=gradgate.AutoClip(30), accumulate=3))
         module = network_module(torch.float64)
-        (positioned := Batches(batches_of(0))).load_state_dict({"used": index + 1})
-        own.fit(module, positioned, ckpt_path=tmp_path / f"{index}.ckpt")
-        return own.global_step
-
-    assert resume(2) == 3
-    with pytest.raises(ValueError, match="open window of 2 ranks, and this run has 1"):
-        resume(4)
+        with pytest.raises(ValueError, match=reason):
+            own.fit(module, Batches(batches_of(0)), ckpt_path=tmp_path / f"{index}.ckpt")
 
 
 def _failing_to_save(rank, folder):

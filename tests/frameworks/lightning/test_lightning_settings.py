@@ -123,7 +123,7 @@ def fit(make, hook, folder, start=None, *, repeats=False, savers=(), **options):
     torch.manual_seed(0 if start is None else 99)
     hooks = {hook: call}
     callbacks = GateCallback(accumulate=2), pl.callbacks.LambdaCallback(**hooks), Saver()
-    own = trainer(*callbacks, *savers, max_epochs=EPOCHS, num_sanity_val_steps=0, **options)
+    own = trainer(*callbacks, *savers, max_epochs=EPOCHS, **{"num_sanity_val_steps": 0, **options})
     if start is not None:
         torch.load(start, weights_only=True)
     own.fit(module := Module(), val_dataloaders=DataLoader([0.0]), ckpt_path=start)
@@ -149,6 +149,13 @@ def of_a_stream():
 
 def of_a_collator():
     return DataLoader(Rows(), collate_fn=(collate := Collator())), lambda _: raise_level(collate)
+
+
+def of_the_loader():
+    def change(epoch):
+        loader.collate_fn = lambda rows: torch.stack(rows) + 100 * (epoch + 1)
+
+    return (loader := DataLoader(Rows())), change
 
 
 def of_a_sampler():
@@ -247,6 +254,7 @@ KINDS = {
     "data module": of_a_data_module,
     "stream": of_a_stream,
     "collator": of_a_collator,
+    "new collator": of_the_loader,
     "sampler": of_a_sampler,
     "in place": of_shared_values,
     "new, and set once": once,
@@ -309,7 +317,7 @@ def cycling():
 def test_a_first_value_that_a_hook_assigns_may_be_meant(tmp_path):
     with pytest.warns(UserWarning, match=f"may train on other data.*{LOST}"):
         assert_resumes(cycling, "on_train_epoch_start", tmp_path, [7])
-    assert "__setattr__" not in vars(Rows)
+    assert not {"__setattr__", "__getattribute__"} & vars(Rows).keys()
     assert_resumes(cycling, "on_train_epoch_start", tmp_path, [5, 7], repeats=True)
 
 
@@ -326,6 +334,47 @@ def test_a_hook_that_reads_samples_sets_nothing(tmp_path, workers):
         return DataLoader(rows := Opening(), num_workers=workers), lambda _: rows[0]
 
     assert_resumes(make, "on_train_epoch_end", tmp_path, [5, 7])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_each_read_sets_for_itself_is_not_lost(tmp_path, workers):
+    """As a tokenizer's padding side, which generation has changed."""
+
+    class Padding:
+        side = 0
+
+        def __call__(self, rows):
+            self.side = 0
+            return torch.stack(rows) + self.side
+
+    def make():
+        loader = DataLoader(Rows(), collate_fn=Padding(), num_workers=workers)
+        loader.collate_fn.side = 0
+        return loader, lambda _: setattr(loader.collate_fn, "side", 1)
+
+    assert_resumes(make, "on_train_epoch_end", tmp_path, [5, 7])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_no_read_uses_is_not_refused(tmp_path, workers):
+    def make():
+        rows = Rows()
+        return DataLoader(rows, num_workers=workers), lambda _: setattr(rows, "for_the_log", 1)
+
+    with pytest.warns(UserWarning, match=f"may train on other data.*{LOST}"):
+        assert_resumes(make, "on_train_epoch_end", tmp_path, [5, 7])
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}])
+def test_what_a_stream_uses_in_its_worker_is_refused(tmp_path, options):
+    def make():
+        stream = Stream()
+        return DataLoader(stream, num_workers=1, **options), lambda _: raise_level(stream)
+
+    run = partial(fit, make, "on_train_epoch_end", tmp_path)
+    file, _ = run().saved[7]
+    with pytest.raises(ValueError, match=LOST):
+        run(file)
 
 
 def test_a_setting_of_an_object_that_a_reload_drops_is_not_lost(tmp_path):
@@ -421,3 +470,14 @@ def test_attributes_that_are_hard_to_read_do_not_stop_a_fit(tmp_path):
         return DataLoader(rows), id
 
     assert_resumes(make, "on_train_epoch_end", tmp_path, [5])
+
+
+def test_the_sanity_check_of_a_resumed_run_is_not_taken_for_the_next_epoch(tmp_path):
+    def make():
+        rows = Rows()
+        return DataLoader(rows), lambda epoch: setattr(rows, "level", epoch + 1)
+
+    run = partial(fit, make, "on_validation_end", tmp_path, num_sanity_val_steps=1)
+    whole = run()
+    file, used = whole.saved[7]
+    assert run(file).rows == whole.rows[used:]

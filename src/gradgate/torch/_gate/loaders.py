@@ -20,7 +20,7 @@ from gradgate.torch._hosts import accelerate
 from gradgate.torch._hosts.base import replaced
 from gradgate.torch._passes.containers import ATOMS, holds_only_atoms
 from gradgate.torch._passes.random_state import RandomState, from_text, to_text
-from gradgate.torch._private import drop_workers, keeps_workers
+from gradgate.torch._private import drop_workers, keeps_workers, start_workers
 
 ORDER_SCHEMA = {
     "ranks": INTEGER,
@@ -154,7 +154,7 @@ class Order:
                 if self.keeps_workers and getattr(part, "persistent_workers", False):
                     if not has_workers:
                         states = [(each, each.get_state()) for each in _generators(parts)]
-                        iter(part)  # later epochs draw no seed for the workers
+                        start_workers(part)  # later epochs draw no seed for the workers
                         for generator, state in states:
                             generator.set_state(state)
                 elif has_workers:
