@@ -13,7 +13,7 @@ from typing import Any
 
 from gradgate._core.errors import warn
 from gradgate.lightning._parts import Changes, Part
-from gradgate.lightning._uses import Access, Use, hides_uses
+from gradgate.lightning._uses import Use, Uses, hides_uses
 
 Parts = Mapping[str, Part]
 
@@ -22,9 +22,18 @@ class Missing:
     def __init__(self) -> None:
         self.changes: Changes = {}
         """Those of the checkpoint that this run may lack, until its first batch."""
+        self.unexplained: set[str] = set()
+        """Those of them that were made during a pass, and so perhaps by its reads."""
         self.following = ExitStack()
         self._set_by_hooks: set[str] = set()
-        self._uses: dict[str, Use] = {}
+        self._counted: set[str] = set()
+        """Those that a hook has read and then set, as ``level += 1`` does."""
+        self._uses = Uses({})
+
+    def to_save(self, unexplained: bool) -> dict[str, Sequence[str]]:
+        """A checkpoint from before the first batch lacks them too."""
+        changes = self.changes.items()
+        return {path: x for path, x in changes if (path in self.unexplained) == unexplained}
 
     @contextmanager
     def running_hooks(self, parts: Parts) -> Iterator[None]:
@@ -32,27 +41,28 @@ class Missing:
         self.follow(parts)
         with self.following:
             yield
-        self._set_by_hooks |= {path for path, use in self._uses.items() if Access.ASSIGNED in use}
+        for path, use in self._uses.found().items():
+            if Use.ASSIGNED in use:
+                (self._counted if Use.READ in use else self._set_by_hooks).add(path)
 
     def keep(self, parts: Parts, earlier: Parts) -> None:
         """Forget what the program has restored, and the changes of objects that it has dropped."""
         kept = dict(self._unchanged(parts).items() & self._unchanged(earlier).items())
-        self.changes = {path: first for path, first in self.changes.items() if path in kept}
+        self.changes = {path: early for path, early in self.changes.items() if path in kept}
 
     def follow(self, parts: Parts) -> None:
         """Until ``following`` is closed."""
         self.following.close()
         unchanged = self._unchanged(parts).items()
-        self._uses = {path: Use(part.item(), name) for path, (part, name) in unchanged}
-        for use in self._uses.values():
-            self.following.enter_context(use.follow())
+        self._uses = Uses({path: (part.item(), name) for path, (part, name) in unchanged})
+        self._uses.follow(self.following)
 
     def lost(self, parts: Parts, sources: Sequence[Any]) -> str | None:
         """A clause on a setting that the data uses, or may use unseen, with the remedy."""
         is_hidden = any(map(hides_uses, sources))
         for path, use in self._doubts(parts).items():
-            is_needless = Access.ANY_OF_ITS_OWNER in use and not (Access.READ in use or is_hidden)
-            if not (is_needless or path in self._set_by_hooks):
+            is_unseen = (is_hidden or not use) and path not in self.unexplained
+            if (Use.READ in use or is_unseen) and path not in self._set_by_hooks:
                 return _clause(path)
         return None
 
@@ -60,28 +70,29 @@ class Missing:
         self.following.close()
         if lost := self.lost(parts, sources):
             raise ValueError(f"This run would train on other data than before: {lost}.")
-        if path := next(iter(self._doubts(parts)), None):  # it may cycle, or serve only other rows
-            warn(f"This run may train on other data than before: {_clause(path)}.")
-        self.changes, self._uses = {}, {}
+        if doubts := self._doubts(parts).keys() - self.unexplained:  # it may cycle, or be unused
+            warn(f"This run may train on other data than before: {_clause(min(doubts))}.")
+        self.changes, self._uses = {}, Uses({})
 
     def _doubts(self, parts: Parts) -> dict[str, Use]:
         """What a read assigns is no setting, though a hook that shows samples changes it."""
-        uses, unchanged = self._uses.items(), self._unchanged(parts)
-        return {path: use for path, use in uses if path in unchanged and Access.ASSIGNED not in use}
+        uses, unchanged = self._uses.found().items(), self._unchanged(parts)
+        return {path: use for path, use in uses if path in unchanged and Use.ASSIGNED not in use}
 
     def _unchanged(self, parts: Parts) -> dict[str, tuple[Part, str]]:
-        """Each attribute that has its first value, with its part and its name."""
+        """Each attribute that has an early value, with its part and its name."""
         found = {}
-        for path, first in self.changes.items():
+        for path, early in self.changes.items():
             owner, _, name = path.rpartition(".")
             part = parts.get(owner)
-            if part and part.item() is not None and part.checksum_of(name) == first:
+            values = early if path in self._counted else early[:1]
+            if part and part.item() is not None and part.checksum_of(name) in values:
                 found[path] = part, name
         return found
 
 
 def _clause(path: str) -> str:
     return (
-        f"{path} has its first value again, which a hook of the saved run had changed. Give it the "
-        "later value in on_train_start, or keep it in the state_dict of a data module or a callback"
+        f"{path} has an early value again, which the saved run had changed. Give it the later "
+        "value in on_train_start, or keep it in the state_dict of a data module or a callback"
     )

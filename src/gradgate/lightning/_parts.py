@@ -28,8 +28,11 @@ _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 _OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _RECORDS = (Namespace, SimpleNamespace, Synchronized)
 
-Changes = Mapping[str, str]
-"""By the path of each attribute that hooks have changed, the checksum of its first value."""
+Changes = Mapping[str, Sequence[str]]
+"""By the path of each changed attribute, the checksums of values that it has left behind.
+
+They are its first one, and any second: that is where a hook that counts a level up would lead.
+"""
 
 
 class Part:
@@ -39,8 +42,10 @@ class Part:
         can_be_weak = type(item).__weakrefoffset__
         self.item: Callable[[], Any] = weakref.ref(item) if can_be_weak else lambda: item
         self._first = self._checksums(description)
+        self._seconds: dict[str, str] = {}
         self.changes: Changes = {}
         self.watch()
+        self._at_first = self._before
 
     def _checksums(self, of_object: Callable[[Any], Any]) -> dict[str, str]:
         return {name: checksum(x, of_object) for name, x in settings_of(self.item()).items()}
@@ -55,12 +60,21 @@ class Part:
         self._before = self._checksums(id)
 
     def changes_by_now(self) -> Changes:
+        """Those in the times that were watched."""
         changes = dict(self.changes)
         for name, _ in self._checksums(id).items() - self._before.items():
-            first = changes[name] = self._first.get(name, "")
-            if self.checksum_of(name) == first:
-                del changes[name]
+            first, now = self._first.get(name, ""), self.checksum_of(name)
+            if now == first:
+                changes.pop(name, None)
+            else:
+                second = self._seconds.setdefault(name, now)
+                changes[name] = [first] if now == second else [first, second]
         return changes
+
+    def all_changes(self) -> Changes:
+        names = dict(self._checksums(id).items() - self._at_first.items())
+        firsts = {name: self._first.get(name, "") for name in sorted(names)}
+        return {name: [first] for name, first in firsts.items() if self.checksum_of(name) != first}
 
 
 def data_parts(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:

@@ -48,7 +48,8 @@ OPTIONAL = {
     "rests": [schema.OrNone(_rest.SCHEMA)],  # after an epoch
     "origin": _origin.SCHEMA,  # after an epoch
     "generators": schema.Values(str),  # after an epoch
-    "settings": schema.Values(str),
+    "settings": schema.Values([str]),  # changed between passes
+    "attributes": schema.Values([str]),  # changed at any time
 }
 
 
@@ -139,6 +140,7 @@ class Place:
             "origin": snapshot.origin.reads and snapshot.origin._asdict(),
             "generators": snapshot.generators,
             "settings": snapshot.settings,
+            "attributes": self._settings.all_changes(),
             "validation": [order.stored() for order in snapshot.validation],
         }
         return {
@@ -160,7 +162,7 @@ class Place:
         self.note_point(point)
         self.passes.is_waiting = True
         self._builds.load(saved.get("built"))
-        self._settings.load(saved.get("settings", {}))
+        self._settings.load(saved.get("settings", {}), saved.get("attributes", {}))
         self._internals.forget_loader_states()
         if not self._is_ours and saved["ranks"] == self._trainer.world_size:
             warn(

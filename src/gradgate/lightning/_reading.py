@@ -9,11 +9,12 @@ from itertools import compress, zip_longest
 from typing import Any
 
 from gradgate._core import schema
-from gradgate.lightning import _generators, _origin, _rest
+from gradgate.lightning import _generators, _origin, _rest, _signs
 from gradgate.lightning._drift import Drift, drifts_in_workers, may_drift
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._rest import Rest
-from gradgate.lightning._sources import holder_of, kept_by_program
+from gradgate.lightning._signs import Signs
+from gradgate.lightning._sources import holder_of
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
 from gradgate.torch._gate.reader import TRAIL_SCHEMA, Trail, fingerprint
@@ -39,7 +40,7 @@ OPTIONAL = {
     "origin": _origin.SCHEMA,
     "generators": schema.Values(str),
     "late": schema.INTEGER,
-    "kept": str,
+    "signs": _signs.SCHEMA,
 }
 
 READS_PER_LARGE_STATE = 100
@@ -79,8 +80,7 @@ class Reading:
         self._firsts: Sequence[list[int]] = ()
         """The fingerprints of the first two batches."""
         self._trainer = trainer
-        self.kept = ""
-        """The states that the program keeps, as they were after the first read."""
+        self.signs = Signs.before_start(sources)
         self.late = 0
         """The epoch's batches that came before this pass, in a run whose place is not known."""
         self.trail = Trail()
@@ -112,7 +112,7 @@ class Reading:
         self._next = []
         if not read:
             self.drift.note_first_read()
-            self.kept = kept_by_program(self.sources, self._trainer.datamodule)
+            self.signs = self.signs.after_first_read(self.sources, self._trainer.datamodule)
         if read == len(self._firsts) < 2:
             self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
@@ -120,7 +120,8 @@ class Reading:
 
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far."""
-        self.trail, self._firsts, self.kept = Trail(read), [saved["first"]], saved.get("kept", "")
+        self.trail, self._firsts = Trail(read), [saved["first"]]
+        self.signs = Signs(**saved.get("signs", {}))
         self._orders = list(map(Order.loaded, saved["orders"]))
         draws = Trail.loaded(saved["trail"]).draws
         self._draws = {("saved", n) if n else "first": (n, x) for n, x in draws if n < read}
@@ -157,7 +158,7 @@ class Reading:
             "dataset_epochs": self._dataset_epochs,
             "generators": self._generators,
             "late": self.late,
-            "kept": self.kept,
+            "signs": self.signs._asdict(),
         }
 
     def rests(self) -> Sequence[Rest]:

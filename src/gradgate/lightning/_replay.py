@@ -10,6 +10,7 @@ from typing import Any
 from gradgate.lightning import _generators, _rest
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, dataset_epoch, orders_of
+from gradgate.lightning._signs import Signs
 from gradgate.lightning._sources import (
     has_common_order,
     has_library_order,
@@ -122,17 +123,13 @@ class Replay:
         raise self._refusal(f"batch {self._trail.reads - 1} is not the one that the loader gave")
 
     def _is_positioned(self, reading: Reading) -> bool:
-        """Whether the program has moved the loader on, judged after its first read.
-
-        Noise changes a first batch too, so it must be the saved run's next one, or a state that the
-        program keeps must be elsewhere than it was after that run's first read.
-        """
+        """Whether the program has moved the loader on, judged after its first read."""
         last, before_last = map(fingerprint, (self._trail.last, self._trail.before_last))
         was_ahead = self._trail.reads > self._used
         wanted, other = (last, before_last) if was_ahead else (self.saved.get("next"), last)
-        if reading.first == self.saved["first"]:
+        if have_same_rows(reading.first, self.saved["first"], wanted or last):
             return False
-        if reading.kept == self.saved.get("kept", reading.kept):
+        if not reading.signs.show_a_move_from(Signs(**self.saved.get("signs", {}))):
             return reading.first == wanted
         if wanted and not have_same_rows(reading.first, wanted, other):
             raise self._refusal(

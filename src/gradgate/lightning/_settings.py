@@ -1,8 +1,8 @@
 """Noting what hooks set on the data, such as a curriculum's level, since a resume may lack it.
 
 A resumed run makes its data anew, and Lightning does not run the hooks of earlier epochs again, nor
-``on_train_epoch_start`` in mid-epoch. Reads change attributes too, as a cache does, so only the
-time between two passes is watched.
+``on_train_epoch_start`` in mid-epoch. Reads change attributes too, as a cache does, so only what
+changes between two passes is taken for a setting with no further sign.
 """
 
 from __future__ import annotations
@@ -37,14 +37,23 @@ class Settings:
         return stack
 
     def changes(self) -> Changes:
-        changes = dict(self._missing.changes)
+        """Those between passes."""
+        changes = self._missing.to_save(unexplained=False)
         for path, part in self._parts.items():
             own = part.changes_by_now() if self._is_watching else part.changes
-            changes.update({f"{path}.{name}": first for name, first in own.items()})
+            changes.update({f"{path}.{name}": early for name, early in own.items()})
         return changes
 
-    def load(self, saved: Changes) -> None:
-        self._missing.changes = saved
+    def all_changes(self) -> Changes:
+        """Also those of reads, and of a batch's hooks. It looks at every attribute."""
+        changes = self._missing.to_save(unexplained=True)
+        for path, part in self._parts.items():
+            changes.update({f"{path}.{name}": early for name, early in part.all_changes().items()})
+        return changes
+
+    def load(self, changes: Changes, all_changes: Changes) -> None:
+        self._missing.changes = {**all_changes, **changes}
+        self._missing.unexplained = all_changes.keys() - changes.keys()
 
     def lost(self) -> str | None:
         return self._missing.lost(self._parts, self._internals.loaders)

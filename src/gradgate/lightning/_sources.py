@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import (
@@ -16,7 +14,6 @@ from torch.utils.data import (
 )
 
 from gradgate.torch._gate import loaders
-from gradgate.torch._gate.attributes import checksum
 
 _FIXED_SAMPLERS = (BatchSampler, SequentialSampler, DistributedSampler)
 
@@ -43,19 +40,6 @@ def holder_of(source: Any) -> Any:
 def is_only_counted(source: Any) -> bool:
     """Whether it is torchdata's loader, with nothing inside that has a state."""
     return loaders.is_stateful(source) and holder_of(source) is None
-
-
-def kept_by_program(sources: Sequence[Any], data_module: Any) -> str:
-    """A checksum of the states through which the program may position the loaders itself."""
-    states = []
-    if not all(holder_of(source) is not None or has_library_order(source) for source in sources):
-        parts = [part for source in sources for part in loaders.parts_of(source)]
-        parts += [getattr(source, "dataset", None) for source in sources]
-        for part in [*parts, data_module]:
-            if loaders.is_stateful(part) and not isinstance(part, DataLoader):
-                with suppress(Exception):  # a state that cannot be had positions nothing
-                    states.append(checksum(part.state_dict()))
-    return " ".join(states)
 
 
 def is_indexed(source: Any) -> bool:

@@ -1,11 +1,12 @@
-"""Seeing what the program does with one attribute, where its value alone cannot show that."""
+"""Seeing what the program does with some attributes, where their values alone cannot show that."""
 
 from __future__ import annotations
 
 import mmap
 import multiprocessing
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from enum import IntEnum
+from enum import IntFlag
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,42 +15,54 @@ from gradgate.torch._gate.attributes import fields
 from gradgate.torch._hosts.base import replaced
 
 
-class Access(IntEnum):
-    READ = 0
-    ASSIGNED = 1
-    ANY_OF_ITS_OWNER = 2
+class Use(IntFlag):
+    READ = 1
+    """Before any assignment."""
+    ASSIGNED = 2
+    OF_ITS_OWNER = 4
+    """Any of the object's own attributes was read."""
 
 
-class Use:
-    def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name, self._fields = owner, name, set(fields(owner))
-        self._seen = mmap.mmap(-1, len(Access))  # workers that are forked write to it too
+class Uses:
+    def __init__(self, attributes: Mapping[str, tuple[Any, str]]) -> None:
+        """By its path, each attribute's owner and name."""
+        self._attributes = attributes
+        owners = {id(owner): owner for owner, _ in attributes.values()}
+        self._fields = {key: set(fields(owner)) for key, owner in owners.items()}
+        keys = [*owners, *((id(owner), name) for owner, name in attributes.values())]
+        self._places = {key: place for place, key in enumerate(keys)}
+        self._seen = mmap.mmap(-1, len(keys) + 1)  # workers that are forked write to it too
 
-    def __contains__(self, access: Access) -> bool:
-        return bool(self._seen[access])
+    def found(self) -> dict[str, Use]:
+        seen, places = self._seen, self._places
+        return {
+            path: Use(seen[places[id(owner)]] | seen[places[id(owner), name]])
+            for path, (owner, name) in self._attributes.items()
+        }
 
-    def follow(self) -> ExitStack:
-        """Until the result is closed. It sees nothing of a built-in class."""
-        kind: Any = type(self._owner)
-        get, assign = kind.__getattribute__, kind.__setattr__
+    def follow(self, stack: ExitStack) -> None:
+        """Until that is closed. It sees nothing of a built-in class."""
+        for kind in {type(owner) for owner, _ in self._attributes.values()}:
+            with suppress(TypeError):
+                self._follow_class(kind, stack)
+
+    def _follow_class(self, kind: Any, stack: ExitStack) -> None:
+        get, assign, seen = kind.__getattribute__, kind.__setattr__, self._seen
 
         def getting(item: Any, name: str) -> Any:
-            if item is self._owner and name in self._fields:
-                self._seen[Access.ANY_OF_ITS_OWNER] = 1
-            if item is self._owner and name == self._name:
-                self._seen[Access.READ] = 1
+            if name in self._fields.get(id(item), ()):
+                seen[self._places[id(item)]] = Use.OF_ITS_OWNER
+            if (place := self._places.get((id(item), name))) and not seen[place]:
+                seen[place] = Use.READ
             return get(item, name)
 
         def assigning(item: Any, name: str, value: Any) -> None:
-            if item is self._owner and name == self._name:
-                self._seen[Access.ASSIGNED] = 1
+            if place := self._places.get((id(item), name)):
+                seen[place] |= Use.ASSIGNED
             assign(item, name, value)
 
-        stack = ExitStack()
-        with suppress(TypeError):
-            stack.enter_context(replaced(kind, "__getattribute__", getting))
-            stack.enter_context(replaced(kind, "__setattr__", assigning))
-        return stack
+        stack.enter_context(replaced(kind, "__getattribute__", getting))
+        stack.enter_context(replaced(kind, "__setattr__", assigning))
 
 
 def hides_uses(source: Any) -> bool:

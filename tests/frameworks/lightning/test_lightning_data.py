@@ -901,14 +901,14 @@ def test_a_generator_deep_inside_a_transform(tmp_path, workers):
 
 
 class Settled(pl.LightningDataModule):
-    """Its state says nothing of the place."""
+    """Its state is only for a log."""
 
     def __init__(self, loader):
         super().__init__()
         self.train_dataloader = lambda: loader
 
     def state_dict(self):
-        return {"vocabulary": 100}
+        return {"batches so far": self.trainer.fit_loop.total_batch_idx}
 
 
 WITH_IDLE_STATES = {
@@ -929,6 +929,23 @@ def test_another_first_batch_does_not_show_that_a_loader_was_positioned(tmp_path
     assert [row for row, _ in seen] == [4.5, 5.5, 6.5, 7.5]
     with pytest.raises(ValueError, match="batch 2 is not the one"):
         run(partial(loader, 0.0, [3, 0, 5, 1, 2, 6, 4]), tmp_path, tmp_path / "3.ckpt")
+
+
+@pytest.mark.parametrize("used", [1, 3])
+def test_a_sampler_that_the_data_module_positions(tmp_path, used):
+    class Starting(OwnOrder):
+        def __init__(self, order):
+            self.order, self.start = order, 0
+
+        def __iter__(self):
+            start, self.start = self.start, 0
+            yield from self.order[start:]
+
+    class Data(Settled):
+        def load_state_dict(self, state):
+            self.train_dataloader().sampler.start = (state["batches so far"] + 1) % 7
+
+    assert_resumes(lambda: Data(DataLoader(ROWS, sampler=Starting(range(7)))), tmp_path, [used, 9])
 
 
 def test_a_count_that_the_program_has_loaded_into_torchdata_is_not_added(tmp_path):

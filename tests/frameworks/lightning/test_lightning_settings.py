@@ -116,7 +116,7 @@ def fit(make, hook, folder, start=None, *, repeats=False, savers=(), **options):
         def on_train_epoch_end(self, own, _):
             save(own)
 
-    def call(own, module):
+    def call(own, module, *_):
         change(own.current_epoch)
         module.calls += 1
 
@@ -265,7 +265,7 @@ KINDS = {
 }
 
 
-LOST = r"loaders\[0\]\..* has its first value again.*on_train_start"
+LOST = r"loaders\[0\]\..* has an early value again.*on_train_start"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -283,7 +283,7 @@ def test_a_lost_setting_is_refused_in_mid_epoch(tmp_path, kind):
 def test_one_that_no_hook_sets_again_is_refused_between_epochs(tmp_path, hook, stop):
     run = partial(fit, once, hook, tmp_path)
     file, _ = run().saved[stop]
-    with pytest.raises(ValueError, match=r"other data.*dataset.added has its first value again"):
+    with pytest.raises(ValueError, match=r"other data.*dataset.added has an early value again"):
         run(file)
 
 
@@ -308,6 +308,44 @@ def test_a_checkpoint_from_the_refusal_is_refused_too(tmp_path):
     for file in (run().saved[7][0], tmp_path / "failed.ckpt"):
         with pytest.raises(ValueError, match=LOST):
             run(file)
+
+
+@pytest.mark.parametrize(
+    ("hook", "stop"), [("on_train_epoch_start", 7), ("on_train_epoch_end", 10)]
+)
+def test_a_level_that_a_hook_counts_up_from_its_start_again_is_refused(tmp_path, hook, stop):
+    run = partial(fit, KINDS["dataset"], hook, tmp_path)
+    with pytest.raises(ValueError, match=LOST):
+        run(run().saved[stop][0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stop", [5, 7])
+def test_a_setting_from_a_batchs_hook_is_refused(tmp_path, stop, workers):
+    def make():
+        loader, change = once()
+        return DataLoader(loader.dataset, num_workers=workers), change
+
+    run = partial(fit, make, "on_train_batch_end", tmp_path)
+    with pytest.raises(ValueError, match=LOST):
+        run(run().saved[stop][0])
+
+
+def test_many_datasets_that_each_epoch_sets_or_opens_later(tmp_path):
+    class Opening(Rows):
+        def __getitem__(self, index):
+            self.file = Scale(1)
+            return super().__getitem__(index)
+
+    def make():
+        def change(epoch):
+            for rows in many:
+                rows.level = epoch + 1
+
+        many = [Opening() for _ in range(1200)]
+        return DataLoader(Subset(ConcatDataset(many), [0, 30, 60])), change
+
+    assert_resumes(make, "on_train_epoch_start", tmp_path, [7])
 
 
 def cycling():
