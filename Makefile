@@ -63,6 +63,7 @@ test-firefox: system-firefox .venv/ready
 
 stress: .venv/ready test-firefox
 	.venv/bin/pip install -q -r requirements/stress.txt
+	.venv/bin/pip install -q --no-deps litdata==0.2.78
 	.venv/bin/pytest -v tests/stress/stress_*.py $(ARGS)
 
 BENCHMARKS ?= torch_clip gate update rounding recovery torch_optim counts optim_counts rules ranks scaling log check jax_clip paddle_clip

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from gradgate.lightning._sources import holder_of, is_indexed
+from gradgate.lightning._sources import data_loaders_of, holder_of, is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.attributes import checksum, walk
 from gradgate.torch._gate.streams import is_stream
@@ -106,19 +106,21 @@ def may_drift(source: Any) -> bool:
 
 def drifts_in_workers(source: Any) -> bool:
     """Persistent workers keep copies of a stream, which cannot be looked at."""
-    is_persistent = isinstance(source, DataLoader) and source.persistent_workers
-    return is_persistent and not is_indexed(source) and holder_of(source) is None
+    inner = data_loaders_of(source) if holder_of(source) is None else []
+    return any(each.persistent_workers and not is_indexed(each) for each in inner)
 
 
 def _movers(source: Any) -> list[Any]:
     """What decides a loader's rows in this process, unless a state or an ``Order`` holds that."""
-    if holder_of(source) is not None or loaders.has_known_order(source):
+    if holder_of(source) is not None or loaders.has_known_order(source) or loaders.is_inert(source):
         return []
-    if is_indexed(source):
-        return loaders.parts_of(source)[1:]
-    if isinstance(source, DataLoader):
-        return [] if source.num_workers else [source.dataset]
-    return [] if loaders.is_inert(source) else [source]
+    movers = [] if isinstance(source, DataLoader) else [source]
+    for loader in data_loaders_of(source):
+        if is_indexed(loader):
+            movers += loaders.parts_of(loader)[1:]
+        elif not loader.num_workers:
+            movers.append(loader.dataset)
+    return movers
 
 
 def _value_of(item: Any) -> int | str | None:

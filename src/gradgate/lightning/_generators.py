@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from gradgate.lightning._parts import parts_under
 from gradgate.lightning._sources import is_indexed
@@ -28,6 +30,9 @@ def states_of(sources: Sequence[Any], trainer: Any) -> dict[str, str]:
 
 
 def give(states: Mapping[str, str], sources: Sequence[Any], trainer: Any) -> None:
+    if states and states.keys() - _found(sources, trainer).keys():
+        for source in sources:
+            _make_lazy_ones(source)
     for path, generator in _found(sources, trainer).items() if states else ():
         if path in states:
             state = json.loads(states[path])
@@ -37,16 +42,24 @@ def give(states: Mapping[str, str], sources: Sequence[Any], trainer: Any) -> Non
 
 
 def _found(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
-    """Workers copy them. A sampler's own are left to the passes that a resume repeats."""
+    """Those of a sampler or a stream are left to the passes that a resume repeats."""
     roots = {
         f"{index}.{name}": getattr(source, name)
         for index, source in enumerate(sources)
-        if is_indexed(source)
-        for name in ("dataset", "collate_fn")
+        if isinstance(source, DataLoader)
+        for name in ["collate_fn", *["dataset"] * is_indexed(source)]
     }
     samplers = [part for source in sources for part in loaders.parts_of(source)]
     parts = parts_under(roots, trainer, samplers).items()
     return {f"{path}:{type(x).__name__}": x for path, x in parts if has_generator_state(x)}
+
+
+def _make_lazy_ones(source: Any) -> None:
+    """Some are made by the first read, as in the collators of Transformers."""
+    if is_indexed(source) and not source.num_workers:
+        size = None if source.batch_sampler is None else 1
+        with suppress(Exception), loaders.keeping_random_state():  # its keys may be no integers
+            next(iter(DataLoader(source.dataset, size, collate_fn=source.collate_fn)))
 
 
 def _plain(item: bytes | np.ndarray[Any, Any]) -> list[int]:

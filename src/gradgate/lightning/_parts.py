@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 import weakref
@@ -9,6 +10,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from multiprocessing.sharedctypes import Synchronized
 from types import SimpleNamespace
@@ -25,6 +27,7 @@ from gradgate.torch._passes.reachable import has_generator_state
 
 _MAX_PARTS, _MAX_ITEMS = 2000, 64
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
+_FILLED = (list, dict, set, deque, np.ndarray, torch.Tensor)
 _OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _RECORDS = (Namespace, SimpleNamespace, Synchronized)
 
@@ -72,9 +75,23 @@ class Part:
         return changes
 
     def all_changes(self) -> Changes:
-        names = dict(self._checksums(id).items() - self._at_first.items())
-        firsts = {name: self._first.get(name, "") for name in sorted(names)}
-        return {name: [first] for name, first in firsts.items() if self.checksum_of(name) != first}
+        """Without what may be its own bookkeeping: containers, and whatever its methods assign."""
+        kind: Any = type(self.item())
+        values, changes = settings_of(self.item()), {}
+        for name, _ in sorted(self._checksums(id).items() - self._at_first.items()):
+            is_own = isinstance(values[name], _FILLED) or name in _assigned_in(kind)
+            if not is_own and self.checksum_of(name) != (first := self._first.get(name, "")):
+                changes[name] = [first]
+        return changes
+
+
+@cache
+def _assigned_in(kind: type) -> set[str]:
+    """The attributes that the class's methods assign, other than when they make an object."""
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    methods = [x for name, x in members if inspect.isfunction(x) and not name.endswith("init__")]
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def data_parts(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:

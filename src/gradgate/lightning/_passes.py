@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from gradgate.lightning._drift import Drift, Need, drifts_in_workers
@@ -14,7 +14,7 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
-from gradgate.lightning._sources import is_indexed
+from gradgate.lightning._sources import data_loaders_of, is_indexed
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.reader import fingerprint
 from gradgate.torch._passes.batch import Batch
@@ -78,10 +78,6 @@ class LoaderPasses:
         self._skipped = used
         self._internals.restart_loaders()
 
-    def start_late(self, used: int) -> None:
-        assert self.reading is not None
-        self.reading.start_late(used)
-
     def _watch(self, load_states: Callable[[], None]) -> None:
         """Before new loaders are first started. Only a class can change ``iter`` and ``next``."""
         load_states()
@@ -135,8 +131,7 @@ class LoaderPasses:
             )
         with_copies = list(filter(drifts_in_workers, sources))
         states = [] if with_copies else list(map(RandomState.loaded, origin.random))
-        for source in filter(keeps_workers, sources):  # as they were at the origin
-            drop_workers(source)
+        _drop_workers(sources)  # as at the origin
         with loaders.keeping_random_state(states[0]) if states and origin.values else nullcontext():
             start()
         with loaders.keeping_random_state(states[1]) if states[1:] else nullcontext():
@@ -153,8 +148,7 @@ class LoaderPasses:
                     loaders.draw_seed(source)
             return
         else:
-            for source in with_copies:
-                drop_workers(source)
+            _drop_workers(with_copies)
         reading.restore_start()
         start()
 
@@ -201,6 +195,11 @@ class LoaderPasses:
 
     def _next(self, next_item: Callable[[], Any]) -> Any:
         return self._early.pop() if self._early else next_item()
+
+
+def _drop_workers(sources: Sequence[Any]) -> None:
+    for loader in filter(keeps_workers, chain(*map(data_loaders_of, sources))):
+        drop_workers(loader)
 
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -82,6 +82,8 @@ class Place:
         self._devices = [] if device.type == "cpu" else [device]
         self.saved: Mapping[str, Any] | None = None
         """The place that was loaded, until the loaders are back at it."""
+        self._hosts_states: Sequence[Any] = ()
+        """The loaders' states that Lightning has loaded, from a checkpoint with no place."""
         self.passes = LoaderPasses(trainer)
         self._validation: Sequence[Order] = ()
         self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
@@ -157,6 +159,7 @@ class Place:
     def load(self, state: Mapping[str, Any], point: FitPoint) -> None:
         """Another rank's place gives the order of the data, and not its random numbers."""
         if (saved := self._own(state)) is None:
+            self._hosts_states = copy.deepcopy(self._internals.loader_states)
             return
         self.saved = {**saved, "buffers": state["places"][0].get("buffers", {})}
         self.note_point(point)
@@ -225,8 +228,8 @@ class Place:
         )
         if used and all(are_counted):
             self.passes.restart_after(used)  # now that the samplers have been told the epoch
-        elif used:
-            self.passes.start_late(used)
+        elif used and self.passes.reading is not None:
+            self.passes.reading.start_late(used, self._hosts_states)
 
     def _read_again(self, reading: Mapping[str, Any], used: int) -> None:
         """A recent state may lack a shuffle buffer. The loaders then read the epoch again."""

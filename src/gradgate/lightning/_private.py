@@ -211,6 +211,11 @@ class TrainerInternals:
     def outdate_loaders(self) -> None:
         self._fit._last_train_dl_reload_epoch = -math.inf
 
+    @property
+    def loader_states(self) -> list[Any]:
+        """Those of a loaded checkpoint, one for each stateful loader, until they are given."""
+        return list(self._fit._combined_loader_states_to_load)
+
     def forget_loader_states(self) -> None:
         """They are the first rank's, and Lightning would give them to every rank."""
         self._fit._combined_loader_states_to_load = []

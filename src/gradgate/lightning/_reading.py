@@ -119,18 +119,23 @@ class Reading:
         return item
 
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
-        """For loaders whose own state has taken them so far."""
+        """For loaders whose own state has taken them so far.
+
+        They are not asked for it again before a read, which would spoil the one that litdata keeps.
+        """
+        if any(saved["states"]):
+            self._states, self._due = [x and LoaderState(**x) for x in saved["states"]], read + 1
         self.trail, self._firsts = Trail(read), [saved["first"]]
         self.signs = Signs(**saved.get("signs", {}))
         self._orders = list(map(Order.loaded, saved["orders"]))
         draws = Trail.loaded(saved["trail"]).draws
         self._draws = {("saved", n) if n else "first": (n, x) for n, x in draws if n < read}
 
-    def start_late(self, used: int) -> None:
-        """The loaders go on from wherever they are, and Lightning counts on from ``used``."""
+    def start_late(self, used: int, states: Sequence[Any]) -> None:
+        """The loaders go on from these states, or from wherever they are."""
         self.late = used
-        if not self.trail.reads:
-            self._take_states(0)
+        if not self.trail.reads and any(self._is_stateful):
+            self._start = _rest.as_loaded(self.sources, states)
 
     @property
     def first(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice, repeat
 from typing import Any, Literal
@@ -38,6 +38,19 @@ def rest_of(source: Any, its_pass: Pass, start: Rest = None) -> Rest:
         with suppress(RuntimeError, ValueError):  # arrays have no truth value
             its_pass = "started" if start["state"]["values"] == state.values else its_pass
     return {"state": state._asdict(), "pass": its_pass}
+
+
+def as_loaded(sources: Sequence[Any], states: Sequence[Any]) -> list[Rest]:
+    """For loaders to which Lightning has given these states."""
+    left, rests = list(states), []
+    for source in sources:
+        values = left.pop(0) if left and loaders.is_stateful(source) else None
+        if values is None or holder_of(source) is not source:
+            rests.append(rest_of(source, "started"))
+        else:
+            state = LoaderState.holding(values, source, 0)
+            rests.append({"state": state._asdict(), "pass": "started"})
+    return rests
 
 
 def give(rest: Rest, source: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from gradgate.lightning._missing import Missing
 from gradgate.lightning._parts import Changes, Part, data_parts
 from gradgate.lightning._private import TrainerInternals
+from gradgate.torch._hosts.base import replaced
 
 
 class Settings:
@@ -22,10 +23,13 @@ class Settings:
         self._parts: dict[str, Part] = {}
         self._is_watching = False
         self._missing = Missing()
+        self._before_validation: Changes | None = None
+        """All changes by then, while one runs. Its hooks may change the data for that long."""
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
         stack = self._internals.around(
+            validate=self._validate,
             end_validation=self._end_validation,
             end_epoch=self._watch,
             begin_epoch=self._watch,
@@ -45,7 +49,9 @@ class Settings:
         return changes
 
     def all_changes(self) -> Changes:
-        """Also those of reads, and of a batch's hooks. It looks at every attribute."""
+        """Also those of a batch's hooks. It looks at every attribute."""
+        if self._before_validation is not None:
+            return self._before_validation
         changes = self._missing.to_save(unexplained=True)
         for path, part in self._parts.items():
             changes.update({f"{path}.{name}": early for name, early in part.all_changes().items()})
@@ -57,6 +63,10 @@ class Settings:
 
     def lost(self) -> str | None:
         return self._missing.lost(self._parts, self._internals.loaders)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        with replaced(self, "_before_validation", self.all_changes()):
+            return validate()
 
     def _end_validation(self, run_hooks: Callable[[], Any]) -> Any:
         is_last = not self._trainer.sanity_checking and self._internals.epoch_is_over

@@ -14,6 +14,7 @@ from torch.utils.data import (
 )
 
 from gradgate.torch._gate import loaders
+from gradgate.torch._gate.attributes import walk
 
 _FIXED_SAMPLERS = (BatchSampler, SequentialSampler, DistributedSampler)
 
@@ -35,6 +36,14 @@ def holder_of(source: Any) -> Any:
         return None if inspect.isgeneratorfunction(getattr(dataset, "__iter__", None)) else source
     samplers = _unsaved_samplers(source)
     return source if not samplers or any(map(loaders.is_stateful, samplers)) else None
+
+
+def data_loaders_of(source: Any) -> list[DataLoader[Any]]:
+    """Itself, or those that it wraps, as WebDataset's loader does."""
+    if isinstance(source, DataLoader):
+        return [source]
+    found = () if loaders.is_inert(source) else walk({(0,): source})
+    return list({id(item): item for _, item in found if isinstance(item, DataLoader)}.values())
 
 
 def is_only_counted(source: Any) -> bool:

@@ -182,7 +182,13 @@ def parameters_of(module: torch.nn.Module) -> Any:
 
 
 def forget_loaded_state(loader: Any) -> None:
-    """A stream of Hugging Face's ``datasets`` would start every later epoch from it too."""
+    """Later epochs would start from it too.
+
+    A stream of Hugging Face's ``datasets`` keeps it for good, and litdata's loader until a pass is
+    read beyond its length, which Lightning never does.
+    """
+    if getattr(loader, "restore", None) is True and hasattr(loader, "_latest_worker_idx"):
+        loader.restore = False
     for part in (loader, getattr(loader, "dataset", None)):
         if getattr(part, "_starting_state_dict", None) is not None:
             part._starting_state_dict = None  # type: ignore[union-attr]

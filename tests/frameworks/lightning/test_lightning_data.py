@@ -878,6 +878,34 @@ def test_a_sampler_that_counts_its_passes_beside_persistent_workers(tmp_path, is
     assert_resumes(loader, tmp_path, [7, 9, 14, 16])
 
 
+def test_a_generator_that_the_first_read_makes(tmp_path):
+    class Masking:
+        random = None
+
+        def __call__(self, rows):
+            self.random = self.random or random.Random(0)
+            return torch.stack(rows) + self.random.random()
+
+    assert_resumes(lambda: shuffled(collate_fn=Masking()), tmp_path, [2, 4, 6])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_stream_that_changes_inside_a_wrapped_data_loader(tmp_path, options):
+    class Pipeline(IterableDataset):
+        def __init__(self, *steps):
+            self.steps = list(steps)
+
+        def __iter__(self):
+            yield from self.steps[0]
+
+    def loader():
+        stream = Pipeline(Pipeline(Pipeline(Sharded())), *[abs, "stage"] * 8)
+        return Pipeline(DataLoader(stream, **options))
+
+    seen = assert_resumes(loader, tmp_path, [3] if options else [2, 3, 4])
+    assert seen[0][0] != seen[2][0]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_generator_deep_inside_a_transform(tmp_path, workers):
     class Composed(Noisy):

@@ -331,6 +331,34 @@ def test_a_setting_from_a_batchs_hook_is_refused(tmp_path, stop, workers):
         run(run().saved[stop][0])
 
 
+def test_what_only_a_later_read_changes_is_no_setting(tmp_path):
+    class Forgiving(Rows):
+        errors = 0
+
+        def __getitem__(self, index):
+            if self.errors < 100 and index == 2:
+                self.errors += 1
+            return super().__getitem__(index)
+
+    assert_resumes(lambda: (DataLoader(Forgiving()), id), "on_train_epoch_end", tmp_path)
+
+
+def test_a_setting_that_lasts_for_one_validation_is_not_lost(tmp_path):
+    class Saver(pl.callbacks.Checkpoint):
+        def on_validation_start(self, own, _):
+            own.train_dataloader.dataset.level = 5
+
+        def on_validation_end(self, own, _):
+            own.save_checkpoint(tmp_path / f"validated-{own.fit_loop.total_batch_idx + 1}.ckpt")
+            own.train_dataloader.dataset.level = 0
+
+    def make():
+        return DataLoader(Rows()), id
+
+    run = partial(fit, make, "on_train_epoch_end", tmp_path, savers=[Saver()], val_check_interval=2)
+    assert run().rows[5:] == run(tmp_path / "validated-5.ckpt").rows
+
+
 def test_many_datasets_that_each_epoch_sets_or_opens_later(tmp_path):
     class Opening(Rows):
         def __getitem__(self, index):

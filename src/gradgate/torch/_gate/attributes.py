@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from gradgate.torch._gate.loaders import has_known_order
 from gradgate.torch._gate.streams import attributes, is_queue, reference
@@ -32,17 +32,21 @@ Path = tuple[Any, ...]
 
 
 def walk(roots: Mapping[Any, Any], skipped: Sequence[Any] = ()) -> Iterator[tuple[Path, Any]]:
-    """These and their members, nearest first. It does not look into a stream."""
-    waiting, seen = deque(roots.items()), set(map(id, skipped))
+    """These and their members, nearest first. It does not look into a stream.
+
+    The depth counts anew at each iterable dataset, since pipelines wrap one in another.
+    """
+    waiting = deque((path, item, len(path)) for path, item in roots.items())
+    seen = set(map(id, skipped))
     for _ in range(_MAX_VISITS):
         if not waiting:
             break
-        path, item = waiting.popleft()
+        path, item, depth = waiting.popleft()
         with suppress(*UNREADABLE):
-            is_new = len(path) <= _MAX_DEPTH and id(item) not in seen
-            if not callable(place_in(item)) and is_new:
+            depth = min(depth, 2) if IterableDataset in type(item).__mro__ else depth
+            if not callable(place_in(item)) and depth <= _MAX_DEPTH and id(item) not in seen:
                 seen.add(id(item))
-                waiting += [((*path, name), each) for name, each in members(item).items()]
+                waiting += [((*path, name), x, depth + 1) for name, x in members(item).items()]
             yield path, item
 
 
@@ -84,7 +88,7 @@ def starts_again(item: Any) -> bool:
 def members(item: Any) -> dict[Any, Any]:
     if type(item) in (list, tuple, dict):
         pairs = item.items() if isinstance(item, dict) else enumerate(item)
-        return dict(pairs) if len(item) <= _MAX_ITEMS else {}
+        return dict(pairs) if len(item) <= _MAX_ITEMS or _holds_stages(item) else {}
     if isinstance(item, MethodType):
         return {"self": item.__self__}
     if isinstance(item, FunctionType):
@@ -94,6 +98,11 @@ def members(item: Any) -> dict[Any, Any]:
     if starts_again(item) or isinstance(item, _CLOSED):
         return {}
     return {**fields(item), "__iter__": getattr(type(item), "__iter__", None)}
+
+
+def _holds_stages(container: Any) -> bool:
+    """Those of a pipeline are of several types, where rows are of one."""
+    return len(container) <= _SAMPLES and len(set(map(type, container))) > 1
 
 
 def fields(item: Any) -> dict[str, Any]:

@@ -55,18 +55,18 @@ class LoaderState(NamedTuple):
     def of(cls, loader: Any, read: int) -> LoaderState | None:
         """None unless it is small and plain."""
         values = _copy_of_state(loader)
-        return None if values is None else cls._with(values, loader, read)
+        return None if values is None else cls.holding(values, loader, read)
 
     @classmethod
     def whole(cls, loader: Any, read: int) -> LoaderState | None:
         """Of any size and type. None if it cannot be copied, so that no checkpoint holds it."""
         state = source_of(loader).state_dict()
         with suppress(TypeError, RuntimeError):
-            return cls._with(copy.deepcopy(state), loader, read)
+            return cls.holding(copy.deepcopy(state), loader, read)
         return None
 
     @classmethod
-    def _with(cls, values: Any, loader: Any, read: int) -> LoaderState:
+    def holding(cls, values: Any, loader: Any, read: int) -> LoaderState:
         generators = [generator.get_state() for generator in _generators(parts_of(loader))]
         is_shared = running() and accelerate.is_loader(source_of(loader))
         return cls(read, values, generators, "" if read else _kind(loader), is_shared)
