@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gradgate._core.errors import warn
-from gradgate.lightning._parts import Changes, Part
+from gradgate.lightning._changes import Changes, Part
 from gradgate.lightning._uses import Use, Uses, hides_uses
 
 Parts = Mapping[str, Part]

@@ -16,6 +16,7 @@ from gradgate._core import schema
 from gradgate._core.errors import warn
 from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest
 from gradgate.lightning._builds import LoaderBuilds
+from gradgate.lightning._changes import Changes
 from gradgate.lightning._origin import Origin
 from gradgate.lightning._passes import LoaderPasses
 from gradgate.lightning._point import FitPoint
@@ -23,7 +24,7 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
-from gradgate.lightning._settings import Changes, Settings
+from gradgate.lightning._settings import Settings
 from gradgate.lightning._sources import is_only_counted
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order

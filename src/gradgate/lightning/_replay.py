@@ -114,12 +114,13 @@ class Replay:
     def _check_if_last(self, reading: Reading) -> None:
         """A known order with other values gets only a warning, unless a setting explains them."""
         if reading.trail.reads != self._trail.reads or not self._is_ours:
-            return None
+            return
         found = fingerprint(reading.trail.last)
         is_known = not self._first_read and all(map(has_library_order, reading.sources))
         with suppress(ValueError):
             if found == fingerprint(self._trail.last) or not self._lost():
-                return check_last_batch(found, self._trail, is_known)
+                check_last_batch(found, self._trail, is_known)
+                return
         raise self._refusal(f"batch {self._trail.reads - 1} is not the one that the loader gave")
 
     def _is_positioned(self, reading: Reading) -> bool:

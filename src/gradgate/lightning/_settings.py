@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from gradgate.lightning._changes import Changes, Part
 from gradgate.lightning._missing import Missing
-from gradgate.lightning._parts import Changes, Part, data_parts
+from gradgate.lightning._parts import data_parts
 from gradgate.lightning._private import TrainerInternals
 from gradgate.torch._hosts.base import replaced
 
