@@ -69,7 +69,6 @@ class Clipping(torch.utils.data.Dataset):
         return gg.get_total_norm(torch.full((1 << 20,), float(index)))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_beside_and_inside_data_loader_workers():
     gradient = torch.ones(1 << 22)
     assert gg.get_total_norm(gradient) == 2048

@@ -171,13 +171,11 @@ def test_with_any_seed_and_either_package(tmp_path, seed, stop, package, most):
     assert_resumes(LOADERS["augmented"], tmp_path, [stop], seed, package=package, max_steps=most)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("keeps", [False, True])
 def test_with_workers(tmp_path, keeps):
     assert_resumes(lambda: shuffled(num_workers=1, persistent_workers=keeps), tmp_path, [2, 4, 6])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_persistent_workers_that_draw_get_one_warning(tmp_path, kind):
     loader = partial(kind, Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
@@ -367,7 +365,7 @@ ENDLESS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*fork", "ignore:Your `IterableDataset`")
+@pytest.mark.filterwarnings("ignore:Your `IterableDataset`")
 @pytest.mark.parametrize("name", ENDLESS)
 def test_a_loader_that_changes_from_one_short_epoch_to_the_next(tmp_path, name):
     limit = None if name in ("with a length", "seeded", "changing at its end") else 2
@@ -447,7 +445,6 @@ def test_a_stream_with_no_state_beside_a_loader_with_one(tmp_path):
     assert_resumes(lambda: [Moving(2), Sharded()], tmp_path, [2, 4, 5])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_stream_that_changes_in_a_persistent_worker(tmp_path):
     def loader():
         return DataLoader(Plain(Sharded()), num_workers=1, persistent_workers=True)
@@ -548,7 +545,6 @@ class Wrapping(Moving):
         self.read = 0
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", [Moving, Wrapping])
 def test_persistent_workers_after_a_stream_has_ended(tmp_path, kind):
     def loader():

@@ -20,7 +20,6 @@ def test_a_checkpoint_from_before_or_after_a_validation(tmp_path):
     stages.assert_saves_resume(tmp_path, moments)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_persistent_workers_of_a_validation_draw_no_second_seed(tmp_path):
     validation = {"num_workers": 1, "persistent_workers": True}
     stages.assert_saves_resume(tmp_path, [("batch end", 2)], validation=validation, max_epochs=1)

@@ -17,9 +17,7 @@ from tqdm import tqdm
 
 from gradgate.torch import Gate
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*fork\\(\\)", "ignore:This DataLoader will create", "ignore:'set_vital'"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 WAYS = ["train", "epoch"]
 ROWS = torch.arange(24.0)[:, None] / 24
 

@@ -115,7 +115,7 @@ def two_epochs(loader, saved=None, stop=None, restore_random_state=True):
     return seen, None
 
 
-@pytest.mark.filterwarnings("ignore:.*fork\\(\\)", "ignore:This DataLoader will create")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("stop", [5, 10, 13])
 def test_a_shuffling_loader_resumes_in_its_order(kind, stop):
