@@ -10,7 +10,7 @@ import torch
 from gradgate.torch._distributed.status import checksum
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._kernels.arrays import backend_on
-from gradgate.torch._passes.counts import form_of, reduction_of
+from gradgate.torch._passes.counts import form_of, reduction_of, unfolded
 from gradgate.torch._passes.rows import guess_rows
 
 ALIKE, ZERO, _BY_ROWS, _UNREAD = range(1, 5)
@@ -59,6 +59,8 @@ class Counter:
         reduction = reduction_of(loss)
         if reduction is None and batch is not None and (rows := guess_rows(batch)) is not None:
             return Count(float(rows), Basis.ROWS, _BY_ROWS)
+        if reduction is not None and reduction.divisor is None and not reduction.is_zero:
+            reduction = unfolded(reduction)
         if reduction is None or (divisor := reduction.divisor) is None:
             return Count(1.0, Basis.BATCHES, ZERO if reduction and reduction.is_zero else ALIKE)
         form = _UNREAD if is_alone else self._checksum(*form_of(reduction))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgate.torch._gradients.dtensors import whole
-from gradgate.torch._passes import nodes
+from gradgate.torch._passes import masks, nodes
 from gradgate.torch._passes.compiled_counts import compiled_count
 from gradgate.torch._private import without_dispatch_modes
 
@@ -43,7 +43,9 @@ class Reduction(NamedTuple):
     is_divided: bool = False
     """Whether it is a sum that the user has divided, perhaps in several steps."""
     is_doubtful: bool = False
-    """Whether that may be a penalty's coefficient, and no count."""
+    """Whether it may be a penalty, whose divisor is no count of the batch's."""
+    may_hide_count: bool = False
+    """Whether it is a bare ``mean`` or ``sum``, so that a mask below it may hold the count."""
 
     @property
     def may_be_sum(self) -> bool:
@@ -53,7 +55,13 @@ class Reduction(NamedTuple):
 
 def reduction_of(loss: torch.Tensor) -> Reduction | None:
     """None if the graph does not show it. A sum of several means has that of the first."""
-    return _read((loss.grad_fn, loss.output_nr), 0)
+    found = _read((loss.grad_fn, loss.output_nr), 0)
+    return found if found is None or found.divisor is None else unfolded(found)
+
+
+def unfolded(found: Reduction) -> Reduction:
+    """With any count that is folded into its mask. On a device a masked sum then has at least 1."""
+    return _counted(found, masks.count_if_folded(found.node)) if found.may_hide_count else found
 
 
 def form_of(reduction: Reduction) -> tuple[str, torch.Tensor | None]:
@@ -131,8 +139,21 @@ def _of_elements(node: Any, kind: str, depth: int) -> Reduction | None:
     if kind == "Mean" and divisor is not None and _is_sum_over_rows(total := _first_input(below)):
         return Reduction(total, math.prod(nodes.input_shape(total)), divisor * elements)
     if kind == "Sum":
-        return Reduction(node, elements, divisor, is_divided=divisor is not None)
-    return Reduction(node, elements, elements)
+        is_bare = divisor is None
+        return Reduction(node, elements, divisor, is_divided=not is_bare, may_hide_count=is_bare)
+    return Reduction(node, elements, elements, is_doubtful=_is_penalty(below), may_hide_count=True)
+
+
+def _is_penalty(node: Any) -> bool:
+    """Whether it is the square or the magnitude of a weight."""
+    leaf = _first_input(node) if nodes.kind(node) in ("Pow", "Abs") else None
+    return isinstance(getattr(leaf, "variable", None), torch.nn.Parameter)
+
+
+def _counted(found: Reduction, count: torch.Tensor | None) -> Reduction:
+    if (divisor := _as_count(count)) is None:
+        return found
+    return found._replace(divisor=divisor, may_hide_count=False)
 
 
 def _is_sum_over_rows(node: Any) -> bool:
@@ -169,9 +190,7 @@ def _of_list(edges: Sequence[Any], depth: int) -> Reduction | None:
         if forms[0] != forms[1] or last is None or _see_the_same_rows(first.node, last.node):
             return first
         if _is_cut_across_rows(first.node):
-            return first._replace(
-                divisor=first.divisor * len(edges), elements=first.elements * len(edges)
-            )
+            return Reduction(first.node, first.elements * len(edges), first.divisor * len(edges))
     return Reduction(first.node if first else ends[0][0], len(edges), len(edges))
 
 
@@ -229,7 +248,10 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
     if kind == "Mul":
         return _times(inner, number)
     if inner.is_zero or (inner.divisor is not None and (number is None or not inner.is_divided)):
-        return inner
+        is_whole = isinstance(number, float) and number.is_integer()
+        if number is None or is_whole or inner.is_zero or not inner.may_hide_count:
+            return inner
+        return _counted(inner, masks.count_if_divided_by_mean(inner.node, number))
     if number is None:
         return None
     is_empty = isinstance(number, float) and number <= 1 and _sums_nothing(inner)
@@ -239,7 +261,7 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
 def _divided(total: Reduction, number: Any) -> Reduction:
     """Of ``sum / 2 / count`` either may be the count. Their product is in proportion to it."""
     divisor = number if total.divisor is None else total.divisor * number
-    return total._replace(divisor=divisor, is_divided=True)
+    return total._replace(divisor=divisor, is_divided=True, may_hide_count=False)
 
 
 def _times(inner: Reduction, factor: Any) -> Reduction:
@@ -258,8 +280,8 @@ def _sums_nothing(total: Reduction) -> bool:
     below = _first_input(total.node)
     if nodes.kind(total.node) != "Sum" or nodes.kind(below) != "Mul" or not total.elements:
         return not total.elements
-    masks = [nodes.saved(below, name) for name in ("self", "other")]
-    return any(m is not None and m.is_cpu and not m.requires_grad and not m.any() for m in masks)
+    factors = [nodes.saved(below, name) for name in ("self", "other")]
+    return any(m is not None and m.is_cpu and not m.requires_grad and not m.any() for m in factors)
 
 
 def _as_count(value: Any) -> float | torch.Tensor | None:

@@ -39,7 +39,30 @@ def masked(outputs, targets, labels):
     return ((outputs - targets).square().sum(1) * mask).sum() / mask.sum().clamp(min=1)
 
 
+def kept(outputs, labels):
+    return (labels != IGNORED).to(outputs.dtype)[:, None]
+
+
+def in_traffic_style(outputs, targets, labels):
+    mask = kept(outputs, labels).expand_as(outputs)
+    errors = (outputs - targets).abs() * (mask / mask.mean())
+    return torch.where(errors.isnan(), 0, errors).mean()
+
+
 LOSSES = {
+    "over the mask's mean": lambda o, t, y: (
+        ((o - t).square() * kept(o, y)).mean() / kept(o, y).mean() / 4
+    ),
+    "over the weights' mean": lambda o, t, y: (t.exp() * (o - t).abs()).mean() / t.exp().mean(),
+    "mask over its mean": in_traffic_style,
+    "mask over its sum": lambda o, t, y: (
+        (o - t).square() * (kept(o, y) / kept(o, y).sum() / 3)
+    ).sum(),
+    "rows' mask over its sum": lambda o, t, y: (
+        (o - t).square().sum(1, keepdim=True) * (kept(o, y) / kept(o, y).sum())
+    ).sum(),
+    "masked mean of all": lambda o, t, y: ((o - t).square() * kept(o, y)).mean() / 0.37,
+    "weighted mean of all": lambda o, t, y: ((o - t).square() * t.exp()).mean(),
     "cross-entropy": lambda o, t, y: F.cross_entropy(o, y),
     "class weights": lambda o, t, y: F.cross_entropy(o, y, o.new_tensor([1, 2, 5])),
     "smoothed": lambda o, t, y: F.cross_entropy(o, y, label_smoothing=0.1),
@@ -86,6 +109,9 @@ LOSSES = {
 }
 
 
+MASKED = ["over the mask's mean", "mask over its mean", "mask over its sum", "weighted mean of all"]
+
+
 def after_large_batch(loss, window):
     model = network(DOUBLE)
     inputs, *rest = joined(window)
@@ -124,6 +150,31 @@ def test_a_batch_with_no_labels_adds_nothing(way, name, place):
     (report,) = run(gate, way, window, lambda b: loss(model(b[0]), *b[1:]))
     assert_same(model, after_large_batch(loss, window)[0])
     assert math.isfinite(report.loss)
+
+
+@pytest.mark.parametrize("way", ["train", "backward"])
+def test_a_penalty_on_the_weights_gives_no_count_though_it_comes_first(way):
+    def loss(model, inputs, _, labels):
+        penalty = sum(weight.square().mean() for weight in model.parameters())
+        return 0.1 * penalty + F.cross_entropy(model(inputs), labels)
+
+    window, expected = labelled([9, 2, 30]), network(DOUBLE)
+    model, gate = sgd_gate(accumulate=3)
+    run(gate, way, window, lambda batch: loss(model, *batch))
+    loss(expected, *joined(window)).backward()
+    sgd(expected, 0.1).step()
+    assert_same(model, expected)
+
+
+@pytest.mark.parametrize("way", ["train", "backward"])
+def test_a_masked_sum_that_is_no_mean_keeps_equal_shares(way):
+    def loss(outputs, targets, labels):
+        return ((outputs - targets).square() * kept(outputs, labels)).sum()
+
+    window = labelled([9, 1, 30])
+    model, gate = sgd_gate(accumulate=3)
+    run(gate, way, window, lambda b: loss(model(b[0]), *b[1:]))
+    assert_same(model, after_large_batch(lambda *batch: loss(*batch) / 3, window)[0])
 
 
 READ_COMPILED = ["cross-entropy", "class weights", "smoothed", "masked sum", "l1", "mse", "bce"]
@@ -291,7 +342,7 @@ def _on_a_device(rank, name, way):
 
 
 @pytest.mark.parametrize("way", ["train", "backward"])
-@pytest.mark.parametrize("name", ["cross-entropy", "masked sum", "mse"])
+@pytest.mark.parametrize("name", ["cross-entropy", "masked sum", "mse", *MASKED])
 def test_counting_adds_no_wait(device, name, way):
     expected = weights_of(after_large_batch(LOSSES[name], labelled([30, 2, 9]))[0])
     assert device.run(_on_a_device, name, way) == [(1, pytest.approx(expected, abs=1e-12))]

@@ -24,7 +24,7 @@ from gradgate.torch._watch.watcher import Watcher
 _KEPT = 64
 """The updates that the ranks compare."""
 _FIX = "multiply each mean by its count of targets, over the total of the window and all ranks."
-_WITH_GATE = "leave weight= out, or pass that count as weight=."
+_WITH_GATE = "pass that count as weight=. It reads the count of a plain mean by itself."
 _MOST_SITES = 256
 
 

@@ -1,0 +1,62 @@
+"""Counts that only the values of a loss's mask show, found without waiting for a device.
+
+Beside ``sum / count`` there are two ways to write a masked mean: to divide a mean by the mask's
+mean, and to divide the mask itself first.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from gradgate.torch._kernels.arrays import backend_on
+from gradgate.torch._passes import nodes
+from gradgate.torch._private import without_dispatch_modes
+
+_KEEP_THE_MASK = nodes.RESHAPES | {"Neg", "Where", "IndexPut", "MaskedFill", "NanToNum"}
+_TOLERANCE = 2e-5
+"""It allows for an epsilon that is added to the count."""
+
+
+def count_if_divided_by_mean(reduction: Any, divisor: float | torch.Tensor) -> torch.Tensor | None:
+    """For ``(terms * mask).mean() / mask.mean()``. With another divisor it is the elements."""
+    if (mask := _mask_of(reduction)) is None or not mask.numel():
+        return None
+    elements = math.prod(nodes.input_shape(reduction))
+    with without_dispatch_modes():
+        count = mask.sum(dtype=backend_on(mask.device).dtype) * (elements // mask.numel())
+        # The divisor may have been rounded to 16 bits, or have had an epsilon added.
+        is_mean = (count / elements - divisor).abs() <= divisor / 100 + _TOLERANCE
+        return count.where(is_mean, elements)
+
+
+def count_if_folded(reduction: Any) -> torch.Tensor | None:
+    """For a mask that was divided by its mean, or by its sum. Any other leaves the count alone."""
+    if (mask := _mask_of(reduction)) is None or not (mask.numel() and mask.is_floating_point()):
+        return None
+    elements, dtype = math.prod(nodes.input_shape(reduction)), backend_on(mask.device).dtype
+    divisor, repeats = elements if nodes.kind(reduction) == "Mean" else 1, elements // mask.numel()
+    tolerance = max(_TOLERANCE, 2 * torch.finfo(mask.dtype).eps)
+    with without_dispatch_modes():
+        count = mask.count_nonzero().to(dtype)
+        totals = torch.stack([mask.sum(dtype=dtype), count * mask.amax()])
+        is_folded = (totals * (repeats / max(divisor, 1)) - 1).abs().amax() <= tolerance
+        if mask.is_cpu and not is_folded:
+            return None
+        return (count * repeats).where(is_folded, divisor)
+
+
+def _mask_of(reduction: Any) -> torch.Tensor | None:
+    """The constant tensor by which the terms of this ``mean`` or ``sum`` were multiplied."""
+    node = reduction
+    while len(below := nodes.inputs(node)) == 1:
+        if nodes.kind(node) == "Mul":
+            mask = nodes.saved(node, "self" if node.next_functions[0][0] is None else "other")
+            if type(mask) is torch.Tensor and mask.dim():
+                return mask.detach() if mask.layout == torch.strided else None
+        elif node is not reduction and nodes.kind(node) not in _KEEP_THE_MASK:
+            break
+        node = below[0]
+    return None
