@@ -40,20 +40,20 @@ class _Field(Generic[T]):
 
 
 class Report:
-    """A read-only snapshot of one decision. The library makes these.
+    """A read-only account of one update or skip. The library makes these.
 
     Fields are plain Python values. The first one read fetches them all from the device, in one
     wait; no read starts a collective.
 
     Attributes:
-        step: The number of decisions made before this one.
+        step: How many reports came before this one, skips included.
         norm: The joint 2-norm of the true (unscaled, averaged) gradients, before the rules.
         norm_after: The joint norm after the rules. On a skip it equals ``norm``.
         clipped: Whether a rule changed a gradient.
         skipped: Whether the update must not happen.
         reason: Why the update was skipped: ``"nonfinite"``, ``"spike"``, ``"empty"`` (a window of
             no weight), ``"failed"`` (a backward pass raised on some rank) or ``"diverged"`` (the
-            run has gone back to earlier weights). More may come.
+            run has gone back to earlier weights). More may come. It is None if there was no skip.
         tensor_norms: The 2-norm, before the rules, of each parameter that has a gradient.
         nonfinite: The tensors that hold NaN or inf.
         loss: From a gate: the window's weighted mean loss over all ranks. It is NaN if all batches

@@ -105,7 +105,7 @@ def lines(seen: Sequence[dict[str, Any] | None], ranks: int) -> list[str]:
     skipped = f" Skipped: {facts['skipped']:,}." if facts["skipped"] else ""
     return [
         f"Update{facts['whose']}: {window} {on_ranks}. Loss: {_loss(known)}.",
-        f"Clip: {facts['clip'] or 'none seen'}. Rate: {_course(facts['rates'])}.{skipped}",
+        f"Clip: {facts['clip'] or 'none before a step'}. Rate: {_course(facts['rates'])}.{skipped}",
     ]
 
 

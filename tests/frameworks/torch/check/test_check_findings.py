@@ -59,7 +59,11 @@ def test_the_evidence(name, evidence):
             "1 micro-batch on 1 rank. Loss: the mean over all targets.",
             "norm 0.1, which acted in 12 of 12.",
         ),
-        ("mean_of_token_means", "4 micro-batches on 1 rank. Loss: a mean of means.", "none seen."),
+        (
+            "mean_of_token_means",
+            "4 micro-batches on 1 rank. Loss: a mean of means.",
+            "none before a step.",
+        ),
         ("never_divided", "Loss: the mean over all targets, times 4.", "Rate: 0.01 throughout."),
         (
             "summed_over_a_known_count",
