@@ -22,6 +22,8 @@ class LoaderBuilds:
         self.last: Mapping[str, Any] | None = None
         """How the present loaders were made."""
         self._repeats_last = False
+        self._repeated_with: Mapping[str, Any] = {}
+        """The data module's plain values, just after it has made the saved run's loaders again."""
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
         self.last = saved
@@ -30,9 +32,10 @@ class LoaderBuilds:
             self._internals.outdate_loaders()  # estimated_stepping_batches may have made some
 
     def repeat_if_outdated(self) -> None:
-        """Lightning takes an epoch's length before ``on_train_start`` can restore a curriculum."""
+        """Lightning makes the loaders before ``on_train_start`` can restore a curriculum."""
         length = self._trainer.num_training_batches
-        if self.last and self.last.get("length", length) != length:
+        has_changed = self._repeated_with.items() - self._plain_values().items()
+        if self.last and (has_changed or self.last.get("length", length) != length):
             self.load(self.last)
             self._trainer.fit_loop.setup_data()
 
@@ -47,6 +50,7 @@ class LoaderBuilds:
             vars(maker).update(last.get("counts", {}))
             with internals.in_epoch(last["epoch"]), loaders.keeping_random_state(state):
                 build()
+            self._repeated_with = self._plain_values()
         else:
             before, random = {**vars(type(maker)), **vars(maker)}, RandomState().stored()
             build()
@@ -54,3 +58,8 @@ class LoaderBuilds:
             counts = {name: n for name, n in integers.items() if vars(maker).get(name, n) is not n}
             epoch, length = trainer.current_epoch, trainer.num_training_batches
             self.last = {"epoch": epoch, "random": random, "counts": counts, "length": length}
+
+    def _plain_values(self) -> dict[str, Any]:
+        maker = self._trainer.datamodule
+        values = {} if maker is None else {**vars(type(maker)), **vars(maker)}
+        return {name: x for name, x in values.items() if type(x) in (int, float, str, bool)}

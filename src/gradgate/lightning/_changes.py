@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from gradgate.lightning._parts import settings_of
-from gradgate.torch._gate.attributes import checksum, description
+from gradgate.torch._gate.attributes import checksum, description, fields
 
 _FILLED = (list, dict, set, deque, np.ndarray, torch.Tensor)
 
@@ -36,6 +36,9 @@ class Part:
         self.changes: Changes = {}
         self.watch()
         self._at_first = self._before
+        kind: Any = type(item)
+        self.assignable = set(_assigned_in(kind))
+        """What its methods assign, but have not yet done so during a read."""
 
     def _checksums(self, of_object: Callable[[Any], Any]) -> dict[str, str]:
         return {name: checksum(x, of_object) for name, x in settings_of(self.item()).items()}
@@ -61,12 +64,20 @@ class Part:
                 changes[name] = [first] if now == second else [first, second]
         return changes
 
+    def assignables(self) -> dict[str, Any]:
+        values = fields(self.item())
+        return {name: values.get(name) for name in self.assignable}
+
+    def note_read(self, before: Mapping[str, Any]) -> None:
+        self.assignable -= {name for name, x in self.assignables().items() if x is not before[name]}
+
     def all_changes(self) -> Changes:
-        """Without what may be its own bookkeeping: containers, and whatever its methods assign."""
+        """Without what may be its own bookkeeping: containers, and what it assigns when read."""
         kind: Any = type(self.item())
         values, changes = settings_of(self.item()), {}
+        read_sets = _assigned_in(kind) - self.assignable
         for name, _ in sorted(self._checksums(id).items() - self._at_first.items()):
-            is_own = isinstance(values[name], _FILLED) or name in _assigned_in(kind)
+            is_own = isinstance(values[name], _FILLED) or name in read_sets
             if not is_own and self.checksum_of(name) != (first := self._first.get(name, "")):
                 changes[name] = [first]
         return changes

@@ -23,22 +23,42 @@ from gradgate.torch._passes.reachable import (
 
 def states_of(sources: Sequence[Any], trainer: Any) -> dict[str, str]:
     """As text, by each generator's path."""
-    return {
-        path: json.dumps(generator_state(generator), default=_plain)
-        for path, generator in _found(sources, trainer).items()
+    return as_text(raw_states(_found(sources, trainer)))
+
+
+def all_of(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
+    """Also those that decide the order."""
+    return _found(sources, trainer) | {
+        f"{index}.order:{number}": generator
+        for index, source in enumerate(sources)
+        for number, generator in enumerate(loaders.generators_of(source))
     }
 
 
+def raw_states(generators: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: generator_state(generator) for path, generator in generators.items()}
+
+
+def as_text(states: Mapping[str, Any]) -> dict[str, str]:
+    return {path: json.dumps(state, default=_plain) for path, state in states.items()}
+
+
 def give(states: Mapping[str, str], sources: Sequence[Any], trainer: Any) -> None:
-    if states and states.keys() - _found(sources, trainer).keys():
+    if states and states.keys() - all_of(sources, trainer).keys():
         for source in sources:
             _make_lazy_ones(source)
-    for path, generator in _found(sources, trainer).items() if states else ():
+    for path, generator in all_of(sources, trainer).items() if states else ():
         if path in states:
             state = json.loads(states[path])
             if isinstance(generator, random.Random):
                 state = state[0], tuple(state[1]), state[2]
             set_generator_state(generator, state)
+
+
+def have_other_noise(states: Mapping[str, str], sources: Sequence[Any], trainer: Any) -> bool:
+    """Whether one that does not decide the order is now at another state."""
+    now = states_of(sources, trainer) if states else {}
+    return any(states.get(path, state) != state for path, state in now.items())
 
 
 def _found(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:

@@ -29,9 +29,16 @@ _RECORDS = (Namespace, SimpleNamespace, Synchronized)
 
 
 def data_parts(sources: Sequence[Any], trainer: Any) -> dict[str, Any]:
-    """By their paths. Not the model, nor the objects of Python or Lightning, such as loggers."""
+    """By their paths. Not the model, nor the objects of Python or Lightning, such as loggers.
+
+    A data module counts too if it makes the loaders anew.
+    """
     roots = {f"loaders[{i}]": x for i, x in enumerate(sources) if not loaders.is_inert(x)}
-    return parts_under(roots, trainer)
+    parts, maker = parts_under(roots, trainer), trainer.datamodule
+    is_new = maker is not None and all(part is not maker for part in parts.values())
+    if is_new and trainer.reload_dataloaders_every_n_epochs:
+        parts["datamodule"] = maker
+    return parts
 
 
 def parts_under(roots: dict[str, Any], trainer: Any, skipped: Sequence[Any] = ()) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -38,8 +38,11 @@ class _Unstarted:
 class LoaderPasses:
     """Each pass gets a ``Reading``. After a resume, the first one repeats the saved run's."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(
+        self, trainer: Any, around_read: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._trainer, self._internals = trainer, TrainerInternals(trainer)
+        self._around_read = around_read
         self.reading: Reading | None = None
         self.moves = 0
         """How often the loaders have been started or read."""
@@ -194,7 +197,8 @@ class LoaderPasses:
         return self.reading.read(partial(self._next, next_item))
 
     def _next(self, next_item: Callable[[], Any]) -> Any:
-        return self._early.pop() if self._early else next_item()
+        with self._around_read():
+            return self._early.pop() if self._early else next_item()
 
 
 def _drop_workers(sources: Sequence[Any]) -> None:

@@ -26,6 +26,7 @@ from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
 from gradgate.lightning._settings import Settings
 from gradgate.lightning._sources import is_only_counted
+from gradgate.lightning._switches import Switches
 from gradgate.torch._gate import loaders
 from gradgate.torch._gate.loaders import Order
 from gradgate.torch._passes import random_state
@@ -51,6 +52,7 @@ OPTIONAL = {
     "generators": schema.Values(str),  # after an epoch
     "settings": schema.Values([str]),  # changed between passes
     "attributes": schema.Values([str]),  # changed at any time
+    "switches": schema.Values(bool),  # of the model, if they have changed
 }
 
 
@@ -66,6 +68,7 @@ class PlaceCopy(NamedTuple):
     origin: Origin
     generators: Mapping[str, str]
     settings: Changes
+    switches: Mapping[str, bool]
     moves: int
 
 
@@ -85,9 +88,11 @@ class Place:
         """The place that was loaded, until the loaders are back at it."""
         self._hosts_states: Sequence[Any] = ()
         """The loaders' states that Lightning has loaded, from a checkpoint with no place."""
-        self.passes = LoaderPasses(trainer)
-        self._validation: Sequence[Order] = ()
         self._builds, self._settings = LoaderBuilds(trainer), Settings(trainer)
+        self.passes = LoaderPasses(trainer, self._settings.reading)
+        self._validation: Sequence[Any] = ()
+        """The validation's loaders, if they carry anything into their next pass."""
+        self._switches = Switches(trainer.lightning_module)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
@@ -100,15 +105,15 @@ class Place:
 
     def note_validated(self) -> None:
         if not self._trainer.reload_dataloaders_every_n_epochs:
-            orders = orders_of(self._internals.validation_loaders())
-            self._validation = orders * any(o.generators or o.keeps_workers for o in orders)
+            sources = self._internals.validation_loaders()
+            self._validation = sources if any(map(Order.after_epoch, sources)) else ()
 
     def note_epoch_end(self) -> None:
         if self.passes.reading is not None:
             self.passes.reading.drift.note_end()
 
     def snapshot(self, before_read: bool) -> PlaceCopy:
-        reading = copy.copy(self.passes.reading)
+        reading = self.passes.reading and self.passes.reading.copy()
         orders = orders_of(reading.sources) if reading and not before_read else ()
         random = RandomState(self._devices)
         rests: Sequence[Rest] = ()
@@ -120,12 +125,13 @@ class Place:
             random,
             reading,
             orders,
-            self._validation,
+            orders_of(self._validation),  # now, since training may draw from the same generators
             self._builds.last,
             rests,
             origin,
             generators,
             self._settings.changes(),
+            self._switches.changed(before_read),
             self.passes.moves,
         )
 
@@ -143,6 +149,7 @@ class Place:
             "origin": snapshot.origin.reads and snapshot.origin._asdict(),
             "generators": snapshot.generators,
             "settings": snapshot.settings,
+            "switches": snapshot.switches,
             "attributes": self._settings.all_changes(),
             "validation": [order.stored() for order in snapshot.validation],
         }
@@ -187,6 +194,7 @@ class Place:
         """All but the place in an epoch. This comes last before the first epoch's work."""
         if (saved := self.saved) is None:
             return
+        self._switches.give(saved.get("switches", {}))
         self._builds.repeat_if_outdated()
         self.passes.is_waiting = False
         if (point := FitPoint(**saved["point"])).is_over or not point.is_in_epoch:

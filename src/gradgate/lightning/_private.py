@@ -55,7 +55,7 @@ class TrainerInternals:
             "reset_epoch": (self._epoch, "reset"),
             "start_loaders": (self._epoch, "on_run_start"),
             "batch": (self._epoch, "advance"),
-            "begin_batch": (trainer.strategy, "on_train_batch_start"),  # after all other hooks
+            "begin_batch": (self._epoch.batch_progress, "increment_ready"),  # just after its read
             "forward": (self._automatic, "_training_step"),
             "end_validation": (self._epoch.val_loop, "on_run_end"),
             "after_batch": (self._epoch, "on_advance_end"),

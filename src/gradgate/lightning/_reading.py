@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ OPTIONAL = {
     "next": [schema.INTEGER],
     "origin": _origin.SCHEMA,
     "generators": schema.Values(str),
+    "last_generators": schema.Values(str),
     "late": schema.INTEGER,
     "signs": _signs.SCHEMA,
 }
@@ -63,6 +65,10 @@ class Reading:
         self._orders, self._lengths = orders_of(sources), list(map(loaders.length_of, sources))
         self._dataset_epochs = list(map(dataset_epoch, sources))
         self._generators = _generators.states_of(sources, trainer)
+        self._drawn_from: Mapping[str, Any] = {}
+        """The generators, as of the first read. A validation or a hook may draw from them too."""
+        self._last_generators: Mapping[str, Any] = {}
+        """Their states, in a copy."""
         self._is_stateful = [holder_of(source) is not None for source in sources]
         self._unread = list(compress(sources, self._is_stateful))
         """Any state that these have loaded is for this pass alone."""
@@ -110,6 +116,8 @@ class Reading:
         contents = Batch(item[0]).contents
         self._next += contents
         self._next = []
+        if not self.trail.last:
+            self._drawn_from = _generators.all_of(self.sources, self._trainer)
         if not read:
             self.drift.note_first_read()
             self.signs = self.signs.after_first_read(self.sources, self._trainer.datamodule)
@@ -117,6 +125,11 @@ class Reading:
             self._firsts = [*self._firsts, fingerprint(contents)]
         self.trail = Trail(read + 1, last=contents, before_last=self.trail.last)
         return item
+
+    def copy(self) -> Reading:
+        other = copy.copy(self)
+        other._last_generators = _generators.raw_states(self._drawn_from)
+        return other
 
     def start_at(self, read: int, saved: Mapping[str, Any]) -> None:
         """For loaders whose own state has taken them so far.
@@ -162,6 +175,7 @@ class Reading:
             "start": list(self._start),
             "dataset_epochs": self._dataset_epochs,
             "generators": self._generators,
+            "last_generators": _generators.as_text(self._last_generators),
             "late": self.late,
             "signs": self.signs._asdict(),
         }

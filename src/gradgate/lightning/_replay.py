@@ -116,10 +116,17 @@ class Replay:
         if reading.trail.reads != self._trail.reads or not self._is_ours:
             return
         found = fingerprint(reading.trail.last)
-        is_known = not self._first_read and all(map(has_library_order, reading.sources))
+        sources, states = reading.sources, self.saved.get("last_generators", {})
+        is_known = not self._first_read and all(map(has_library_order, sources))
+        is_known &= all(
+            map(Order.has_the_split_of, map(Order.loaded, self.saved["orders"]), sources)
+        )
+        was_shared = is_known and _generators.have_other_noise(states, sources, self._trainer)
+        _generators.give(states, sources, self._trainer)
         with suppress(ValueError):
             if found == fingerprint(self._trail.last) or not self._lost():
-                check_last_batch(found, self._trail, is_known)
+                if not was_shared:  # or else the draws of others explain any other values
+                    check_last_batch(found, self._trail, is_known)
                 return
         raise self._refusal(f"batch {self._trail.reads - 1} is not the one that the loader gave")
 
@@ -145,6 +152,7 @@ class Replay:
             return ValueError(f"{opening} {reason}: {lost}.")
         return ValueError(
             f"{opening} {reason}. Some rows would be repeated and others lost. Resume with the "
-            "loader and the ranks of that run, or from the end of an epoch. A StatefulDataLoader "
-            "finds its own place, if its stream or sampler has state_dict() and load_state_dict()."
+            "loader and the ranks of that run, or from the end of an epoch. Seed any random_split, "
+            "and shuffle no list in place. A StatefulDataLoader finds its own place, if its stream "
+            "or sampler has state_dict() and load_state_dict()."
         )

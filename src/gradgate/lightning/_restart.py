@@ -14,6 +14,7 @@ import torch
 
 from gradgate._core.errors import warn
 from gradgate.lightning._marks import Marks
+from gradgate.lightning._packages import package_of
 from gradgate.lightning._place import Place
 from gradgate.lightning._point import FitPoint
 from gradgate.lightning._private import TrainerInternals
@@ -104,7 +105,17 @@ class Restart:
                     self._internals.step_schedulers(plateaus, "epoch", plateau=True)
                 self._point = point._replace(stage="epoch")
                 self._place.note_point(self._point)
+            if point.is_in_epoch:
+                self._start_weight_averaging()
         begin()
+
+    def _start_weight_averaging(self) -> None:
+        """It takes up its scheduler only at an epoch's start, and averages no epoch twice."""
+        trainer = self._trainer
+        kind = package_of(trainer).callbacks.StochasticWeightAveraging
+        for callback in trainer.callbacks:
+            if isinstance(callback, kind):
+                kind.on_train_epoch_start(callback, trainer, trainer.lightning_module)
 
     def _start_loaders(self, start: Callable[[], None]) -> None:
         if not (self._is_pending and (point := self._point)):

@@ -7,8 +7,8 @@ changes between two passes is taken for a setting with no further sign.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gradgate.lightning._changes import Changes, Part
@@ -65,8 +65,18 @@ class Settings:
     def lost(self) -> str | None:
         return self._missing.lost(self._parts, self._internals.loaders)
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around whatever reads the data, to tell its bookkeeping from what a hook has it set."""
+        before = [(part, part.assignables()) for part in self._parts.values() if part.assignable]
+        try:
+            yield
+        finally:
+            for part, values in before:
+                part.note_read(values)
+
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        with replaced(self, "_before_validation", self.all_changes()):
+        with replaced(self, "_before_validation", self.all_changes()), self.reading():
             return validate()
 
     def _end_validation(self, run_hooks: Callable[[], Any]) -> Any:
@@ -94,7 +104,8 @@ class Settings:
             part.changes = part.changes_by_now()
         self._is_watching = False
         self._missing.follow(self._parts)
-        start()
+        with self.reading():
+            start()
 
     def _begin_batch(self, begin: Callable[[], None]) -> None:
         if self._missing.changes:

@@ -70,7 +70,7 @@ def raise_level(part):
 
 
 def fit(make, hook, folder, start=None, *, repeats=False, savers=(), **options):
-    """``make`` gives a loader and what the hook does. It saves after each batch and each epoch.
+    """``make`` gives the data and what the hook does. It saves after each batch and each epoch.
 
     With ``repeats``, ``on_train_start`` makes the changes that the saved run had made.
     """
@@ -126,7 +126,9 @@ def fit(make, hook, folder, start=None, *, repeats=False, savers=(), **options):
     own = trainer(*callbacks, *savers, max_epochs=EPOCHS, **{"num_sanity_val_steps": 0, **options})
     if start is not None:
         torch.load(start, weights_only=True)
-    own.fit(module := Module(), val_dataloaders=DataLoader([0.0]), ckpt_path=start)
+    is_module = isinstance(loader, pl.LightningDataModule)
+    data = {"datamodule": loader} if is_module else {"val_dataloaders": DataLoader([0.0])}
+    own.fit(module := Module(), **data, ckpt_path=start)
     return SimpleNamespace(rows=seen, weight=module.w.item(), saved=saved)
 
 
@@ -329,6 +331,42 @@ def test_a_setting_from_a_batchs_hook_is_refused(tmp_path, stop, workers):
     run = partial(fit, make, "on_train_batch_end", tmp_path)
     with pytest.raises(ValueError, match=LOST):
         run(run().saved[stop][0])
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
+def test_so_is_one_that_goes_through_a_method_or_comes_a_batch_late(tmp_path, hook):
+    class Settable(Rows):
+        def set_level(self, level):
+            self.level = level
+
+    def make():
+        return DataLoader(rows := Settable()), lambda epoch: rows.set_level(min(epoch, 1))
+
+    run = partial(fit, make, hook, tmp_path)
+    with pytest.raises(ValueError, match=LOST):
+        run(run().saved[7][0])
+
+
+@pytest.mark.parametrize("stop", [3, 5, 7])
+def test_a_level_from_which_a_data_module_makes_its_loaders(tmp_path, stop):
+    class Data(pl.LightningDataModule):
+        level = 0
+
+        def train_dataloader(self):
+            (rows := Rows()).level = self.level
+            return DataLoader(rows)
+
+        def val_dataloader(self):
+            return DataLoader([0.0])
+
+    def make():
+        return (data := Data()), lambda epoch: setattr(data, "level", epoch + 1)
+
+    options = {"reload_dataloaders_every_n_epochs": 1}
+    run = partial(fit, make, "on_train_epoch_end", tmp_path, **options)
+    with pytest.raises(ValueError, match=r"datamodule\.level has an early value again"):
+        run(run().saved[stop][0])
+    assert_resumes(make, "on_train_epoch_end", tmp_path, [stop], repeats=True, **options)
 
 
 def test_what_only_a_later_read_changes_is_no_setting(tmp_path):

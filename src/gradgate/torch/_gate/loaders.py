@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from gradgate._core.schema import INTEGER, OrNone
 from gradgate.torch._gradients.layout import running
@@ -30,11 +30,12 @@ ORDER_SCHEMA = {
     "global_generator": OrNone(str),
     "generators": [str],
 }
-"""A generator's state is in hexadecimal. ``"python"`` and ``"numpy"`` may be there too."""
+"""A generator's state is in hexadecimal. It may also have ``python``, ``numpy`` and ``split``."""
 
 STATE_SCHEMA = {"read": INTEGER, "generators": [torch.Tensor], "kind": str, "is_shared": bool}
 """Its ``"values"`` are whatever the loader gave."""
 
+_MAX_WRAPPERS, _SHOWN_INDICES = 3, 8
 _MAX_STATE_ITEMS = 20_000
 """A loader's state that is larger, as with a shuffle buffer, is too slow to copy at each read."""
 
@@ -67,7 +68,7 @@ class LoaderState(NamedTuple):
 
     @classmethod
     def holding(cls, values: Any, loader: Any, read: int) -> LoaderState:
-        generators = [generator.get_state() for generator in _generators(parts_of(loader))]
+        generators = [generator.get_state() for generator in generators_of(loader)]
         is_shared = running() and accelerate.is_loader(source_of(loader))
         return cls(read, values, generators, "" if read else _kind(loader), is_shared)
 
@@ -81,7 +82,7 @@ class LoaderState(NamedTuple):
     def give_to(self, loader: Any) -> None:
         source_of(loader).load_state_dict(copy.deepcopy(self.values))
         settle_loaded_state(loader)
-        for generator, state in zip(_generators(parts_of(loader)), self.generators, strict=False):
+        for generator, state in zip(generators_of(loader), self.generators, strict=False):
             generator.set_state(state)
 
 
@@ -95,6 +96,8 @@ class Order:
     keeps_workers: bool
     random_state: RandomState | None
     generators: Sequence[torch.Tensor]
+    split: str
+    """The first indices of any ``Subset``, which an unseeded ``random_split`` draws anew."""
 
     @classmethod
     def of(cls, loader: Any) -> Order:
@@ -106,6 +109,7 @@ class Order:
             any(map(keeps_workers, parts)),
             None if is_inert(loader) else RandomState(),
             [generator.get_state() for generator in _generators(parts)],
+            _split_of(loader),
         )
 
     @classmethod
@@ -124,6 +128,7 @@ class Order:
             "global_generator": random.get("torch"),
             "generators": list(map(to_text, self.generators)),
             **{key: random[key] for key in ("python", "numpy") if key in random},
+            **({"split": self.split} if self.split else {}),
         }
 
     @classmethod
@@ -136,7 +141,11 @@ class Order:
             stored["keeps_workers"],
             None if random["torch"] is None else RandomState.loaded(random),
             list(map(from_text, stored["generators"])),
+            stored.get("split", ""),
         )
+
+    def has_the_split_of(self, loader: Any) -> bool:
+        return self.split in ("", _split_of(loader))
 
     def check_same(self, loader: Any) -> None:
         now = Order.of(loader)
@@ -322,6 +331,21 @@ def _copy_of_state(loader: Any) -> Any:
     with suppress(TypeError):
         return copied(state)
     return None
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """Its own and its samplers'."""
+    return _generators(parts_of(loader))
+
+
+def _split_of(loader: Any) -> str:
+    found, level = [], [getattr(source_of(loader), "dataset", None)]
+    for _ in range(_MAX_WRAPPERS):
+        for indices in (each.indices for each in level if isinstance(each, Subset)):
+            found += [str(indices[place]) for place in range(min(len(indices), _SHOWN_INDICES))]
+        inner = (x for each in level for x in getattr(each, "__dict__", {}).values())
+        level = [x for x in inner if Dataset in type(x).__mro__]
+    return " ".join(found)
 
 
 def _generators(parts: list[Any]) -> list[torch.Generator]:

@@ -79,7 +79,8 @@ def resume_loader(
             "resume='positioned' with what is left."
         )
     if (states or skips) and found and trail.last:
-        check_last_batch(found, trail, loaders.has_known_order(loader))
+        has_split = order is None or order.has_the_split_of(loader)
+        check_last_batch(found, trail, has_split and loaders.has_known_order(loader))
 
 
 def _catch_up(
@@ -129,10 +130,11 @@ def check_last_batch(found: Sequence[int], trail: Trail, has_known_order: bool) 
     if not (has_known_order or have_same_rows(found, last, before_last)):
         raise loaders.changed_loader(
             f"its batch {trail.reads - 1} is not the one that it gave then. It may shuffle by a "
-            "generator whose state was not saved, or have loaded a state of its own"
+            "generator whose state was not saved, come from a random_split with no seed, or have "
+            "loaded a state of its own"
         )
     warn(
-        "The loader has its order back, but not all its values, so this run will not have the bits "
+        "The loader has its order back, but not all its values, so this run may not have the bits "
         "of one that never stopped. It may draw from a generator that cannot be restored, as "
         "persistent workers do: seed each sample by its index and the epoch. Or the program has "
         "not restored a setting of the data, such as a curriculum that it sets at an epoch's start."

@@ -164,6 +164,18 @@ def test_another_loader_is_noticed(before, after, message):
         two_epochs(after, two_epochs(before, stop=4)[1])
 
 
+def test_another_random_split_is_refused_and_the_same_one_goes_on():
+    def loader(seed):
+        part, _ = torch.utils.data.random_split(ROWS, [16, 4], torch.Generator().manual_seed(seed))
+        return DataLoader(part, 2)
+
+    before, saved = two_epochs(loader(0), stop=3)
+    rows = [batch for batch, _ in (before + two_epochs(loader(0), saved)[0])[:8]]
+    assert rows == [batch.tolist() for batch in loader(0)]
+    with pytest.raises(ValueError, match="random_split with no seed"):
+        two_epochs(loader(1), saved)
+
+
 @pytest.mark.parametrize("way", ["nested", "zip", "zip of variables"])
 @pytest.mark.parametrize("sized", [True, False])
 def test_two_gates_on_one_loader(way, sized):

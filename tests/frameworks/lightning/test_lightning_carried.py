@@ -1,0 +1,145 @@
+"""What no state_dict holds: shared generators, frozen layers and a swapped scheduler."""
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from support import stages
+from support.trainers import trainer
+from torch.utils.data import DataLoader, Dataset, random_split
+
+from gradgate.lightning import GateCallback
+
+pytestmark = pytest.mark.filterwarnings(*stages.WARNINGS)
+ROWS = torch.randn(16, 2, generator=torch.Generator().manual_seed(0))
+
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(
+            torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
+        )
+        self.head = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return (self.head(self.body(batch)) - 1).square().mean()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.head.parameters(), lr=0.1)
+        if self.body[0].weight.requires_grad:
+            optimizer.add_param_group({"params": self.body.parameters()})
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+
+class Saver(pl.callbacks.Checkpoint):
+    def __init__(self, folder):
+        self.folder, self.files = folder, []
+
+    def save(self, own, *_):
+        if not own.sanity_checking:
+            self.files.append(self.folder / f"{len(self.files)}.ckpt")
+            own.save_checkpoint(self.files[-1])
+
+    on_train_batch_end = on_validation_end = on_train_epoch_end = save
+
+
+def fit(data, callbacks, *savers, start=None, **options):
+    torch.manual_seed(99 * bool(start))
+    own = trainer(GateCallback(accumulate=2), *callbacks(), *savers, **{"max_epochs": 3, **options})
+    own.fit(module := Module(), *data(), ckpt_path=start)
+    return {name: value.tolist() for name, value in module.state_dict().items()}
+
+
+def assert_resumes(folder, data, callbacks=tuple, stops=slice(0, 11), **options):
+    """An epoch has three batches."""
+    whole = fit(data, callbacks, saver := Saver(folder), **options)
+    for file in saver.files[stops]:
+        assert fit(data, callbacks, start=file, **options) == whole, file.name
+
+
+def plain():
+    return DataLoader(ROWS[:12], 4, shuffle=True), DataLoader(ROWS[12:], 4)
+
+
+def with_one_generator():
+    shared = torch.Generator().manual_seed(1)
+    return [DataLoader(rows, 4, len(rows) > 4, generator=shared) for rows in ROWS.split(12)]
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.random = np.random.default_rng(0)
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return ROWS[index] + self.random.random()
+
+
+def split(seed=1):
+    parts = random_split(Noisy(), [12, 4], torch.Generator().manual_seed(seed))
+    return [DataLoader(part, 4, shuffle=len(part) > 4) for part in parts]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("data", [with_one_generator, split])
+def test_a_generator_from_which_the_validation_draws_too(tmp_path, data, every):
+    assert_resumes(tmp_path, data, val_check_interval=every)
+
+
+def test_another_random_split_is_refused_in_mid_epoch(tmp_path):
+    fit(split, tuple, saver := Saver(tmp_path))
+    with pytest.raises(ValueError, match=r"middle of an epoch.*Seed any random_split"):
+        fit(lambda: split(seed=2), tuple, start=saver.files[6])
+
+
+class Finetuning(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.body, train_bn=False)
+        module.body.eval()
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.body, optimizer)
+            module.body.train()
+
+
+@pytest.mark.filterwarnings("ignore:Found .* module.s. in eval mode")
+def test_layers_that_were_thawed_stay_so(tmp_path):
+    assert_resumes(tmp_path, plain, lambda: [Finetuning()], slice(3, 13))
+
+
+def freeze(own, module):
+    if own.current_epoch == 0:
+        module.body.requires_grad_(False)
+
+
+def test_layers_that_were_frozen_stay_so_through_two_resumes(tmp_path):
+    def callbacks():
+        return [pl.callbacks.LambdaCallback(on_train_epoch_end=freeze)]
+
+    whole = fit(plain, callbacks, first := Saver(tmp_path))
+    fit(plain, callbacks, second := Saver(tmp_path / "second"), start=first.files[4])
+    assert fit(plain, callbacks, start=second.files[1]) == whole
+
+
+def test_a_hook_that_saves_while_it_evaluates_leaves_no_mode(tmp_path):
+    def evaluate(own, module):
+        module.eval()
+        own.save_checkpoint(tmp_path / f"{own.current_epoch}.ckpt")
+        module.train()
+
+    whole = fit(plain, lambda: [pl.callbacks.LambdaCallback(on_validation_end=evaluate)])
+    assert fit(plain, tuple, start=tmp_path / "0.ckpt") == whole
+
+
+def test_weight_averaging_keeps_its_schedule(tmp_path):
+    def callbacks():
+        return [pl.callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=3)]
+
+    assert_resumes(tmp_path, plain, callbacks, slice(4, 12), max_epochs=4)
