@@ -118,9 +118,8 @@ class Replay:
         found = fingerprint(reading.trail.last)
         sources, states = reading.sources, self.saved.get("last_generators", {})
         is_known = not self._first_read and all(map(has_library_order, sources))
-        is_known &= all(
-            map(Order.has_the_split_of, map(Order.loaded, self.saved["orders"]), sources)
-        )
+        orders = map(Order.loaded, self.saved["orders"])
+        is_known &= all(map(Order.has_the_split_of, orders, sources))
         was_shared = is_known and _generators.have_other_noise(states, sources, self._trainer)
         _generators.give(states, sources, self._trainer)
         with suppress(ValueError):

@@ -21,11 +21,11 @@ _TOLERANCE = 2e-5
 
 
 def count_if_divided_by_mean(reduction: Any, divisor: float | torch.Tensor) -> torch.Tensor | None:
-    """For ``(terms * mask).mean() / mask.mean()``. With another divisor it is the elements."""
-    if (mask := _mask_of(reduction)) is None or not mask.numel():
-        return None
+    """For ``terms.mean() / mask.mean()``. With another divisor it is the elements."""
     elements = math.prod(nodes.input_shape(reduction))
     with without_dispatch_modes():
+        if (mask := _mask_of(_below(reduction))) is None:
+            return None
         count = mask.sum(dtype=backend_on(mask.device).dtype) * (elements // mask.numel())
         # The divisor may have been rounded to 16 bits, or have had an epsilon added.
         is_mean = (count / elements - divisor).abs() <= divisor / 100 + _TOLERANCE
@@ -34,7 +34,7 @@ def count_if_divided_by_mean(reduction: Any, divisor: float | torch.Tensor) -> t
 
 def count_if_folded(reduction: Any) -> torch.Tensor | None:
     """For a mask that was divided by its mean, or by its sum. Any other leaves the count alone."""
-    if (mask := _mask_of(reduction)) is None or not (mask.numel() and mask.is_floating_point()):
+    if (mask := _factor_of(_below(reduction))) is None or not mask.is_floating_point():
         return None
     elements, dtype = math.prod(nodes.input_shape(reduction)), backend_on(mask.device).dtype
     divisor, repeats = elements if nodes.kind(reduction) == "Mean" else 1, elements // mask.numel()
@@ -48,15 +48,29 @@ def count_if_folded(reduction: Any) -> torch.Tensor | None:
         return (count * repeats).where(is_folded, divisor)
 
 
-def _mask_of(reduction: Any) -> torch.Tensor | None:
-    """The constant tensor by which the terms of this ``mean`` or ``sum`` were multiplied."""
-    node = reduction
-    while len(below := nodes.inputs(node)) == 1:
-        if nodes.kind(node) == "Mul":
-            mask = nodes.saved(node, "self" if node.next_functions[0][0] is None else "other")
-            if type(mask) is torch.Tensor and mask.dim():
-                return mask.detach() if mask.layout == torch.strided else None
-        elif node is not reduction and nodes.kind(node) not in _KEEP_THE_MASK:
-            break
-        node = below[0]
-    return None
+def _below(reduction: Any) -> Any:
+    """The first operator under a ``mean`` or a ``sum`` that may have masked its terms."""
+    (node,) = nodes.inputs(reduction)
+    while nodes.kind(node) in _KEEP_THE_MASK and len(below := nodes.inputs(node)) == 1:
+        (node,) = below
+    return node
+
+
+def _factor_of(node: Any) -> torch.Tensor | None:
+    """The constant tensor by which it multiplies."""
+    if nodes.kind(node) != "Mul" or len(nodes.inputs(node)) != 1:
+        return None
+    factor = _plain(nodes.saved(node, "self" if node.next_functions[0][0] is None else "other"))
+    return factor if factor is None or factor.dim() else _factor_of(_below(node))
+
+
+def _mask_of(node: Any) -> torch.Tensor | None:
+    if nodes.kind(node) not in nodes.BY_CLASS:
+        return _factor_of(node)
+    labels = _plain(nodes.saved(node, "target"))
+    return None if labels is None else labels != nodes.ignored_label(node)
+
+
+def _plain(tensor: Any) -> torch.Tensor | None:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.numel()
+    return tensor.detach() if is_plain else None

@@ -47,10 +47,19 @@ def input_shape(node: Any) -> tuple[int, ...]:
 
 
 def reduced_axes(node: Any) -> set[int]:
-    """Of a ``mean`` or a ``sum``. PyTorch gives a negative axis as an unsigned number."""
+    """Of a ``mean`` or a ``sum``."""
     count = len(input_shape(node))
     axes = getattr(node, "_saved_dim", None) or range(count)
-    return {(axis - (axis >> 63 << 64)) % max(count, 1) for axis in axes}
+    return {_signed(axis) % max(count, 1) for axis in axes}
+
+
+def ignored_label(node: Any) -> int:
+    return _signed(node._saved_ignore_index)
+
+
+def _signed(number: int) -> int:
+    """PyTorch gives a negative one as an unsigned number."""
+    return number - 2**64 if number >= 2**63 else number
 
 
 def axis(node: Any) -> int:

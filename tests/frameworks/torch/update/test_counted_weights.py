@@ -53,6 +53,9 @@ LOSSES = {
     "over the mask's mean": lambda o, t, y: (
         ((o - t).square() * kept(o, y)).mean() / kept(o, y).mean() / 4
     ),
+    "over the labels' share": lambda o, t, y: (
+        F.cross_entropy(o, y, reduction="none").mean() / kept(o, y).mean()
+    ),
     "over the weights' mean": lambda o, t, y: (t.exp() * (o - t).abs()).mean() / t.exp().mean(),
     "mask over its mean": in_traffic_style,
     "mask over its sum": lambda o, t, y: (
@@ -110,6 +113,7 @@ LOSSES = {
 
 
 MASKED = ["over the mask's mean", "mask over its mean", "mask over its sum", "weighted mean of all"]
+MASKED += ["over the labels' share"]
 
 
 def after_large_batch(loss, window):
