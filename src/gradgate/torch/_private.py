@@ -21,6 +21,8 @@ from gradgate._core.support import TORCH
 
 BatchNorm = _BatchNorm
 without_dispatch_modes: Any = torch._C._DisableTorchDispatch
+"""It also stops a wrapper subclass's own dispatch, so it is for plain tensors only."""
+with_only_subclass_dispatch: Any = _python_dispatch._disable_current_modes
 
 declared_grad_dtype: Callable[[torch.Tensor], torch.dtype | None] = attrgetter(
     "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"

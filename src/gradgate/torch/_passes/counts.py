@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -290,7 +291,8 @@ def _as_count(value: Any) -> float | torch.Tensor | None:
             return None
         if not (value := whole(value)).is_cpu:
             return value.detach().reshape(())
-        with without_dispatch_modes():  # which would get a Python number in the tensor's place
+        # A mode would get a Python number in a plain tensor's place.
+        with without_dispatch_modes() if type(value) is torch.Tensor else nullcontext():
             value = value.item()
     return float(value) if isinstance(value, int | float) and 0 <= value < math.inf else None
 

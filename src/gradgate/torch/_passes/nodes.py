@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradgate.torch._private import without_dispatch_modes
+from gradgate.torch._private import with_only_subclass_dispatch
 
 RESHAPES = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
@@ -84,7 +84,7 @@ def saved(node: Any, name: str) -> Any:
         return None
     found: list[torch.Tensor] = node.metadata.get(name, [])
     # Older releases refuse a second pair of hooks, so a number is kept for whoever asks next.
-    with suppress(RuntimeError), without_dispatch_modes():
+    with suppress(RuntimeError), with_only_subclass_dispatch():
         raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
     if found and found[0].numel() == 1:
         node.metadata[name] = found

@@ -121,7 +121,8 @@ def test_a_gans_other_player_sets_off_nothing(critic_has_gate):
     assert generator_gate.updates == 5
 
 
-def test_a_gradient_that_is_a_wrapper_subclass():
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_a_gradient_that_is_a_wrapper_subclass(is_divided):
     from torch.testing._internal.two_tensor import TwoTensor
 
     def twice(*values):
@@ -130,7 +131,8 @@ def test_a_gradient_that_is_a_wrapper_subclass():
     model = torch.nn.ParameterList([torch.nn.Parameter(twice(0.0, 0.0))])
     gate = Gate(model, sgd(model), clip=1.0, accumulate=2)
     for _ in range(2):
-        gate.backward((model[0] * twice(3.0, 4.0)).sum())
+        total = (model[0] * twice(3.0, 4.0)).sum()
+        gate.backward(total / twice(1.0)[0] if is_divided else total)
         report = gate.step()
     assert (report.norm, model[0].a.tolist()) == (close(5), close([-0.6, -0.8]))
 
