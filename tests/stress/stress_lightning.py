@@ -1,6 +1,7 @@
 """A Lightning fit that saves or fails at each moment, with each kind of loader."""
 
 import signal
+from contextlib import nullcontext
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -58,8 +59,9 @@ def test_a_run_that_fails_again_and_again(tmp_path, loader):
     assert fit(start=start, loader=loader) == fit(loader=loader)
 
 
-def _saving_alone(rank, folder):
-    options = {"devices": 2, "strategy": "ddp", "seed": rank, "loader": "stateful"}
+def _saving_alone(rank, folder, loader):
+    options = {"devices": 2, "strategy": "ddp", "seed": rank, "loader": loader}
+    options["limit_train_batches"] = 2  # a rank's third batch is one row, which batch norm refuses
 
     class Saver(pl.callbacks.Checkpoint):
         def on_exception(self, own, *_):
@@ -67,13 +69,21 @@ def _saving_alone(rank, folder):
                 torch.save(own._checkpoint_connector.dump_checkpoint(False), folder / "0.ckpt")
 
     with mock.patch.object(watch, "PATIENCE_SECONDS", 0.2), pytest.raises(OSError, match="broke"):
-        fit(failing(("forward", 7)), None, Saver(), **options)
+        fit(failing(("forward", 4)), None, Saver(), **options)
     torch.distributed.barrier()
-    if rank == 0:
-        return fit(start=folder / "0.ckpt", **options)["counts"]
-    with pytest.warns(UserWarning, match="Rank 1 did not save this checkpoint along with rank 0"):
-        return fit(start=folder / "0.ckpt", **options)["counts"]
+    warning = pytest.warns(UserWarning, match="Rank 1 did not save this checkpoint along with")
+    with warning if rank else nullcontext():
+        try:
+            return fit(start=folder / "0.ckpt", **options)["counts"]
+        except (ValueError, RuntimeError) as error:
+            return str(error)
 
 
 def test_rank_0_can_save_alone_and_the_others_then_warn(two, tmp_path):
-    assert two.run(_saving_alone, tmp_path) == [(6, 2, 9)] * 2
+    assert two.run(_saving_alone, tmp_path, "shuffled") == [(2, 2, 3)] * 2
+
+
+def test_they_do_not_take_its_loaders_state(two, tmp_path):
+    first, second = two.run(_saving_alone, tmp_path, "stateful")
+    assert "Rank 1 left its gate" in first
+    assert "no place in the data for this rank" in second

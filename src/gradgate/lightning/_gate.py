@@ -75,6 +75,8 @@ class TrainerGate(Gate):
         self._patches = self._internals.take_over(
             self._run_batch, self._accumulates, self._after_batch
         )
+        if (watch := self._parts.ranks.watch) is not None:
+            self._patches.enter_context(self._internals.sharing_signals_in(watch.waiting))
 
     @property
     def has_window(self) -> bool:

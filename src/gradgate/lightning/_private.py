@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -77,6 +77,17 @@ class TrainerInternals:
         stack.enter_context(replaced(self._epoch, "_should_accumulate", accumulates))
         stack.enter_context(replaced(self._epoch, "update_lr_schedulers", after_batch))
         return stack
+
+    def sharing_signals_in(self, block: Callable[[], Any]) -> AbstractContextManager[None]:
+        """Newer releases have the ranks meet before each batch, to pass on a SIGTERM."""
+        if (share := getattr(self._epoch, "_broadcast_sigterm_tensor", None)) is None:
+            return nullcontext()
+
+        def share_in_block() -> None:
+            with block():
+                share()
+
+        return replaced(self._epoch, "_broadcast_sigterm_tensor", share_in_block)
 
     def around(self, **wrappers: Callable[[Callable[[], Any]], Any]) -> ExitStack:
         """Wrap the loops' methods of these plain names, until the result is closed.
