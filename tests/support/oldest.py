@@ -15,7 +15,7 @@ LEFT_OUT = {
     ],
     "PyTorch 2.7 counts a storage's holders only in its CUDA build": ["*returns_a_static_buffer*"],
     "PyTorch 2.7 does not show the hook that has packed a saved tensor": [
-        *("*::test_a_compiled_loss_equals_*", "*::test_a_loss_whose_tensors_are_offloaded_*")
+        "*::test_a_loss_whose_tensors_are_offloaded_*"
     ],
     "Tensor.grad_dtype came with PyTorch 2.10": [
         "*::test_float32_gradients_of_16_bit_weights*",

@@ -90,10 +90,12 @@ class TrainerGate(Gate):
     def usual_weight(self) -> float | None:
         return self._accumulator.usual_weight
 
-    def add(self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any]) -> None:
+    def add(
+        self, loss: torch.Tensor, weight: Any, options: Mapping[str, Any], batch: Any = None
+    ) -> None:
         """As ``backward``, which is refused under ``explain=True``."""
         with self._logging():
-            self._stepwise.backward(loss, weight, None, options)
+            self._stepwise.backward(loss, weight, None, options, batch)
 
     def step(self) -> Report | None:
         with self._logging():
@@ -196,7 +198,7 @@ class TrainerGate(Gate):
             if window is None:
                 self._internals.zero_grad(batch_idx, optimizer)
             weight = result.extra.get("weight")
-            self.add(loss, weight, {})
+            self.add(loss, weight, {}, kwargs.get("batch"))
             if explainer is not None and (window := self._accumulator.window) is not None:
                 is_dropped = len(window.weights) - 1 in window.dropped
                 usual = self._accumulator.usual_weight or 1.0

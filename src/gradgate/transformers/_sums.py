@@ -35,6 +35,7 @@ class ClosedWindow(NamedTuple):
     losses: torch.Tensor
     dropped: tuple[int, ...]
     totals: torch.Tensor
+    spread: torch.Tensor
     ranks: int
     may_scale: bool
     """False if the share is known to be 1, or else 0."""
@@ -55,6 +56,7 @@ class TrainerSums(Sums):
         self._own_limit, self._outside = own_limit, set(parameters.outside.values())
         self._losses = self.questions.ask(window.losses)
         self._totals = self.questions.ask(window.totals)
+        self.spread = self.questions.ask(window.spread)
         self._loss_scale = self.questions.ask(parts.scale.current())
         self.is_corrected = False
         """Whether the Trainer alone would have weighed them otherwise. ``report`` sets it."""

@@ -112,6 +112,7 @@ class Weigher:
             self._undecided[position] = weight
             return _unless_empty(loss, reduction, weight)
 
+        self._parts.shares.note([loss], weight)
         part = self._part(weight, size, form)
         window, is_sum = trainer.args.gradient_accumulation_steps, form == ALIKE
         if is_sum or (not (divides or is_mixed) and is_divided_by_literal(loss, window, inputs)):
@@ -243,7 +244,7 @@ def _unless_empty(
     """A mean of nothing is NaN, and so may its gradients be. It adds nothing to the large batch."""
     counts = weight > 0
     if reduction is not None:
-        reduction.node.register_prehook(
+        reduction.autograd_node.register_prehook(
             lambda grads: tuple(g if g is None else g.where(counts, 0.0) for g in grads)
         )
     return loss.where(counts, 0.0)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradgate.torch._gate.parts import Parts
+from gradgate.torch._guards.shares import Spread
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
 from gradgate.torch._private_ranks import fsdp2_gathered
@@ -37,6 +38,7 @@ class TrainerWindow:
         """``total`` is the Trainer's count of the window's labels, if it has one."""
         if not self.losses:
             self._length = self._trainer.current_gradient_accumulation_steps
+            self._parts.shares.start_window()
         self._parts.before_forward(opens_window=not self.losses)
         self._batches[len(self.losses) :] = [(as_it_is_now(inputs), total)]
         if self._trainer.accelerator.sync_gradients:  # this pass averages over the ranks
@@ -86,12 +88,15 @@ class TrainerWindow:
             finite.sum().to(dtype), parts / self._length, zero + len(self._dropped), corrections
         )
         accelerator = self._trainer.accelerator
-        sums = TrainerTotals._make(accelerator.reduce(torch.stack(ours), "sum"))
+        spread = self._parts.shares.spread()
+        spread = zero.repeat(len(Spread())) if spread is None else spread.to(zero)
+        both = accelerator.reduce(torch.cat([torch.stack(ours), spread]), "sum")
+        sums, spread = TrainerTotals._make(both[: len(ours)]), both[len(ours) :]
         ranks = accelerator.num_processes
         # What the Trainer has divided by itself is whole, unless it is empty or has lost a batch.
         share = (sums.share / ranks).where((sums.drops > 0) | (sums.share == 0) | is_weighed, 1.0)
         totals = torch.stack(sums._replace(loss=sums.loss / ranks, share=share))
-        self.closed = ClosedWindow(losses, tuple(self._dropped), totals, ranks, may_scale)
+        self.closed = ClosedWindow(losses, tuple(self._dropped), totals, spread, ranks, may_scale)
         return self.closed
 
     def _is_empty(self, losses: torch.Tensor) -> torch.Tensor:

@@ -75,6 +75,18 @@ def test_accumulation_equals_the_large_batch(sizes, length):
     assert trainers.weights(module) == pytest.approx(reference, abs=1e-11)
 
 
+def test_a_loss_that_hides_its_count_counts_by_the_batchs_rows():
+    def training_step(self, batch):
+        return toy.loss_of(self.net, batch).sqrt().square()
+
+    batches = toy.batches([32, 2, 7], torch.float64)
+    module = network_module(torch.float64, training_step=training_step)
+    fit(module, batches, gate := GateCallback(clip=2.0, accumulate=3), max_epochs=2)
+    reference, _ = trainers.large_batches([batches] * 2, 2.0)
+    assert trainers.weights(module) == pytest.approx(reference, abs=1e-11)
+    assert gate.report.weight == 41
+
+
 @both_packages
 @pytest.mark.parametrize("sized", [True, False])
 def test_a_short_last_window_has_its_full_weight(package, sized):

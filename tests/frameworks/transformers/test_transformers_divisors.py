@@ -67,6 +67,15 @@ def test_other_divisors_are_a_part_of_the_loss(tmp_path, size, window, mean):
     assert outcome(rig) == large_batches("causal", None, of_logits(mean), size * window)
 
 
+@pytest.mark.parametrize(
+    ("second", "is_named"), [(masked_mean, False), (lambda logits, _: logits.square().mean(), True)]
+)
+def test_a_second_mean_is_named_if_it_has_another_count(tmp_path, caplog, second, is_named):
+    kind = with_loss(lambda _, *batch: named_mean(*batch[:2]) + second(*batch[:2]))
+    rig_of(tmp_path, "causal", GateCallback(), kind=kind).run()
+    assert caplog.text.count("a sum of means") == is_named
+
+
 def fussy(_, logits, labels, total):
     if total > 1000:
         raise RuntimeError("too many labels")

@@ -91,6 +91,7 @@ class Accumulator:
         parts.parameters.refresh()
         parts.ranks.before_window(parts.parameters.tensors)
         parts.health.start_window()
+        parts.shares.start_window()
         self.store.monitor.before_batch(opens=True)
         self.store.start()
         scale = parts.scale.current()
@@ -144,6 +145,8 @@ class Accumulator:
         weight, ratio, reduces, everywhere = self._divisor.fit(window, weight, count, left)
         if count is not None and batches:
             weights = dict.fromkeys(weights, weight)
+            if earlier or ranks.groups or not (left == 1 or window.policy._next_fills(0)):
+                self._parts.shares.note(losses.values(), weight, ratio)
         is_reducing = reduces
         try:
             if earlier >= LONG_WINDOW:
@@ -222,7 +225,8 @@ class Accumulator:
         """The window's sums over all ranks. It stays open until ``hand_over`` or ``discard``."""
         assert self.window is not None
         self._parts.parameters.refresh()
-        return WindowSums(self.window, self.store, self._ranks, self._metric_names)
+        spread = self._parts.shares.spread()
+        return WindowSums(self.window, self.store, self._ranks, self._metric_names, spread)
 
     def hand_over(self, sums: WindowSums) -> None:
         """The decision on these sums stands, and they now belong to its update."""
@@ -245,6 +249,7 @@ class Accumulator:
         """Take a window that was loaded."""
         self.store.replace(sums, stale)
         self.window = window
+        self._parts.shares.pass_over_window()
         self._ranks.ddp.synced = False
         self._ranks.fsdp.forget_reduction()
 

@@ -67,6 +67,7 @@ class Divisor:
         """A budget stays in the units of the first loss, and so do sums that the ranks share."""
         if window.form not in (0, ZERO):
             self._parts.health.note_unlike_losses()
+            self._parts.shares.pass_over_window()
         window.count_alike(not (self._ranks.shares_divisor or isinstance(window.policy, Budget)))
         if window.unit == 1:
             window.weighting.forget_usual()

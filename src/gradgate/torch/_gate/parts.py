@@ -26,6 +26,7 @@ from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
 from gradgate.torch._guards.coverage import CoverageCheck
 from gradgate.torch._guards.health import HealthMonitor
+from gradgate.torch._guards.shares import ShareCheck
 from gradgate.torch._guards.traces import BufferTraces
 from gradgate.torch._hosts.base import Host
 from gradgate.torch._passes.snapshot import Snapshots
@@ -70,6 +71,7 @@ class Parts:
         self.skips = SkipPolicy(
             options.on_nonfinite, options.max_consecutive_skips, options.on_skip
         )
+        self.shares = ShareCheck(self.skips.log)
         self.buffers = BufferGuard(model, self.skips.log)
         self.traces = BufferTraces(self.buffers, parameters.tensors[0])
         self.snapshots = Snapshots(parameters, under_fsdp=bool(ranks.fsdp))

@@ -51,9 +51,15 @@ class StepwiseLoop:
             raise
 
     def backward(
-        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
+        self,
+        loss: torch.Tensor,
+        weight: Any,
+        metrics: Any,
+        options: Mapping[str, Any],
+        batch: Any = None,
     ) -> None:
-        self.operate(self._backward, loss, weight, metrics, options)
+        """A host that has the ``batch`` gives it, for its rows."""
+        self.operate(self._backward, loss, weight, metrics, options, batch)
 
     def step(self) -> Report | None:
         self._parts.require_open()
@@ -120,13 +126,13 @@ class StepwiseLoop:
         self._accumulator.prepare_ddp(position.finished, updater.updates, is_last)
 
     def _backward(
-        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
+        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any], batch: Any
     ) -> None:
         with self._parts.ranks.in_lockstep():
-            self._add(loss, weight, checked_metrics(metrics), options)
+            self._add(loss, weight, checked_metrics(metrics), options, batch)
 
     def _add(
-        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any]
+        self, loss: torch.Tensor, weight: Any, metrics: Any, options: Mapping[str, Any], batch: Any
     ) -> None:
         parts, accumulator, position = self._parts, self._accumulator, self._position
         parts.host.before_backward(loss)
@@ -139,7 +145,7 @@ class StepwiseLoop:
         earlier = len(window.weights)
         parts.traces.note_batch(opens_window=not earlier)
         try:
-            count = accumulator.count(loss, None, window.policy) if weight is None else None
+            count = accumulator.count(loss, batch, window.policy) if weight is None else None
             is_dropped = parts.skips.drops and size > 0 and not whole(loss).isfinite()
             is_dropped = is_dropped and (count is None or count.exact().size > 0)
             weights = {None: 0.0 if is_dropped else size}

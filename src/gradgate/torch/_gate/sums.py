@@ -15,7 +15,7 @@ from gradgate._core.names import Names
 from gradgate._core.pending import Unscale
 from gradgate._core.report import Report
 from gradgate.torch._diagnosis.holders import holds_nan
-from gradgate.torch._gradients.questions import Questions
+from gradgate.torch._gradients.questions import Answer, Questions
 
 
 class Sums:
@@ -41,6 +41,8 @@ class Sums:
     """For the log, beside the report."""
     held: Sequence[Any] = ()
     """The batches themselves, where the gate has run them."""
+    spread: Answer | None = None
+    """What ``ShareCheck`` has found on all ranks."""
     is_spoiled = False
     """Set if a decision has failed, and these gradients can no longer make an update."""
 

@@ -218,6 +218,7 @@ class Updater:
                 parts.history.after_step(sums.parameters)
             parts.buffers.end_window()
             parts.coverage.end_window()
+            parts.shares.end_window(sums.spread.value if sums.spread else None)
             parts.forget_passes()
         with errors:
             parts.scale.update(report)

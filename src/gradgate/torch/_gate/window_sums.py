@@ -22,6 +22,7 @@ from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.weighting import sorted_keys
 from gradgate.torch._gate.window import LossTerm, Verdict, Window
 from gradgate.torch._gradients.collect import collect
+from gradgate.torch._guards.shares import Spread
 from gradgate.torch._kernels.arrays import backend_on, to_backend
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -60,7 +61,12 @@ class WindowSums(Sums):
     """As Python numbers, once the questions are answered."""
 
     def __init__(
-        self, window: Window, store: GradientSums, ranks: Ranks, metric_names: list[str]
+        self,
+        window: Window,
+        store: GradientSums,
+        ranks: Ranks,
+        metric_names: list[str],
+        spread: torch.Tensor | None,
     ) -> None:
         """The metrics with these names, which all ranks know, are added up with the totals."""
         parameters = store.parameters
@@ -94,21 +100,25 @@ class WindowSums(Sums):
             totals = backend_on(window.excess.device).array(ours)
             totals[0] += window.excess
             self._totals = ask(totals)
+        if spread is not None and not ranks.groups:
+            self.spread = ask(spread)
         if ranks.groups:
             backend, columns = backend_on(ranks.device), window.columns
             self._headroom = _HEADROOM if backend.dtype == torch.float64 else 1.0
             weights = backend.array([term.weight * self._headroom for term in window.terms])
             places = backend.array([term.column for term in window.terms], torch.int64)
-            both = backend.array([0.0] * columns + ours)
+            both = backend.array([0.0] * columns + ours + [*Spread()])
             both.index_add_(0, places, backend.array(self._losses.value) * weights)
             if window.excess is not None:
                 both[columns] += backend.array(window.excess)
+            if spread is not None:
+                both[-len(spread) :] = backend.array(spread)
             if metric_names:
                 both = torch.cat([both, backend.array(self._metric_sums(metric_names))])
             ranks.sum(both)
-            parts = both.split([columns, len(ours), 2 * len(metric_names)])
-            self._loss_sums, self._totals = ask(parts[0]), ask(parts[1])
-            self._metrics = ask(parts[2]) if metric_names else None
+            parts = both.split([columns, len(ours), len(Spread()), 2 * len(metric_names)])
+            self._loss_sums, self._totals, self.spread = map(ask, parts[:3])
+            self._metrics = ask(parts[3]) if metric_names else None
 
     def _metric_sums(self, names: list[str]) -> Any:
         if not (terms := [term for term in self.window.metrics if term.name in names]):

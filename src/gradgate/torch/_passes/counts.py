@@ -12,7 +12,8 @@ import torch
 
 from gradgate.torch._gradients.dtensors import whole
 from gradgate.torch._passes import masks, nodes
-from gradgate.torch._passes.compiled_counts import compiled_count
+from gradgate.torch._passes.compiled_nodes import StandIn, unpacked
+from gradgate.torch._passes.nodes import Edge
 from gradgate.torch._private import without_dispatch_modes
 
 _PASSES_THROUGH = nodes.RESHAPES | {
@@ -47,6 +48,15 @@ class Reduction(NamedTuple):
     """Whether it may be a penalty, whose divisor is no count of the batch's."""
     may_hide_count: bool = False
     """Whether it is a bare ``mean`` or ``sum``, so that a mask below it may hold the count."""
+    others: tuple[Edge, ...] = ()
+    """The other terms of a loss that is a sum."""
+    factor: float = 1.0
+    """The product of the plain numbers by which the loss multiplies a stand-in."""
+
+    @property
+    def autograd_node(self) -> Any:
+        """For a stand-in, that of the compiled function."""
+        return self.node.compiled if isinstance(self.node, StandIn) else self.node
 
     @property
     def may_be_sum(self) -> bool:
@@ -56,18 +66,27 @@ class Reduction(NamedTuple):
 
 def reduction_of(loss: torch.Tensor) -> Reduction | None:
     """None if the graph does not show it. A sum of several means has that of the first."""
-    found = _read((loss.grad_fn, loss.output_nr), 0)
+    found = reduction_at(edge := (loss.grad_fn, loss.output_nr))
+    if found and isinstance(found.node, StandIn) and found.node.proves_a_sum(loss, found.factor):
+        return reduction_at(edge)
+    return found
+
+
+def reduction_at(edge: Edge) -> Reduction | None:
+    found = _read(edge, 0)
     return found if found is None or found.divisor is None else unfolded(found)
 
 
 def unfolded(found: Reduction) -> Reduction:
     """With any count that is folded into its mask. On a device a masked sum then has at least 1."""
-    return _counted(found, masks.count_if_folded(found.node)) if found.may_hide_count else found
+    if not found.may_hide_count:
+        return found
+    return _counted(found, masks.count_if_folded(found.node, float(found.divisor or 1)))
 
 
 def form_of(reduction: Reduction) -> tuple[str, torch.Tensor | None]:
     """What tells unlike losses apart: the operator that is reduced, and the nearest leaf."""
-    node = reduction.node
+    node = reduction.autograd_node
     if nodes.kind(node) == _COMPILED:  # whose inputs are in the order in which it uses them
         leaves = [each.variable for each in nodes.inputs(node) if hasattr(each, "variable")]
         return _COMPILED, leaves[-1] if leaves else None
@@ -84,7 +103,7 @@ def form_of(reduction: Reduction) -> tuple[str, torch.Tensor | None]:
     return nodes.kind(node).removesuffix("2D"), None
 
 
-def _read(edge: tuple[Any, int], depth: int) -> Reduction | None:
+def _read(edge: Edge, depth: int) -> Reduction | None:
     node, output = edge
     if node is None or depth > _MAX_DEPTH:
         return None
@@ -98,11 +117,11 @@ def _read(edge: tuple[Any, int], depth: int) -> Reduction | None:
     if kind in ("Mul", "Div"):
         return _of_product(node, kind, depth)
     if kind == _COMPILED:
-        elements, divisor = compiled_count(node, output) or (0, None)
-        return None if (count := _as_count(divisor)) is None else Reduction(node, elements, count)
+        inner = unpacked(node, output)
+        return inner and _read(inner, depth + 1)
     edges = [edge for edge in node.next_functions if edge[0] is not None]
     if kind in _WRAPPERS:  # which return their inputs
-        edges = [e for e in [*edges[output : output + 1], *edges] if _is_one_number(*e)]
+        edges = [e for e in [*edges[output : output + 1], *edges] if nodes.is_one_number(*e)]
     elif kind not in _PASSES_THROUGH:
         return None
     return _read(edges[0], depth + 1) if edges else None
@@ -168,11 +187,11 @@ def _is_divided_by_number(node: Any) -> bool:
 def _first_mean(edges: Sequence[Any], depth: int) -> Reduction | None:
     """Among the terms of a sum. If none is a mean, and all are sums, the first of those."""
     terms = []
-    for edge in edges:
+    for index, edge in enumerate(edges):
         if edge[0] is not None:
             terms.append(term := _read(edge, depth + 1))
             if term is not None and term.divisor is not None and not term.is_doubtful:
-                return term
+                return term._replace(others=(*term.others, *edges[:index], *edges[index + 1 :]))
     if not terms or None in terms:
         return None
     counted = (term for term in terms if term and not term.is_zero)
@@ -189,7 +208,7 @@ def _of_list(edges: Sequence[Any], depth: int) -> Reduction | None:
     if first is not None and first.divisor is not None:
         forms = [(name, id(head)) for name, head in map(form_of, (first, last or first))]
         if forms[0] != forms[1] or last is None or _see_the_same_rows(first.node, last.node):
-            return first
+            return first._replace(others=(*first.others, *ends[1:]))
         if _is_cut_across_rows(first.node):
             return Reduction(first.node, first.elements * len(edges), first.divisor * len(edges))
     return Reduction(first.node if first else ends[0][0], len(edges), len(edges))
@@ -246,6 +265,8 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
             return _of_list(terms_of_sum, depth)
     if (inner := _read(edge, depth + 1)) is None:
         return None
+    if isinstance(inner.node, StandIn) and isinstance(number, float) and number:
+        inner = inner._replace(factor=inner.factor * (number if kind == "Mul" else 1 / number))
     if kind == "Mul":
         return _times(inner, number)
     if inner.is_zero or (inner.divisor is not None and (number is None or not inner.is_divided)):
@@ -273,7 +294,10 @@ def _times(inner: Reduction, factor: Any) -> Reduction:
     count = round(1 / factor)
     if not (1 <= count <= 2 * inner.elements and abs(count * factor - 1) < 1e-6):
         return inner
-    return _divided(inner, float(count))._replace(is_doubtful=count != inner.elements or count == 1)
+    return _divided(inner, float(count))._replace(
+        is_doubtful=count != inner.elements or count == 1,
+        may_hide_count=inner.may_hide_count and count <= 2,
+    )
 
 
 def _sums_nothing(total: Reduction) -> bool:
@@ -299,7 +323,3 @@ def _as_count(value: Any) -> float | torch.Tensor | None:
 
 def _first_input(node: Any) -> Any:
     return next((following for following, _ in node.next_functions if following is not None), None)
-
-
-def _is_one_number(node: Any, output: int) -> bool:
-    return math.prod(nodes.output_shape(node, output)) == 1

@@ -32,7 +32,7 @@ def count_if_divided_by_mean(reduction: Any, divisor: float | torch.Tensor) -> t
         return count.where(is_mean, elements)
 
 
-def count_if_folded(reduction: Any) -> torch.Tensor | None:
+def count_if_folded(reduction: Any, otherwise: float) -> torch.Tensor | None:
     """For a mask that was divided by its mean, or by its sum. Any other leaves the count alone."""
     if (mask := _factor_of(_below(reduction))) is None or not mask.is_floating_point():
         return None
@@ -45,7 +45,21 @@ def count_if_folded(reduction: Any) -> torch.Tensor | None:
         is_folded = (totals * (repeats / max(divisor, 1)) - 1).abs().amax() <= tolerance
         if mask.is_cpu and not is_folded:
             return None
-        return (count * repeats).where(is_folded, divisor)
+        return (count * repeats).where(is_folded, otherwise)
+
+
+def estimate_if_normalised(reduction: Any) -> torch.Tensor | None:
+    """For a sum whose uneven weights add up to 1: what they had added up to, if the largest was 1.
+
+    That sum is gone, so this is no count to weigh by. With other weights it is 1.
+    """
+    if nodes.kind(reduction) != "Sum" or (weights := _factor_of(_below(reduction))) is None:
+        return None
+    dtype = backend_on(weights.device).dtype
+    repeats = math.prod(nodes.input_shape(reduction)) // weights.numel()
+    with without_dispatch_modes():
+        is_normalised = (weights.sum(dtype=dtype) * repeats - 1).abs() <= 0.01
+        return (1 / weights.amax().to(dtype)).where(is_normalised, 1.0)
 
 
 def _below(reduction: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -20,6 +22,9 @@ LOSSES |= {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
 """Operators that have a ``reduction`` of their own."""
 
 MEAN = 1  # at::Reduction::Mean
+
+Edge = tuple[Any, int]
+"""A node, or None for a constant, and which of its outputs is meant."""
 
 
 def kind(node: Any) -> str:
@@ -71,21 +76,44 @@ def output_shape(node: Any, number: int) -> list[int]:
     return node._input_metadata[number].shape  # type: ignore[no-any-return]
 
 
+def is_one_number(node: Any, output: int) -> bool:
+    return math.prod(output_shape(node, output)) == 1
+
+
 def saved(node: Any, name: str) -> Any:
     """A value that the node keeps for its backward pass, or None if a hook has packed it.
 
     Unpacking would run a checkpointed block again, or use up another library's offloaded copy.
     """
     raw = getattr(node, f"_raw_saved_{name}", None)
-    hook = getattr(raw, "unpack_hook", False)
-    if raw is None or hook is None or getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
+    if raw is None or _is_plain(raw):
         return getattr(node, f"_saved_{name}", None)
-    if hasattr(raw, "unpack_hook"):
-        return None
-    found: list[torch.Tensor] = node.metadata.get(name, [])
-    # Older releases refuse a second pair of hooks, so a number is kept for whoever asks next.
-    with suppress(RuntimeError), with_only_subclass_dispatch():
-        raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
-    if found and found[0].numel() == 1:
-        node.metadata[name] = found
-    return found[0] if found else None
+    return None if hasattr(raw, "unpack_hook") else _caught(node, name, raw)
+
+
+def has_plain_tensors(function_node: Any) -> bool:
+    """Whether those that a custom function has saved can be unpacked with no harm."""
+    raws = function_node._raw_saved_tensors
+    if not raws or hasattr(raws[0], "unpack_hook"):
+        return all(map(_is_plain, raws))
+    return _caught(function_node, "last", raws[-1]) is not None
+
+
+def _is_plain(raw: Any) -> bool:
+    hook = getattr(raw, "unpack_hook", False)
+    return hook is None or getattr(hook, "__qualname__", "").startswith("save_on_cpu.")
+
+
+def _caught(node: Any, name: str, raw: Any) -> torch.Tensor | None:
+    """Older releases do not show a tensor's hooks, but refuse a second pair.
+
+    That holds for ours too, so the node remembers the tensor for as long as it saves it.
+    """
+    if name not in node.metadata:
+        found: list[torch.Tensor] = []
+        with suppress(RuntimeError), with_only_subclass_dispatch():
+            raw.register_hooks(lambda tensor: found.append(tensor.detach()), lambda _: found[0])
+        if not found:
+            return None
+        node.metadata[name] = weakref.ref(found[0])
+    return node.metadata[name]()  # type: ignore[no-any-return]
