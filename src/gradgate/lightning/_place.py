@@ -270,11 +270,31 @@ class Place:
                 _rest.check_needless(rest, source, saved["ranks"])
             self.passes.go_on_from((), origin._replace(first_two=()))
             return
+        self._check_split(saved, sources)
         for source, rest in zip(sources, rests, strict=False):
             _rest.give(rest, source)
         self._give(saved["orders"], sources)
         _generators.give(saved.get("generators", {}), sources, self._trainer)
         self.passes.go_on_from(rests, origin)
+
+    def _check_split(self, saved: Mapping[str, Any], sources: Sequence[Any]) -> None:
+        """Other rows, but as many, of a ``Subset`` that the saved run has never drawn anew."""
+        reading, changed = (
+            saved["reading"],
+            [*saved.get("attributes", ()), *saved.get("settings", ())],
+        )
+        is_redrawn = any(path.endswith((".indices", ".dataset")) for path in changed)
+        if not reading or is_redrawn or self._trainer.reload_dataloaders_every_n_epochs:
+            return
+        has_lengths = reading["lengths"] == list(map(loaders.length_of, sources))
+        orders = map(Order.loaded, reading["orders"])
+        if has_lengths and any(map(Order.has_another_split_than, orders, sources)):
+            raise ValueError(
+                "The loader's Subset has other rows than in the saved run, so this one would train "
+                "on rows that were held out. Give random_split a seeded generator. To go on with "
+                'these rows, set checkpoint["callbacks"]["GateCallback"]["places"] = [] in '
+                "on_load_checkpoint."
+            )
 
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""

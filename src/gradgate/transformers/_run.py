@@ -42,7 +42,7 @@ _CORRECTED = (
 class TrainerHost(AccelerateHost):
     """The Trainer accumulates and unscales by itself, and what is put in ``.grad`` is seen."""
 
-    reads_gradients = True
+    reads_gradients, takes_weight = True, False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__([trainer.optimizer])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradgate.torch._gate.parts import Parts
-from gradgate.torch._guards.shares import Spread
+from gradgate.torch._guards.shares import SPREAD_LENGTH
 from gradgate.torch._kernels.arrays import backend_on
 from gradgate.torch._passes import graphs
 from gradgate.torch._private_ranks import fsdp2_gathered
@@ -89,7 +89,7 @@ class TrainerWindow:
         )
         accelerator = self._trainer.accelerator
         spread = self._parts.shares.spread()
-        spread = zero.repeat(len(Spread())) if spread is None else spread.to(zero)
+        spread = zero.repeat(SPREAD_LENGTH) if spread is None else spread.to(zero)
         both = accelerator.reduce(torch.cat([torch.stack(ours), spread]), "sum")
         sums, spread = TrainerTotals._make(both[: len(ours)]), both[len(ours) :]
         ranks = accelerator.num_processes

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import stages
 from support.trainers import trainer
-from torch.utils.data import DataLoader, Dataset, random_split
+from torch.utils.data import DataLoader, Dataset, Subset, random_split
 
 from gradgate.lightning import GateCallback
 
@@ -96,6 +96,36 @@ def test_another_random_split_is_refused_in_mid_epoch(tmp_path):
     fit(split, tuple, saver := Saver(tmp_path))
     with pytest.raises(ValueError, match=r"middle of an epoch.*Seed any random_split"):
         fit(lambda: split(seed=2), tuple, start=saver.files[6])
+
+
+@pytest.mark.parametrize("stop", [3, 4, 9])
+def test_and_between_epochs_until_the_program_vouches_for_it(tmp_path, stop):
+    class Vouches(pl.Callback):
+        def on_load_checkpoint(self, own, module, checkpoint):
+            checkpoint["callbacks"]["GateCallback"]["places"] = []
+
+    fit(split, tuple, saver := Saver(tmp_path))
+    with pytest.raises(ValueError, match=r"rows that were held out.*seeded generator"):
+        fit(lambda: split(seed=2), tuple, start=saver.files[stop])
+    with pytest.warns(UserWarning, match="will not have the bits"):
+        fit(lambda: split(seed=2), lambda: [Vouches()], start=saver.files[stop])
+
+
+def test_other_data_may_follow_an_epoch(tmp_path):
+    def smaller():
+        return DataLoader(Subset(ROWS, range(15, 7, -1)), 4), DataLoader(ROWS[:4], 4)
+
+    whole = fit(split, tuple, saver := Saver(tmp_path))
+    for data in (plain, smaller):
+        assert fit(data, tuple, start=saver.files[4]) != whole
+
+
+def test_a_subset_that_each_epoch_draws_anew(tmp_path):
+    def draw(own, _):
+        own.train_dataloader.dataset.indices = torch.randperm(16)[:12].tolist()
+
+    hook = lambda: [pl.callbacks.LambdaCallback(on_train_epoch_start=draw)]  # noqa: E731
+    assert_resumes(tmp_path, split, hook, slice(4, 10, 5))
 
 
 class Finetuning(pl.callbacks.BaseFinetuning):

@@ -145,10 +145,12 @@ class Accumulator:
         weight, ratio, reduces, everywhere = self._divisor.fit(window, weight, count, left)
         if count is not None and batches:
             weights = dict.fromkeys(weights, weight)
-            if earlier or ranks.groups or not (left == 1 or window.policy._next_fills(0)):
-                self._parts.shares.note(losses.values(), weight, ratio)
         is_reducing = reduces
         try:
+            if count is not None and batches and self._parts.shares.looks:
+                is_last = left == 1 or window.policy._next_fills(0)
+                if earlier or ranks.groups or not is_last:
+                    self._parts.shares.note(losses.values(), weight, ratio)
             if earlier >= LONG_WINDOW:
                 self.store.absorb(is_long=not reduces)
             if reduces:

@@ -147,6 +147,10 @@ class Order:
     def has_the_split_of(self, loader: Any) -> bool:
         return self.split in ("", _split_of(loader))
 
+    def has_another_split_than(self, loader: Any) -> bool:
+        """A loader with no ``Subset`` has none."""
+        return bool(_split_of(loader)) and not self.has_the_split_of(loader)
+
     def check_same(self, loader: Any) -> None:
         now = Order.of(loader)
         for key, what in (("ranks", "number of ranks"), ("batch_size", "batch size")):

@@ -259,6 +259,7 @@ class StateFormat:
 
         updater.forget()
         updater.updates, updater.drops = state["updates"], state.get("drops", 0)
+        parts.schedulers.note_load(updater.updates)
         accumulator.usual_weight = state["usual_weight"]
         window = saved and self._loaded_window(saved)
         accumulator.replace(window, gradients, saved["stale"] if saved else [])

@@ -41,7 +41,7 @@ class Sums:
     """For the log, beside the report."""
     held: Sequence[Any] = ()
     """The batches themselves, where the gate has run them."""
-    spread: Answer | None = None
+    spread = Answer(None)
     """What ``ShareCheck`` has found on all ranks."""
     is_spoiled = False
     """Set if a decision has failed, and these gradients can no longer make an update."""

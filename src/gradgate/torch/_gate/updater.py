@@ -166,6 +166,8 @@ class Updater:
         succeeded = sums.check_answers()
         if agreement is not None and succeeded:
             agreement.check()
+        if succeeded:
+            parts.shares.check(sums.spread.value)
         sums.is_spoiled = False
         parts.ranks.ddp.after_reducing(failed=not succeeded)
         parts.snapshots.learn()
@@ -218,7 +220,7 @@ class Updater:
                 parts.history.after_step(sums.parameters)
             parts.buffers.end_window()
             parts.coverage.end_window()
-            parts.shares.end_window(sums.spread.value if sums.spread else None)
+            parts.shares.end_window(sums.spread.value)
             parts.forget_passes()
         with errors:
             parts.scale.update(report)

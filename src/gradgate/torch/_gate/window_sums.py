@@ -22,7 +22,7 @@ from gradgate.torch._gate.sums import Sums
 from gradgate.torch._gate.weighting import sorted_keys
 from gradgate.torch._gate.window import LossTerm, Verdict, Window
 from gradgate.torch._gradients.collect import collect
-from gradgate.torch._guards.shares import Spread
+from gradgate.torch._guards.shares import SPREAD_LENGTH
 from gradgate.torch._kernels.arrays import backend_on, to_backend
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -107,16 +107,16 @@ class WindowSums(Sums):
             self._headroom = _HEADROOM if backend.dtype == torch.float64 else 1.0
             weights = backend.array([term.weight * self._headroom for term in window.terms])
             places = backend.array([term.column for term in window.terms], torch.int64)
-            both = backend.array([0.0] * columns + ours + [*Spread()])
+            both = backend.array([0.0] * columns + ours + [0.0] * SPREAD_LENGTH)
             both.index_add_(0, places, backend.array(self._losses.value) * weights)
             if window.excess is not None:
                 both[columns] += backend.array(window.excess)
             if spread is not None:
-                both[-len(spread) :] = backend.array(spread)
+                both[-SPREAD_LENGTH:] = backend.array(spread)
             if metric_names:
                 both = torch.cat([both, backend.array(self._metric_sums(metric_names))])
             ranks.sum(both)
-            parts = both.split([columns, len(ours), len(Spread()), 2 * len(metric_names)])
+            parts = both.split([columns, len(ours), SPREAD_LENGTH, 2 * len(metric_names)])
             self._loss_sums, self._totals, self.spread = map(ask, parts[:3])
             self._metrics = ask(parts[3]) if metric_names else None
 

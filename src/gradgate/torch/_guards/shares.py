@@ -7,55 +7,60 @@ logarithm of each such ratio, and looks at its spread over the passes of all ran
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from gradgate._core.skips import RateLimitedLog
 from gradgate.torch._gradients.sampling import is_sampled
 from gradgate.torch._kernels.arrays import backend_on
-from gradgate.torch._passes.other_counts import OtherCounts
+from gradgate.torch._passes.other_counts import Doubt, OtherCounts
 
-_FIRST_WINDOWS = 16
-_MAX_SPREAD = 0.05
+SPREAD_LENGTH = 2 + len(Doubt)
+"""The sums of the logarithms and of their squares, and then the passes that have each doubt."""
+
+_FIRST_WINDOWS, _MAX_UNEVEN = 16, 8
+"""A run is refused only at its start, and not for an odd window such as an epoch's last."""
+_MAX_DEVIATION = 0.05
 """That of two batches whose ratios are 10% apart."""
 
 _SEVERAL = (
     "The loss is a sum of means whose counts are not in proportion, so no weight for a batch "
-    "gives the large batch. The first mean has its exact share, and the others follow its count. "
-    "To make all exact, return them as a dict under Gate.train, and let weight= give the count of "
-    "each."
+    "gives the large batch. The first mean has its exact share, and the others follow its count."
+)
+_SEVERAL_REMEDY = (
+    "To make all exact, return them as a dict under Gate.train, and let weight= give each count."
 )
 _HIDDEN = (
-    "The loss's graph does not show what it is a mean of, and the batches {} in that. If so, their "
-    "shares are not those of the large batch. Give the count, such as the labels that are not "
-    "ignored, as the weight."
+    "The loss's graph does not show what it is a mean of, and the batches {} in that. If they do, "
+    "their shares are not those of the large batch."
 )
-
-
-class Spread(NamedTuple):
-    """Sums over the passes that have other counts."""
-
-    passes: Any = 0.0
-    logs: Any = 0.0
-    squares: Any = 0.0
-    hidden: Any = 0.0
-    unknown: Any = 0.0
+_HIDDEN_REMEDY = (
+    "Give each batch's count, such as its labels that are not ignored, as its weight. The weight 1 "
+    "gives equal shares."
+)
+_REMEDY_WITHOUT_WEIGHT = "Let the loss end in a sum, and a division by that count."
 
 
 class ShareCheck:
     """Looks at the first windows, and then now and again. It waits for no device."""
 
-    def __init__(self, log: RateLimitedLog) -> None:
-        self._log, self._windows, self._has_told = log, 0, False
+    def __init__(self, log: RateLimitedLog, takes_weight: bool) -> None:
+        """Where the user cannot give a weight, there is nothing to refuse a run for."""
+        self._log, self._takes_weight = log, takes_weight
+        self._windows = self._uneven = 0
+        self._has_told = False
         self._passes: list[tuple[Any, OtherCounts]] | None = None
         """The open window's, with their weights, if it is looked at."""
 
+    @property
+    def looks(self) -> bool:
+        return self._passes is not None
+
     def start_window(self) -> None:
-        is_due = self._windows < _FIRST_WINDOWS or is_sampled(self._windows)
-        self._passes = [] if is_due and not self._has_told else None
+        is_due = is_sampled(self._windows) and not self._has_told
+        self._passes = [] if is_due or self._windows < _FIRST_WINDOWS else None
 
     def pass_over_window(self) -> None:
         self._passes = None
@@ -65,31 +70,50 @@ class ShareCheck:
     ) -> None:
         """Before the backward pass. The batch's true weight is ``weight`` times any ``ratio``."""
         if self._passes is not None:
-            self._passes.append(
-                (weight if ratio is None else weight * ratio, OtherCounts([*losses]))
-            )
+            weight = weight if ratio is None else weight * ratio
+            self._passes.append((weight, OtherCounts([*losses])))
 
     def spread(self) -> torch.Tensor | None:
-        """This rank's ``Spread``, unless it is all 0."""
-        if not self._passes:
-            return None
-        passes = [each for each in self._passes if each[1].counts or each[1].is_unknown]
-        backend, rows = backend_on(self._passes[0][1].device), []
-        for weight, others in passes:
-            numbers = torch.stack([backend.array(each) for each in (weight, *others.counts)])
-            logs = numbers.clamp(min=0.5).log()
-            ratio = (logs[1:] - logs[0]).sum()
-            row = Spread(1, ratio, ratio**2, int(others.is_hidden), int(others.is_unknown))
-            rows.append(torch.stack(list(map(backend.array, row))) * (numbers[0] > 0))
-        return torch.stack(rows).sum(0) if rows else None
+        """This rank's sums, unless they are all 0."""
+        rows = []
+        for weight, others in self._passes or ():
+            if others.counts or others.doubt is Doubt.UNKNOWN:
+                backend = backend_on(others.device)
+                numbers = torch.stack([backend.array(each) for each in (weight, *others.counts)])
+                logs = numbers.clamp(min=0.5).log()
+                ratio = (logs[1:] - logs[0]).sum().reshape(1)
+                doubts = backend.constant(tuple(float(others.doubt is each) for each in Doubt))
+                rows.append(torch.cat([ratio, ratio**2, doubts]) * (numbers[0] > 0))
+        return torch.stack([row.to(rows[0].device) for row in rows]).sum(0) if rows else None
+
+    def check(self, sums: Sequence[float] | None) -> None:
+        """Before the update. ``sums`` are those of all ranks' ``spread``."""
+        may_refuse = self._uneven + 1 >= _MAX_UNEVEN and self._windows < _FIRST_WINDOWS
+        if may_refuse and self._takes_weight and _doubt_in(sums) is Doubt.HIDDEN:
+            raise ValueError(
+                "A custom autograd function or a checkpoint hides what the loss is a mean of, and "
+                f"its gradients show that the batches differ in that, in {_MAX_UNEVEN} of the "
+                f"first {self._windows + 1} windows. This update was not applied. {_HIDDEN_REMEDY}"
+            )
 
     def end_window(self, sums: Sequence[float] | None) -> None:
-        """``sums`` are those of all ranks' ``spread``."""
         self._windows, self._passes = self._windows + 1, None
-        if sums is None or self._has_told or (total := Spread(*sums)).passes < 2:
+        self._uneven += (doubt := _doubt_in(sums)) is Doubt.HIDDEN
+        if doubt is None or self._has_told:
             return
-        variance = total.squares / total.passes - (total.logs / total.passes) ** 2
-        if total.unknown or math.sqrt(max(variance, 0.0)) > _MAX_SPREAD:
-            self._has_told = True
-            hidden = _HIDDEN.format("may differ" if total.unknown else "seem to differ")
-            self._log.warn("shares", hidden if total.hidden else _SEVERAL)
+        self._has_told = True
+        if doubt is Doubt.SEVERAL:
+            message = f"{_SEVERAL} {_SEVERAL_REMEDY}" if self._takes_weight else _SEVERAL
+        else:
+            message = _HIDDEN.format("may differ" if doubt is Doubt.UNKNOWN else "seem to differ")
+            message += f" {_HIDDEN_REMEDY if self._takes_weight else _REMEDY_WITHOUT_WEIGHT}"
+        self._log.warn("shares", message)
+
+
+def _doubt_in(sums: Sequence[float] | None) -> Doubt | None:
+    """The gravest of a window's passes, unless their counts are in proportion."""
+    if sums is None or (passes := sum(sums[2:])) < 2:
+        return None
+    doubt = max(each for each in Doubt if sums[2 + each])
+    variance = sums[1] / passes - (sums[0] / passes) ** 2
+    return doubt if doubt is Doubt.UNKNOWN or variance > _MAX_DEVIATION**2 else None

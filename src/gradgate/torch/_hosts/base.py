@@ -20,6 +20,8 @@ class Host:
     """Whether its hooks look at ``.grad`` in the step, which must then be clipped and unscaled."""
     leads = True
     """False on a rank that the host says is not to write the log."""
+    takes_weight = True
+    """Whether the user can give a batch's weight."""
     unscaling_calls = "scaler.unscale_, scaler.step and any clipping"
     """For the message that tells the user to remove them."""
 

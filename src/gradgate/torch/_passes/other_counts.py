@@ -7,6 +7,7 @@ of its gradient that are not 0 stand in for it, since what a mask leaves out get
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -23,52 +24,79 @@ _MAX_NODES = 64
 _TAKE_CONSTANTS = nodes.LOSSES | {"Add", "Sub", "Mul", "Div"}
 
 
+class Doubt(IntEnum):
+    """Why a batch's count may not be that of its whole loss."""
+
+    SEVERAL = 0
+    """The loss has further means."""
+    NO_MEAN = 1
+    """It is some function of the batch's sums, such as a root, or its weights were normalised."""
+    HIDDEN = 2
+    """A custom function or a checkpoint hides a count."""
+    UNKNOWN = 3
+    """So it does, and nothing stands in for that count."""
+
+
 class OtherCounts:
     """Of one pass. Make it before the backward pass, which may add to ``counts``."""
 
     def __init__(self, losses: Sequence[torch.Tensor]) -> None:
-        self.device = losses[0].device
+        self.device, self.doubt = losses[0].device, Doubt.SEVERAL
         self.counts: list[float | torch.Tensor] = []
-        self.is_hidden = False
-        """Whether any of them stands in for a count."""
-        self.is_unknown = False
-        """Whether nothing even stands in for the first loss's count."""
-        waiting: list[Edge] = [(loss.grad_fn, loss.output_nr) for loss in losses]
-        waiting, self._is_first = [edge for edge in waiting if edge[0] is not None], True
-        for _ in range(_MAX_NODES):
+        waiting: list[Edge] = [(each.grad_fn, each.output_nr) for each in losses if each.grad_fn]
+        for index in range(_MAX_NODES):
             if waiting and (edge := waiting.pop(0))[0] is not None:
-                found = reduction_at(edge)
-                waiting += self._look_below(edge[0]) if found is None else self._note(found)
-                self._is_first = False
+                if (found := reduction_at(edge)) is None:
+                    waiting += self._note_unread(edge[0], is_first=not index)
+                else:
+                    self._note_read(found, is_first=not index)
+                    waiting += found.others
 
-    def _note(self, found: Reduction) -> Iterable[Edge]:
-        is_bare_sum = nodes.kind(found.node) == "Sum" and not found.is_divided
-        if found.is_zero or not _sees_the_batch(found.node):
-            return found.others
-        if found.divisor is None and self.is_hidden:  # which a hidden count may divide
-            self._look_below(nodes.inputs(found.node)[0] if is_bare_sum else found.node)
-        elif is_bare_sum and self._is_first:
-            if (count := masks.estimate_if_normalised(found.node)) is not None:
+    def _note_read(self, found: Reduction, is_first: bool) -> None:
+        if found.is_zero or found.is_doubtful or not _sees_the_batch(found.node):
+            return
+        if nodes.kind(found.node) == "Sum" and not found.is_divided:
+            if is_first and (count := masks.estimate_if_normalised(found.node)) is not None:
                 self.counts.append(count)
-                self.is_hidden = True
-        elif not (self._is_first or found.divisor is None or found.is_doubtful or is_bare_sum):
+                self.doubt = Doubt.NO_MEAN
+        elif not is_first and found.divisor is not None:
             self.counts.append(found.divisor)
-        return found.others
 
-    def _look_below(self, node: Any) -> Iterable[Edge]:
-        """The terms under a node that shows no count. One that takes many elements is watched."""
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
-        inner = [edge for edge in edges if nodes.kind(edge[0]) != "AccumulateGrad"]
-        terms = [edge for edge in inner if nodes.is_one_number(*edge)]
-        if isinstance(node, StandIn) or not _sees_the_batch(node):
+    def _note_unread(self, node: Any, is_first: bool) -> Iterable[Edge]:
+        """Returns the terms under it."""
+        terms = [e for e in node.next_functions if e[0] is not None and nodes.is_one_number(*e)]
+        if not _sees_the_batch(node):
+            return ()
+        if is_first:
+            self.doubt = Doubt.NO_MEAN
+        if (reducer := _hidden_reducer(node)) is None:
             return terms
-        self.is_hidden = True
-        if wide := [edge for edge in inner if edge not in terms]:
-            place = node.next_functions.index(wide[0])
-            node.register_hook(partial(_count_gradient, self.counts, place))
-        elif self._is_first and not terms and isinstance(node, BackwardCFunction):
-            self.is_unknown = True
+        edges = reducer.next_functions
+        if wide := [place for place, edge in enumerate(edges) if _is_activation(edge)]:
+            reducer.register_hook(partial(_count_gradient, self.counts, wide[0]))
+        if wide or terms or is_first:
+            self.doubt = max(self.doubt, Doubt.HIDDEN if wide or terms else Doubt.UNKNOWN)
         return terms
+
+
+def _hidden_reducer(node: Any) -> Any:
+    """For a node that hides a count, the one whose inputs' gradients show what is counted."""
+    if isinstance(node, StandIn):
+        return None
+    if isinstance(node, BackwardCFunction) or nodes.kind(node) in nodes.LOSSES:
+        return node
+    below = nodes.inputs(node)
+    if nodes.kind(node) != "Div" or below != [node.next_functions[0][0]]:
+        return None
+    # A checkpoint has packed the divisor. The mask is applied just before the sum.
+    if nodes.kind(total := below[0]) == "Sum":
+        return nodes.inputs(total)[0] if nodes.inputs(nodes.inputs(total)[0]) else None
+    return total if nodes.kind(total) in nodes.LOSSES else None
+
+
+def _is_activation(edge: Edge) -> bool:
+    is_computed = edge[0] is not None and nodes.kind(edge[0]) != "AccumulateGrad"
+    return is_computed and not nodes.is_one_number(*edge)
 
 
 def _count_gradient(counts: list[Any], place: int, gradients: Any, _: Any) -> None:
@@ -85,7 +113,7 @@ def _sees_the_batch(node: Any) -> bool:
     while waiting and len(seen) < _MAX_NODES:
         kind, below = nodes.kind(each := waiting.pop()), nodes.inputs(each)
         takes_data = len(below) < len(each.next_functions) and kind not in _TAKE_CONSTANTS
-        is_opaque = isinstance(each, BackwardCFunction | StandIn) and not below
+        is_opaque = isinstance(each, StandIn) and not below
         if takes_data or is_opaque or kind.startswith(("Embedding", "Index", "CompiledFunction")):
             return True
         waiting += (new := [found for found in below if found not in seen])

@@ -1,5 +1,6 @@
 """Where one weight for each batch cannot give the large batch, the gate says so, and only there."""
 
+import copy
 import logging
 
 import pytest
@@ -137,6 +138,44 @@ def test_counts_that_begin_to_differ_late_are_named(caplog):
     assert len(caplog.messages) == 1
 
 
+@ways
+@pytest.mark.parametrize("name", ["fused", "fused, and a mean", "checkpoint", "masked checkpoint"])
+def test_a_run_on_hidden_counts_that_differ_is_refused_until_they_are_given(name, way):
+    def loss_of(batch):
+        return INEXACT[name][1](model(batch[0]), *batch[1:])
+
+    window, (model, gate) = padded(11, 3), sgd_gate(accumulate=2)
+    run(gate, way, window * 7, loss_of)
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=r"8 of the first 8 windows.*as its weight"):
+        run(gate, way, window, loss_of)
+    assert_same(model, before, 0)
+    assert gate.updates == 7
+    assert gate.update(window, loss_of, weight=lambda batch: (batch[2] >= 0).sum()).weight == 14
+
+
+def dice(outputs, _, labels):
+    chances, wanted = outputs.sigmoid(), kept(outputs, labels)
+    return 1 - (2 * (chances * wanted).sum() + 1) / (chances.sum() + wanted.sum() + 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "window"),
+    [
+        (INEXACT["two means"][1], padded(11, 3) * 20),
+        (INEXACT["normalised"][1], padded(11, 3) * 20),
+        (INEXACT["fused"][1], (padded(7, 7) * 2 + padded(7, 2)) * 12),
+        (INEXACT["fused"][1], padded(7, 7) * 16 + padded(7, 2) * 9),
+        (dice, padded(11, 3) * 20),
+    ],
+    ids=["two means", "normalised", "an odd window", "later", "no mean at all"],
+)
+def test_any_other_run_goes_on(loss, window):
+    model, gate = sgd_gate(accumulate=2)
+    run(gate, "backward", window, lambda b: loss(model(b[0]), *b[1:]))
+    assert gate.updates == len(window) / 2
+
+
 def test_a_compiled_sum_of_means_is_named(caplog):
     model, gate = sgd_gate(accumulate=2)
     loss = INEXACT["two means"][1]
@@ -173,6 +212,17 @@ def _on_ranks(rank, name, counts):
 def test_the_ranks_are_compared(two, name):
     assert two.run(_on_ranks, name, (11, 3)) == [1, 1]
     assert two.run(_on_ranks, name, (7, 7)) == [0, 0]
+
+
+def _until_refused(rank):
+    model, gate = gated("DDP", network(DOUBLE))
+    with pytest.raises(ValueError, match="hides what the loss"):
+        run(gate, "backward", padded(3 + 8 * rank) * 9, lambda b: Fused.apply(model(b[0]), b[2]))
+    return gate.updates
+
+
+def test_all_ranks_are_refused_together(two):
+    assert two.run(_until_refused) == [7, 7]
 
 
 def _on_a_device(rank, name):
