@@ -65,6 +65,14 @@ LOSSES = {
     "kl": lambda o, t, y: F.kl_div(o.log_softmax(1), t.softmax(1), reduction="batchmean"),
     "distilled": lambda o, t, y: LOSSES["kl"](o / 2, t / 2, y) * 4,
     "times a reciprocal": lambda o, t, y: 1 / len(o) * (o - t).square().sum(),
+    "a coefficient first": lambda o, t, y: 0.1 * (o - t).square().sum() / len(o),
+    "a coefficient, and a mask": lambda o, t, y: (
+        0.1 * ((o - t).square() * kept(o, y)).sum() / kept(o, y).sum()
+    ),
+    "a dot product": lambda o, t, y: (o - t).square().sum(1) @ kept(o, y)[:, 0] / (y >= 0).sum(),
+    "einsum": lambda o, t, y: torch.einsum("bi,bi->", o - t, o - t) / len(o),
+    "nanmean": lambda o, t, y: (o - t).abs().masked_fill((y < 0)[:, None], torch.nan).nanmean(),
+    "mse of a view": lambda o, t, y: F.mse_loss(o.view(-1, 3, 1), t[..., None]),
     "halved first": lambda o, t, y: (o - t).square().sum() / 2 / len(o),
     "divided first": lambda o, t, y: (
         F.cross_entropy(o, y, reduction="none") / (y >= 0).sum()

@@ -18,6 +18,7 @@ from gradgate.lightning._packages import Callback
 from gradgate.lightning._place import Place
 from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._restart import Restart
+from gradgate.lightning._saving import saving_last
 from gradgate.lightning._tuning import searches_without_gate
 from gradgate.torch._gate.options import Options
 
@@ -168,6 +169,7 @@ class GateCallback(Callback):
                 self._patches.callback(delattr, self, name)
                 self._patches.enter_context(part.follow())
             self._patches.enter_context(place.follow())
+            self._patches.enter_context(saving_last(trainer))
             self._patches.enter_context(estimating(trainer, self._options["accumulate"]))
             self._patches.enter_context(searches_without_gate(trainer, self._set_aside))
 

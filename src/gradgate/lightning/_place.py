@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from gradgate._core import schema
 from gradgate._core.errors import warn
-from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest
+from gradgate.lightning import _builds, _generators, _origin, _point, _reading, _rest, _splits
 from gradgate.lightning._builds import LoaderBuilds
 from gradgate.lightning._changes import Changes
 from gradgate.lightning._origin import Origin
@@ -24,6 +24,7 @@ from gradgate.lightning._private import TrainerInternals
 from gradgate.lightning._reading import Reading, orders_of
 from gradgate.lightning._replay import Replay
 from gradgate.lightning._rest import Rest
+from gradgate.lightning._scalars import Scalar, Scalars
 from gradgate.lightning._settings import Settings
 from gradgate.lightning._sources import is_only_counted
 from gradgate.lightning._switches import Switches
@@ -53,6 +54,8 @@ OPTIONAL = {
     "settings": schema.Values([str]),  # changed between passes
     "attributes": schema.Values([str]),  # changed at any time
     "switches": schema.Values(bool),  # of the model, if they have changed
+    "scalars": schema.Values(Scalar),  # of the model, if the run has set them
+    "splits": schema.Values([schema.INTEGER]),  # for a resume between epochs
 }
 
 
@@ -69,6 +72,7 @@ class PlaceCopy(NamedTuple):
     generators: Mapping[str, str]
     settings: Changes
     switches: Mapping[str, bool]
+    scalars: Mapping[str, Scalar]
     moves: int
 
 
@@ -92,13 +96,14 @@ class Place:
         self.passes = LoaderPasses(trainer, self._settings.reading)
         self._validation: Sequence[Any] = ()
         """The validation's loaders, if they carry anything into their next pass."""
-        self._switches = Switches(trainer.lightning_module)
+        self._switches, self._scalars = Switches(trainer.lightning_module), Scalars(trainer)
 
     def follow(self) -> ExitStack:
         """Until the result is closed."""
         stack = self.passes.follow()
         stack.enter_context(self._internals.around(build_loaders=self._builds.around))
         stack.enter_context(self._settings.follow())
+        stack.enter_context(self._scalars.follow())
         return stack
 
     # Saving.
@@ -132,6 +137,7 @@ class Place:
             generators,
             self._settings.changes(),
             self._switches.changed(before_read),
+            self._scalars.now(),
             self.passes.moves,
         )
 
@@ -140,6 +146,8 @@ class Place:
         watchers = *trainer.lr_scheduler_configs, *trainer.callbacks
         names = [name for each in watchers if isinstance(name := getattr(each, "monitor", 0), str)]
         metrics = self._internals.metrics if names else {}
+        attributes, sources = self._settings.all_changes(), self._internals.loaders
+        changed = [*attributes, *snapshot.settings]
         optional = {
             "is_ahead": snapshot.moves != self.passes.moves,
             "monitored": {name: float(metrics[name]) for name in names if name in metrics},
@@ -150,7 +158,9 @@ class Place:
             "generators": snapshot.generators,
             "settings": snapshot.settings,
             "switches": snapshot.switches,
-            "attributes": self._settings.all_changes(),
+            "scalars": snapshot.scalars,
+            "splits": snapshot.orders and _splits.splits_of(sources, trainer, changed),
+            "attributes": attributes,
             "validation": [order.stored() for order in snapshot.validation],
         }
         return {
@@ -195,6 +205,7 @@ class Place:
         if (saved := self.saved) is None:
             return
         self._switches.give(saved.get("switches", {}))
+        self._scalars.give(saved.get("scalars", {}))
         self._builds.repeat_if_outdated()
         self.passes.is_waiting = False
         if (point := FitPoint(**saved["point"])).is_over or not point.is_in_epoch:
@@ -270,34 +281,18 @@ class Place:
                 _rest.check_needless(rest, source, saved["ranks"])
             self.passes.go_on_from((), origin._replace(first_two=()))
             return
-        self._check_split(saved, sources)
+        _splits.check(saved.get("splits", {}), sources, self._trainer)
         for source, rest in zip(sources, rests, strict=False):
             _rest.give(rest, source)
         self._give(saved["orders"], sources)
         _generators.give(saved.get("generators", {}), sources, self._trainer)
         self.passes.go_on_from(rests, origin)
 
-    def _check_split(self, saved: Mapping[str, Any], sources: Sequence[Any]) -> None:
-        """Other rows, but as many, of a ``Subset`` that the saved run has never drawn anew."""
-        reading, changed = (
-            saved["reading"],
-            [*saved.get("attributes", ()), *saved.get("settings", ())],
-        )
-        is_redrawn = any(path.endswith((".indices", ".dataset")) for path in changed)
-        if not reading or is_redrawn or self._trainer.reload_dataloaders_every_n_epochs:
-            return
-        has_lengths = reading["lengths"] == list(map(loaders.length_of, sources))
-        orders = map(Order.loaded, reading["orders"])
-        if has_lengths and any(map(Order.has_another_split_than, orders, sources)):
-            raise ValueError(
-                "The loader's Subset has other rows than in the saved run, so this one would train "
-                "on rows that were held out. Give random_split a seeded generator. To go on with "
-                'these rows, set checkpoint["callbacks"]["GateCallback"]["places"] = [] in '
-                "on_load_checkpoint."
-            )
-
     def _give(self, orders: Sequence[Any], sources: Sequence[Any]) -> None:
         """The generators and the workers that a loader carries into its next pass."""
-        if self._is_ours and len(sources) == len(orders):
+        if self.saved and self._is_ours and len(sources) == len(orders):
+            random = RandomState.loaded(self.saved["random"])  # from which the workers are seeded
             for source, order in zip(sources, orders, strict=True):
-                replace(Order.loaded(order), sampler_epoch=None).give_to(source)
+                replace(Order.loaded(order), sampler_epoch=None, random_state=random).give_to(
+                    source
+                )

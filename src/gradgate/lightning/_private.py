@@ -57,6 +57,7 @@ class TrainerInternals:
             "batch": (self._epoch, "advance"),
             "begin_batch": (self._epoch.batch_progress, "increment_ready"),  # just after its read
             "forward": (self._automatic, "_training_step"),
+            "end_batch": (trainer._logger_connector, "on_batch_end"),  # after its last hook
             "end_validation": (self._epoch.val_loop, "on_run_end"),
             "after_batch": (self._epoch, "on_advance_end"),
             "validate": (self._epoch.val_loop, "run"),
@@ -105,6 +106,10 @@ class TrainerInternals:
                 replaced(owner, name, partial(wrapped, wrapper, getattr(owner, name)))
             )
         return stack
+
+    def in_hook(self, name: str) -> AbstractContextManager[None]:
+        """``self.log`` goes by the name of the hook that is running."""
+        return replaced(self._trainer.lightning_module, "_current_fx_name", name)
 
     # The loops' counters.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -60,18 +61,19 @@ class Replay:
         for source, epoch in zip(sources, saved.get("dataset_epochs", ()), strict=False):
             if epoch is not None and dataset_epoch(source) is not None:
                 source.dataset.set_epoch(epoch)  # Lightning does not repeat the hook that did so
+        random = RandomState.loaded(saved["random"])
         rests = [] if any(saved["states"]) else saved.get("start", [])
         for source, order, state, rest in zip_longest(sources, orders, saved["states"], rests):
             is_started = rest is not None and rest["pass"] == "started"
             _rest.give(None if is_started else rest, source)
             if order is not None:
-                order.give_to(source)
+                replace(order, random_state=random).give_to(source)
             _rest.give(rest if is_started else None, source)
             if state is not None and (holder := holder_of(source)) is not None:
                 LoaderState(**state).give_to(holder)
                 self._first_read = state["read"]
         _generators.give(saved.get("generators", {}), sources, self._trainer)
-        RandomState.loaded(saved["random"]).restore()
+        random.restore()
 
     def catch_up(self, reading: Reading, next_item: Callable[[], Any]) -> None:
         sources = reading.sources

@@ -20,7 +20,8 @@ _SCHEMA = {"clip": engine.STATE_SCHEMA, "skips": skips.STATE_SCHEMA}
 class StateKeeper:
     """Loads the state that the Trainer has resumed with, and keeps it up to date there."""
 
-    def __init__(self, state: Any, parts: Parts) -> None:
+    def __init__(self, trainer: Any, parts: Parts) -> None:
+        state, self._rows = trainer.state, trainer.get_total_train_batch_size(trainer.args)
         self._state, self._rules, self._policy = state, parts.engine, parts.skips
         self._others = parts.health.noise, parts.rounder, parts.recovery
         rules, renamed = parts.engine, parts.parameters.outside  # which may be stored by position
@@ -32,6 +33,8 @@ class StateKeeper:
             schema.check(
                 stored.get("recovery"), schema.OrNone(recovery.SCHEMA), "state['recovery']"
             )
+            if (rows := stored.get("rows", self._rows)) != self._rows:
+                _refuse_other_windows(trainer, rows, self._rows)
             names = [renamed.get(name, name) for name in stored["clip"]["names"]]
             rules.load({**stored["clip"], "names": names}, other_rules=True)
             parts.skips.load(stored["skips"])
@@ -48,5 +51,17 @@ class StateKeeper:
             "version": _VERSION,
             "clip": self._rules.state(),
             "skips": self._policy.state(),
+            "rows": self._rows,
             **{key: value for other in self._others for key, value in other.state().items()},
         }
+
+
+def _refuse_other_windows(trainer: Any, then: int, now: int) -> None:
+    """The Trainer finds its place in the data by multiplying its steps by the present size."""
+    if trainer.state.global_step and not trainer.args.ignore_data_skip:
+        raise ValueError(
+            f"The checkpoint's updates had {then} rows each, and this run's have {now}, so the "
+            "Trainer would pass over other rows than those that were used. Keep the product of the "
+            "batch size, gradient_accumulation_steps and the ranks. To go on from another place "
+            "in the data, set ignore_data_skip=True."
+        )

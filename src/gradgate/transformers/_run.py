@@ -77,7 +77,7 @@ class TrainerRun:
                 "The optimizer has clip= of its own, and would skip where the Trainer cannot "
                 "hold its schedule. Give the rules to GateCallback alone."
             )
-        self._checkpoint = StateKeeper(trainer.state, parts)
+        self._checkpoint = StateKeeper(trainer, parts)
         self._outside = OutsideGradients(parts.parameters, trainer.accelerator)
         parts.open_log()
         self._updater = Updater(parts.engine, parts.stepper, parts)

@@ -1,4 +1,6 @@
-"""What no state_dict holds: shared generators, frozen layers and a swapped scheduler."""
+"""What no state_dict holds: shared generators, splits, frozen layers, plain values and so on."""
+
+import warnings
 
 import lightning.pytorch as pl
 import numpy as np
@@ -6,7 +8,14 @@ import pytest
 import torch
 from support import stages
 from support.trainers import trainer
-from torch.utils.data import DataLoader, Dataset, Subset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    Subset,
+    SubsetRandomSampler,
+    random_split,
+)
 
 from gradgate.lightning import GateCallback
 
@@ -47,10 +56,10 @@ class Saver(pl.callbacks.Checkpoint):
     on_train_batch_end = on_validation_end = on_train_epoch_end = save
 
 
-def fit(data, callbacks, *savers, start=None, **options):
+def fit(data, callbacks, *savers, start=None, kind=Module, **options):
     torch.manual_seed(99 * bool(start))
     own = trainer(GateCallback(accumulate=2), *callbacks(), *savers, **{"max_epochs": 3, **options})
-    own.fit(module := Module(), *data(), ckpt_path=start)
+    own.fit(module := kind(), *data(), ckpt_path=start)
     return {name: value.tolist() for name, value in module.state_dict().items()}
 
 
@@ -98,25 +107,41 @@ def test_another_random_split_is_refused_in_mid_epoch(tmp_path):
         fit(lambda: split(seed=2), tuple, start=saver.files[6])
 
 
-@pytest.mark.parametrize("stop", [3, 4, 9])
-def test_and_between_epochs_until_the_program_vouches_for_it(tmp_path, stop):
+def joined(seed=1):
+    train, validation = split(seed)
+    return DataLoader(ConcatDataset([train.dataset]), 4), validation
+
+
+def sampled(seed=1):
+    train, validation = split(seed)
+    return DataLoader(ROWS, 4, sampler=SubsetRandomSampler(train.dataset.indices)), validation
+
+
+@pytest.mark.parametrize(("data", "stop"), [(split, 3), (split, 4), (joined, 9), (sampled, 4)])
+def test_and_between_epochs_until_the_program_vouches_for_it(tmp_path, data, stop):
     class Vouches(pl.Callback):
         def on_load_checkpoint(self, own, module, checkpoint):
-            checkpoint["callbacks"]["GateCallback"]["places"] = []
+            for place in checkpoint["callbacks"]["GateCallback"]["places"]:
+                place.pop("splits", None)
 
-    fit(split, tuple, saver := Saver(tmp_path))
+    whole = fit(data, tuple, saver := Saver(tmp_path))
     with pytest.raises(ValueError, match=r"rows that were held out.*seeded generator"):
-        fit(lambda: split(seed=2), tuple, start=saver.files[stop])
-    with pytest.warns(UserWarning, match="will not have the bits"):
-        fit(lambda: split(seed=2), lambda: [Vouches()], start=saver.files[stop])
+        fit(lambda: data(seed=2), tuple, start=saver.files[stop])
+    assert fit(lambda: data(seed=2), lambda: [Vouches()], start=saver.files[stop]) != whole
+    assert fit(data, lambda: [Vouches()], start=saver.files[stop]) == whole
 
 
 def test_other_data_may_follow_an_epoch(tmp_path):
     def smaller():
         return DataLoader(Subset(ROWS, range(15, 7, -1)), 4), DataLoader(ROWS[:4], 4)
 
+    def reordered():
+        train, validation = split()
+        train.dataset.indices.sort()
+        return train, validation
+
     whole = fit(split, tuple, saver := Saver(tmp_path))
-    for data in (plain, smaller):
+    for data in (plain, smaller, reordered):
         assert fit(data, tuple, start=saver.files[4]) != whole
 
 
@@ -173,3 +198,90 @@ def test_weight_averaging_keeps_its_schedule(tmp_path):
         return [pl.callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=3)]
 
     assert_resumes(tmp_path, plain, callbacks, slice(4, 12), max_epochs=4)
+
+
+class Annealed(Module):
+    """Its hooks set a loss's weight and a rate in each epoch, and two phases once."""
+
+    beta, phase, mode = 0.0, "early", "train"
+
+    def on_train_epoch_start(self):
+        self.beta = np.cos(self.current_epoch)
+        self.body[2].p = 0.1 * self.current_epoch
+        if self.current_epoch == 1:
+            self.phase = "late"
+
+    def on_train_batch_start(self, *_):
+        if self.trainer.fit_loop.total_batch_idx == 1:
+            self.shift = 3
+
+    def on_validation_start(self):
+        self.mode = "validation"
+
+    def on_validation_end(self):
+        self.mode = "train"
+
+    def training_step(self, batch):
+        factor = float(self.beta) + len(self.phase) + len(self.mode)
+        return factor * super().training_step(batch + getattr(self, "shift", 0))
+
+
+def test_plain_values_that_hooks_have_set_on_the_model(tmp_path):
+    assert_resumes(tmp_path, plain, stops=slice(0, 14), kind=Annealed)
+
+
+def test_a_hook_that_asks_whether_it_has_run_runs_again(tmp_path):
+    class Switching(Module):
+        has_switched, activation = False, staticmethod(torch.tanh)
+
+        def on_train_epoch_start(self):
+            if self.current_epoch and not self.has_switched:
+                self.has_switched, self.activation = True, torch.sin
+
+        def training_step(self, batch):
+            return super().training_step(self.activation(batch))
+
+    assert_resumes(tmp_path, plain, stops=slice(4, 10, 5), kind=Switching)
+
+
+def test_a_checkpoint_has_what_the_modules_last_hook_of_the_batch_has_done(tmp_path):
+    class Averaged(Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("average", torch.zeros(1))
+
+        def on_train_batch_end(self, *_):
+            self.average.lerp_(self.head.bias.detach(), 0.5)
+
+    assert_resumes(tmp_path, plain, stops=slice(0, 7), kind=Averaged)
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+@pytest.mark.parametrize("stop", [4, 6])
+def test_persistent_workers_do_not_repeat_the_runs_first_noise(tmp_path, stop, has_generator):
+    class Crops(Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, _):
+            return torch.rand(2)
+
+    class Recording(Module):
+        def training_step(self, batch):
+            seen[-1].update(batch.flatten().tolist())
+            return super().training_step(batch)
+
+    def data():
+        seen.append(set())
+        torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(0) if has_generator else None
+        workers = {"num_workers": 1, "persistent_workers": True, "generator": generator}
+        return DataLoader(Crops(), 4, True, **workers), plain()[1]
+
+    seen = []
+    fit(data, tuple, saver := Saver(tmp_path), kind=Recording)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The loader has its order back")
+        fit(data, tuple, start=saver.files[stop], kind=Recording)
+    assert seen[1]
+    assert seen[0].isdisjoint(seen[1])

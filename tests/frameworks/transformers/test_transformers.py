@@ -235,6 +235,16 @@ def saved(folder, *callbacks):
     return folder / "checkpoint-3"
 
 
+def test_a_resume_with_another_size_of_update_is_refused(tmp_path):
+    checkpoint = saved(tmp_path, GateCallback())
+    larger = {"gradient_accumulation_steps": 4, "num_train_epochs": 2}
+    with pytest.raises(ValueError, match=r"had 4 rows each.*ignore_data_skip"):
+        Rig(tmp_path, GateCallback(), **larger).run(checkpoint)
+    rig = Rig(tmp_path, GateCallback(), ignore_data_skip=True, **larger)
+    rig.run(checkpoint)
+    assert rig.state.global_step > 3
+
+
 def with_stored(checkpoint, stored):
     path = checkpoint / "trainer_state.json"
     state = json.loads(path.read_text())

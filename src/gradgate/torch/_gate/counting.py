@@ -66,7 +66,8 @@ class Counter:
         form = _UNREAD if is_alone else self._checksum(*form_of(reduction))
         if not isinstance(divisor, torch.Tensor):
             return Count(float(divisor), Basis.LOSS, form)
-        size = float(min(usual or reduction.elements, reduction.elements)) or 1.0
+        most = reduction.elements if reduction.elements > 1 else usual or 1  # or they do not show
+        size = float(min(usual or most, most))
         return Count(size, Basis.LOSS, form, divisor.to(backend_on(divisor.device).dtype) / size)
 
     def _checksum(self, operator: str, head: torch.Tensor | None) -> int:

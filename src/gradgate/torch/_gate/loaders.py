@@ -147,10 +147,6 @@ class Order:
     def has_the_split_of(self, loader: Any) -> bool:
         return self.split in ("", _split_of(loader))
 
-    def has_another_split_than(self, loader: Any) -> bool:
-        """A loader with no ``Subset`` has none."""
-        return bool(_split_of(loader)) and not self.has_the_split_of(loader)
-
     def check_same(self, loader: Any) -> None:
         now = Order.of(loader)
         for key, what in (("ranks", "number of ranks"), ("batch_size", "batch size")):
@@ -166,10 +162,7 @@ class Order:
                 has_workers = keeps_workers(part)
                 if self.keeps_workers and getattr(part, "persistent_workers", False):
                     if not has_workers:
-                        states = [(each, each.get_state()) for each in _generators(parts)]
-                        start_workers(part)  # later epochs draw no seed for the workers
-                        for generator, state in states:
-                            generator.set_state(state)
+                        self._start_workers(part, _generators(parts))
                 elif has_workers:
                     drop_workers(part)
                 if self.sampler_epoch is not None and hasattr(part, "set_epoch"):
@@ -177,6 +170,17 @@ class Order:
         for generator, state in zip(_generators(parts), self.generators, strict=False):
             if not only_unused or _is_at_the_start_of(generator, state):
                 generator.set_state(state)
+
+    def _start_workers(self, loader: Any, generators: Sequence[torch.Generator]) -> None:
+        """Later epochs draw no seed for them. A new program's would repeat its first noise."""
+        found = [each.get_state() for each in generators]
+        if self.random_state is not None:
+            self.random_state.restore()
+        for generator, state in zip(generators, self.generators, strict=False):
+            generator.set_state(state)
+        start_workers(loader)
+        for generator, state in zip(generators, found, strict=True):
+            generator.set_state(state)
 
 
 @contextmanager

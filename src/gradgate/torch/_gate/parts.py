@@ -61,7 +61,7 @@ class Parts:
         self.engine.bind(parameters.names)
         self.scale = LossScale(host.scaler(scaler), parameters)
         self.coverage = CoverageCheck(parameters)
-        self.schedulers = Schedulers(checked_schedulers(scheduler, host), self.stepper.optimizers)
+        schedulers = checked_schedulers(scheduler, host)
         self.ranks = ranks = Ranks(
             model if wrapped is None else wrapped,
             parameters.tensors,
@@ -71,6 +71,7 @@ class Parts:
         self.skips = SkipPolicy(
             options.on_nonfinite, options.max_consecutive_skips, options.on_skip
         )
+        self.schedulers = Schedulers(schedulers, self.stepper.optimizers, self.skips.log)
         self.shares = ShareCheck(self.skips.log, host.takes_weight)
         self.buffers = BufferGuard(model, self.skips.log)
         self.traces = BufferTraces(self.buffers, parameters.tensors[0])

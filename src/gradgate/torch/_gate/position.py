@@ -8,7 +8,7 @@ from typing import Any
 from gradgate._core import checks
 from gradgate.torch._gate import going_on, loaders
 from gradgate.torch._gate.loaders import LoaderState, Order
-from gradgate.torch._gate.reader import LoaderReader, Trail
+from gradgate.torch._gate.reader import LoaderReader, Trail, fingerprint
 from gradgate.torch._gate.resuming import Point, resume_iterator, resume_loader
 from gradgate.torch._gradients.parameters import ParameterSet
 from gradgate.torch._guards.buffers import BufferGuard
@@ -34,6 +34,10 @@ class LoaderPosition:
         """How the loader was shuffled for this epoch, once it has started."""
         self.next_order: Order | None = None
         """Between epochs, what the last loader carries into its next."""
+        self.origin: list[int] = []
+        """The fingerprint of the run's first batch, if reading moves something in its loader."""
+        self.has_left_origin = False
+        """Whether that loader has begun a later epoch with another batch."""
         self.left: int | None = None
         """The batches left in the epoch, the one in hand included, where that is known."""
         self.in_hand: int | None = None
@@ -138,6 +142,8 @@ class LoaderPosition:
 
     def finish(self) -> None:
         reader, self._mark, self._window_mark = self._reader, None, None
+        if reader is not None:
+            self._note_origin(reader)
         self.finished, self.used, self.length, self.order = self.finished + 1, 0, None, None
         self.is_uneven = self.is_foreign = False
         self.next_order = Order.after_epoch(reader.loader) if reader else None
@@ -208,6 +214,25 @@ class LoaderPosition:
         self._resting, self._was_loaded = point, True
         self._mark = self._window_mark = self.left = self.in_hand = None
 
+    def _note_origin(self, reader: LoaderReader) -> None:
+        """At an epoch's end. A loader that has a state or a known order is given that back."""
+        cursors, first = reader.cursors, fingerprint(reader.first)
+        if cursors is None or reader.is_stateful or loaders.has_known_order(reader.loader):
+            return
+        cursors.note_leaving()
+        if cursors.have_moved and reader.trail.shows_batches:
+            self.origin = self.origin if self.finished else first
+            self.has_left_origin = bool(self.origin) and first != self.origin
+
+    def _check_origin(self, reader: LoaderReader) -> None:
+        if reader.has(1) and fingerprint(reader.first) == self.origin:
+            raise ValueError(
+                "The saved run's loader went on from one epoch to the next, and this one starts "
+                "with that run's very first batch again. Give it state_dict() and "
+                "load_state_dict(), or put it at its place yourself. To start it anew all the "
+                "same, pass resume='positioned'."
+            )
+
     def _is_at_a_state(self, loader: Iterable[Any]) -> bool:
         states = self.point().loader_states
         return bool(states) and loaders.is_stateful(loader) and not loaders.is_data_loader(loader)
@@ -241,6 +266,8 @@ class LoaderPosition:
                 reader, has_gone_on = self._resume(reader, point, resume)
             else:
                 self._start_epoch(reader, point.loader_states)
+                if self._was_loaded and self.has_left_origin and resume != "positioned":
+                    self._check_origin(reader)
                 point = Point(0, point.batches)
                 self._take_over_batches(reader)
             if has_gone_on:

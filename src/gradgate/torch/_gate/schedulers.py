@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradgate._core.errors import FirstError, warn
+from gradgate._core.errors import FirstError
+from gradgate._core.skips import RateLimitedLog
 
 _MAX_MOVES, _MEMORY = 2, 0.9
 """A load moves a schedule only once. Each quiet update multiplies the count by ``_MEMORY``."""
@@ -21,8 +22,10 @@ _left_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 class Schedulers:
-    def __init__(self, schedulers: Sequence[Any], optimizers: Sequence[Any]) -> None:
-        self._all, self._optimizers = schedulers, optimizers
+    def __init__(
+        self, schedulers: Sequence[Any], optimizers: Sequence[Any], log: RateLimitedLog
+    ) -> None:
+        self._all, self._optimizers, self._log = schedulers, optimizers, log
         self._at_zero = self._loaded_updates = 0
         self._counting = [each for s in schedulers for each in _counting_in(s)]
         self._moves = 0.0
@@ -31,9 +34,10 @@ class Schedulers:
         """Before a decision."""
         loaded, self._loaded_updates = self._loaded_updates, 0
         if loaded and self._counting and all(each.last_epoch <= 0 for each in self._counting):
-            warn(
+            self._log.warn(
+                "schedule",
                 f"The gate was loaded at update {loaded}, and {type(self._counting[0]).__name__} "
-                "is at the start of its schedule. Unless that is meant, load its state_dict too."
+                "is at the start of its schedule. Unless that is meant, load its state_dict too.",
             )
         if self._moves >= _MAX_MOVES and (moved := self._moved()):
             self.forget()
@@ -68,9 +72,10 @@ class Schedulers:
         groups = (group for each in self._optimizers for group in each.param_groups)
         self._at_zero = self._at_zero + 1 if all(map(_is_scheduled_at_zero, groups)) else 0
         if self._at_zero == _MAX_AT_ZERO:
-            warn(
+            self._log.warn(
+                "schedule",
                 f"The learning rate has been 0 for {_MAX_AT_ZERO} updates, so nothing is learned. "
-                "If the optimizer's scheduler is to step at each update, pass it as scheduler=."
+                "If the optimizer's scheduler is to step at each update, pass it as scheduler=.",
             )
 
     def _moved(self) -> list[Any]:

@@ -103,6 +103,7 @@ _OPTIONAL_IN_RANK = {
     "rewind": {"random": random_state.SCHEMA, "buffers": Values(torch.Tensor)},
     "rank": str,
     "uneven": bool,
+    "origin": {"batch": [INTEGER], "is_left": bool},
     "rounding": rounder.SCHEMA,
     "recovery": recovery.SCHEMA,
     "reruns": reruns.SCHEMA,
@@ -158,6 +159,9 @@ class StateFormat:
             "rounding": state.pop("rounding", None),
             "recovery": state.pop("recovery", None),
             "uneven": position.is_uneven or None,
+            "origin": {"batch": position.origin, "is_left": position.has_left_origin}
+            if position.origin
+            else None,
             "reruns": dict(vars(runner.reruns)) if runner.reruns != reruns.Reruns() else None,
         }
         optional = {key: value for key, value in optional.items() if value is not None}
@@ -268,6 +272,11 @@ class StateFormat:
             defaults = vars(type(part)())
             vars(part).update({name: local.get(key, defaults)[name] for name in defaults})
         self._position.is_uneven, self._position.is_foreign = local.get("uneven", False), False
+        origin = local.get("origin", {"batch": [], "is_left": False})
+        self._position.origin, self._position.has_left_origin = (
+            [*origin["batch"]],
+            origin["is_left"],
+        )
         parts.skips.load(state["skips"])
         parts.health.noise.load(state)
         parts.rounder.load(state)

@@ -37,8 +37,8 @@ _HIDDEN = (
     "their shares are not those of the large batch."
 )
 _HIDDEN_REMEDY = (
-    "Give each batch's count, such as its labels that are not ignored, as its weight. The weight 1 "
-    "gives equal shares."
+    "Give each batch's weight: its rows for a mean over the rows, or its labels that are not "
+    "ignored for a mean over those. The weight 1 gives equal shares."
 )
 _REMEDY_WITHOUT_WEIGHT = "Let the loss end in a sum, and a division by that count."
 
@@ -92,7 +92,7 @@ class ShareCheck:
         if may_refuse and self._takes_weight and _doubt_in(sums) is Doubt.HIDDEN:
             raise ValueError(
                 "A custom autograd function or a checkpoint hides what the loss is a mean of, and "
-                f"its gradients show that the batches differ in that, in {_MAX_UNEVEN} of the "
+                f"by its gradients the batches may differ in that, as in {_MAX_UNEVEN} of the "
                 f"first {self._windows + 1} windows. This update was not applied. {_HIDDEN_REMEDY}"
             )
 

@@ -34,7 +34,7 @@ def unpacked(node: Any, output: int) -> Edge | None:
         call = _Call(node, graph)
         if output not in graph.steps:
             graph.steps[output] = None  # if it fails, it is not tried again
-            finder = StepFinder(graph.sizes, call.value_of, call.shape_of)
+            finder = StepFinder(graph.sizes, call.weights(), call.value_of, call.shape_of)
             graph.steps[output] = finder.of_number(graph.tangents[output])
         return call.edge_to(graph.steps[output])
     return None
@@ -84,6 +84,12 @@ class _Call:
         needs = self.node.needs_input_grad
         is_in_step = len(edges) == sum(needs) and step < len(needs) and needs[step]
         return edges[sum(needs[:step])] if is_in_step else (None, 0)
+
+    def weights(self) -> set[int]:
+        """The places of the inputs that are parameters."""
+        places = range(len(self.node.needs_input_grad))
+        leaves = {place: getattr(self.edge_to(place)[0], "variable", None) for place in places}
+        return {place for place, leaf in leaves.items() if isinstance(leaf, torch.nn.Parameter)}
 
     def value_of(self, item: Any) -> Any:
         with torch.no_grad():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -45,13 +46,21 @@ _HIDDEN = Step("Hidden")
 
 
 class StepFinder:
-    """``value_of`` and ``shape_of`` work out a node for any one call of the compiled function."""
+    """``value_of`` and ``shape_of`` work out a node for any one call of the compiled function.
+
+    ``sizes`` are the backward graph's inputs that are no tensors, and ``weights`` the places of the
+    function's inputs that are parameters.
+    """
 
     def __init__(
-        self, sizes: set[Node], value_of: Callable[[Any], Any], shape_of: Callable[[Any], Any]
+        self,
+        sizes: set[Node],
+        weights: set[int],
+        value_of: Callable[[Any], Any],
+        shape_of: Callable[[Any], Any],
     ) -> None:
-        """``sizes`` are the graph's inputs that are no tensors."""
-        self._sizes, self._value_of, self._shape_of = sizes, value_of, shape_of
+        self._sizes, self._weights = sizes, weights
+        self._value_of, self._shape_of = value_of, shape_of
 
     def of_number(self, gradient: Node, depth: int = 0, is_divided: bool = False) -> Step | int:
         """What made the one number that has this gradient."""
@@ -59,8 +68,7 @@ class StepFinder:
         if depth > _MAX_DEPTH or not users or self._is_ratio(users):
             return _HIDDEN
         terms = [self._term(gradient, user, depth + 1, is_divided) for user in users]
-        # The graph does not show which term was written first, only which was computed first.
-        terms.sort(key=_rank)
+        terms = sorted([each for each in terms if not self._is_penalty(each)] or terms, key=_rank)
         if _name(gradient) == "div" and _is_list(terms):
             return Step("Add", [Step("Add", [terms[0], None]), *terms[1:]])  # as `sum` builds it
         return terms[0] if len(terms) == 1 else Step("Add", terms)
@@ -80,8 +88,11 @@ class StepFinder:
             return Step(
                 name.title(), [self.of_number(user, depth, is_divided), None], {"other": other}
             )
-        if name in _KEEP_THE_GRADIENT or (name == "unsqueeze" and user.args[1] == 0):
+        if name in _KEEP_THE_GRADIENT or name in ("unsqueeze", "permute", "t"):
             return self.of_number(user, depth, is_divided)
+        if name in ("mm", "bmm"):  # an inner product is a sum over its other factor's elements
+            below = _HIDDEN._replace(like=other if _is_pure(other) else None)
+            return Step("MseLoss", [below], {"reduction": None}, source=user)
         if name != "expand":
             return _HIDDEN
         if not user.args[1]:  # the mean of one number
@@ -157,6 +168,16 @@ class StepFinder:
         is_of_labels = is_divided and "where" in map(_name, near[:2])
         return Step("MseLoss", below, saved, source=node, is_of_labels=is_of_labels)
 
+    def _is_penalty(self, term: Step | int | None) -> bool:
+        """Whether each of its reductions has a gradient for only one input, which is a weight."""
+        if not isinstance(term, Step):
+            return False
+        if term.source is None:
+            inputs = [each for each in term.inputs if each is not None]
+            return bool(inputs) and all(map(self._is_penalty, inputs))
+        places = _inputs_reached(term.source)
+        return len(places) == 1 and places <= self._weights and not term.is_of_labels
+
     def _is_ratio(self, users: Sequence[Node]) -> bool:
         """Whether the number is divided by one that has a gradient itself, as in a Dice loss."""
         negated = [each for user in users if _name(user) == "neg" for each in user.users]
@@ -167,8 +188,9 @@ class StepFinder:
 
     def _has_elements(self, item: Any, user: Node) -> bool:
         """A tensor of one element that multiplies a loss is summed away again."""
+        shape = self._shape_of(item) if self._is_tensor(item) else ()
         is_summed = all(_name(each) in ("sum", "view", "expand") for each in user.users)
-        return self._is_tensor(item) and not is_summed and bool(self._shape_of(item))
+        return math.prod(shape) != 1 or (bool(shape) and not is_summed)
 
     def _is_tensor(self, item: Any) -> bool:
         """A size is a constant, one of the inputs in ``sizes``, or Python's arithmetic on those."""
@@ -207,6 +229,19 @@ def _chain(node: Node) -> Iterator[Node]:
         node = next(iter(node.users))
 
 
+def _inputs_reached(gradient: Node) -> set[int]:
+    """The places of those that it adds to, until there are two."""
+    waiting, seen, places = [gradient], {gradient}, set[int]()
+    while waiting and len(places) < 2:
+        for user in (node := waiting.pop()).users:
+            if user.op == "output":
+                places.add(_place_in(user, node))
+            elif user not in seen:
+                waiting.append(user)
+                seen.add(user)
+    return places
+
+
 def _steps_in(step: Step | int | None) -> Iterator[Step]:
     """The step, its first input, and so on."""
     while isinstance(step, Step):
@@ -214,13 +249,21 @@ def _steps_in(step: Step | int | None) -> Iterator[Step]:
         step = step.inputs[0] if step.inputs else None
 
 
-def _rank(term: Step | int) -> tuple[bool, int]:
-    """A cross-entropy leads. The backward pass takes the others in the reverse of their order."""
+def _rank(term: Step | int) -> tuple[float, bool, int]:
+    """The graph does not show which term was written first, so the largest coefficient leads.
+
+    Then comes a cross-entropy, and then the term that the backward pass takes last.
+    """
     if isinstance(term, int):
-        return True, -(2**31) + term
+        return -1.0, True, term - 2**31
+    above = list(takewhile(lambda step: not step.source, _steps_in(term)))
     reduction = next((step for step in _steps_in(term) if step.source), _HIDDEN)
-    source = reduction.source
-    return not reduction.is_of_labels, -list(source.graph.nodes).index(source) if source else 0
+    if above and reduction.kind != "Mean" and reduction.saved.get("reduction") != MEAN:
+        above.pop()  # which may divide the sum by its count
+    factors = [step.saved["other"] for step in above if step.kind == "Mul"]
+    coefficient = math.prod(abs(each) for each in factors if isinstance(each, int | float))
+    place = list(source.graph.nodes).index(source) if (source := reduction.source) else 0
+    return -coefficient, not reduction.is_of_labels, -place
 
 
 def _is_list(terms: Sequence[Step | int]) -> bool:

@@ -29,7 +29,9 @@ _WRAPPERS = {"_DDPSink", "BackwardHookFunction"}
 _SELECTIONS = nodes.MASKS | {"Index", "MaskedSelect", "Slice", "Expand"}
 _CUTS = {"Select", "Unbind", "Slice", "Index", "IndexSelect", "MaskedSelect", "Gather"}
 _CUTS |= {"Split", "SplitWithSizes", "Mul", "MaskedFill", "Where"}
+_INNER_PRODUCTS = {"Dot", "Mv", "Mm", "Bmm", "Nansum"}
 _COMPILED = "CompiledFunction"
+_NARROW = {each: torch.empty((), dtype=each, device="meta") for each in (torch.half, torch.uint8)}
 _MAX_DEPTH, _MAX_TERMS = 16, 4096
 
 
@@ -48,6 +50,8 @@ class Reduction(NamedTuple):
     """Whether it may be a penalty, whose divisor is no count of the batch's."""
     may_hide_count: bool = False
     """Whether it is a bare ``mean`` or ``sum``, so that a mask below it may hold the count."""
+    reciprocal: int = 0
+    """For a sum times ``1 / n``, that ``n``. It may be a count, or a mere coefficient."""
     others: tuple[Edge, ...] = ()
     """The other terms of a loss that is a sum."""
     factor: float = 1.0
@@ -258,12 +262,15 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
     if kind == "Div" and first[0] is None:
         return None
     edge, name = (first, "other") if first[0] is not None else (second, "self")
-    number = _as_count(nodes.saved(node, name))
+    number = _as_count(operand := nodes.saved(node, name))
     if kind == "Div" and nodes.kind(edge[0]) == "Add" and isinstance(number, float):
         terms_of_sum, starts_from_number = _terms(edge[0])
         if starts_from_number and len(terms_of_sum) == number:  # sum(losses) / len(losses)
             return _of_list(terms_of_sum, depth)
-    if (inner := _read(edge, depth + 1)) is None:
+    inner = _read(edge, depth + 1)
+    if inner is None and kind == "Div":
+        inner = _unread_sum(edge[0], operand)
+    if inner is None:
         return None
     if isinstance(inner.node, StandIn) and isinstance(number, float) and number:
         inner = inner._replace(factor=inner.factor * (number if kind == "Mul" else 1 / number))
@@ -276,8 +283,31 @@ def _of_product(node: Any, kind: str, depth: int) -> Reduction | None:
         return _counted(inner, masks.count_if_divided_by_mean(inner.node, number))
     if number is None:
         return None
+    if inner.reciprocal:  # beside a count that was worked out, it is a coefficient
+        earlier = None if _is_worked_out(operand) else float(inner.reciprocal)
+        inner = inner._replace(divisor=earlier, reciprocal=0)
     is_empty = isinstance(number, float) and number <= 1 and _sums_nothing(inner)
     return _divided(inner, 0.0 if is_empty else number)._replace(is_doubtful=False)
+
+
+def _unread_sum(node: Any, divisor: Any) -> Reduction | None:
+    """A number that is divided by a count is a sum, whatever has made it."""
+    while nodes.kind(node) in nodes.RESHAPES | {"Permute", "Neg"}:
+        node = _first_input(node)
+    if nodes.kind(node) not in _INNER_PRODUCTS and not _is_worked_out(divisor):
+        return None
+    edges = (edge for edge in node.next_functions if edge[0] is not None)
+    return Reduction(
+        node, math.prod(nodes.output_shape(*e)) if (e := next(edges, None)) else 1, None
+    )
+
+
+def _is_worked_out(number: Any) -> bool:
+    """Whether it is a tensor. Autograd saves a Python number as one that gives way in a dtype."""
+    if not isinstance(number, torch.Tensor):
+        return False
+    narrow = torch.float16 if number.is_floating_point() else torch.uint8
+    return torch.result_type(_NARROW[narrow], number) != narrow or number.dtype == narrow
 
 
 def _divided(total: Reduction, number: Any) -> Reduction:
@@ -287,16 +317,19 @@ def _divided(total: Reduction, number: Any) -> Reduction:
 
 
 def _times(inner: Reduction, factor: Any) -> Reduction:
-    if inner.divisor is not None or not isinstance(factor, float):
+    if inner.divisor is not None or inner.reciprocal or not isinstance(factor, float):
         return inner
     if not factor:
         return inner._replace(is_zero=True)
     count = round(1 / factor)
-    if not (1 <= count <= 2 * inner.elements and abs(count * factor - 1) < 1e-6):
+    if not abs(count * factor - 1) < 1e-6:
         return inner
+    if count > 2 * inner.elements:
+        return inner._replace(reciprocal=count)
     return _divided(inner, float(count))._replace(
         is_doubtful=count != inner.elements or count == 1,
-        may_hide_count=inner.may_hide_count and count <= 2,
+        may_hide_count=inner.may_hide_count,
+        reciprocal=count,
     )
 
 

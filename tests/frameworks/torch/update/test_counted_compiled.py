@@ -95,9 +95,10 @@ def test_a_term_that_is_also_returned_is_counted():
     assert_same(model, after_large_batch(lambda *batch: 2 * masked(*batch), window)[0])
 
 
-def test_a_penalty_that_is_computed_first_gives_no_count():
+@pytest.mark.parametrize("penalty", [lambda w: w.square().mean(), lambda w: (w @ w.T).abs().mean()])
+def test_a_penalty_that_is_computed_first_gives_no_count(caplog, penalty):
     def loss(model, inputs, *rest):
-        return model[0].weight.square().mean() + masked(model(inputs), *rest)
+        return 2 * penalty(model[0].weight) + masked(model(inputs), *rest)
 
     torch.compiler.reset()
     window, expected, (model, gate) = labelled([9, 4]), network(DOUBLE), sgd_gate(accumulate=2)
@@ -106,6 +107,17 @@ def test_a_penalty_that_is_computed_first_gives_no_count():
     loss(expected, *joined(window)).backward()
     sgd(expected, 0.1).step()
     assert_same(model, expected)
+    assert "gradgate" not in [record.name for record in caplog.records]
+
+
+def test_the_term_with_the_largest_coefficient_leads():
+    def loss(outputs, targets, labels):
+        small = 0.001 * F.cross_entropy(outputs, labels)
+        return F.mse_loss(outputs, targets) + small
+
+    window, (expected, gate) = labelled([9, 4]), sgd_gate()
+    gate.update(window, lambda b: loss(expected(b[0]), *b[1:]), weight=len)
+    assert_same(trained(loss, window), expected)
 
 
 @pytest.mark.parametrize(

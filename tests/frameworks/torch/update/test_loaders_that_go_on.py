@@ -503,3 +503,45 @@ def test_looking_at_a_loader_runs_none_of_its_code_and_keeps_nothing_alive(wrap)
         rig.feed(batch)
         assert sum(shard() is not None for shard in loader.shards) <= 1
     assert rig.used == [[2 * step + 0.5] for step in range(5)]
+
+
+class Epochs(IterableDataset):
+    """Each pass gives the next four values, or with `starts_again` the first four."""
+
+    def __init__(self, place=0, starts_again=False):
+        self.place, self.starts_again = place, starts_again
+
+    def __iter__(self):
+        self.place *= not self.starts_again
+        for _ in range(4):
+            self.place += 1
+            yield VALUES[self.place]
+
+
+def after_two_epochs(stream):
+    rig, resumed = Rig(), Rig()
+    for _ in range(2):
+        list(rig.gate.train(stream, rig.model))
+    resumed.gate.load_state_dict(rig.gate.state_dict())
+    return resumed
+
+
+def test_a_stream_that_went_on_and_is_resumed_at_its_first_batch_is_refused():
+    rig = after_two_epochs(Epochs())
+    with pytest.raises(ValueError, match=r"very first batch again.*state_dict"):
+        list(rig.gate.train(Epochs(), rig.model, resume="skip"))
+    assert not rig.used
+
+
+@pytest.mark.parametrize(
+    ("saved", "loader", "resume", "first"),
+    [
+        (Epochs(), Epochs(place=8), "skip", 9),
+        (Epochs(), Epochs(), "positioned", 1),
+        (Epochs(starts_again=True), Epochs(starts_again=True), "skip", 1),
+    ],
+)
+def test_one_that_is_in_its_place_or_always_starts_again_is_not(saved, loader, resume, first):
+    rig = after_two_epochs(saved)
+    list(rig.gate.train(loader, rig.model, resume=resume))
+    assert rig.used == [[value] for value in range(first, first + 4)]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -147,11 +148,23 @@ def test_a_run_on_hidden_counts_that_differ_is_refused_until_they_are_given(name
     window, (model, gate) = padded(11, 3), sgd_gate(accumulate=2)
     run(gate, way, window * 7, loss_of)
     before = copy.deepcopy(model)
-    with pytest.raises(ValueError, match=r"8 of the first 8 windows.*as its weight"):
+    with pytest.raises(ValueError, match=r"8 of the first 8 windows.*its rows for a mean"):
         run(gate, way, window, loss_of)
     assert_same(model, before, 0)
     assert gate.updates == 7
     assert gate.update(window, loss_of, weight=lambda batch: (batch[2] >= 0).sum()).weight == 14
+
+
+@ways
+def test_a_hidden_sum_that_is_divided_by_its_count_is_counted(caplog, way):
+    def loss(outputs, _, labels):
+        summed = partial(F.cross_entropy, reduction="sum")
+        return checkpoint(summed, outputs, labels, use_reentrant=True) / (labels >= 0).sum()
+
+    window, (model, gate) = padded(11, 3), sgd_gate(accumulate=2)
+    (report,) = run(gate, way, window, lambda b: loss(model(b[0]), *b[1:]))
+    assert_same(model, after_large_batch(loss, window)[0])
+    assert (report.weight, caplog.messages) == (14, [])
 
 
 def dice(outputs, _, labels):

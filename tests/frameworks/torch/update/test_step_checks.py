@@ -223,23 +223,22 @@ def test_a_schedule_may_be_wound_forward_shared_and_stepped_after_skips():
     assert scheduler.last_epoch == 21
 
 
-def test_a_schedule_that_was_not_loaded_with_the_gate_is_named_once():
+def test_a_schedule_that_was_not_loaded_with_the_gate_is_named_once(caplog):
     toy, saved_scheduler, make = scheduled()
     list((saved := make()).train([1.0] * 3, toy))
     toy, _, make = scheduled()
     (gate := make()).load_state_dict(saved.state_dict())
-    with pytest.warns(UserWarning, match="loaded at update 3, and ExponentialLR") as found:
-        list(gate.train([1.0] * 3, toy))
-    assert len(found) == 1
+    list(gate.train([1.0] * 3, toy))
+    assert "loaded at update 3, and ExponentialLR" in caplog.text
 
     toy, scheduler, make = scheduled()
     (gate := make()).load_state_dict(saved.state_dict())
     scheduler.load_state_dict(saved_scheduler.state_dict())
     list(gate.train([1.0] * 3, toy))
-    assert scheduler.last_epoch == 6
+    assert (scheduler.last_epoch, len(caplog.messages)) == (6, 1)
 
 
-def test_a_warm_up_that_nothing_steps_is_named_once():
+def test_a_warm_up_that_nothing_steps_is_named_once(caplog):
     def train(steps_it):
         optimizer = sgd(toy := Toy())
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 500)
@@ -248,9 +247,9 @@ def test_a_warm_up_that_nothing_steps_is_named_once():
                 scheduler.step()
 
     train(steps_it=True)
-    with pytest.warns(UserWarning, match="has been 0 for 100 updates.*scheduler=") as found:
-        train(steps_it=False)
-    assert len(found) == 1
+    assert not caplog.messages
+    train(steps_it=False)
+    assert ["has been 0 for 100 updates" in each for each in caplog.messages] == [True]
 
 
 def test_our_sgds_state_may_hold_an_entry_that_is_no_dict():
