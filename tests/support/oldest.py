@@ -17,6 +17,9 @@ LEFT_OUT = {
     "PyTorch 2.7 does not show the hook that has packed a saved tensor": [
         "*::test_a_loss_whose_tensors_are_offloaded_*"
     ],
+    "PyTorch 2.7's cache of compiled graphs does not keep their backward passes": [
+        "*::test_other_back_ends*-inductor?"
+    ],
     "Tensor.grad_dtype came with PyTorch 2.10": [
         "*::test_float32_gradients_of_16_bit_weights*",
         "*::test_gradients_of_a_wider_dtype_than_their_parameter*",

@@ -43,7 +43,7 @@ def run(loader, folder, start=None, *, seed=0, package=PACKAGES[0], savers=(), *
         def training_step(self, batch):
             noise = torch.rand(()).item() + random.random() + np.random.rand()
             seen.append((total(batch).item(), noise))
-            return (self.w - noise * total(batch)).square()
+            return (self.w - noise * total(batch)).square().sum()
 
         def validation_step(self, batch):
             torch.rand(())

@@ -23,6 +23,8 @@ _KEEP_THE_GRADIENT |= {"where", "masked_fill", "squeeze"}
 _BY_CLASS = {"nll_loss_backward", "nll_loss2d_backward"}
 _DERIVATIVES = {"pow", "sgn", "sign"}
 """A factor that is worked out with one of these is no mask."""
+_FACTORS = ("mul", "sub", "sign", "lt", "gt", "ne", "view", "permute", "gather", "primals")
+"""How the names start of those by which PyTorch's own losses multiply their gradient."""
 _DEAR = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _CUT_AXES = {"select_backward": 2, "select_scatter": 2, "stack": 1, "cat": 1}
 """The gradients of indexing, and which of their arguments is the axis."""
@@ -160,7 +162,12 @@ class StepFinder:
         divisors = [each.args[1] for each in near if _name(each) == "div"]
         numbers = [each for each in divisors if not self._is_tensor(each) and _is_pure(each)]
         is_folded = elements.name.startswith("mul") and not {1, 2} & {*elements.args[1:]}
-        is_mean = size in self._value_of(numbers) or (is_folded and not is_divided)
+        is_mean = size in self._value_of(numbers)
+        is_custom = "autograd" in str(node.meta.get("source_fn_stack"))
+        is_custom |= is_folded and sum(map(self._is_tensor, elements.args)) > 1
+        if not (is_mean or is_divided) and (is_custom or not elements.name.startswith(_FACTORS)):
+            return _HIDDEN
+        is_mean |= is_folded and not is_divided
         saved = {"reduction": MEAN if is_mean else None}
         if is_folded and elements.op == "placeholder" and not (numbers or is_divided):
             saved["errors"] = elements

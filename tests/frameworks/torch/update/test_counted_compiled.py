@@ -63,13 +63,24 @@ def test_other_back_ends(name, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("name", NAMED)
-def test_a_named_sum_is_told_from_a_mean(name, reduction):
+def test_a_named_sum_is_told_from_a_mean(caplog, name, reduction):
     def loss(outputs, targets, _):
         return 0.01 * NAMED[name](outputs, targets, reduction=reduction)
 
     window, share = labelled([9, 4]), 1 if reduction == "mean" else 1 / 2
     expected, _ = after_large_batch(lambda *batch: loss(*batch) * share / 8, window)
     assert_same(trained(loss, window, outside=lambda loss: loss / 8), expected)
+    assert "gradgate" not in [record.name for record in caplog.records]
+
+
+@pytest.mark.parametrize("weights", [None, torch.tensor([1, 2, 5], dtype=DOUBLE)])
+def test_a_summed_cross_entropy_has_equal_shares(caplog, weights):
+    def loss(outputs, _, labels):
+        return F.cross_entropy(outputs, labels, weights, reduction="sum")
+
+    window = labelled([9, 4])
+    assert_same(trained(loss, window), after_large_batch(lambda *b: loss(*b) / 2, window)[0])
+    assert "gradgate" not in [record.name for record in caplog.records]
 
 
 @pytest.mark.parametrize("name", ["cross-entropy", "masked sum", "two means"])

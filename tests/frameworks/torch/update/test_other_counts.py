@@ -197,9 +197,20 @@ def test_a_compiled_sum_of_means_is_named(caplog):
     assert SEVERAL in caplog.text
 
 
-def test_a_compiled_loss_of_which_nothing_shows_is_named(caplog):
+class Traceable(Fused):
+    @staticmethod
+    def forward(ctx, outputs, labels):
+        wanted, mask = F.one_hot(labels.clamp(min=0), 3), kept(outputs, labels)
+        ctx.save_for_backward((outputs.softmax(1) - wanted) * (mask / mask.sum()))
+        return -(outputs.log_softmax(1) * wanted * mask).sum() / mask.sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.parametrize("loss", [lambda o, _: o.logsumexp((0, 1)), Traceable.apply])
+def test_a_compiled_loss_of_which_nothing_shows_is_named(caplog, loss):
+    torch.compiler.reset()
     model, gate = sgd_gate(accumulate=2)
-    forward = torch.compile(lambda x, y: model(x).logsumexp((0, 1)), backend="aot_eager")
+    forward = torch.compile(lambda x, y: loss(model(x), y), backend="aot_eager")
     run(gate, "backward", padded(11, 3), lambda batch: forward(batch[0], batch[2]))
     assert "may differ" in caplog.text
 
