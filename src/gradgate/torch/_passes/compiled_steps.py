@@ -164,7 +164,8 @@ class StepFinder:
         is_folded = elements.name.startswith("mul") and not {1, 2} & {*elements.args[1:]}
         is_mean = size in self._value_of(numbers)
         is_custom = "autograd" in str(node.meta.get("source_fn_stack"))
-        is_custom |= is_folded and sum(map(self._is_tensor, elements.args)) > 1
+        wide = [each for each in elements.args if self._is_tensor(each) and self._shape_of(each)]
+        is_custom |= is_folded and len(wide) > 1
         if not (is_mean or is_divided) and (is_custom or not elements.name.startswith(_FACTORS)):
             return _HIDDEN
         is_mean |= is_folded and not is_divided
