@@ -1,5 +1,6 @@
 """What no state_dict holds: shared generators, splits, frozen layers, plain values and so on."""
 
+import pickle
 import warnings
 
 import lightning.pytorch as pl
@@ -201,28 +202,30 @@ def test_weight_averaging_keeps_its_schedule(tmp_path):
 
 
 class Annealed(Module):
-    """Its hooks set a loss's weight and a rate in each epoch, and two phases once."""
+    """Its hooks set a loss's weight and a rate in each epoch, and two more numbers once."""
 
-    beta, phase, mode = 0.0, "early", "train"
+    beta, late, scale = 0.0, 0.0, 1.0
 
     def on_train_epoch_start(self):
         self.beta = np.cos(self.current_epoch)
         self.body[2].p = 0.1 * self.current_epoch
         if self.current_epoch == 1:
-            self.phase = "late"
+            self.late = 0.5
+        self._ramp = min(1.0, 0.6 * self.current_epoch)
+        self.hparams.gamma = min(1, 0.6 * self.current_epoch + 0.1)
 
     def on_train_batch_start(self, *_):
         if self.trainer.fit_loop.total_batch_idx == 1:
-            self.shift = 3
+            self.shift = 3.0
 
     def on_validation_start(self):
-        self.mode = "validation"
+        self.scale = 2.0
 
     def on_validation_end(self):
-        self.mode = "train"
+        self.scale = 1.0
 
     def training_step(self, batch):
-        factor = float(self.beta) + len(self.phase) + len(self.mode)
+        factor = float(self.beta) + self.late + self.scale + self._ramp + self.hparams.gamma
         return factor * super().training_step(batch + getattr(self, "shift", 0))
 
 
@@ -230,29 +233,55 @@ def test_plain_values_that_hooks_have_set_on_the_model(tmp_path):
     assert_resumes(tmp_path, plain, stops=slice(0, 14), kind=Annealed)
 
 
-def test_a_hook_that_asks_whether_it_has_run_runs_again(tmp_path):
+def test_a_flag_is_left_for_its_hook_to_set_and_named_until_then(tmp_path, caplog):
     class Switching(Module):
         has_switched, activation = False, staticmethod(torch.tanh)
 
         def on_train_epoch_start(self):
             if self.current_epoch and not self.has_switched:
-                self.has_switched, self.activation = True, torch.sin
+                self.switch()
+
+        def switch(self):
+            self.has_switched, self.activation = True, torch.sin
 
         def training_step(self, batch):
             return super().training_step(self.activation(batch))
 
     assert_resumes(tmp_path, plain, stops=slice(4, 10, 5), kind=Switching)
+    assert "has_switched" not in caplog.text
+    fit(plain, tuple, start=tmp_path / "5.ckpt", kind=Switching)
+    assert caplog.text.count("changed the model's 'has_switched'") == 1
+
+
+def test_a_record_is_left_to_the_program(tmp_path):
+    class Recording(Module):
+        best, kept = 0.0, None
+
+        def on_train_epoch_end(self):
+            if 1 / (1 + self.current_epoch) > self.best:
+                self.keep()
+
+        def keep(self):
+            self.best, self.kept = 1 / (1 + self.current_epoch), self.head.bias.clone()
+
+        def on_train_end(self):
+            assert self.kept is not None
+
+    assert_resumes(tmp_path, plain, stops=slice(4, 5), kind=Recording)
+
+
+class Averaged(Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(1))
+
+    def on_train_batch_end(self, *_):
+        self.average.lerp_(self.head.bias.detach(), 0.5)
+        for saver in pickle.loads(pickle.dumps(self.trainer.checkpoint_callbacks)):
+            assert saver.on_train_batch_end.args == (saver,)
 
 
 def test_a_checkpoint_has_what_the_modules_last_hook_of_the_batch_has_done(tmp_path):
-    class Averaged(Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("average", torch.zeros(1))
-
-        def on_train_batch_end(self, *_):
-            self.average.lerp_(self.head.bias.detach(), 0.5)
-
     assert_resumes(tmp_path, plain, stops=slice(0, 7), kind=Averaged)
 
 

@@ -155,6 +155,26 @@ def test_a_checkpoint_in_mid_window_resumes_exactly(tmp_path):
     assert trainers.weights(resumed) == trainers.weights(whole)
 
 
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+def test_a_resume_that_would_lose_the_epochs_last_batches_is_refused(tmp_path):
+    def on_train_batch_end(self, outputs, batch, index):
+        self.trainer.save_checkpoint(tmp_path / f"{self.current_epoch}-{index}.ckpt")
+
+    def on_train_epoch_end(self):
+        self.trainer.save_checkpoint(tmp_path / f"{self.current_epoch}.ckpt")
+
+    def fit(start=None, **hooks):
+        loader = torch.utils.data.DataLoader(batches_of(0), None)
+        trainer(max_epochs=2).fit(module := gan(**hooks), loader, ckpt_path=start)
+        return trainers.weights(module)
+
+    whole = fit(on_train_batch_end=on_train_batch_end, on_train_epoch_end=on_train_epoch_end)
+    with pytest.raises(ValueError, match=r"2 batches into an epoch.*StatefulDataLoader"):
+        fit(tmp_path / "0-1.ckpt")
+    assert fit(tmp_path / "0.ckpt") == whole
+    assert fit(tmp_path / f"0-{len(batches_of(0)) - 1}.ckpt") == whole
+
+
 def _under_ddp(rank, precision):
     module, options = gan(), {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
     trainer(**options, **precision_options(precision)).fit(module, Batches(batches_of(rank)))

@@ -219,10 +219,12 @@ class LoaderPosition:
         cursors, first = reader.cursors, fingerprint(reader.first)
         if cursors is None or reader.is_stateful or loaders.has_known_order(reader.loader):
             return
+        if loaders.told_the_epoch(reader.loader):  # which may lead it to its first batch again
+            return
         cursors.note_leaving()
         if cursors.have_moved and reader.trail.shows_batches:
             self.origin = self.origin if self.finished else first
-            self.has_left_origin = bool(self.origin) and first != self.origin
+            self.has_left_origin |= bool(self.origin) and first != self.origin
 
     def _check_origin(self, reader: LoaderReader) -> None:
         if reader.has(1) and fingerprint(reader.first) == self.origin:

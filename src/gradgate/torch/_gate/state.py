@@ -173,6 +173,7 @@ class StateFormat:
         return state
 
     def load(self, state: Any) -> None:
+        self._parts.host.before_load()
         checks.stored(state, FORMAT, VERSION, *SCHEMA)
         schema.check(state["version"], INTEGER, "state['version']")
         ranks, key = state.get("ranks", {}), str(self._parts.ranks.place[0])

@@ -38,6 +38,9 @@ class Host:
     def before_decision(self) -> None:
         """Raise if the host has been set up so that the update would be wrong."""
 
+    def before_load(self) -> None:
+        """Raise if the host is resuming in a way that would lose data."""
+
     def before_step(self, report: Report) -> None:
         """The update is decided, and no weight has changed."""
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from gradgate._core.errors import warn
 from gradgate._core.support import LIGHTNING, Support
@@ -21,6 +22,7 @@ from gradgate.torch._hosts.base import Host, replaced
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 # These reduce the gradients, or keep them, where only their own step can get at them.
 _ENGINES = {"DeepSpeedStrategy": "DeepSpeed", "XLAStrategy": "XLA", "XLAFSDPStrategy": "XLA"}
+_FIXED_ORDERS = (SequentialSampler, DistributedSampler)
 
 
 def support_of(module_name: str) -> Support:
@@ -143,6 +145,20 @@ class ManualOptimizationHost(PluginHost):
 
     def after_backward(self, loss: torch.Tensor) -> None:
         self._plugins[0].post_backward(loss, self._strategy.lightning_module)
+
+    def before_load(self) -> None:
+        """In mid-epoch Lightning starts a loader anew, and ends the epoch that much sooner."""
+        trainer = self._strategy.lightning_module.trainer
+        loop, loader = trainer.fit_loop, trainer.train_dataloader
+        epochs, used = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current.ready
+        is_in_epoch = epochs.started > epochs.processed and 0 < used < trainer.num_training_batches
+        is_fixed = type(loader) is DataLoader and type(loader.sampler) in _FIXED_ORDERS
+        if loop.restarting and is_in_epoch and is_fixed:
+            raise ValueError(
+                f"This checkpoint is from {used} batches into an epoch, and Lightning would start "
+                "the loader anew and never reach its last ones. Resume from the end of an epoch, "
+                "or train with torchdata's StatefulDataLoader."
+            )
 
     def data_group(self, given: Any) -> Any:
         """DDP wraps the whole module, and the gate may have been given only a part of that."""

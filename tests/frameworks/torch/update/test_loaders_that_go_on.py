@@ -545,3 +545,17 @@ def test_one_that_is_in_its_place_or_always_starts_again_is_not(saved, loader, r
     rig = after_two_epochs(saved)
     list(rig.gate.train(loader, rig.model, resume=resume))
     assert rig.used == [[value] for value in range(first, first + 4)]
+
+
+def test_nor_is_one_that_its_epoch_leads_back_there():
+    class Shards(Epochs):
+        def set_epoch(self, epoch):
+            self.place = 4 * (epoch % 2)
+
+    rig, resumed = Rig(), Rig()
+    for epoch in range(2):
+        (stream := Shards()).set_epoch(epoch)
+        list(rig.gate.train(stream, rig.model))
+    resumed.gate.load_state_dict(rig.gate.state_dict())
+    list(resumed.gate.train(Shards(), resumed.model, updates=9))
+    assert resumed.used == [[1]]
