@@ -6,7 +6,7 @@ import dis
 import inspect
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -83,10 +83,16 @@ class Part:
         return changes
 
 
+def instructions_in(kind: type) -> Iterator[tuple[str, list[dis.Instruction]]]:
+    """Each method's name and bytecode, with those of the base classes."""
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if inspect.isfunction(member):
+                yield name, list(dis.get_instructions(member))
+
+
 @cache
 def _assigned_in(kind: type) -> set[str]:
     """The attributes that the class's methods assign, other than when they make an object."""
-    members = (pair for base in kind.__mro__ for pair in vars(base).items())
-    methods = [x for name, x in members if inspect.isfunction(x) and not name.endswith("init__")]
-    steps = (step for method in methods for step in dis.get_instructions(method))
-    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    methods = (steps for name, steps in instructions_in(kind) if not name.endswith("init__"))
+    return {step.argval for steps in methods for step in steps if step.opname == "STORE_ATTR"}

@@ -7,8 +7,6 @@ and that the resumed run must make again. Those are named if the run goes on wit
 
 from __future__ import annotations
 
-import dis
-import inspect
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -18,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from gradgate._core.errors import listing
+from gradgate.lightning._changes import instructions_in
 from gradgate.lightning._private import TrainerInternals
 
 Scalar = bool | int | float | str
@@ -164,11 +163,10 @@ def _uses_in(kind: type) -> tuple[set[str], set[str]]:
     A forward pass may ask whether a weight is above 0, so its comparisons do not count.
     """
     updated, compared = set(), set()
-    members = (pair for base in kind.__mro__ for pair in vars(base).items())
-    for name, method in members:
-        if name == "__init__" or not inspect.isfunction(method):
+    for name, steps in instructions_in(kind):
+        if name == "__init__":
             continue
-        steps, read = list(dis.get_instructions(method)), set()
+        read = set()
         for place, step in enumerate(steps):
             if step.opname == "LOAD_ATTR":
                 read.add(step.argval)

@@ -18,7 +18,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from gradgate.torch._passes import nodes
-from gradgate.torch._passes.compiled_steps import Step, StepFinder
+from gradgate.torch._passes.compiled_steps import Step, StepFinder, is_pointwise
 from gradgate.torch._passes.nodes import Edge
 
 _WITH_TANGENT = {"non_alias", "unsafe_view_alias", "custom_function_view"}
@@ -78,17 +78,18 @@ class _Call:
     def edge_to(self, step: Step | int | None) -> Edge:
         if isinstance(step, Step):
             return _stand_in(step.kind)(step, self), 0
-        if step is None:
-            return None, 0
+        return (None, 0) if step is None else self._inputs.get(step, (None, 0))
+
+    @cached_property
+    def _inputs(self) -> dict[int, Edge]:
+        """By its place, the edge of each input that has a gradient."""
         edges = [edge for edge in self.node.next_functions if edge[0] is not None]
-        needs = self.node.needs_input_grad
-        is_in_step = len(edges) == sum(needs) and step < len(needs) and needs[step]
-        return edges[sum(needs[:step])] if is_in_step else (None, 0)
+        places = [place for place, needs in enumerate(self.node.needs_input_grad) if needs]
+        return dict(zip(places, edges, strict=True)) if len(places) == len(edges) else {}
 
     def weights(self) -> set[int]:
         """The places of the inputs that are parameters."""
-        places = range(len(self.node.needs_input_grad))
-        leaves = {place: getattr(self.edge_to(place)[0], "variable", None) for place in places}
+        leaves = {place: getattr(edge[0], "variable", None) for place, edge in self._inputs.items()}
         return {place for place, leaf in leaves.items() if isinstance(leaf, torch.nn.Parameter)}
 
     def value_of(self, item: Any) -> Any:
@@ -97,7 +98,7 @@ class _Call:
 
     def shape_of(self, node: Node) -> tuple[int, ...]:
         """An elementwise operator is not run for it."""
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        if is_pointwise(node):
             return tuple(torch.broadcast_shapes(*map(self.shape_of, node.all_input_nodes)))
         return tuple(getattr(self.value_of(node), "shape", ()))
 

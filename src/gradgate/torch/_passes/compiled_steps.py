@@ -220,7 +220,7 @@ def _rest(gradient: Node) -> Step:
         if (name := _name(node)) in _CUT_AXES:
             axis = node.args[_CUT_AXES[name]] if len(node.args) > _CUT_AXES[name] else 0
             return Step("Select", saved={"dim": axis})
-        is_elementwise = name in _KEEP_THE_GRADIENT or name == "unsqueeze" or _is_pointwise(node)
+        is_elementwise = name in _KEEP_THE_GRADIENT or name == "unsqueeze" or is_pointwise(node)
         if not (is_elementwise or _is_named_loss(node)):
             break
         if output := next((each for each in node.users if each.op == "output"), None):
@@ -257,6 +257,10 @@ def _steps_in(step: Step | int | None) -> Iterator[Step]:
         step = step.inputs[0] if step.inputs else None
 
 
+def _reduction_in(term: Step | int) -> Step:
+    return next((step for step in _steps_in(term) if step.source), _HIDDEN)
+
+
 def _rank(term: Step | int) -> tuple[float, bool, int]:
     """The graph does not show which term was written first, so the largest coefficient leads.
 
@@ -265,7 +269,7 @@ def _rank(term: Step | int) -> tuple[float, bool, int]:
     if isinstance(term, int):
         return -1.0, True, term - 2**31
     above = list(takewhile(lambda step: not step.source, _steps_in(term)))
-    reduction = next((step for step in _steps_in(term) if step.source), _HIDDEN)
+    reduction = _reduction_in(term)
     if above and reduction.kind != "Mean" and reduction.saved.get("reduction") != MEAN:
         above.pop()  # which may divide the sum by its count
     factors = [step.saved["other"] for step in above if step.kind == "Mul"]
@@ -276,15 +280,12 @@ def _rank(term: Step | int) -> tuple[float, bool, int]:
 
 def _is_list(terms: Sequence[Step | int]) -> bool:
     """Whether they are the losses of samples or of steps of time, and not those of heads."""
-    first, last = (list(_steps_in(term)) for term in (terms[0], terms[-1]))
-    if first and first[-1].kind == "Select":
+    if any(step.kind == "Select" for step in _steps_in(terms[0])):
         return True
-    sources = [
-        next((step.source for step in steps if step.source), None) for steps in (first, last)
-    ]
-    if len(terms) < 3 or not (sources[0] and sources[1]):
+    first, last = _reduction_in(terms[0]).source, _reduction_in(terms[-1]).source
+    if len(terms) < 3 or not (first and last):
         return False
-    shared = set(_chain(sources[0])) & set(_chain(sources[1]))
+    shared = set(_chain(first)) & set(_chain(last))
     # Where the model ran once for each, only the gradients of its weights are added up.
     return {*map(_name, shared)} == {"add"} and "output" in (u.op for n in shared for u in n.users)
 
@@ -306,7 +307,7 @@ def _is_named_loss(node: Node) -> bool:
     return _name(node).endswith(("loss_backward", "loss2d_backward", "cross_entropy_backward"))
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 

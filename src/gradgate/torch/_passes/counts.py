@@ -151,7 +151,7 @@ def _of_elements(node: Any, kind: str, depth: int) -> Reduction | None:
     if not shape and (inner := _read(node.next_functions[0], depth + 1)):
         return inner
     elements, below = math.prod(shape), _first_input(node)
-    divisor = _as_count(nodes.saved(below, "other")) if _is_divided_by_number(below) else None
+    divisor = _as_count(nodes.saved(below, "other")) if nodes.is_divided_by_number(below) else None
     while nodes.kind(below) in nodes.RESHAPES | {"Mul", "Neg"} and len(nodes.inputs(below)) == 1:
         below = _first_input(below)
     if nodes.kind(below) == "Stack" and len(below.next_functions) == elements:
@@ -182,10 +182,6 @@ def _counted(found: Reduction, count: torch.Tensor | None) -> Reduction:
 
 def _is_sum_over_rows(node: Any) -> bool:
     return nodes.kind(node) == "Sum" and 0 in nodes.reduced_axes(node)
-
-
-def _is_divided_by_number(node: Any) -> bool:
-    return nodes.kind(node) == "Div" and nodes.inputs(node) == [node.next_functions[0][0]]
 
 
 def _first_mean(edges: Sequence[Any], depth: int) -> Reduction | None:

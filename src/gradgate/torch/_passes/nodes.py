@@ -42,6 +42,11 @@ def inputs(node: Any) -> list[Any]:
     return [following for following, _ in node.next_functions if following is not None]
 
 
+def is_divided_by_number(node: Any) -> bool:
+    """By one that has no gradient."""
+    return kind(node) == "Div" and inputs(node) == [node.next_functions[0][0]]
+
+
 def is_mean(loss_node: Any) -> bool:
     return bool(loss_node._saved_reduction == MEAN)
 

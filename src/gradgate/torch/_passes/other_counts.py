@@ -85,12 +85,13 @@ def _hidden_reducer(node: Any) -> Any:
         return None
     if isinstance(node, BackwardCFunction) or nodes.kind(node) in nodes.LOSSES:
         return node
-    below = nodes.inputs(node)
-    if nodes.kind(node) != "Div" or below != [node.next_functions[0][0]]:
+    if not nodes.is_divided_by_number(node):
         return None
     # A checkpoint has packed the divisor. The mask is applied just before the sum.
-    if nodes.kind(total := below[0]) == "Sum":
-        return nodes.inputs(total)[0] if nodes.inputs(nodes.inputs(total)[0]) else None
+    (total,) = nodes.inputs(node)
+    if nodes.kind(total) == "Sum":
+        (masking,) = nodes.inputs(total)
+        return masking if nodes.inputs(masking) else None
     return total if nodes.kind(total) in nodes.LOSSES else None
 
 
